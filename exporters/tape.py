@@ -1,0 +1,111 @@
+"""What capture saw a model do, in order. Both its Program and its ONNX graph are made from this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from roundtrip.program.graph import Region, Tree
+
+# A fixed size, or a sympy expression over the free axes. Equal expressions are equal sizes.
+Dim = Any
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor or, if `shape` is None, a Python number computed from free sizes or from `item()`.
+
+    A number's dtype is int64, float64 or bool. Numbers that are the same at every size are plain
+    literals in a step's arguments, never values.
+    """
+
+    dtype: torch.dtype
+    shape: tuple[Dim, ...] | None
+    # For a number: its expression.
+    expr: Dim = None
+    # The step that made it. None for the inputs, a body's inputs and the weights.
+    step: Step | None = field(default=None, repr=False)
+    # The argument of that step whose memory it shares: it is a view of it, or the very same tensor.
+    base: Value | None = field(default=None, repr=False)
+    # For a parameter, buffer or constant: the real tensor, and its dotted path in the model.
+    tensor: torch.Tensor | None = field(default=None, repr=False)
+    name: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One call, as its author wrote it, of a function named in `program.functions`.
+
+    Stock layers appear as the functional calls that they make. Sizes are read by `Tensor.size(x, axis)`
+    and `Tensor.numel(x)`, and combined by `operator.*`, `math.*`, `int`, `float`, `min` and so on.
+    """
+
+    target: str
+    # Trees of `Value`s, `Body`s and literals.
+    args: tuple[Tree, ...]
+    kwargs: dict[str, Tree]
+    # A tree of new `Value`s. An in-place call returns a new one too, whose `base` is the one written.
+    result: Tree = None
+    # The argument that the call changes in place. All that share its memory see the change.
+    writes: Value | None = None
+    # The grad and autocast state. Arguments under autocast have their dtype from before the cast.
+    state: Region = field(default_factory=Region)
+    # The dotted path of the module that made the call, and "file:line" of the model's own code.
+    path: str = ""
+    line: str = ""
+
+
+# The target of a step that gives its argument a second name.
+ALIAS = "alias"
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """A function given to `cond`, `loop` or `scan`. Its steps may read values from outside."""
+
+    inputs: tuple[Value, ...]
+    steps: list[Step | Call]
+    output: Tree
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module."""
+
+    path: str
+    training: bool
+    # Trees of `Value`s and literals, by parameter name.
+    arguments: dict[str, Tree]
+    state: Region
+    steps: list[Step | Call] = field(default_factory=list)
+    result: Tree = None
+    # Whether it is a stock layer that ran its own `forward` and nothing else.
+    stock: bool = False
+    # How it was called, if it is stock.
+    args: tuple[Tree, ...] = ()
+    kwargs: dict[str, Tree] = field(default_factory=dict)
+    line: str = ""
+
+
+@dataclass
+class Tape:
+    """A whole run in eval mode."""
+
+    root: Call
+    # In the order of the `TensorSpec`s in the Program's interface.
+    inputs: list[Value]
+    outputs: list[Value]
+    # The example's size for each symbol in the `Dim`s. Those that depend on data are missing.
+    hints: dict[Any, int]
+
+
+def flat_steps(steps: list[Step | Call]) -> Iterator[Step]:
+    """The steps in order, through module calls. Those in a `Body` stay there."""
+    for step in steps:
+        if isinstance(step, Call):
+            yield from flat_steps(step.steps)
+        else:
+            yield step

@@ -1,0 +1,1 @@
+"""From any ONNX graph to a Program: prepare, recognise, translate, nest, fuse."""

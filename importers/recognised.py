@@ -1,0 +1,48 @@
+"""What recognition hands to translation, and translation to nesting.
+
+Recognition replaces ONNX nodes by one node of the domain `RECOGNISED`, whose `meta["rule"]` is a function
+of the node's inputs. Translation runs it on stand-ins like any other rule. Calling a `Layer` in it adds
+that layer to the root as a child, once, and a call of it to the graph.
+
+The result of translation is a flat Program. Its root has one form, all layers as children under
+placeholder names, and all other weights as parameters and buffers. Each node's `origin` is its `ir.Node`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.overrides import handle_torch_function
+
+from roundtrip.program.scope import Program, Scope
+
+RECOGNISED = "roundtrip.recognised"
+
+
+@dataclass(eq=False)
+class Layer:
+    """A stock layer found in a file."""
+
+    scope: Scope
+    # The file's name for each of the scope's tensors that has one: {"bias": "encoder.dense.bias"}.
+    file_names: dict[str, str] = field(default_factory=dict)
+    # How many tensors a call returns, as a nesting of None: `(None, (None, None))` for an LSTM.
+    returns: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return handle_torch_function(self, args, *args, **kwargs)
+
+
+@dataclass
+class Flat:
+    program: Program
+    # By child name.
+    layers: dict[str, Layer]
+    # The file's name for each of the root's own tensors.
+    file_names: dict[str, str]
+
+
+def constant(value: ir.Value | None) -> torch.Tensor | None:
+    """The tensor in an initializer, a Constant node or something folded from those, once prepared."""
+    return None if value is None else value.meta.get("tensor")

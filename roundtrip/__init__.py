@@ -1,0 +1,56 @@
+"""PyTorch models to ONNX and back: identical, editable and trainable."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from roundtrip.errors import RoundtripError, RoundtripWarning
+
+if TYPE_CHECKING:
+    from roundtrip import edit, nn, testing
+    from roundtrip.comparing import compare
+    from roundtrip.loading import load
+    from roundtrip.saving import save, to_onnx
+    from roundtrip.summarising import summary
+    from roundtrip.verifying import verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "RoundtripError",
+    "RoundtripWarning",
+    "compare",
+    "edit",
+    "load",
+    "nn",
+    "save",
+    "summary",
+    "testing",
+    "to_onnx",
+    "verify",
+]
+
+# In a checkout, importers/ and exporters/ stand beside this folder; installed, they are inside it.
+if not (Path(__file__).parent / "importers").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+# Names load on first use, so that the command line answers --help without importing torch.
+_HOMES = {
+    "compare": "comparing",
+    "load": "loading",
+    "save": "saving",
+    "summary": "summarising",
+    "to_onnx": "saving",
+    "verify": "verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"roundtrip.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"roundtrip.{name}")
+    raise AttributeError(f"module 'roundtrip' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

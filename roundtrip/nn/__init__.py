@@ -1,0 +1,6 @@
+"""The layers and functions that loaded models use beside torch's own."""
+
+from roundtrip.nn.fused import Fused
+from roundtrip.nn.outputs import Output
+
+__all__ = ["Fused", "Output"]

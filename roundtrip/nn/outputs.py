@@ -1,0 +1,42 @@
+"""Stand-ins for the classes that a saved model returned its results in."""
+
+from collections import OrderedDict, namedtuple
+from functools import cache
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+
+class Output(OrderedDict[str, Any]):
+    """Named results, read by attribute, key or position, like the dataclass that they were saved in.
+
+    >>> result = roundtrip.nn.Output(logits=1, hidden=2)
+    >>> result.logits, result["hidden"], result[0]
+    (1, 2, 1)
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"this output has {list(self)}, and no {name!r}")
+        return self[name]
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+pytree.register_pytree_node(
+    Output,
+    lambda output: (list(output.values()), list(output)),
+    lambda values, keys: Output(zip(keys, values)),
+)
+
+
+def named_tuple(name: str, fields: dict[str, Any]) -> Any:
+    return _tuple_class(name, tuple(fields))(*fields.values())
+
+
+@cache
+def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    made: Any = namedtuple(name, fields)  # type: ignore[misc]
+    made.__reduce__ = lambda self: (named_tuple, (name, self._asdict()))
+    return made

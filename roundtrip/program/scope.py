@@ -1,0 +1,109 @@
+"""A model as data: the tree of its modules, and how it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from roundtrip.program.graph import Form, Tree
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A custom module's class. With no forms it inherits `forward` from its stock base, if any."""
+
+    name: str
+    forms: tuple[Form, ...] = ()
+    # Default values of the parameters of `forward`.
+    defaults: dict[str, Tree] = field(default_factory=dict)
+    # Paths of the submodules that `train()` leaves in eval mode.
+    keep_eval: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Scope:
+    """One module. A shared module is the same `Scope` twice, and a tied weight the same tensor.
+
+    `layer` names a stock class in `program.layers`, and `settings` are its constructor's keywords.
+    A `blueprint` makes it a custom subclass of that layer; of "Module" in the usual case.
+    """
+
+    layer: str = "Module"
+    settings: dict[str, Tree] = field(default_factory=dict)
+    blueprint: Blueprint | None = None
+    children: dict[str, Scope | None] = field(default_factory=dict)
+    # A plain tensor here becomes a trainable `nn.Parameter`; an `nn.Parameter` is used as it is.
+    parameters: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    buffers: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    non_persistent: set[str] = field(default_factory=set)
+    # Tensors that `forward` reads, and that the original module had not registered.
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    # Attributes of a stock layer that differ from what its constructor sets.
+    attributes: dict[str, Tree] = field(default_factory=dict)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """This scope's own tensors of all three kinds."""
+        everything = self.parameters | self.buffers | self.constants
+        return {name: tensor for name, tensor in everything.items() if tensor is not None}
+
+    def walk(self) -> Iterator[tuple[str, Scope]]:
+        """Each scope once, under its first path, in the order of `named_modules()`."""
+        seen: set[Scope] = set()
+        stack = [("", self)]
+        while stack:
+            path, scope = stack.pop()
+            if scope not in seen:
+                seen.add(scope)
+                yield path, scope
+                stack += [(join(path, name), kid) for name, kid in reversed(scope.children.items()) if kid]
+
+    def find(self, path: str) -> Any:
+        """The scope or tensor at a dotted path, or None."""
+        found: Any = self
+        for name in path.split(".") if path else ():
+            if not isinstance(found, Scope):
+                return None
+            found = found.children[name] if name in found.children else found.tensors().get(name)
+        return found
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of the ONNX graph."""
+
+    name: str
+    dtype: torch.dtype
+    # An int is fixed, a string is named and free, None is free. No shape at all: the rank is unknown.
+    shape: tuple[int | str | None, ...] | None
+    # Sizes that the model is known to run at, if any are.
+    example: tuple[int, ...] | None = None
+    # Fixed axes whose size is baked into `forward`. A loaded model refuses other sizes on these.
+    enforced: tuple[int, ...] = ()
+    # What holds the tensor, outermost first.
+    wrappers: tuple[Literal["sequence", "optional"], ...] = ()
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a loaded model knows of its file, so that it can be saved again with no example."""
+
+    # For each parameter of the root's `forward`, in order: a tree of `TensorSpec`s and literals.
+    inputs: dict[str, Tree]
+    outputs: tuple[TensorSpec, ...] = ()
+    opset: int | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    # False if only eval mode was kept.
+    training: bool = True
+
+
+@dataclass
+class Program:
+    root: Scope
+    interface: Interface | None = None
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
