@@ -1,0 +1,177 @@
+"""What an export rule writes with.
+
+`op.Mul(x, 2)` adds a node and returns its `Value`, whose `dtype`, `shape` and `rank` are known.
+`op.multi("Split", 3, x, ...)` returns several. Write the newest form of an operator:
+
+- Python numbers and lists become constants of the dtype that the operator wants there.
+- What was an attribute at the target opset becomes one: `op.Unsqueeze(x, [1])`, `op.Clip(x, 0, 6)` and
+  `op.ReduceMean(x, axes=[-1])` work at every opset. So do negative axes, and an attribute that the opset
+  lacks if it has its default value. Changes of meaning (Softmax at 13, Resize at 11) are the rule's job.
+- A dtype that the operator, or onnxruntime's kernel, does not take is computed in a wider one.
+- What the opset cannot say raises `TooOld`, and the user is told the lowest opset that works.
+- Equal nodes are made once, and those that nothing reads are dropped.
+
+A size is an int or a `Number`, and both take `+`, `-`, `*`, `/`, `//` and `%`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower.inference import unknown_size
+from roundtrip.exporters.lower.nodes import NodeBuilder
+from roundtrip.exporters.lower.numbers import Number, Size
+from roundtrip.exporters.lower.values import TooOld, Value
+from roundtrip.exporters.tape import Dim
+
+__all__ = ["END", "Builder", "Number", "Operand", "Size", "TooOld", "Value"]
+
+Operand = Value | float
+# The end of a slice that has none.
+END = 2**63 - 1
+
+
+class Builder(NodeBuilder):
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset)
+        # What torch returns from the call being lowered: a tree of things with a `dtype` and a `shape`.
+        self.result: Any = None
+        # The symbols that stand for the inputs' free axes. Any other depends on data.
+        self.axes: set[Dim] = set()
+
+    def promote(self, *operands: Any) -> list[Value]:
+        """The operands as tensors of the one dtype that torch would compute in."""
+        dtype = self.result_type(*operands)
+        return [self.cast(operand, dtype) for operand in operands]
+
+    def result_type(self, *operands: Any) -> torch.dtype:
+        # Tensors with axes rank above those without, and those above Python numbers. A lower rank
+        # matters only if it is of a higher kind: bool, then integer, then floating point.
+        ranks: dict[int, torch.dtype] = {}
+        for item in operands:
+            if type(item) is Value:
+                rank, dtype = int(item.known_shape == ()), item.dtype
+            else:
+                rank, dtype = 2, item.dtype if isinstance(item, Number) else torch.tensor(item).dtype
+                dtype = torch.get_default_dtype() if dtype.is_floating_point else dtype
+            ranks[rank] = torch.promote_types(ranks.get(rank, dtype), dtype)
+        return reduce(lambda a, b: b if _kind(b) > _kind(a) else a, [ranks[rank] for rank in sorted(ranks)])
+
+    def size(self, x: Value, axis: int) -> Size:
+        dim = x.shape[axis]
+        if type(dim) is int:
+            return dim
+        # Read each size once, from the first tensor that had it.
+        x, axis = self.memo.setdefault(("size", dim), (x, axis % x.rank))
+        if self.opset >= 15:
+            vector = self.Shape(x, start=axis, end=axis + 1)
+        else:
+            vector = self.Gather(self.Shape(x), [axis])
+        return Number(self, vector, dim, natural=True)
+
+    def sizes(self, x: Value) -> list[Size]:
+        return [self.size(x, axis) for axis in range(x.rank)]
+
+    def product(self, sizes: Sequence[Size]) -> Size:
+        fixed: Size = math.prod(size for size in sizes if isinstance(size, int))
+        free = [size for size in sizes if isinstance(size, Number)]
+        return reduce(lambda a, b: a * b, [*free, fixed]) if fixed else 0
+
+    def numel(self, x: Value) -> Size:
+        return self.product(self.sizes(x))
+
+    def least(self, a: Any, b: Any) -> Any:
+        """The smaller of two numbers."""
+        return self._extreme("Min", a, b) or min(a, b)
+
+    def greatest(self, a: Any, b: Any) -> Any:
+        return self._extreme("Max", a, b) or max(a, b)
+
+    def _extreme(self, operator: str, a: Any, b: Any) -> Number | None:
+        return next((x.apply(operator, a, b) for x in (a, b) if isinstance(x, Number)), None)
+
+    def may_be_empty(self, dim: Dim) -> bool:
+        """Whether a size is 0 or depends on data."""
+        return dim == 0 if type(dim) is int else not dim.free_symbols <= self.axes
+
+    def reshape(self, x: Value, sizes: Sequence[Any], shape: Sequence[Dim] | None = None) -> Value:
+        """As in torch, with one -1 allowed. `shape` is the result's, if the caller knows it."""
+        dims = tuple(map(_dim, sizes) if shape is None else shape)
+        if dims == x.known_shape:
+            return x
+        if x.constant is not None and all(type(dim) is int for dim in dims):
+            return self.constant(x.constant.reshape(dims))
+        target = [dim if type(dim) is int else size for dim, size in zip(dims, sizes)]
+        if x.known_shape is None or any(map(self.may_be_empty, x.shape)):
+            # Unless told otherwise, ONNX reads 0 as "the size that this axis had".
+            result = self.Reshape(x, target, allowzero=1 if self.opset >= 14 and -1 not in target else None)
+            return result.declare(dims)
+        while x.node and x.node.operator == "Reshape" and (source := x.node.inputs[0]) and source.known_shape:
+            if _free_axes(source.shape) != _free_axes(x.shape):
+                break
+            x = source
+        # A constant target needs no nodes: 0 keeps a free axis where it is, and -1 stands for one more.
+        for axis, dim in enumerate(dims[: x.rank]):
+            if type(dim) is not int and dim == x.shape[axis]:
+                target[axis] = 0
+        free = [axis for axis, size in enumerate(target) if isinstance(size, Value) or size == -1]
+        if len(free) == 1:
+            target[free[0]] = -1
+        return self.Reshape(x, target).declare(dims)
+
+    def expand(self, x: Value, sizes: Sequence[Any]) -> Value:
+        """Broadcast to these sizes."""
+        dims = tuple(map(_dim, sizes))
+        if dims == x.shape:
+            return x
+        had = (1,) * (len(dims) - x.rank) + x.shape
+        target = [1 if dim == old else size for dim, old, size in zip(dims, had, sizes)]
+        return self.Expand(x, target).declare(dims)
+
+    def unsqueeze(self, x: Value, *axes: int) -> Value:
+        if x.constant is not None:
+            rank = x.rank + len(axes)
+            return self.constant(reduce(torch.unsqueeze, sorted(axis % rank for axis in axes), x.constant))
+        return self.Unsqueeze(x, axes) if axes else x
+
+    def permute(self, x: Value, axes: Sequence[int]) -> Value:
+        order = [axis % len(axes) for axis in axes]
+        if x.node and x.node.operator == "Transpose" and (source := x.node.inputs[0]):
+            x, order = source, [x.node.attributes["perm"][axis] for axis in order]
+        return x if order == sorted(order) else self.Transpose(x, perm=order)
+
+    def transpose(self, x: Value, a: int, b: int) -> Value:
+        order = list(range(x.rank))
+        if order:
+            order[a], order[b] = order[b], order[a]
+        return self.permute(x, order)
+
+    def slice(self, x: Value, axis: int, start: Any, stop: Any = END) -> Value:
+        return self.Slice(x, [start], [stop], [axis])
+
+    def full(self, sizes: Sequence[Any], fill: Operand, dtype: torch.dtype) -> Value:
+        return self.expand(self.cast(fill, dtype), sizes)
+
+    def arange(self, stop: Size, dtype: torch.dtype = torch.int64) -> Value:
+        if isinstance(stop, int) and (stop <= 4096 or not self.has("Range")):
+            return self.constant(torch.arange(stop, device="cpu"), dtype)
+        return self.cast(self.Range(0, stop, 1).declare((_dim(stop),)), dtype)
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
+def _dim(size: Any) -> Dim:
+    if isinstance(size, Number) and size.expr is not None:
+        return size.expr
+    return size if isinstance(size, int) and size >= 0 else unknown_size()
+
+
+def _free_axes(shape: Sequence[Dim]) -> dict[int, Dim]:
+    return {axis: dim for axis, dim in enumerate(shape) if type(dim) is not int}

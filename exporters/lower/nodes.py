@@ -1,0 +1,245 @@
+"""Adds nodes to a graph, in the form that the target opset wants."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower import schemas
+from roundtrip.exporters.lower.inference import Inference
+from roundtrip.exporters.lower.numbers import Number
+from roundtrip.exporters.lower.protos import contents, onnx_type
+from roundtrip.exporters.lower.schemas import Signature
+from roundtrip.exporters.lower.values import Graph, Node, TooOld, Value
+from roundtrip.program.graph import Tree, leaves
+
+# For an operator that old opsets lack: the same thing from the operators that they have.
+SUBSTITUTES: dict[str, Callable[..., Any]] = {}
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_OLD_NAMES = {"constant_value": "value", "K": "k"}
+_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
+    "Add": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "Neg": torch.neg,
+    "Not": torch.logical_not,
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Transpose": lambda x, perm: x.permute(perm),
+}
+
+
+class NodeBuilder:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.graph = Graph()
+        # The version of each domain in use.
+        self.domains = {"": opset}
+        # The layer being lowered.
+        self.path = ""
+        # What has been computed so far, in this graph or one around it.
+        self.memo: ChainMap[Any, Any] = ChainMap()
+        self._constants: dict[Any, Value] = {}
+        self._inference = Inference(opset)
+
+    def __getattr__(self, operator: str) -> Callable[..., Value]:
+        if not operator[0].isupper():
+            raise AttributeError(operator)
+        return partial(self.node, operator)
+
+    def has(self, operator: str) -> bool:
+        return schemas.signature(operator, self.opset) is not None
+
+    def node(self, operator: str, /, *inputs: Any, **attributes: Any) -> Value:
+        """A node with one output. `op.Mul(x, 2)` is short for `op.node("Mul", x, 2)`."""
+        return self.multi(operator, 1, *inputs, **attributes)[0]
+
+    def multi(
+        self,
+        operator: str,
+        count: int,
+        /,
+        *inputs: Any,
+        domain: str = "",
+        version: int = 1,
+        **attributes: Any,
+    ) -> list[Value]:
+        """A node with `count` outputs. `version` is that of `domain`, if it is not the standard one."""
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        signature = schemas.signature(operator, self.domains.setdefault(domain, version), domain)
+        if domain:
+            values = [None if item is None else self.tensor(item) for item in inputs]
+            return self._add(Node(operator, domain, values, _frozen(attributes), self.path), signature, count)
+        if signature is None and operator in SUBSTITUTES:
+            return [SUBSTITUTES[operator](self, *inputs, **attributes)]
+        if signature is None:
+            raise TooOld(f"there is no {operator}")
+        values = self._typed(signature, self._placed(operator, signature, list(inputs), attributes))
+        widened = self._widen(operator, signature, values)
+        results = self._add(Node(operator, "", values, _frozen(attributes), self.path), signature, count)
+        if not widened:
+            return results
+        variables = signature.output_types + signature.output_types[-1:] * count
+        return [self.cast(x, widened.get(variable, x.dtype)) for x, variable in zip(results, variables)]
+
+    def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+        """A tensor from a Python number, nested lists of them, or a real tensor."""
+        tensor = torch.as_tensor(data, device="cpu")
+        if dtype is torch.float64 and not isinstance(data, torch.Tensor):
+            tensor = torch.tensor(data, dtype=dtype, device="cpu")
+        tensor = tensor.to(dtype or tensor.dtype)
+        key = (tensor.dtype, tuple(tensor.shape), contents(tensor))
+        if key not in self._constants:
+            self._constants[key] = Value(tensor.dtype, key[1], constant=tensor)
+        return self._constants[key]
+
+    def tensor(self, item: Any, dtype: torch.dtype | None = None) -> Value:
+        """A tensor from a value, a number, or a list of numbers. It is cast if a dtype is given."""
+        if isinstance(item, Number):
+            item = self.Squeeze(item.vector, [0])
+        if isinstance(item, Value):
+            return item if dtype is None or dtype == item.dtype else self._converted(item, dtype)
+        if isinstance(item, list | tuple) and any(isinstance(part, Value) for part in item):
+            return self.vector(item, dtype or torch.int64)
+        return self.constant(item, dtype)
+
+    def cast(self, item: Any, dtype: torch.dtype) -> Value:
+        return self.tensor(item, dtype)
+
+    def vector(self, items: Sequence[Any], dtype: torch.dtype = torch.int64) -> Value:
+        """One axis of numbers and tensors of one element, such as a shape."""
+        parts: list[Any] = []
+        for item in items:
+            if isinstance(item, Number):
+                parts.append(item.vector)
+            elif isinstance(item, Value):
+                parts.append(item if item.rank == 1 else self.Reshape(item, [1]))
+            elif parts and isinstance(parts[-1], list):
+                parts[-1].append(item)
+            else:
+                parts.append([item])
+        values = [self.cast(part, dtype) for part in parts or [[]]]
+        return self.Concat(*values, axis=0) if len(values) > 1 else values[0]
+
+    def subgraph(self, function: Callable[..., Tree], *parameters: Value) -> Graph:
+        """The graph of what `function` does, to pass as an attribute. It may read values from outside.
+
+        It is called with new values typed like `parameters`, and every value that it returns is an output.
+        """
+        inputs = [Value(value.dtype, value.known_shape, value.wrappers) for value in parameters]
+        outer, path = self.graph, self.path
+        graph = self.graph = Graph(inputs)
+        self.memo = self.memo.new_child()
+        try:
+            graph.outputs = [self.tensor(value) for value in leaves(function(*inputs), Value)]
+        finally:
+            self.graph, self.path, self.memo = outer, path, self.memo.parents
+        return graph
+
+    def _converted(self, x: Value, dtype: torch.dtype) -> Value:
+        if x.constant is not None:
+            return self.constant(x.constant, dtype)
+        # Undo a cast that lost nothing.
+        source = x.node.inputs[0] if x.node and x.node.operator == "Cast" else None
+        if source and source.dtype == dtype and x.dtype in schemas.wider(dtype)[:1]:
+            return source
+        return self.Cast(x, to=onnx_type(dtype))
+
+    def _placed(
+        self, operator: str, signature: Signature, inputs: list[Any], attributes: dict[str, Any]
+    ) -> list[Any]:
+        """Make each argument an input or an attribute, whichever it is at this opset."""
+        if len(inputs) > len(signature.inputs) and not signature.variadic:
+            newest = schemas.signature(operator, schemas.NEWEST_OPSET)
+            assert newest
+            for name, item in list(zip(newest.inputs, inputs))[len(signature.inputs) :]:
+                if item is not None:
+                    attributes[_OLD_NAMES.get(name, name)] = _fixed(operator, name, item)
+            del inputs[len(signature.inputs) :]
+        for name in [name for name in attributes if name not in signature.attributes]:
+            item = attributes.pop(name)
+            if name in signature.inputs:
+                position = signature.inputs.index(name)
+                inputs += [None] * (position + 1 - len(inputs))
+                inputs[position] = item
+            elif (old := _OLD_NAMES.get(name)) in signature.attributes:
+                attributes[old] = _fixed(operator, name, item)
+            elif not _is_default(operator, name, item):
+                raise TooOld(f"{operator} has no `{name}`")
+        for name, item in attributes.items():
+            if isinstance(item, Value | list | tuple):
+                item = attributes[name] = _fixed(operator, name, item)
+            if name == "k" and isinstance(item, list):
+                attributes[name] = item[0]
+            elif self.opset < 11 and name == "axis" and item < 0 and operator != "OneHot":
+                attributes[name] = item + inputs[0].rank
+            elif self.opset < 11 and name == "axes" and min(item, default=0) < 0:
+                rank = inputs[0].rank + (len(item) if operator == "Unsqueeze" else 0)
+                attributes[name] = [axis % rank for axis in item]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        return inputs
+
+    def _typed(self, signature: Signature, inputs: list[Any]) -> list[Value | None]:
+        """Give Python numbers the dtype of the tensors that they meet."""
+        if all(type(item) is Value for item in inputs):
+            return inputs
+        variables = [signature.variable(position) for position in range(len(inputs))]
+        dtypes = {name: x.dtype for name, x in zip(variables, inputs) if name and type(x) is Value}
+        values: list[Value | None] = []
+        for variable, item in zip(variables, inputs):
+            if item is not None and type(item) is not Value:
+                item = self.tensor(item, dtypes.get(variable or "") or signature.only_dtype(variable))
+                if variable:
+                    dtypes[variable] = item.dtype
+            values.append(item)
+        return values
+
+    def _widen(
+        self, operator: str, signature: Signature, inputs: list[Value | None]
+    ) -> dict[str, torch.dtype]:
+        """Cast the inputs that the operator cannot take. Returns what their type variables were."""
+        widened = {}
+        for position, value in enumerate(inputs):
+            if value and not value.wrappers and (variable := signature.variable(position)):
+                dtype = schemas.working_dtype(operator, self.opset, variable, value.dtype)
+                if dtype != value.dtype:
+                    widened[variable] = value.dtype
+                    inputs[position] = self.cast(value, dtype)
+        return {variable: dtype for variable, dtype in widened.items() if variable in signature.allowed}
+
+    def _add(self, node: Node, signature: Signature | None, count: int) -> list[Value]:
+        pure = not node.domain and not node.operator.startswith(_RANDOM)
+        if pure and node.operator in _FOLDS:
+            data = [value.constant for value in node.inputs if value and value.constant is not None]
+            if len(data) == len(node.inputs):
+                return [self.constant(_FOLDS[node.operator](*data, **node.attributes))]
+        key = (node.operator, count, *node.inputs, *node.attributes.items()) if pure else node
+        outputs: list[Value] | None = self.memo.get(key)
+        if outputs is None:
+            outputs = node.outputs = self.memo[key] = self._inference.outputs(node, signature, count)
+            self.graph.nodes.append(node)
+        return list(outputs)
+
+
+def _fixed(operator: str, name: str, item: Any) -> Any:
+    """An argument as an attribute."""
+    if isinstance(item, list | tuple):
+        return [_fixed(operator, name, part) for part in item]
+    if isinstance(item, Value) and item.constant is None:
+        raise TooOld(f"{operator} needs a fixed `{name}`")
+    return item.constant.tolist() if isinstance(item, Value) and item.constant is not None else item
+
+
+def _is_default(operator: str, name: str, item: Any) -> bool:
+    if name in ("steps", "dilations"):
+        return all(step == 1 for step in item)
+    return bool(item == schemas.default(operator, name))
+
+
+def _frozen(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(item) if isinstance(item, list) else item for name, item in attributes.items()}

@@ -1,0 +1,51 @@
+"""Types, constants and attributes as ONNX's protobuf messages."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import torch
+from onnx_ir import DataType
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
+
+from roundtrip.exporters.lower.values import Value
+from roundtrip.exporters.tape import Dim
+
+
+def onnx_type(dtype: torch.dtype) -> int:
+    return int(from_torch_dtype(dtype))
+
+
+def torch_type(code: int) -> torch.dtype:
+    return to_torch_dtype(DataType(code))
+
+
+def contents(tensor: torch.Tensor) -> bytes:
+    flat = tensor.new_empty(tensor.numel()).copy_(tensor.flatten())
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def tensor_proto(tensor: torch.Tensor, name: str | None = None) -> onnx.TensorProto:
+    code: Any = onnx_type(tensor.dtype)
+    return onnx.TensorProto(name=name, dims=tensor.shape, data_type=code, raw_data=contents(tensor))
+
+
+def type_proto(value: Value, name_size: Callable[[Dim], str | None]) -> onnx.TypeProto:
+    shape = value.known_shape
+    sizes = None if shape is None else [size if type(size) is int else name_size(size) for size in shape]
+    proto = onnx.helper.make_tensor_type_proto(onnx_type(value.dtype), sizes)
+    for wrapper in reversed(value.wrappers):
+        proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)
+    return proto
+
+
+def attribute_proto(name: str, value: Any, kind: Any = None) -> onnx.AttributeProto:
+    if isinstance(value, onnx.AttributeProto):
+        return value
+    if isinstance(value, torch.Tensor):
+        value = tensor_proto(value)
+    elif kind == onnx.AttributeProto.FLOAT:
+        value = float(value)
+    elif isinstance(value, tuple) and kind == onnx.AttributeProto.FLOATS:
+        value = [float(item) for item in value]
+    return onnx.helper.make_attribute(name, value, attr_type=kind)

@@ -1,0 +1,104 @@
+"""The table of export rules: which ONNX nodes a torch call becomes.
+
+A rule takes a `Builder`, then the call's arguments with `Value`s in place of tensors and free sizes. It
+returns the call's result in the same form, and the engine casts that to the dtype that torch gave.
+
+- Parameters bind as in the call, so name them as torch does. `input=` and `self=` bind to the first one,
+  and NumPy's spellings (`axis=`, `keepdims=`) to torch's.
+- Keywords that mean nothing in ONNX (`device=`, `inplace=`, ...) are dropped unless the rule has them.
+- The rule of `torch.add` also serves `Tensor.add`, `Tensor.add_` and `torch.add(out=)`. That of
+  `operator.add` serves `+` and `+=`, with a tensor on either side.
+- A call that does not bind, or whose rule raises `NotImplementedError`, goes to torch's own exporter.
+"""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from roundtrip.program import functions
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_IGNORED = frozenset(
+    {"device", "layout", "requires_grad", "pin_memory", "memory_format", "non_blocking", "copy"}
+    | {"inplace", "out", "generator", "sparse_grad", "_stacklevel"}
+)
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+_FIRST = ("input", "self", "x", "a", "x1")
+_OPERATORS = {"div": "truediv", "and": "and_", "or": "or_"}
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    # For `2 - x`, which Python calls as `x.__rsub__(2)`.
+    reflected: bool = False
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        parameters = self.signature.parameters
+        keywords = {}
+        for name, value in kwargs.items():
+            if name in parameters:
+                keywords[name] = value
+            elif name in _FIRST and not args:
+                args = (value,)
+            elif name not in _IGNORED:
+                keywords[_SPELLINGS.get(name, name)] = value
+        args = args[::-1] if self.reflected else args
+        try:
+            self.signature.bind(op, *args, **keywords)
+        except TypeError as error:
+            raise NotImplementedError(str(error)) from None
+        return self.function(op, *args, **keywords)
+
+
+RULES: dict[str, Rule] = {}
+
+
+def exports(*targets: str | Callable[..., Any]) -> Callable[[Function], Function]:
+    """Register a function as the ONNX form of torch calls, given as functions or by names like "F.silu".
+
+    >>> @torch.library.custom_op("example::double", mutates_args=())
+    ... def double(x: torch.Tensor) -> torch.Tensor:
+    ...     return x * 2
+    >>> @roundtrip.exports(double)
+    ... def export_double(op, x):
+    ...     return op.Mul(x, 2)
+    """
+
+    def register(function: Function) -> Function:
+        for target in targets:
+            RULES[target if isinstance(target, str) else _name(target)] = Rule(function)
+        return function
+
+    return register
+
+
+def _name(function: Callable[..., Any]) -> str:
+    if name := functions.name_of(function):
+        return name
+    raise TypeError(f"{function!r} is neither a torch function nor a custom operator.")
+
+
+def out_of_place(target: str) -> str:
+    """The call that returns what an in-place one writes."""
+    if target.endswith("__"):
+        return re.sub(r"__i(?!nvert|nt|ndex)", "__", target)
+    return target if target.startswith("operator.") else target.removesuffix("_")
+
+
+def find_rule(target: str) -> Rule | None:
+    plain = out_of_place(target)
+    if rule := RULES.get(target) or RULES.get(plain):
+        return rule
+    if match := re.fullmatch(r"Tensor\.__(r(?!shift|eversed))?(\w+)__", plain):
+        rule = RULES.get(f"operator.{_OPERATORS.get(match[2], match[2])}")
+        return Rule(rule.function, reflected=True) if rule and match[1] else rule
+    return RULES.get(plain.replace("Tensor.", "torch."))

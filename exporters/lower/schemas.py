@@ -1,0 +1,103 @@
+"""What each operator takes at each opset, and which of its types onnxruntime has kernels for."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+import torch
+
+from roundtrip.exporters.lower.values import TooOld
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+_TYPE_NAMES = {torch.float32: "float", torch.float64: "double"}
+# Types that hold every value of the key, best first. Doubles hold integers up to 2**53.
+_WIDER = {
+    torch.bool: (torch.uint8, torch.int32, torch.float32),
+    torch.uint8: (torch.int32, torch.int64, torch.float32),
+    torch.int8: (torch.int32, torch.int64, torch.float32),
+    torch.int16: (torch.int32, torch.int64, torch.float32),
+    torch.uint16: (torch.int32, torch.int64, torch.float32),
+    torch.int32: (torch.int64, torch.float64, torch.float32),
+    torch.uint32: (torch.int64, torch.float64),
+    torch.int64: (torch.float64,),
+    torch.float16: (torch.float32,),
+    torch.bfloat16: (torch.float32,),
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    schema: onnx.defs.OpSchema
+    inputs: tuple[str, ...]
+    # For each input and output: its type variable, such as "T", or its one type.
+    input_types: tuple[str, ...]
+    output_types: tuple[str, ...]
+    allowed: dict[str, frozenset[str]]
+    attributes: dict[str, int]
+    # Whether the last input may be repeated, and if so whether all the repeats have one type.
+    variadic: bool
+    homogeneous: bool
+
+    def variable(self, position: int) -> str | None:
+        """The type variable of an input, or None if its type is free."""
+        last = len(self.inputs) - 1
+        return self.input_types[min(position, last)] if self.homogeneous or position < last else None
+
+    def only_dtype(self, variable: str | None) -> torch.dtype | None:
+        """The dtype of an input that has just one, or else int64 for indices."""
+        allowed = self.allowed.get(variable or "", {variable})
+        if allowed <= {"tensor(int32)", "tensor(int64)"}:
+            return torch.int64 if "tensor(int64)" in allowed else torch.int32
+        return next((dtype for dtype in (torch.bool, torch.float32) if allowed == {_name(dtype)}), None)
+
+
+@cache
+def signature(operator: str, opset: int, domain: str = "") -> Signature | None:
+    if not onnx.defs.has(operator, opset, domain):
+        return None
+    schema = onnx.defs.get_schema(operator, opset, domain)
+    inputs = schema.inputs
+    variadic = bool(inputs) and inputs[-1].option == schema.FormalParameterOption.Variadic
+    return Signature(
+        schema,
+        tuple(item.name for item in inputs),
+        tuple(item.type_str for item in inputs),
+        tuple(item.type_str for item in schema.outputs),
+        {item.type_param_str: frozenset(item.allowed_type_strs) for item in schema.type_constraints},
+        {name: int(item.type) for name, item in schema.attributes.items()},
+        variadic,
+        not variadic or inputs[-1].is_homogeneous,
+    )
+
+
+@cache
+def default(operator: str, attribute: str) -> Any:
+    """What the newest version of an operator does when the attribute is left out."""
+    found = onnx.defs.get_schema(operator).attributes.get(attribute)
+    value = onnx.helper.get_attribute_value(found.default_value) if found else None
+    return value.decode() if isinstance(value, bytes) else value
+
+
+@cache
+def working_dtype(operator: str, opset: int, variable: str, dtype: torch.dtype) -> torch.dtype:
+    """The dtype to compute in: the one given if the operator takes it, or else a wider one."""
+    found = signature(operator, opset)
+    assert found
+    allowed = found.allowed.get(variable, {variable})
+    candidates = [item for item in (dtype, *wider(dtype)) if _name(item) in allowed]
+    if not candidates and (only := found.only_dtype(variable)) and not dtype.is_floating_point:
+        return only
+    if not candidates:
+        raise TooOld(f"{operator} does not take {dtype}")
+    return candidates[0]
+
+
+def wider(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return _WIDER.get(dtype, ())
+
+
+def _name(dtype: torch.dtype) -> str:
+    return f"tensor({_TYPE_NAMES.get(dtype) or str(dtype).removeprefix('torch.').replace('_', '')})"

@@ -1,0 +1,64 @@
+"""The ONNX graph while it is built. Nothing in it has a name until it is written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.tape import Dim
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor. A size in `shape` is an int, or a symbolic expression that is equal only to the same size."""
+
+    dtype: torch.dtype
+    # None if even the rank is unknown.
+    known_shape: tuple[Dim, ...] | None
+    # What holds the tensor, outermost first: "sequence" or "optional".
+    wrappers: tuple[str, ...] = ()
+    node: Node | None = field(default=None, repr=False)
+    # Its contents, if they are fixed. A weight's never are.
+    constant: torch.Tensor | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        if self.known_shape is None:
+            raise NotImplementedError("the rank of a tensor is unknown")
+        return self.known_shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def declare(self, shape: tuple[Dim, ...] | None, dtype: torch.dtype | None = None) -> Value:
+        """State what ONNX's inference cannot work out."""
+        self.known_shape, self.dtype = shape, dtype or self.dtype
+        return self
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    operator: str
+    domain: str
+    inputs: list[Value | None]
+    attributes: dict[str, Any]
+    # The dotted path of the layer that it belongs to.
+    path: str
+    outputs: list[Value] = field(default_factory=list)
+
+    def graphs(self) -> list[Graph]:
+        return [item for item in self.attributes.values() if type(item) is Graph]
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+class TooOld(Exception):
+    """The target opset cannot say this. The engine finds one that can, and tells the user."""
