@@ -1,5 +1,8 @@
 """How a loaded model refuses a call that it was not saved for."""
 
+from typing import Any
+
+import torch
 from torch import nn
 from torch.overrides import wrap_torch_function
 
@@ -27,3 +30,40 @@ def unsaved_call(module: nn.Module, saved: str) -> CallError:
         f"this call of `{type(module).__name__}`, in {mode} mode, was not saved. What was saved: {saved}. "
         "Call it in that way, or save the original again with an example that makes this call."
     )
+
+
+def matches(value: Any, pattern: Any) -> bool:
+    """Whether an argument has the saved nesting and literals. `...` stands for any tensor or size."""
+    if pattern is ...:
+        return value is not None
+    if isinstance(pattern, tuple):
+        return (
+            isinstance(value, tuple | list)
+            and len(value) == len(pattern)
+            and all(map(matches, value, pattern))
+        )
+    if isinstance(pattern, dict):
+        keys = set(value) if isinstance(value, dict) else None
+        return keys == set(pattern) and all(matches(value[key], pattern[key]) for key in pattern)
+    return not isinstance(value, torch.Tensor) and bool(
+        value == pattern or (value != value and pattern != pattern)
+    )
+
+
+class FixedSizes:
+    """A forward pre-hook that refuses other sizes on the axes whose size is baked into `forward`."""
+
+    def __init__(self, rules: list[tuple[int, str, tuple[Any, ...], int, int]]) -> None:
+        # The argument's position and name, the keys down to the tensor, the axis and its size.
+        self.rules = rules
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for position, name, keys, axis, size in self.rules:
+            value = args[position] if position < len(args) else kwargs.get(name)
+            for key in keys:
+                value = None if value is None else value[key]
+            if isinstance(value, torch.Tensor) and (value.ndim <= axis or value.shape[axis] != size):
+                raise CallError(
+                    f"`{name}` has shape {tuple(value.shape)}, but the model was saved with axis {axis} fixed "
+                    f"at {size}. Save the original with that axis free, or use `roundtrip.edit.set_shapes`."
+                )

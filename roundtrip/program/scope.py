@@ -66,7 +66,8 @@ class Scope:
         for name in path.split(".") if path else ():
             if not isinstance(found, Scope):
                 return None
-            found = found.children[name] if name in found.children else found.tensors().get(name)
+            homes = (found.children, found.parameters, found.buffers, found.constants)
+            found = next((home[name] for home in homes if name in home), None)
         return found
 
 

@@ -1,0 +1,1 @@
+"""Python source from a Program. Only checked names and literals get into it."""

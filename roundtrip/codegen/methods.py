@@ -1,0 +1,96 @@
+"""The methods of a generated class."""
+
+from typing import Any
+
+from roundtrip.codegen.expressions import path_source, tree_source
+from roundtrip.codegen.names import RESERVED, checked
+from roundtrip.codegen.statements import body_lines, indent
+from roundtrip.program.graph import Form, Ref, Struct, Tree, leaves, map_tree, reads
+from roundtrip.program.scope import Blueprint
+
+
+def method_lines(blueprint: Blueprint, layer: str, lists: dict[str, int], constants: list[str]) -> list[str]:
+    """`forward`, and `train` and `_apply` where they are needed, with a blank line before each."""
+    lines = []
+    if blueprint.forms:
+        lines += ["", *_forward(blueprint, lists)]
+    elif layer == "Module":
+        lines += ["", "def forward(self, *args, **kwargs):", '    raise unsaved_call(self, "no call of it")']
+    if blueprint.keep_eval:
+        resets = [
+            f"{path_source('self', path, lists)}.eval()" if path else "self.training = False"
+            for path in blueprint.keep_eval
+        ]
+        lines += ["", "def train(self, mode=True):", *indent(["super().train(mode)", *resets, "return self"])]
+    if constants:
+        moves = [f"for name in {tree_source(constants)}:", "    setattr(self, name, fn(getattr(self, name)))"]
+        lines += [
+            "",
+            "def _apply(self, fn, recurse=True):",
+            *indent([*moves, "return super()._apply(fn, recurse)"]),
+        ]
+    return lines
+
+
+def _forward(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
+    parameters = ["self"]
+    for name in blueprint.forms[0].inputs:
+        if checked(name) in RESERVED:
+            raise ValueError(f"{name!r} cannot be the name of a parameter")
+        optional = name in blueprint.defaults or "=" in parameters[-1]
+        parameters.append(f"{name}={tree_source(blueprint.defaults.get(name))}" if optional else name)
+    # A `Ref` takes anything but None, so forms that spell more out get their turn first.
+    forms = sorted(blueprint.forms, key=lambda form: sum(type(item) is Ref for item in form.inputs.values()))
+    lines = []
+    for form in forms:
+        if list(form.inputs) != list(forms[0].inputs):
+            raise ValueError(f"the forms of {blueprint.name!r} have different parameters")
+        conditions = _conditions(form, blueprint)
+        test, body = " and ".join(conditions), body_lines(form, lists)
+        refusal = f"raise unsaved_call(self, {tree_source(' or '.join(map(_describe, forms)))})"
+        if not conditions:
+            lines += body
+            break
+        if form is forms[-1]:
+            lines += [f"if not ({test}):", f"    {refusal}", *body]
+        else:
+            lines += [f"if {test}:", *indent(body)]
+    return [f"def forward({', '.join(parameters)}):", *indent(lines)]
+
+
+def _conditions(form: Form, blueprint: Blueprint) -> list[str]:
+    conditions = [] if form.training is None else ["self.training" if form.training else "not self.training"]
+    twins = [other for other in blueprint.forms if repr(other.inputs) == repr(form.inputs)]
+    if twins[1:] and form is twins[-1]:
+        conditions = []  # The other mode has had its turn.
+    for name, pattern in form.inputs.items():
+        if pattern is None or type(pattern) is bool:
+            conditions.append(f"{name} is {pattern}")
+        elif type(pattern) is not Ref:
+            conditions.append(f"matches({name}, {tree_source(_outline(pattern))})")
+        elif blueprint.defaults.get(name, ...) is None and _is_read(pattern, form):
+            conditions.append(f"{name} is not None")
+    return conditions
+
+
+def _is_read(ref: Ref, form: Form) -> bool:
+    return any(ref in reads(node) for node in form.nodes) or ref in leaves(form.output, Ref)
+
+
+def _outline(pattern: Tree) -> Any:
+    """A pattern as `matches` takes it."""
+    if isinstance(pattern, Struct):
+        pattern = tuple(pattern.fields.values()) if pattern.kind == "namedtuple" else pattern.fields
+    if isinstance(pattern, dict):
+        return {key: _outline(item) for key, item in pattern.items()}
+    if isinstance(pattern, tuple | list):
+        return tuple(map(_outline, pattern))
+    return map_tree(lambda leaf: ... if type(leaf) is Ref else leaf, pattern)
+
+
+def _describe(form: Form) -> str:
+    parts = [
+        n if type(item) is Ref else f"{n}={tree_source(_outline(item))}" for n, item in form.inputs.items()
+    ]
+    mode = {None: "", True: " in train mode", False: " in eval mode"}[form.training]
+    return f"forward({', '.join(parts)}){mode}"

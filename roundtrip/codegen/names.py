@@ -1,0 +1,46 @@
+"""Names that are safe in generated code."""
+
+import keyword
+import re
+from collections.abc import Container
+
+from roundtrip.nn import functional
+
+# What generated code refers to, and so must not bind.
+RESERVED = frozenset(
+    {"self", "torch", "nn", "F", "math", "operator", "Output", "named_tuple", "matches", "autocast"}
+    | {"require_length", "unsaved_call", "getattr", "setattr", "super", "zip", "slice", "complex"}
+    | {"int", "float", "bool", "abs", "min", "max", "round", "len", "list", "tuple", "sum"}
+    | set(functional.__all__)
+)
+
+
+def is_identifier(name: object) -> bool:
+    # Python normalises other scripts, and mangles two leading underscores inside a class.
+    return (
+        isinstance(name, str)
+        and name.isascii()
+        and name.isidentifier()
+        and not keyword.iskeyword(name)
+        and not name.startswith("__")
+    )
+
+
+def checked(name: str) -> str:
+    if not is_identifier(name):
+        raise ValueError(f"{name!r} cannot be a name in Python")
+    return name
+
+
+def identifier(text: str, taken: Container[str] = ()) -> str:
+    """A variable's name that is close to `text`, and is neither taken nor reserved."""
+    base = text if is_identifier(text) else re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+    if not base or base[0].isdigit():
+        base = f"x{base}"
+    if keyword.iskeyword(base) or base in RESERVED:
+        base += "_"
+    name, count = base, 1
+    while name in taken:
+        count += 1
+        name = f"{base}{count}" if base[-1].isalpha() else f"{base.rstrip('_')}_{count}"
+    return name

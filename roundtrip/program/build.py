@@ -1,0 +1,66 @@
+"""From a Program to a model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.program import classes, layers
+from roundtrip.program.interface import attach
+from roundtrip.program.scope import Program, Scope
+
+
+def build(program: Program) -> nn.Module:
+    """A model in eval mode. It takes the Program's tensors as they are, without copying them."""
+    model = Builder().module(program.root)
+    attach(model, program.interface)
+    return model
+
+
+class Builder:
+    """Makes each scope, tied weight and class once."""
+
+    def __init__(self) -> None:
+        self.modules: dict[Scope, nn.Module] = {}
+        self._parameters: dict[int, nn.Parameter] = {}
+        self._paths: dict[int, list[str]] = {}
+        self._classes: dict[str, type[nn.Module]] = {}
+
+    def module(self, scope: Scope) -> nn.Module:
+        if scope not in self.modules:
+            children = {name: child and self.module(child) for name, child in scope.children.items()}
+            module = layers.construct(self.class_of(scope), scope.settings, children.__getitem__)
+            self.fill(module, scope, children)
+            module.training = False
+            self.modules[scope] = module
+        return self.modules[scope]
+
+    def class_of(self, scope: Scope) -> type[nn.Module]:
+        if scope.blueprint is None:
+            return layers.LAYERS[scope.layer]
+        if id(scope.blueprint) not in self._paths:
+            self._paths[id(scope.blueprint)] = classes.attribute_paths(scope.blueprint)
+        recipe = classes.recipe_for(scope, self._paths[id(scope.blueprint)])
+        key = repr((id(recipe.blueprint), recipe.layer, recipe.lists, recipe.constants))
+        if key not in self._classes:
+            self._classes[key] = classes.generate(recipe)
+        return self._classes[key]
+
+    def fill(self, module: nn.Module, scope: Scope, children: dict[str, Any]) -> None:
+        """Give a module the scope's children, tensors and attributes, in place of those that it has."""
+        state = vars(module)
+        state |= scope.attributes | scope.constants
+        state["_modules"] = children
+        state["_parameters"] = {name: self._parameter(item) for name, item in scope.parameters.items()}
+        state["_buffers"] = dict(scope.buffers)
+        state["_non_persistent_buffers_set"] = set(scope.non_persistent)
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
+
+    def _parameter(self, tensor: torch.Tensor | None) -> nn.Parameter | None:
+        if tensor is None or isinstance(tensor, nn.Parameter):
+            return tensor
+        if id(tensor) not in self._parameters:
+            trains = tensor.is_floating_point() or tensor.is_complex()
+            self._parameters[id(tensor)] = nn.Parameter(tensor, trains)
+        return self._parameters[id(tensor)]

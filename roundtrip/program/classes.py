@@ -1,0 +1,121 @@
+"""Generated `nn.Module` classes."""
+
+import json
+import linecache
+import math
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from roundtrip.codegen.methods import method_lines
+from roundtrip.codegen.statements import indent
+from roundtrip.nn import checks, functional, outputs, regions
+from roundtrip.program.encoding import decode_blueprint, dumps, encode_blueprint
+from roundtrip.program.graph import Attr, leaves, walk
+from roundtrip.program.layers import LAYERS, LISTS
+from roundtrip.program.scope import Blueprint, Scope, join
+
+# What generated code may use beside torch and the standard library.
+RUNTIME = {name: getattr(functional, name) for name in functional.__all__} | {
+    item.__name__: item
+    for item in (
+        checks.matches,
+        checks.require_length,
+        checks.unsaved_call,
+        outputs.Output,
+        outputs.named_tuple,
+        regions.autocast,
+    )
+}
+_GLOBALS = {"__name__": "roundtrip.generated", "torch": torch, "F": F, "math": math, "operator": operator}
+_classes: WeakValueDictionary[str, type[nn.Module]] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a generated class is made from."""
+
+    blueprint: Blueprint
+    layer: str
+    # The length of each list that the blueprint reaches into, by path.
+    lists: dict[str, int]
+    constants: list[str]
+
+    @cached_property
+    def text(self) -> str:
+        return dumps([encode_blueprint(self.blueprint), self.layer, self.lists, self.constants])
+
+    def methods(self) -> list[str]:
+        return method_lines(self.blueprint, self.layer, self.lists, self.constants)
+
+
+def attribute_paths(blueprint: Blueprint) -> list[str]:
+    """All that a blueprint refers to in its scope."""
+    nodes = [(n.target, n.args, n.kwargs) for form in blueprint.forms for n in walk(form.nodes)]
+    found = leaves([nodes, [form.output for form in blueprint.forms]], Attr)
+    return list(dict.fromkeys([*(attr.path for attr in found), *blueprint.keep_eval]))
+
+
+def recipe_for(scope: Scope, paths: list[str] | None = None) -> Recipe:
+    """The recipe of a custom scope. Pass its blueprint's `attribute_paths` if they are at hand."""
+    assert scope.blueprint is not None
+    lists: dict[str, int] = {}
+    for path in attribute_paths(scope.blueprint) if paths is None else paths:
+        owner: Any = scope
+        above = ""
+        for name in path.split(".") if path else ():
+            if not isinstance(owner, Scope) or (found := owner.find(name)) is None:
+                raise ValueError(f"`{scope.blueprint.name}` uses {path!r}, which it does not have")
+            if above not in lists and is_list(owner):
+                lists[above] = len(owner.children)
+            owner, above = found, join(above, name)
+    return Recipe(scope.blueprint, scope.layer, lists, list(scope.constants))
+
+
+def is_list(scope: Scope) -> bool:
+    return scope.layer in LISTS and all(name == str(index) for index, name in enumerate(scope.children))
+
+
+def recipe_of(cls: type) -> Recipe | None:
+    """The recipe of a generated class. Other classes, and subclasses of generated ones, have none."""
+    return vars(cls).get("_recipe")
+
+
+def generate(recipe: Recipe) -> type[nn.Module]:
+    name = recipe.blueprint.name
+    source = "\n".join(["class Generated(Base):", *indent(recipe.methods() or ["pass"]), ""])
+    # Tracebacks and `inspect.getsource` find the code under this name.
+    file = f"<roundtrip {sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    namespace: dict[str, Any] = {**_GLOBALS, **RUNTIME, "Base": LAYERS[recipe.layer]}
+    exec(compile(source, file, "exec"), namespace)
+    cls = namespace["Generated"]
+    cls.__name__ = cls.__qualname__ = name
+    cls._recipe = recipe
+    cls.__reduce_ex__ = _reduce
+    return cls  # type: ignore[no-any-return]
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """Pickle and copy by recipe, since the class cannot be imported by name."""
+    recipe = recipe_of(type(module))
+    if recipe is None:
+        return object.__reduce_ex__(module, protocol)
+    _classes[recipe.text] = type(module)
+    return blank, (recipe.text,), module.__getstate__()
+
+
+def blank(recipe: str) -> nn.Module:
+    """An instance for pickle to fill. Pickles name this function."""
+    cls = _classes.get(recipe)
+    if cls is None:
+        blueprint, *rest = json.loads(recipe)
+        cls = _classes[recipe] = generate(Recipe(decode_blueprint(blueprint), *rest))
+    return cls.__new__(cls)

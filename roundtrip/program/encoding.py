@@ -1,0 +1,152 @@
+"""Trees, forms and blueprints as JSON, and back. `docs/format.md` specifies the spelling.
+
+Decoding trusts nothing: whatever is not in the closed tables raises `ValueError`.
+"""
+
+import json
+import math
+from typing import Any
+
+import torch
+
+from roundtrip.program import functions
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Region, Struct, Tree
+from roundtrip.program.scope import Blueprint, TensorSpec
+
+Json = Any
+
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def encode(tree: Tree) -> Json:
+    """JSON's own scalars stand for themselves. All else is a list that starts with its kind."""
+    if tree is None or type(tree) in (bool, int, str):
+        return tree
+    match tree:
+        case Ref():
+            return ["ref", tree.name]
+        case tuple() | list():
+            return ["tuple" if isinstance(tree, tuple) else "list", *map(encode, tree)]
+        case float():
+            return tree if math.isfinite(tree) else ["float", repr(tree)]
+        case Attr():
+            return ["attr", tree.path]
+        case dict():
+            return ["dict", *([encode(key), encode(item)] for key, item in tree.items())]
+        case slice():
+            return ["slice", *map(encode, (tree.start, tree.stop, tree.step))]
+        case complex():
+            return ["complex", encode(tree.real), encode(tree.imag)]
+        case torch.device():
+            return ["device", str(tree)]
+        case Struct():
+            return [tree.kind, tree.name, encode_fields(tree.fields)]
+        case Block():
+            return ["block", encode(tree.inputs), [_encode_node(n) for n in tree.nodes], encode(tree.output)]
+        case TensorSpec():
+            return ["tensor", encode_fields(vars(tree))]
+    if isinstance(tree, _TORCH_CONSTANTS):
+        return ["torch", str(tree).removeprefix("torch.")]
+    if tree is ...:
+        return ["..."]
+    raise TypeError(f"a {type(tree).__name__} is not a literal")
+
+
+def decode(data: Json) -> Tree:
+    if data is None or type(data) in (bool, int, float, str):
+        return data
+    match data:
+        case ["ref", str(name)]:
+            return Ref(name)
+        case ["tuple", *items]:
+            return tuple(map(decode, items))
+        case ["list", *items]:
+            return list(map(decode, items))
+        case ["attr", str(path)]:
+            return Attr(path)
+        case ["float", "nan" | "inf" | "-inf" as text]:
+            return float(text)
+        case ["dict", *pairs]:
+            return {decode(key): decode(item) for key, item in pairs}
+        case ["slice", start, stop, step]:
+            return slice(decode(start), decode(stop), decode(step))
+        case ["complex", real, imaginary]:
+            return complex(decode(real), decode(imaginary))
+        case ["device", str(name)]:
+            return torch.device(name)
+        case ["namedtuple" | "output" as kind, str(name), dict(fields)]:
+            return Struct(kind, name, decode_fields(fields))
+        case ["block", inputs, list(nodes), output]:
+            return Block(decode(inputs), tuple(map(_decode_node, nodes)), decode(output))
+        case ["tensor", dict(fields)]:
+            return TensorSpec(**decode_fields(fields))
+        case ["torch", str(name)] if isinstance(vars(torch).get(name), _TORCH_CONSTANTS):
+            return vars(torch)[name]
+        case ["..."]:
+            return ...
+    raise ValueError(f"{str(data)[:60]!r} is not a value that this version knows")
+
+
+def encode_fields(fields: dict[str, Tree]) -> Json:
+    return {name: encode(item) for name, item in fields.items()}
+
+
+def decode_fields(data: Json) -> dict[str, Tree]:
+    return {name: decode(item) for name, item in data.items()}
+
+
+def encode_form(form: Form) -> Json:
+    return {
+        "training": form.training,
+        "inputs": encode_fields(form.inputs),
+        "nodes": [_encode_node(node) for node in form.nodes],
+        "output": encode(form.output),
+    }
+
+
+def encode_blueprint(blueprint: Blueprint) -> Json:
+    return {
+        "name": blueprint.name,
+        "forms": [encode_form(form) for form in blueprint.forms],
+        "defaults": encode_fields(blueprint.defaults),
+        "keep_eval": list(blueprint.keep_eval),
+    }
+
+
+def decode_blueprint(data: Json) -> Blueprint:
+    forms = tuple(
+        Form(
+            decode_fields(form["inputs"]),
+            tuple(map(_decode_node, form["nodes"])),
+            decode(form["output"]),
+            form["training"],
+        )
+        for form in data["forms"]
+    )
+    return Blueprint(data["name"], forms, decode_fields(data["defaults"]), tuple(data["keep_eval"]))
+
+
+def dumps(data: Json) -> str:
+    return json.dumps(data, separators=(",", ":"), allow_nan=False)
+
+
+def same(a: Tree, b: Tree) -> bool:
+    """Equality that tells 1 from 1.0 and True, and that takes NaN as itself."""
+    return dumps(encode(a)) == dumps(encode(b))
+
+
+def _encode_node(node: Node) -> Json:
+    data = [encode(node.out), encode(node.target), [encode(arg) for arg in node.args]]
+    if node.region != Region():
+        return [*data, encode_fields(node.kwargs), [node.region.grad, encode(node.region.autocast)]]
+    return [*data, encode_fields(node.kwargs)] if node.kwargs else data
+
+
+def _decode_node(data: Json) -> Node:
+    out, target, args, *rest = data
+    target = decode(target)
+    if not isinstance(target, Attr) and target != functions.ASSIGN and functions.resolve(target) is None:
+        raise ValueError(f"it calls {target!r}, which is not in this installation's table of functions")
+    kwargs = decode_fields(rest[0]) if rest else {}
+    region = Region(*map(decode, rest[1])) if rest[1:] else Region()
+    return Node(decode(out), target, tuple(map(decode, args)), kwargs, region)
