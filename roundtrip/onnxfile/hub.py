@@ -1,0 +1,48 @@
+"""Files on the Hugging Face hub, as `hf://owner/repo[@revision]/path/file.onnx`."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote
+
+from roundtrip.errors import FileError
+
+SCHEME = "hf://"
+_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
+
+
+@dataclass
+class HubFile:
+    repo: str
+    revision: str | None
+    name: str
+
+    @classmethod
+    def parse(cls, address: str) -> Self:
+        match = _ADDRESS.fullmatch(address)
+        if not match:
+            raise FileError(
+                "a hub address is hf://owner/repo/file.onnx or hf://owner/repo@revision/file.onnx."
+            )
+        return cls(match[1], match[2] and unquote(match[2]), match[3])
+
+    def fetch(self) -> Path:
+        path = self._download(self.name)
+        # The cache names the folder after the commit. External data must come from the same one.
+        self.revision = path.parents[self.name.count("/")].name
+        return path
+
+    def fetch_beside(self, location: str) -> Path:
+        return self._download(posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location)))
+
+    def _download(self, name: str) -> Path:
+        try:
+            from huggingface_hub import hf_hub_download
+        except ImportError as error:
+            raise FileError("hub addresses need `pip install 'onnx-roundtrip[hub]'`.") from error
+        try:
+            return Path(hf_hub_download(self.repo, name, revision=self.revision))
+        except Exception as error:  # Its errors, and those of its HTTP client, share no base.
+            raise FileError(f"{name!r} could not be fetched from {self.repo}. {error}") from error

@@ -1,0 +1,45 @@
+"""Replacing a file all at once or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+
+@dataclass
+class Draft:
+    """A hidden file that is to become `model`, or its external data."""
+
+    model: Path
+    path: Path
+    file: IO[bytes]
+
+    def publish(self, path: Path) -> None:
+        if self.model.exists():
+            # The old model must not go before the new one is on the disk.
+            self.file.flush()
+            os.fsync(self.file.fileno())
+        self.file.close()
+        os.replace(self.path, path)
+
+
+@contextmanager
+def draft_beside(model: Path) -> Iterator[Draft]:
+    """The draft has the permissions of the model that it replaces, and is removed unless published."""
+    path = model.with_name(f".{model.name[:40]}.{secrets.token_hex(4)}.partial")
+    try:
+        with path.open("xb") as file:
+            # Some file systems have no permissions, and only root can give a file away.
+            with suppress(OSError):
+                shutil.copymode(model, path)
+                if hasattr(os, "chown"):
+                    old = model.stat()
+                    os.chown(path, -1, old.st_gid)
+                    os.chown(path, old.st_uid, -1)
+            yield Draft(model, path, file)
+    finally:
+        path.unlink(missing_ok=True)

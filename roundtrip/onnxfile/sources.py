@@ -1,0 +1,113 @@
+"""Opening whatever holds a model, and finding the external data beside it."""
+
+import io
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any, NoReturn
+
+from onnx import ModelProto
+
+from roundtrip.errors import FileError
+from roundtrip.onnxfile import hub, wire
+from roundtrip.onnxfile.storage import InMemory, OpenFile
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto
+
+
+def _no_folder(location: str) -> NoReturn:
+    raise FileError(f"its weights are in {location!r}, and it has no folder to look in. Load it by its path.")
+
+
+@dataclass
+class Opened:
+    storage: InMemory | OpenFile
+    path: Path | None = None
+    find_data: Callable[[str], Path] = _no_folder
+
+
+def describe(source: object) -> str:
+    """What to call a source or a destination in messages."""
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    return repr(os.fspath(name)) if isinstance(name, str | os.PathLike) else "the model"
+
+
+def open_source(source: Source, stack: ExitStack) -> Opened:
+    """What has to be closed afterwards is left on `stack`."""
+    if isinstance(source, ModelProto):
+        return Opened(InMemory(b"".join(_serialise(source))))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Opened(InMemory(bytes(source)))
+    if isinstance(source, str) and source.startswith(hub.SCHEME):
+        remote = hub.HubFile.parse(source)
+        path = remote.fetch()
+        return Opened(_open_stream(stack.enter_context(path.open("rb")), stack), path, remote.fetch_beside)
+    if isinstance(source, str | os.PathLike):
+        if "://" in os.fspath(source) and not os.path.exists(source):
+            raise FileError("only hf://owner/repo/file.onnx addresses are fetched. Download it first.")
+        source = stack.enter_context(open(source, "rb"))  # noqa: SIM115
+    if isinstance(source, io.TextIOBase):
+        raise FileError('it is open as text. Open it with mode "rb".')
+    if not hasattr(source, "read"):
+        kind = type(source).__name__
+        raise FileError(f"it is a {kind}. Pass a path, bytes, a binary file or an onnx.ModelProto.")
+    storage, name = _open_stream(source, stack), getattr(source, "name", None)
+    if not (isinstance(name, str | os.PathLike) and os.path.isfile(name)):
+        return Opened(storage)
+    path = Path(name).absolute()
+    return Opened(storage, path, partial(_find_beside, path))
+
+
+def _open_stream(stream: IO[bytes], stack: ExitStack) -> InMemory | OpenFile:
+    if isinstance(stream, io.BytesIO):
+        return InMemory(stream.read())
+    # Other streams can have a descriptor too, but of other bytes: a gzip file's are compressed.
+    is_plain = isinstance(getattr(stream, "raw", stream), io.FileIO)
+    if not (is_plain and stat.S_ISREG(os.fstat(stream.fileno()).st_mode) and stream.tell() == 0):
+        spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(stream, spool)
+        spool.flush()
+        stream = spool
+    return OpenFile(stream, os.fstat(stream.fileno()).st_size)
+
+
+def _serialise(model: ModelProto) -> Iterator[bytes]:
+    """One initializer at a time, since protobuf cannot serialise more than 2 GB at once."""
+
+    def fields_but(message: Any, name: str) -> dict[str, Any]:
+        return {field.name: value for field, value in message.ListFields() if field.name != name}
+
+    graph = {"graph": fields_but(model.graph, "initializer")} if model.HasField("graph") else {}
+    yield ModelProto(**fields_but(model, "graph"), **graph).SerializeToString()
+    for tensor in model.graph.initializer:
+        data = tensor.SerializeToString()
+        inner = wire.header(wire.INITIALIZER, len(data))
+        yield from (wire.header(wire.GRAPH, len(inner) + len(data)), inner, data)
+
+
+def check_location(location: str) -> None:
+    # Windows' rules cover both kinds of separator, and drives.
+    path = PureWindowsPath(location)
+    if not location or "\0" in location or path.anchor or ".." in path.parts:
+        raise FileError(f"its external data {location!r} is outside the model's folder, so it is not read.")
+
+
+def _find_beside(model: Path, location: str) -> Path:
+    # In the hub's cache, the model and its data are both links into one other folder.
+    folders = [model.parent.resolve(), model.resolve().parent]
+    for folder in folders:
+        if (folder / location).is_file():
+            path = (folder / location).resolve()
+            if not any(path.is_relative_to(allowed) for allowed in folders):
+                raise FileError(
+                    f"its external data {location!r} is a link to outside the model's folder, so it is "
+                    "not read. Copy the data beside the model."
+                )
+            return path
+    raise FileError(f"its external data {location!r} is missing. Put that file in {str(model.parent)!r}.")

@@ -1,0 +1,167 @@
+"""Checks that a model is a graph at all, and within the stated limits, before anything relies on it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
+
+from roundtrip import limits
+from roundtrip.errors import FileError
+
+AnyTensor = TensorProto | SparseTensorProto
+Operator = tuple[str, str, str]
+
+TOO_DEEP = f"its graphs or functions are nested more than {limits.MAX_NESTING} deep, which is the limit."
+_HOLDERS = {
+    AttributeProto.TENSOR,
+    AttributeProto.TENSORS,
+    AttributeProto.SPARSE_TENSOR,
+    AttributeProto.SPARSE_TENSORS,
+    AttributeProto.GRAPH,
+    AttributeProto.GRAPHS,
+    AttributeProto.UNDEFINED,
+}
+
+
+def check_structure(model: ModelProto, visit_tensor: Callable[[AnyTensor], None]) -> None:
+    """Refuse undefined values, cycles and excess. Nodes that are out of order are sorted in place."""
+    if not model.opset_import and model.ir_version >= 3:
+        raise FileError("it names no opset, so it is probably truncated. Download or copy it again.")
+    walker = _Walker(visit_tensor)
+    bodies: dict[Operator | None, GraphProto | FunctionProto] = {None: model.graph}
+    bodies |= {(function.domain, function.name, function.overload): function for function in model.functions}
+    calls = {}
+    for key, body in bodies.items():
+        if undefined := walker.walk(body, 0):
+            raise FileError(f"the value {min(undefined)!r} is used, but nothing in the graph defines it.")
+        if model.functions:
+            calls[key] = Counter(_operators(body.node))
+    _check_expansion(calls)
+
+
+class _Walker:
+    def __init__(self, visit_tensor: Callable[[AnyTensor], None]) -> None:
+        self.visit_tensor = visit_tensor
+        self.node_count = 0
+
+    def walk(self, body: GraphProto | FunctionProto, depth: int) -> set[str]:
+        """Returns the values that `body` takes from outside."""
+        self.node_count += len(body.node)
+        if self.node_count > limits.MAX_NODES:
+            raise FileError(f"it has more than {limits.MAX_NODES:,} nodes, which is the limit.")
+        if depth > limits.MAX_NESTING:
+            raise FileError(TOO_DEEP)
+        defined, outputs = self._interface(body, depth)
+        reads, outside = [], set()
+        for node in body.node:
+            names = node.input[:]
+            if node.attribute:
+                names += self._attributes(node.attribute[:], depth)
+            reads.append(names)
+            if not defined.issuperset(names):
+                outside.update(name for name in names if name not in defined)
+            for name in node.output[:]:
+                if name and name in defined:
+                    raise FileError(f"the value {name!r} is defined twice.")
+                defined.add(name)
+        if outside & defined:
+            _sort(body, reads)
+        return (outside | outputs) - defined
+
+    def _interface(self, body: GraphProto | FunctionProto, depth: int) -> tuple[set[str], set[str]]:
+        """The names that are there before any node, and the outputs. The empty name is an omitted value."""
+        if isinstance(body, FunctionProto):
+            self._attributes(body.attribute_proto, depth)
+            return {"", *body.input}, set(body.output)
+        stored = [tensor.name for tensor in body.initializer]
+        stored += [tensor.values.name for tensor in body.sparse_initializer]
+        inputs, outputs = [value.name for value in body.input], {value.name for value in body.output}
+        if "" in (*stored, *inputs, *outputs):
+            raise FileError("an input, output or initializer has no name.")
+        for names in (stored, inputs):
+            if len(set(names)) < len(names):
+                raise FileError(f"the value {Counter(names).most_common(1)[0][0]!r} is defined twice.")
+        for tensor in (*body.initializer, *body.sparse_initializer):
+            self.visit_tensor(tensor)
+        return {"", *stored, *inputs}, outputs
+
+    def _attributes(self, attributes: Iterable[AttributeProto], depth: int) -> set[str]:
+        outside: set[str] = set()
+        for attribute in attributes:
+            if attribute.type not in _HOLDERS:
+                continue
+            for value in _held(attribute):
+                if isinstance(value, GraphProto):
+                    outside |= self.walk(value, depth + 1)
+                else:
+                    self.visit_tensor(value)
+        return outside
+
+
+def _held(attribute: AttributeProto) -> Iterator[GraphProto | AnyTensor]:
+    for field, value in attribute.ListFields():
+        if field.name in ("t", "g", "sparse_tensor"):
+            yield value
+        elif field.name in ("tensors", "graphs", "sparse_tensors"):
+            yield from value
+
+
+def _sort(body: GraphProto | FunctionProto, reads: list[list[str]]) -> None:
+    nodes = body.node[:]
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    sorter = TopologicalSorter(
+        {index: [producers[name] for name in names if name in producers] for index, names in enumerate(reads)}
+    )
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = " -> ".join(repr(max(nodes[index].output)) for index in error.args[1][:8])
+        raise FileError(f"its graph has a cycle: {cycle}.") from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heappush(ready, index)
+        order.append(heappop(ready))
+        sorter.done(order[-1])
+    ordered = GraphProto(node=[nodes[index] for index in order])
+    del body.node[:]
+    body.node.extend(ordered.node)
+
+
+def _operators(nodes: Iterable[NodeProto]) -> Iterator[Operator]:
+    for node in nodes:
+        yield node.domain, node.op_type, node.overload
+        for attribute in node.attribute:
+            for value in _held(attribute):
+                if isinstance(value, GraphProto):
+                    yield from _operators(value.node)
+
+
+def _check_expansion(calls: dict[Operator | None, Counter[Operator]]) -> None:
+    try:
+        order = list(
+            TopologicalSorter({key: [c for c in calls[key] if c in calls] for key in calls}).static_order()
+        )
+    except CycleError as error:
+        raise FileError(f"its function {error.args[1][0][1]!r} calls itself.") from None
+    sizes: dict[Operator | None, int] = {}
+    depths: dict[Operator | None, int] = {}
+    for key in order:
+        sizes[key] = 1 + sum(count * sizes.get(callee, 1) for callee, count in calls[key].items())
+        depths[key] = max((depths[callee] + 1 for callee in calls[key] if callee in depths), default=0)
+        if depths[key] > limits.MAX_NESTING:
+            raise FileError(TOO_DEEP)
+        if sizes[key] > limits.MAX_EXPANDED_NODES:
+            limit = f"{limits.MAX_EXPANDED_NODES:,}"
+            raise FileError(f"its functions expand to more than {limit} nodes, which is the limit.")

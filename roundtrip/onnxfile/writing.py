@@ -1,0 +1,193 @@
+"""Streaming a skeleton and its weights into a file."""
+
+import errno
+import io
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import torch
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from roundtrip.errors import FileError
+from roundtrip.onnxfile import blocks, hub, wire
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, to_numpy
+from roundtrip.onnxfile.progress import progress
+from roundtrip.onnxfile.replacing import draft_beside
+from roundtrip.onnxfile.sources import describe
+from roundtrip.onnxfile.storage import OpenFile
+from roundtrip.onnxfile.tensors import byte_count
+
+Destination = str | os.PathLike[str] | IO[bytes]
+# A stretch of output: bytes, or a tensor that stands for its bytes.
+Piece = bytes | torch.Tensor
+
+# Protobuf's parsers stop a little short of 2 GiB.
+MAX_PROTOBUF_BYTES = (1 << 31) - (1 << 20)
+_ALIGNMENT = 4096
+
+
+def assemble(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> ModelProto:
+    """What `write` would write, in memory. The skeleton is left as it is."""
+    model = ModelProto()
+    model.CopyFrom(proto)
+    for index, tensor in _weights(proto, tensors).items():
+        model.graph.initializer[index].raw_data = b"".join(blocks.stream(tensor))
+    return model
+
+
+def write(proto: ModelProto, tensors: Mapping[str, torch.Tensor], destination: Destination) -> None:
+    """Write a skeleton, with `tensors` as the data of the main graph's initializers of those names.
+
+    A path has either the old model or the new one at every moment. Past 2 GB, the weights go to a second file.
+    """
+    weights = _weights(proto, tensors)
+    try:
+        if isinstance(destination, str | os.PathLike):
+            _write_path(proto, weights, destination)
+        else:
+            _write_stream(_encode(proto, _as_raw_data(weights)), destination)
+    except (FileError, OSError) as error:
+        reason = f"{error.strerror}." if isinstance(error, OSError) and error.strerror else error
+        raise FileError(f"cannot write {describe(destination)}: {reason}") from error
+
+
+def _weights(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """The tensors whose bytes are to be stored, by their initializer's index."""
+    weights = {}
+    for index, initializer in enumerate(proto.graph.initializer):
+        tensor, code = tensors.get(initializer.name), initializer.data_type
+        if tensor is None:
+            continue
+        if tensor.is_meta:
+            raise FileError(
+                f"cannot save {initializer.name!r}: it is on the meta device, so it has no values."
+            )
+        if list(tensor.shape) != initializer.dims[:] or tensor.dtype != HOLDING_DTYPES[code]:
+            raise ValueError(f"{initializer.name!r} is declared otherwise than {tensor.dtype} {tensor.shape}")
+        weights[index] = _pack(initializer, tensor) if code in PACKED_DTYPES else tensor
+    if len(weights) < len(tensors):
+        raise ValueError("every tensor needs an initializer of its name")
+    return weights
+
+
+def _pack(initializer: TensorProto, tensor: torch.Tensor) -> torch.Tensor:
+    values = to_numpy(tensor)
+    narrow = values.astype(helper.tensor_dtype_to_np_dtype(initializer.data_type))
+    if (narrow.astype(values.dtype) != values).any():
+        kind = TensorProto.DataType.Name(initializer.data_type).lower()
+        raise FileError(f"cannot save {initializer.name!r}: it has values that {kind} cannot hold.")
+    packed = torch.empty(byte_count(initializer), dtype=torch.uint8, device="cpu")
+    packed.numpy().data[:] = numpy_helper.from_array(narrow).raw_data
+    return packed
+
+
+def _length(pieces: Iterable[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+
+
+def _as_raw_data(weights: Mapping[int, torch.Tensor]) -> dict[int, list[Piece]]:
+    return {index: [wire.header(wire.RAW_DATA, tensor.nbytes), tensor] for index, tensor in weights.items()}
+
+
+def _encode(proto: ModelProto, additions: Mapping[int, list[Piece]]) -> list[Piece]:
+    """The serialised model, with more fields in the initializers at some indices."""
+    data = proto.SerializeToString()
+    _, at, start, stop = next(field for field in wire.fields(data, 0, len(data)) if field[0] == wire.GRAPH)
+    initializers = (field for field in wire.fields(data, start, stop) if field[0] == wire.INITIALIZER)
+    graph: list[Piece] = []
+    for index, (_, begin, value, end) in enumerate(initializers):
+        if index in additions:
+            # In the order of the field numbers, as protobuf itself would write it.
+            cut = next((field[1] for field in wire.fields(data, value, end) if field[0] > wire.RAW_DATA), end)
+            body = [data[value:cut], *additions[index], data[cut:end]]
+            graph += [data[start:begin], wire.header(wire.INITIALIZER, _length(body)), *body]
+            start = end
+    graph.append(data[start:stop])
+    return [data[:at], wire.header(wire.GRAPH, _length(graph)), *graph, data[stop:]]
+
+
+def _chunks(pieces: list[Piece]) -> Iterator[memoryview]:
+    with progress("Writing", _length(pieces)) as advance:
+        for piece in pieces:
+            for chunk in [memoryview(piece)] if isinstance(piece, bytes) else blocks.stream(piece):
+                yield chunk
+                advance(len(chunk))
+
+
+def _write_stream(pieces: list[Piece], stream: IO[bytes]) -> None:
+    if isinstance(stream, io.TextIOBase) or not hasattr(stream, "write"):
+        raise FileError(f'it is a {type(stream).__name__}. Pass a path, or a file opened with mode "wb".')
+    if _length(pieces) > MAX_PROTOBUF_BYTES:
+        raise FileError("past 2 GB, ONNX keeps the weights in a second file. Save it to a path.")
+    for chunk in _chunks(pieces):
+        while chunk:
+            count = stream.write(chunk)
+            # Only unbuffered files write less than they are given.
+            chunk = chunk[count if isinstance(stream, io.RawIOBase) else len(chunk) :]
+
+
+def _write_path(
+    proto: ModelProto, weights: dict[int, torch.Tensor], destination: str | os.PathLike[str]
+) -> None:
+    if os.fspath(destination).startswith(hub.SCHEME):
+        raise FileError("the hub is only read from. Save to a path, and upload that.")
+    pieces = _encode(proto, _as_raw_data(weights))
+    if os.path.exists(destination) and not os.path.isfile(destination):
+        with open(destination, "wb") as stream:  # A pipe or a device cannot be replaced.
+            return _write_stream(pieces, stream)
+    path = Path(os.path.realpath(destination))
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")
+    old_data, new_data = _own_data(path), None
+    try:
+        if _length(pieces) > MAX_PROTOBUF_BYTES:
+            new_data, additions = _write_data(weights, path)
+            pieces = _encode(proto, additions)
+        with draft_beside(path) as draft:
+            _write_stream(pieces, draft.file)
+            draft.publish(path)
+    finally:
+        # Whichever model is there now keeps its data.
+        if candidates := old_data | ({new_data} if new_data else set()):
+            for name in candidates - _own_data(path):
+                path.with_name(name).unlink(missing_ok=True)
+
+
+def _write_data(weights: dict[int, torch.Tensor], model: Path) -> tuple[str, dict[int, list[Piece]]]:
+    """The file is named after its checksum, so it never takes the place of data that the old model needs."""
+    large = {index: tensor for index, tensor in weights.items() if tensor.nbytes > wire.INLINE_BYTES}
+    pieces: list[Piece] = []
+    offsets, size, checksum = {}, 0, 0
+    for index, tensor in large.items():
+        padding = -size % _ALIGNMENT
+        pieces += [bytes(padding), tensor]
+        offsets[index] = size + padding
+        size += padding + tensor.nbytes
+    with draft_beside(model) as draft:
+        for chunk in _chunks(pieces):
+            draft.file.write(chunk)
+            checksum = zlib.crc32(chunk, checksum)
+        name = f"{model.name}.{checksum:08x}.data"
+        draft.publish(model.with_name(name))
+    additions = _as_raw_data(weights)
+    for index, tensor in large.items():
+        additions[index] = [wire.pointer(name, offsets[index], tensor.nbytes)]
+    return name, additions
+
+
+def _own_data(model: Path) -> set[str]:
+    """The data files that we wrote for the model that is at this path."""
+    pattern = re.compile(re.escape(model.name) + r"\.[0-9a-f]{8}\.data")
+    with suppress(OSError, DecodeError, RecursionError):
+        names = {name for name in os.listdir(model.parent) if pattern.fullmatch(name)}
+        if names and model.stat().st_size <= MAX_PROTOBUF_BYTES:
+            with model.open("rb") as file, OpenFile(file, 0).mapped() as data:
+                initializers = wire.skim(data).graph.initializer
+            return names & {entry.value for tensor in initializers for entry in tensor.external_data}
+    return set()
