@@ -1,0 +1,89 @@
+"""Pooling to a given size. Windows of uneven lengths are gathered, one axis at a time."""
+
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower.builder import Builder, Size, Value
+from roundtrip.exporters.rules.spatial import batched, exports_1d_to_3d, per_axis, trailing
+
+
+@exports_1d_to_3d("F.adaptive_avg_pool{}d")
+def adaptive_avg_pool(axes: int, op: Builder, x: Value, output_size: Any) -> Value:
+    targets = _targets(op, x, axes, output_size)
+    if even := _even(op, "Average", x, targets):
+        return even
+    for axis, target in _changed(op, x, targets):
+        if target == 1:
+            x = op.ReduceMean(x, axes=[axis])
+            continue
+        positions, inside = _windows(op, op.size(x, axis), target)
+        inside = op.cast(inside, x.dtype)
+        shares = trailing(op, op.Div(inside, op.ReduceSum(inside, axes=[1])), x.rank - axis - 1)
+        x = op.ReduceSum(op.Mul(op.Gather(x, positions, axis=axis), shares), axes=[axis + 1], keepdims=0)
+    return x
+
+
+@exports_1d_to_3d("F.adaptive_max_pool{}d")
+def adaptive_max_pool(
+    axes: int, op: Builder, x: Value, output_size: Any, return_indices: bool = False
+) -> Value:
+    targets = _targets(op, x, axes, output_size)
+    if even := _even(op, "Max", x, targets):
+        return even
+    for axis, target in _changed(op, x, targets):
+        positions, _ = _windows(op, op.size(x, axis), target)
+        x = op.ReduceMax(op.Gather(x, positions, axis=axis), axes=[axis + 1], keepdims=0)
+    return x
+
+
+@exports_1d_to_3d("F.adaptive_max_pool{}d_with_indices", "torch.adaptive_max_pool{}d")
+def adaptive_max_pool_with_indices(
+    axes: int, op: Builder, x: Value, output_size: Any, return_indices: bool = True
+) -> tuple[Value, Value]:
+    sizes = op.sizes(x)
+    indices = op.expand(op.reshape(op.arange(op.product(sizes[-axes:])), sizes[-axes:]), sizes)
+    # The last axis goes first, so that ties fall as they do in torch.
+    for axis, target in reversed(_changed(op, x, _targets(op, x, axes, output_size))):
+        positions, _ = _windows(op, op.size(x, axis), target)
+        windows = [op.Gather(item, positions, axis=axis) for item in (x, indices)]
+        best = op.ArgMax(windows[0], axis=axis + 1)
+        x, indices = (
+            op.Squeeze(op.GatherElements(item, best, axis=axis + 1), [axis + 1]) for item in windows
+        )
+    return x, indices
+
+
+def _targets(op: Builder, x: Value, axes: int, output_size: Any) -> list[Size]:
+    wanted = per_axis(output_size, axes)
+    return [op.size(x, axis) if wanted[axis] is None else wanted[axis] for axis in range(-axes, 0)]
+
+
+def _changed(op: Builder, x: Value, targets: list[Size]) -> list[tuple[int, Size]]:
+    axes = enumerate(targets, x.rank - len(targets))
+    return [(axis, size) for axis, size in axes if getattr(size, "expr", size) != x.shape[axis]]
+
+
+def _even(op: Builder, kind: str, x: Value, targets: list[Size]) -> Value | None:
+    """Plain pooling, if all windows are alike."""
+    if all(target == 1 for target in targets):
+        return batched(op, x, len(targets), lambda x: op.node(f"Global{kind}Pool", x))
+    pairs = list(zip(x.shape[-len(targets) :], targets))
+    if not all(type(size) is type(target) is int and target and size % target == 0 for size, target in pairs):
+        return None
+    kernel = [size // target for size, target in pairs]
+    if max(kernel) == 1:
+        return x
+    return batched(
+        op, x, len(targets), lambda x: op.node(f"{kind}Pool", x, kernel_shape=kernel, strides=kernel)
+    )
+
+
+def _windows(op: Builder, size: Size, count: Size) -> tuple[Value, Value]:
+    """A row of positions for each window, filled up with its first one, and which of them are its own."""
+    steps = op.Mul(op.unsqueeze(op.arange(count), 1), size)
+    starts = op.Div(steps, count)
+    lengths = op.Sub(op.Div(op.Add(steps, size + count - 1), count), starts)
+    offsets = op.arange(size // count + 2)
+    inside = op.cast(op.Less(offsets, lengths), torch.int64)
+    return op.Add(starts, op.Mul(offsets, inside)), inside

@@ -1,0 +1,160 @@
+"""Scaled dot-product attention, alone and with the projections around it."""
+
+import math
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower.builder import Builder, Number, Size, Value
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.activations import dropout, softmax
+from roundtrip.exporters.rules.linear import affine, linear
+
+
+@exports("F.scaled_dot_product_attention")
+def attention(
+    op: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if enable_gqa:
+        key, value = (_shared_heads(op, x, op.size(query, -3)) for x in (key, value))
+    bias = attn_mask and _additive(op, attn_mask, query.dtype)
+    if is_causal:
+        rows, columns = op.unsqueeze(op.arange(op.size(query, -2)), 1), op.arange(op.size(key, -2))
+        bias = _sum(op, bias, _hiding(op, op.Greater(columns, rows), query.dtype))
+    # A query that may see no key gives zeros in torch, and NaN from a plain softmax. Mending the mask
+    # and the output costs far less than mending the scores.
+    sighted = None
+    if attn_mask and bias:
+        sighted = op.Greater(op.ReduceMax(bias, axes=[-1]) if bias.rank else bias, -math.inf)
+        bias = op.Where(sighted, bias, 0)
+    output = op.MatMul(dropout(op, _weights(op, query, key, bias, scale), dropout_p), value)
+    return op.Mul(output, op.cast(sighted, output.dtype)) if sighted else output
+
+
+@exports("F.multi_head_attention_forward")
+def multi_head_attention(
+    op: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Value | None,
+    in_proj_bias: Value | None,
+    bias_k: Value | None,
+    bias_v: Value | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Value,
+    out_proj_bias: Value | None,
+    training: bool = True,
+    key_padding_mask: Value | None = None,
+    need_weights: bool = True,
+    attn_mask: Value | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Value | None = None,
+    k_proj_weight: Value | None = None,
+    v_proj_weight: Value | None = None,
+    static_k: Value | None = None,
+    static_v: Value | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Value, Value | None]:
+    # With the batch first, the transposes around a `batch_first` layer cancel out.
+    has_batch = query.rank == 3
+    inputs = [op.transpose(x, 0, 1) if has_batch else op.unsqueeze(x, 0) for x in (query, key, value)]
+    batch, length, width = op.sizes(inputs[0])
+    separate = [q_proj_weight, k_proj_weight, v_proj_weight]
+    projected = _project(op, inputs, separate if use_separate_proj_weight else in_proj_weight, in_proj_bias)
+    q, k, v = (_split_heads(op, x, num_heads) for x in projected)
+
+    def extended(x: Value, learnt: Value | None, static: Value | None) -> Value:
+        row = [batch, num_heads, 1, width // num_heads]
+        parts = [op.reshape(static, [batch, num_heads, *op.sizes(static)[1:]]) if static else x]
+        parts += [op.expand(_split_heads(op, learnt, num_heads), row)] if learnt else []
+        parts += [op.full(row, 0, x.dtype)] if add_zero_attn else []
+        return op.Concat(*parts, axis=2) if len(parts) > 1 else parts[0]
+
+    k, v = extended(k, bias_k, static_k), extended(v, bias_v, static_v)
+    # `is_causal` promises that the mask is causal, and torch then ignores the mask where it can.
+    is_causal = is_causal and not key_padding_mask and not need_weights
+    bias = _mask(op, q, None if is_causal else attn_mask, key_padding_mask)
+    if bias and (extra := bool(bias_k) + add_zero_attn):
+        bias = op.Pad(bias, [0] * (2 * bias.rank - 1) + [extra])
+    dropout_p = dropout_p if training else 0.0
+    weights = dropout(op, _weights(op, q, k, bias), dropout_p) if need_weights else None
+    heads = op.MatMul(weights, v) if weights else attention(op, q, k, v, bias, dropout_p, is_causal)
+    merged = op.reshape(op.transpose(heads, 1, 2), [batch, length, width])
+    output = linear(op, merged, out_proj_weight, out_proj_bias)
+    if weights and average_attn_weights:
+        weights = op.ReduceMean(weights, axes=[1], keepdims=0)
+    if has_batch:
+        return op.transpose(output, 0, 1), weights
+    return op.Squeeze(output, [0]), weights and op.Squeeze(weights, [0])
+
+
+def _weights(op: Builder, query: Value, key: Value, bias: Value | None, scale: Any = None) -> Value:
+    if scale is None:
+        width = op.size(query, -1)
+        scale = 1 / (width.apply("Sqrt", width / 1) if isinstance(width, Number) else math.sqrt(width))
+    # Scaling first keeps half precision from overflowing. onnxruntime folds it into the product.
+    scores = op.MatMul(query if scale == 1 else op.Mul(query, scale), op.transpose(key, -1, -2))
+    return softmax(op, op.Add(scores, bias) if bias else scores, -1)
+
+
+def _shared_heads(op: Builder, x: Value, heads: Size) -> Value:
+    *outer, own, length, width = op.sizes(x)
+    if own in (1, heads):
+        return x
+    copies = op.expand(op.unsqueeze(x, -3), [*outer, own, heads // own, length, width])
+    return op.reshape(copies, [*outer, heads, length, width])
+
+
+def _split_heads(op: Builder, x: Value, heads: int) -> Value:
+    batch, length, width = op.sizes(x)
+    return op.transpose(op.reshape(x, [batch, length, heads, width // heads]), 1, 2)
+
+
+def _project(op: Builder, inputs: list[Value], weight: Any, bias: Value | None) -> list[Value]:
+    """Queries, keys and values, from three weights or from one that stacks them."""
+    width = op.size(inputs[0], -1)
+    stacked = isinstance(weight, Value)
+    if stacked and inputs[0] is inputs[1] is inputs[2]:
+        return op.multi("Split", 3, linear(op, inputs[0], weight, bias), [width] * 3, axis=2)
+    projected = []
+    for index, x in enumerate(inputs):
+        start, stop = index * width, (index + 1) * width
+        matrix = op.transpose(weight if stacked else weight[index], 0, 1)
+        matrix = op.slice(matrix, 1, start, stop) if stacked else matrix
+        projected.append(affine(op, x, matrix, bias and op.slice(bias, 0, start, stop)))
+    return projected
+
+
+def _mask(op: Builder, query: Value, pairs: Value | None, padding: Value | None) -> Value | None:
+    """The two masks of multi-head attention, in which True hides a key, as one bias."""
+    batch, heads = op.sizes(query)[:2]
+    if pairs and pairs.rank == 3:
+        pairs = op.reshape(pairs, [batch, heads, *op.sizes(pairs)[1:]])
+    padding = padding and op.unsqueeze(padding, -3, -2)
+    return _sum(op, *[mask and _hiding(op, mask, query.dtype) for mask in (pairs, padding)])
+
+
+def _additive(op: Builder, mask: Value, dtype: torch.dtype) -> Value:
+    """A mask in which True shows a key, as a bias."""
+    return op.Where(mask, op.cast(0, dtype), -math.inf) if mask.dtype == torch.bool else op.cast(mask, dtype)
+
+
+def _hiding(op: Builder, mask: Value, dtype: torch.dtype) -> Value:
+    return _additive(op, op.Not(mask) if mask.dtype == torch.bool else mask, dtype)
+
+
+def _sum(op: Builder, a: Value | None, b: Value | None) -> Value | None:
+    return op.Add(a, b) if a and b else a or b

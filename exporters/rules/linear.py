@@ -1,0 +1,109 @@
+"""Fully connected layers and convolutions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from roundtrip.exporters.lower.builder import Builder, Number, Value
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.spatial import Sizes, batched, per_axis
+
+
+@exports("F.linear")
+def linear(op: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    if x.rank == weight.rank == 2 and x.dtype.is_floating_point and (bias or op.opset >= 11):
+        return op.Gemm(x, weight, bias, transB=1)
+    return affine(op, x, op.transpose(weight, 0, -1), bias)
+
+
+def affine(op: Builder, x: Value, matrix: Value, bias: Value | None) -> Value:
+    product = op.MatMul(x, matrix)
+    return op.Add(product, bias) if bias else product
+
+
+@exports("F.bilinear", "torch.bilinear")
+def bilinear(op: Builder, input1: Value, input2: Value, weight: Value, bias: Value | None = None) -> Value:
+    outputs, left, right = op.sizes(weight)
+    matrix = op.reshape(op.transpose(weight, 0, 1), [left, outputs * right])
+    half = op.reshape(op.MatMul(input1, matrix), [*op.sizes(input1)[:-1], outputs, right])
+    product = op.Squeeze(op.MatMul(half, op.unsqueeze(input2, -1)), [-1])
+    return op.Add(product, bias) if bias else product
+
+
+@exports("F.conv1d", "F.conv2d", "F.conv3d")
+def conv(
+    op: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Value:
+    axes = weight.rank - 2
+    pads = per_axis(0 if isinstance(padding, str) else padding, axes) * 2
+    if padding == "same":
+        totals = [d * (k - 1) for d, k in zip(per_axis(dilation, axes), op.sizes(weight)[2:])]
+        pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    if any(isinstance(size, Number) for size in pads):
+        others = [0] * (x.rank - axes)
+        x, pads = op.Pad(x, others + pads[:axes] + others + pads[axes:]), [0] * len(pads)
+    return batched(op, x, axes, _kernel(op, "Conv", weight, bias, stride, dilation, group=groups, pads=pads))
+
+
+@exports("F.conv_transpose1d", "F.conv_transpose2d", "F.conv_transpose3d")
+def conv_transpose(
+    op: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Value:
+    axes = weight.rank - 2
+    wanted = per_axis(output_padding, axes)
+    # `output_size=` makes the padding depend on free sizes: add the most there can be, then cut.
+    most = [max(pair) - 1 for pair in zip(per_axis(stride, axes), per_axis(dilation, axes))]
+    added = [limit if isinstance(size, Number) else size for size, limit in zip(wanted, most)]
+    settings = {"group": groups, "pads": per_axis(padding, axes) * 2, "output_padding": added}
+    y = batched(op, x, axes, _kernel(op, "ConvTranspose", weight, bias, stride, dilation, **settings))
+    for axis in range(-axes, 0):
+        if isinstance(wanted[axis], Number):
+            y = op.slice(y, axis, 0, op.size(y, axis) - added[axis] + wanted[axis])
+    return y
+
+
+@exports("torch.convolution")
+def convolution(
+    op: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Value:
+    if transposed:
+        return conv_transpose(op, x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(op, x, weight, bias, stride, padding, dilation, groups)
+
+
+@exports("F.conv_tbc")
+def conv_tbc(op: Builder, x: Value, weight: Value, bias: Value, pad: int = 0) -> Value:
+    y = conv(op, op.permute(x, [1, 2, 0]), op.transpose(weight, 0, 2), bias, padding=pad)
+    return op.permute(y, [2, 0, 1])
+
+
+def _kernel(
+    op: Builder, operator: str, weight: Value, bias: Value | None, stride: Sizes, dilation: Sizes, **more: Any
+) -> Callable[[Value], Value]:
+    kernel = weight.shape[2:]
+    more |= {"strides": per_axis(stride, len(kernel)), "dilations": per_axis(dilation, len(kernel))}
+    more["kernel_shape"] = kernel if all(type(size) is int for size in kernel) else None
+    return lambda x: op.node(operator, x, weight, bias, **more)
