@@ -1,0 +1,14 @@
+"""Patterns that turn an operator, or a formula spelt out in several, into a stock layer or one torch call."""
+
+from roundtrip.importers.patterns import (
+    activations,
+    attention,
+    convolutions,
+    linear,
+    norms,
+    pooling,
+    recurrent,
+)
+from roundtrip.importers.patterns.table import PATTERNS
+
+__all__ = ["PATTERNS", "activations", "attention", "convolutions", "linear", "norms", "pooling", "recurrent"]

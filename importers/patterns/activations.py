@@ -1,0 +1,123 @@
+"""Activations and dropout."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from roundtrip.importers.patterns.formula import Term, close, op
+from roundtrip.importers.patterns.table import Rule, layer, recognises, require
+from roundtrip.importers.patterns.values import Value, Weight, dims, tidy
+
+
+def spelt(name: str, formula: Callable[..., Term], **settings: Any) -> None:
+    """Register a formula of `x` alone."""
+
+    @recognises(formula)
+    def activation(x: Value) -> Rule:
+        require(x.dtype is not None and x.dtype.is_floating_point(), "the layer is for floating point")
+        return layer(name, **settings)
+
+
+def clipped(x: Term, low: float, high: float) -> Term:
+    return op.Clip(x, min=low, max=high) | op.Min(op.Max(x, low), high) | op.Max(op.Min(x, high), low)
+
+
+def relu6(x: Term) -> Term:
+    return clipped(x, 0.0, 6.0) | op.Min(op.Relu(x), 6.0)
+
+
+def softplus(x: Term) -> Term:
+    return op.Softplus(x) | op.Log(1 + op.Exp(x))
+
+
+def gelu_tanh(x: Term) -> Term:
+    slope = math.sqrt(2 / math.pi)
+    inner = slope * (x + 0.044715 * x * x * x) | slope * x * (1 + 0.044715 * x * x)
+    return 0.5 * x * (1 + op.Tanh(inner))
+
+
+def gelu(x: Term) -> Term:
+    erf = op.Erf(x / math.sqrt(2))
+    return 0.5 * x * (1 + erf) | x * (0.5 + 0.5 * erf)
+
+
+spelt("GELU", gelu, approximate="none")
+spelt("GELU", gelu_tanh, approximate="tanh")
+spelt("GELU", lambda x: op.Gelu(x), approximate="none")
+spelt("GELU", lambda x: op.Gelu(x, approximate="tanh"), approximate="tanh")
+spelt("SiLU", lambda x: x * op.Sigmoid(x) | x * op.Sigmoid(1.0 * x) | op.Swish(x))
+spelt("Mish", lambda x: x * op.Tanh(softplus(x)) | op.Mish(x))
+spelt("Hardswish", lambda x: x * relu6(x + 3) / 6 | op.HardSwish(x))
+spelt("Hardsigmoid", lambda x: relu6(x + 3) / 6)
+spelt("Hardsigmoid", lambda x: clipped(x / 6 + 0.5, 0.0, 1.0))
+spelt("ReLU6", relu6)
+spelt("ReLU", lambda x: op.Relu(x) | op.Max(x, 0.0) | op.Clip(x, min=0.0))
+spelt("LogSigmoid", lambda x: op.Log(op.Sigmoid(x)))
+spelt("Tanhshrink", lambda x: x - op.Tanh(x))
+spelt("Sigmoid", lambda x: op.Sigmoid(x))
+spelt("Tanh", lambda x: op.Tanh(x))
+spelt("Softplus", lambda x: op.Softplus(x))
+spelt("Softsign", lambda x: op.Softsign(x) | x / (1 + op.Abs(x)))
+
+
+def _require_sixth(alpha: float) -> None:
+    require(close(alpha, 1 / 6, torch.float32), "torch's slope is 1/6")
+
+
+@recognises(lambda x, alpha: x * op.HardSigmoid(x, alpha=alpha))
+def hardswish(x: Value, alpha: float) -> Rule:
+    _require_sixth(alpha)
+    return layer("Hardswish")
+
+
+@recognises(lambda x, alpha: op.HardSigmoid(x, alpha=alpha))
+def hardsigmoid(x: Value, alpha: float) -> Rule:
+    _require_sixth(alpha)
+    return layer("Hardsigmoid")
+
+
+@recognises(lambda x, low, high: op.Clip(x, min=low, max=high))
+def hardtanh(x: Value, low: Any, high: Any) -> Rule:
+    require(type(low) is float and type(high) is float, "it is not a float between two bounds")
+    require(-1e30 < low < 0 < high < 1e30 and low == -high, "it clamps, but is no activation")
+    return layer("Hardtanh", min_val=tidy(low), max_val=tidy(high))
+
+
+@recognises(lambda x, alpha: op.LeakyRelu(x, alpha=alpha))
+def leaky_relu(x: Value, alpha: float) -> Rule:
+    return layer("LeakyReLU", negative_slope=tidy(alpha))
+
+
+@recognises(lambda x, alpha: op.Elu(x, alpha=alpha))
+def elu(x: Value, alpha: float) -> Rule:
+    return layer("ELU", alpha=tidy(alpha))
+
+
+@recognises(lambda x, alpha: op.Celu(x, alpha=alpha))
+def celu(x: Value, alpha: float) -> Rule:
+    require(alpha > 0, "torch defines it otherwise for these")
+    return layer("CELU", alpha=tidy(alpha))
+
+
+@recognises(lambda x, alpha, gamma: op.Selu(x, alpha=alpha, gamma=gamma))
+def selu(x: Value, alpha: float, gamma: float) -> Rule:
+    require(close(alpha, 1.67326324, torch.float32), "alpha is not torch's")
+    require(close(gamma, 1.05070099, torch.float32), "gamma is not torch's")
+    return layer("SELU")
+
+
+@recognises(lambda x, slope: op.PRelu(x, slope))
+def prelu(x: Value, slope: Weight) -> Rule:
+    size, rank = slope.tensor.numel(), len(dims(x))
+    require(size == 1 or (rank > 1 and slope.lies_along(1, size, rank)), "the slope is not by channel")
+    return layer("PReLU", {"weight": slope.reshape(size)}, num_parameters=size)
+
+
+@recognises(lambda x, given: op.Dropout(x, others=given))
+def dropout(x: Value, given: Any) -> Rule:
+    require(not given.get("training_mode") and given.get("is_test", 1), "it drops in inference too")
+    ratio = given.get("ratio", 0.5)
+    require(type(ratio) is float and 0 <= ratio <= 1, "the ratio is not a probability")
+    return layer("Dropout", p=tidy(ratio))

@@ -1,0 +1,342 @@
+"""Formulas, and how they are matched against a graph.
+
+A sum matches in either order. A product matches in any order and grouping, whether it is spelt with Mul,
+Div, Reciprocal or a small power, and however its constant factors were folded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from roundtrip.importers.patterns.values import Weight, attributes, defaults, input_names, scalar
+from roundtrip.importers.recognised import constant
+
+# The most nodes that one product is spelt with.
+_LONGEST_PRODUCT = 6
+
+
+class Found(NamedTuple):
+    """A match so far."""
+
+    bound: dict[str, Any]
+    nodes: tuple[ir.Node, ...] = ()
+    # The highest rank among the constants that were read as plain numbers. They broadcast, too.
+    rank: int = 0
+
+    def bind(self, name: str, item: Any) -> Iterator[Found]:
+        if name not in self.bound:
+            yield Found(self.bound | {name: item}, self.nodes, self.rank)
+        elif self.bound[name] == item:
+            yield self
+
+    def having(self, node: ir.Node) -> Found:
+        return Found(self.bound, (*self.nodes, node), self.rank)
+
+    def reading(self, number: torch.Tensor) -> Found:
+        return Found(self.bound, self.nodes, max(self.rank, number.ndim))
+
+
+class Term:
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        """Each way in which the value is this term."""
+        raise NotImplementedError
+
+    def roots(self) -> set[str]:
+        """The operators that a matching value can come from."""
+        return set()
+
+    def possible(self, operators: set[str]) -> bool:
+        """False if a graph of these operators cannot hold this term."""
+        return True
+
+    def __add__(self, other: Term | float) -> Term:
+        return Operator("Add", (self, term(other)))
+
+    def __sub__(self, other: Term | float) -> Term:
+        return Operator("Sub", (self, term(other)))
+
+    def __mul__(self, other: Term | float) -> Term:
+        (a, ours), (b, theirs) = _factors(self), _factors(other)
+        return Product(a * b, ours + theirs)
+
+    def __truediv__(self, other: Term | float) -> Term:
+        number, factors = _factors(other)
+        return self * Product(1 / number, tuple((factor, -power) for factor, power in factors))
+
+    def __or__(self, other: Term) -> Term:
+        return Either((self, other))
+
+    def named(self, variable: Variable) -> Term:
+        """The same term, with the value that it matches given to a variable."""
+        return Named(self, variable)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def term(item: Term | float) -> Term:
+    return item if isinstance(item, Term) else Number(item)
+
+
+@dataclass
+class Variable(Term):
+    """A parameter of the pattern's function. Its annotation is `kind`: `Value`, `Weight` or `float`."""
+
+    name: str
+    kind: Any
+    optional: bool
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        tensor = constant(value)
+        if value is None:
+            yield from [found] if self.optional else []
+        elif self.kind not in (Weight, float):
+            yield from found.bind(self.name, value)
+        elif tensor is not None and tensor.is_floating_point():
+            if self.kind is Weight and tensor.numel() and tensor.element_size() > 1:
+                yield from found.bind(self.name, value)
+            elif self.kind is float and (number := scalar(value)) is not None:
+                yield from found.reading(tensor).bind(self.name, number)
+
+
+class Anything(Term):
+    """Any input, or none."""
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        yield found
+
+
+@dataclass
+class Number(Term):
+    number: float
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        tensor, number = constant(value), scalar(value)
+        if tensor is not None and number is not None and close(number, self.number, tensor.dtype):
+            yield found.reading(tensor)
+
+
+def close(number: float, wanted: float, dtype: torch.dtype) -> bool:
+    """Whether two numbers differ by rounding only. Exporters write even doubles in single precision."""
+    if not dtype.is_floating_point:
+        return False
+    return math.isclose(number, wanted, rel_tol=max(torch.finfo(dtype).eps, 5e-7))
+
+
+@dataclass
+class Operator(Term):
+    """One node. A keyword is an attribute or a constant input, and those left out have to be the default.
+
+    A variable given as `others` gets all attributes instead.
+    """
+
+    name: str
+    inputs: tuple[Term, ...]
+    keywords: dict[str, Any] = field(default_factory=dict)
+    output: int = 0
+
+    def __getitem__(self, output: int) -> Operator:
+        return Operator(self.name, self.inputs, self.keywords, output)
+
+    def roots(self) -> set[str]:
+        return {self.name}
+
+    def possible(self, operators: set[str]) -> bool:
+        return self.name in operators and all(item.possible(operators) for item in self.inputs)
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        node = value and value.producer()
+        if not value or not node or node.op_type != self.name or node.domain or value.index() != self.output:
+            return
+        inputs = [*node.inputs, *[None] * (len(self.inputs) - len(node.inputs))][: len(self.inputs)]
+        orders = [inputs, inputs[::-1]] if self.name in ("Add", "Mul", "Max", "Min", "Equal") else [inputs]
+        if (settled := self._match_keywords(node, found.having(node))) is not None:
+            for order in orders:
+                yield from _match_all(self.inputs, order, settled)
+
+    def _match_keywords(self, node: ir.Node, found: Found | None) -> Found | None:
+        if not self.keywords and not node.attributes and len(node.inputs) <= len(self.inputs):
+            return found
+        given, names = attributes(node), input_names(node)
+        for index in range(len(self.inputs), len(node.inputs)):
+            if node.inputs[index] is not None:
+                tensor = constant(node.inputs[index])
+                if index >= len(names) or tensor is None or tensor.ndim > 1 or tensor.numel() > 64:
+                    return None
+                given[names[index]] = tuple(tensor.tolist()) if tensor.ndim else tensor.item()
+        usual = defaults(node)
+        if "others" not in self.keywords and any(
+            item != usual.get(name) for name, item in given.items() if name not in self.keywords
+        ):
+            return None
+        for name, wanted in self.keywords.items():
+            item = given if name == "others" else given.get(name)
+            if found is not None and isinstance(wanted, Variable):
+                found = next(found.bind(wanted.name, item), None)
+            elif wanted is not ... and item != wanted:
+                return None
+        return found
+
+
+def _match_all(terms: tuple[Term, ...], values: list[ir.Value | None], found: Found) -> Iterator[Found]:
+    if not terms:
+        yield found
+        return
+    for further in terms[0].match(values[0], found):
+        yield from _match_all(terms[1:], values[1:], further)
+
+
+@dataclass
+class Product(Term):
+    """A number times terms to the power of 1 or -1. A `float` variable among them gets the number."""
+
+    number: float
+    factors: tuple[tuple[Term, int], ...]
+
+    def __post_init__(self) -> None:
+        free = [item for item, _ in self.factors if isinstance(item, Variable) and item.kind is float]
+        self._scale = free[0] if free else None
+        self._terms = tuple(factor for factor in self.factors if factor[0] is not self._scale)
+
+    def roots(self) -> set[str]:
+        return {"Mul", "Div"}
+
+    def possible(self, operators: set[str]) -> bool:
+        return all(factor.possible(operators) for factor, _ in self._terms)
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        for number, dtype, factors, further in _spread(((value, 1),), len(self._terms), found):
+            if self._scale:
+                for scaled in further.bind(self._scale.name, number / self.number):
+                    yield from _pair(self._terms, factors, scaled)
+            elif number == self.number or close(number, self.number, dtype):
+                yield from _pair(self._terms, factors, further)
+
+
+Factors = tuple[tuple[ir.Value | None, int], ...]
+
+
+def _spread(
+    pending: Factors, count: int, found: Found, nodes: int = _LONGEST_PRODUCT
+) -> Iterator[tuple[float, torch.dtype, Factors, Found]]:
+    """The ways to write a product as a number, of some precision, times `count` factors. Longest first."""
+    if not pending:
+        yield from [] if count else [(1.0, torch.float64, (), found)]
+        return
+    (value, power), rest = pending[0], pending[1:]
+    tensor = constant(value)
+    if tensor is not None and tensor.is_floating_point() and (own := scalar(value)):
+        for number, _, factors, further in _spread(rest, count, found.reading(tensor), nodes):
+            yield number * own if power > 0 else number / own, tensor.dtype, factors, further
+    node = value and value.producer()
+    if node and nodes and (parts := _parts(node)):
+        inner = tuple((part, sign * power) for part, sign in parts)
+        yield from _spread(inner + rest, count, found.having(node), nodes - 1)
+    if count:
+        for number, dtype, factors, further in _spread(rest, count - 1, found, nodes):
+            yield number, dtype, (pending[0], *factors), further
+
+
+def _parts(node: ir.Node) -> Factors:
+    if node.domain or node.op_type not in ("Mul", "Div", "Reciprocal", "Pow"):
+        return ()
+    if node.attributes and attributes(node) != defaults(node):
+        return ()
+    if node.op_type != "Pow":
+        return tuple(zip(node.inputs, {"Mul": (1, 1), "Div": (1, -1), "Reciprocal": (-1,)}[node.op_type]))
+    power, exponent = scalar(node.inputs[1]), constant(node.inputs[1])
+    if power not in (2, 3) or exponent is None or exponent.ndim > len(node.inputs[0].shape or ()):  # type: ignore[union-attr]
+        return ()
+    return ((node.inputs[0], 1),) * int(power)
+
+
+def _pair(terms: tuple[tuple[Term, int], ...], factors: Factors, found: Found) -> Iterator[Found]:
+    if not terms:
+        yield found
+        return
+    wanted, power = terms[0]
+    for factor in dict.fromkeys(factors):
+        if factor[1] == power:
+            index = factors.index(factor)
+            for further in wanted.match(factor[0], found):
+                yield from _pair(terms[1:], factors[:index] + factors[index + 1 :], further)
+
+
+def _factors(item: Term | float) -> tuple[float, tuple[tuple[Term, int], ...]]:
+    if isinstance(item, Product):
+        return item.number, item.factors
+    return (1.0, ((item, 1),)) if isinstance(item, Term) else (item, ())
+
+
+@dataclass
+class Either(Term):
+    choices: tuple[Term, ...]
+
+    def roots(self) -> set[str]:
+        return {root for choice in self.choices for root in choice.roots()}
+
+    def possible(self, operators: set[str]) -> bool:
+        return any(choice.possible(operators) for choice in self.choices)
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        for choice in self.choices:
+            yield from choice.match(value, found)
+
+
+@dataclass
+class Wrapper(Term):
+    inner: Term
+
+    def roots(self) -> set[str]:
+        return self.inner.roots()
+
+    def possible(self, operators: set[str]) -> bool:
+        return self.inner.possible(operators)
+
+
+@dataclass
+class Named(Wrapper):
+    variable: Variable
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        for further in self.inner.match(value, found):
+            yield from further.bind(self.variable.name, value)
+
+
+@dataclass
+class Shared(Wrapper):
+    """A term that other nodes may read as well. It stays in the graph for them."""
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        for further in self.inner.match(value, found):
+            yield Found(further.bound, found.nodes, found.rank)
+
+
+@dataclass
+class Behind(Wrapper):
+    """A term behind up to three nodes that pass a test, each of which reads the next as its first input."""
+
+    passes: Callable[[ir.Node], bool]
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+        for _ in range(3):
+            if not value or not (node := value.producer()) or node.domain or not self.passes(node):
+                break
+            value, found = node.inputs[0], found.having(node)
+        yield from self.inner.match(value, found)
+
+
+class Operators:
+    """`op.Conv(x, w)`, and so on for every operator."""
+
+    def __getattr__(self, name: str) -> Callable[..., Operator]:
+        return lambda *inputs, **keywords: Operator(name, tuple(map(term, inputs)), keywords)
+
+
+op = Operators()

@@ -1,0 +1,119 @@
+"""Linear and Embedding."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundtrip.importers.patterns.formula import Term, op
+from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
+from roundtrip.importers.patterns.values import Value, Weight, dims, same_dims
+from roundtrip.importers.places import place_of, same_module, weight_name
+from roundtrip.importers.recognised import Layer, constant
+
+
+def _table(weight: Weight) -> Layer:
+    require(len(weight.shape) == 2, "the table is not a matrix")
+    return layer(
+        "Embedding", {"weight": weight}, num_embeddings=weight.shape[0], embedding_dim=weight.shape[1]
+    )
+
+
+@recognises(lambda ids, table, rows: op.Gather(table, ids).named(rows))
+def embedding(ids: Value, table: Weight, rows: Seen) -> Rule:
+    look_up, node = _table(table), rows.producer()
+    place = node and place_of(node)
+    was_embedding = place and place.kind != "scopes" and weight_name(table.value).endswith(".weight")
+    require(was_embedding or constant(ids) is None, "it picks fixed rows")
+    if was_embedding:
+        return look_up
+    # Gather counts negative indices from the end, which an Embedding refuses.
+    return lambda ids: look_up(torch.where(ids < 0, ids + table.shape[0], ids))
+
+
+@recognises(lambda ids, labels, table: op.MatMul(op.Cast(op.Equal(ids, labels), to=...), table))
+def one_hot_embedding(ids: Value, labels: Seen, table: Weight) -> Rule:
+    count, numbers = table.shape[0], constant(labels)
+    require(dims(ids)[-1:] == (1,) and len(dims(ids)) >= len(dims(labels)), "the indices are not a column")
+    require(numbers is not None and numbers.dtype in (torch.int32, torch.int64), "the labels are not indices")
+    assert numbers is not None
+    require(numbers.shape[-1:] == (count,) and not numbers.is_meta, "there is not one label a row")
+    require(numbers.flatten().tolist() == list(range(count)), "the labels are not in order")
+    look_up = _table(table)
+
+    def rule(column: Tensor) -> Any:
+        # An index that is in no row gives zeros.
+        inside = column.clamp(0, count - 1)
+        return look_up(inside.squeeze(-1)) * (inside == column)
+
+    return rule
+
+
+def _linear(w: Weight, b: Weight | None, rank: int) -> Layer:
+    """`w` is outputs by inputs, and `rank` is that of the product."""
+    outputs, inputs = w.shape
+    require(not b or b.lies_along(-1, outputs, max(rank, 1)), "the bias is not one value per output")
+    weights = {"weight": w, "bias": b and b.reshape(outputs)}
+    return layer("Linear", weights, in_features=inputs, out_features=outputs, bias=b is not None)
+
+
+def biased(product: Term, b: Term, total: Any) -> Term:
+    return (product + b).named(total) | product
+
+
+def require_own_bias(product: Value, total: Value | None) -> None:
+    require(total is None or same_module(product, total), "another module adds that")
+
+
+@recognises(lambda x, w, b, product, total: biased(op.MatMul(x, w).named(product), b, total))
+def matmul(x: Value, w: Weight, b: Weight | None, product: Seen, total: Seen | None) -> Rule:
+    require(len(w.shape) == 2, "the weight is not a matrix")
+    require_own_bias(product, total)
+    return _linear(w.transposed, b, len(dims(x)))
+
+
+@recognises(
+    lambda x, w, b, equation, product, total: biased(
+        op.Einsum(x, w, equation=equation).named(product), b, total
+    )
+)
+def einsum(x: Value, w: Weight, b: Weight | None, equation: str, product: Seen, total: Seen | None) -> Rule:
+    found = re.fullmatch(r"([a-zA-Z.]*)(\w),(?:\2(\w)|(\w)\2)->\1(\w)", equation.replace(" ", ""))
+    require(found and found[5] in (found[3], found[4]), "it does not multiply the last axis by a matrix")
+    assert found
+    letters = found[1].replace("...", "") + found[2] + found[5]
+    require(len(set(letters)) == len(letters), "it takes a diagonal")
+    require(len(w.shape) == 2 and w.shape[0 if found[3] else 1] > 1, "the weight may be broadcast")
+    require_own_bias(product, total)
+    return _linear(w.transposed if found[3] else w, b, len(dims(x)))
+
+
+def _gemm(x: Term, w: Term, b: Term, given: Term) -> Term:
+    return op.Gemm(x, w, b, others=given) | op.Gemm(x, w, 0.0, others=given)
+
+
+def _from_gemm(w: Weight, b: Weight | None, given: dict[str, Any]) -> Layer:
+    require(len(w.shape) == 2 and not given["transA"], "it does not multiply rows by a matrix")
+    require(given["alpha"] == 1 and (given["beta"] == 1 or not b), "it is scaled")
+    return _linear(w if given["transB"] else w.transposed, b, 2)
+
+
+@recognises(
+    lambda x, w, b, given, shape, other_shape, y: op.Reshape(
+        _gemm(op.Reshape(x, shape, allowzero=...), w, b, given), other_shape, allowzero=...
+    ).named(y)
+)
+def gemm_over_rows(
+    x: Value, w: Weight, b: Weight | None, given: Any, shape: Seen, other_shape: Seen, y: Seen
+) -> Rule:
+    made = _from_gemm(w, b, given)
+    inputs, outputs = made.scope.settings["in_features"], made.scope.settings["out_features"]
+    require(dims(x)[-1:] == (inputs,), "the rows are not those of the last axis")
+    require(same_dims((*dims(x)[:-1], outputs), dims(y)), "the leading axes do not come back")
+    return made
+
+
+@recognises(_gemm)
+def gemm(x: Value, w: Weight, b: Weight | None, given: Any) -> Rule:
+    return _from_gemm(w, b, given)

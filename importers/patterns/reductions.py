@@ -1,0 +1,58 @@
+"""Reductions that are broadcast against their input again, as in norms and a spelt-out softmax."""
+
+import math
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from roundtrip.importers.patterns.formula import Behind, Operator, Term, op
+from roundtrip.importers.patterns.table import Rule, Seen, recognises, require
+from roundtrip.importers.patterns.values import Value, dims, same_dims
+
+
+def reduced(operator: str, x: Term, the: Any) -> Term:
+    return Operator(operator, (x,), {"axes": the.axes, "keepdims": the.kept, "noop_with_empty_axes": ...})
+
+
+def mean(x: Term, the: Any) -> Term:
+    """A mean over `the.axes`, or a sum times `the.share`."""
+    return reduced("ReduceMean", x, the) | the.share * reduced("ReduceSum", x, the)
+
+
+def restored(result: Term) -> Term:
+    """A reduction's result, perhaps behind nodes that put its axes back. `require_restored` checks them."""
+    return Behind(result, _keeps_elements)
+
+
+def _keeps_elements(node: ir.Node) -> bool:
+    if node.op_type != "Expand" or (source := node.inputs[0]) is None:
+        return node.op_type in ("Reshape", "Unsqueeze")
+    maker = source.producer()
+    to_own_shape = maker and maker.op_type == "Reshape" and maker.inputs[1] is node.inputs[1]
+    return bool(to_own_shape) or same_dims(dims(source), dims(node.outputs[0]))
+
+
+def require_restored(x: Value, axes: Any, kept: int, *results: Value) -> None:
+    require(type(axes) is tuple and axes, "no axes are given")
+    rank = len(dims(x))
+    wanted = [1 if axis in axes or axis - rank in axes else dim for axis, dim in enumerate(dims(x))]
+    for result in results:
+        node = result.producer()
+        if not (kept and node and not _keeps_elements(node)):
+            # The number of elements has not changed, so one size follows from the others.
+            unsure = [(a, b) for a, b in zip(wanted, dims(result)) if a is None or a != b]
+            require(rank and len(dims(result)) == rank and len(unsure) <= 1, "the axes do not come back")
+
+
+def _softmax(x: Term, the: Any) -> Term:
+    highest = reduced("ReduceMax", x, the)
+    powers = op.Exp(x - restored(highest | op.Max(highest, -math.inf)).named(the.peak))
+    return powers / restored(reduced("ReduceSum", powers, the)).named(the.total)
+
+
+@recognises(_softmax)
+def softmax(x: Value, axes: Any, kept: int, peak: Seen, total: Seen) -> Rule:
+    require_restored(x, axes, kept, peak, total)
+    require(len(axes) == 1, "it is over several axes")
+    return lambda x: torch.softmax(x, axes[0])

@@ -1,0 +1,136 @@
+"""The table of patterns, and what their functions are written with.
+
+A pattern is a formula and a function with the same parameters. The function checks what the formula cannot
+say, and returns the rule that replaces the matched nodes. A parameter's annotation says what it matches:
+
+- `Value`: anything. These are the rule's inputs, in order, less those that were not matched.
+- `Seen`: anything, given by `term.named(...)`, for the function to inspect.
+- `Weight`: a floating-point constant. `float`: a constant number.
+- Others are attributes. With `| None`, a parameter may be absent from the match.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Annotated, Any, TypeVar, get_args
+
+import onnx_ir as ir
+import torch
+
+from roundtrip.importers.patterns.formula import Found, Term, Variable
+from roundtrip.importers.patterns.values import Value, Weight, dims
+from roundtrip.importers.places import weight_name
+from roundtrip.importers.recognised import Layer, constant
+from roundtrip.program.scope import Scope
+
+Rule = Callable[..., Any]
+Seen = Annotated[ir.Value, "seen"]
+
+
+class Mismatch(Exception):
+    """The nodes look like the pattern, but are another function. The message says why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Mismatch(reason)
+
+
+@dataclass
+class Replacement:
+    """`outputs = rule(*inputs)`, in place of `nodes`."""
+
+    rule: Rule
+    inputs: Sequence[ir.Value]
+    outputs: Sequence[ir.Value]
+    nodes: Sequence[ir.Node] = ()
+
+    def is_closed(self) -> bool:
+        """Whether nothing else reads what the nodes compute on the way."""
+        inside = set(self.nodes)
+        return not any(
+            value.is_graph_output() or any(use.node not in inside for use in value.uses())
+            for node in inside
+            for value in node.outputs
+            if value not in self.outputs
+        )
+
+
+@dataclass
+class Pattern:
+    formula: Term
+    function: Callable[..., Rule | Replacement]
+    variables: list[Variable]
+
+    def replacements(self, node: ir.Node) -> Iterator[Replacement]:
+        """The ways in which the node ends this pattern."""
+        for found in self.formula.match(node.outputs[0], Found({})):
+            try:
+                replacement = self._apply(found, node)
+            except Mismatch:
+                continue
+            if replacement.is_closed():
+                yield replacement
+
+    def _apply(self, found: Found, node: ir.Node) -> Replacement:
+        inputs = [found.bound[v.name] for v in self.variables if v.kind is Value and v.name in found.bound]
+        require(len(dims(inputs[0])) >= found.rank, "a constant of one element adds axes")
+        made = self.function(*(_argument(item, found.bound.get(item.name)) for item in self.variables))
+        if not isinstance(made, Replacement):
+            made = Replacement(made, inputs, node.outputs[:1])
+        made.nodes = [*found.nodes, *made.nodes]
+        return made
+
+
+def _argument(variable: Variable, item: Any) -> Any:
+    tensor = constant(item) if variable.kind is Weight else None
+    return item if tensor is None else Weight(item, tensor)
+
+
+# Where two patterns end at the same node, the earlier one wins.
+PATTERNS: list[Pattern] = []
+Function = TypeVar("Function", bound=Callable[..., Rule | Replacement])
+
+
+def recognises(formula: Callable[..., Term]) -> Callable[[Function], Function]:
+    """Register a function for a formula.
+
+    The formula takes those of the function's parameters that it names, or all as the attributes of `the`.
+    """
+
+    def register(function: Function) -> Function:
+        variables = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            optional = type(None) in get_args(parameter.annotation)
+            kind = get_args(parameter.annotation)[0] if optional else parameter.annotation
+            variables[name] = Variable(name, kind, optional)
+        offered = {**variables, "the": SimpleNamespace(**variables)}
+        made = formula(*(offered[name] for name in inspect.signature(formula).parameters))
+        PATTERNS.append(Pattern(made, function, list(variables.values())))
+        return function
+
+    return register
+
+
+def parts(value: ir.Value | None, formula: Callable[..., Term]) -> dict[str, Any]:
+    """What a formula's parameters stand for if the value matches it, and otherwise nothing."""
+    names = formula.__code__.co_varnames[: formula.__code__.co_argcount]
+    term = formula(*(Variable(name, Value, optional=False) for name in names))
+    return next((found.bound for found in term.match(value, Found({}))), {})
+
+
+def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings: Any) -> Layer:
+    """A stock layer with these parameters and settings."""
+    scope, names = Scope(name, settings), {}
+    for role, weight in (weights or {}).items():
+        scope.parameters[role] = weight and _own(weight)
+        if weight:
+            names[role] = weight_name(weight.value)
+    return Layer(scope, names)
+
+
+def _own(weight: Weight) -> torch.Tensor:
+    alone = len(weight.value.uses()) == 1
+    require(alone or weight.tensor.is_contiguous(), "a rearranged copy would no longer be the same weight")
+    return weight.tensor.contiguous()

@@ -1,0 +1,81 @@
+"""What a file says of the module that each node came from."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
+
+import onnx_ir as ir
+
+Path = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    # "modules": torch's dynamo exporter gave the true path. "calls": its older exporter listed the modules
+    # being called, and numbered repeated calls. "scopes": name scopes, which are not all modules.
+    kind: str
+    # The class at each depth of the path, from the root on, where the file has them.
+    classes: tuple[str, ...] = ()
+
+
+def place_of(node: ir.Node) -> Place | None:
+    if "place" not in node.meta:
+        namespace = node.metadata_props.get("namespace")
+        if namespace is not None:
+            node.meta["place"] = _from_namespace(namespace.rpartition("/")[0])
+        else:
+            scope, slash, _ = (node.name or "").partition(";")[0].rpartition("/")
+            node.meta["place"] = _from_name(scope + slash) if slash else None
+    return node.meta["place"]  # type: ignore[no-any-return]
+
+
+def common_place(nodes: Iterable[ir.Node]) -> Place | None:
+    """The innermost place that holds all the nodes that have one."""
+    places = list(dict.fromkeys(filter(None, map(place_of, nodes))))
+    if len(places) < 2:
+        return places[0] if places else None
+    path = common_path(place.path for place in places)
+    return Place(path, places[0].kind, places[0].classes[: len(path) + 1])
+
+
+def common_path(paths: Iterable[Path]) -> Path:
+    return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths)))
+
+
+def same_module(one: ir.Value, other: ir.Value) -> bool:
+    """False if the file says that two values were computed by different torch modules."""
+    first, second = (place_of(node) if (node := value.producer()) else None for value in (one, other))
+    return not first or not second or "scopes" in (first.kind, second.kind) or first.path == second.path
+
+
+def weight_name(value: ir.Value) -> str:
+    """A constant's name, or that of the one weight that it was folded from."""
+    source = value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", "")
+    named = re.findall(r"'([^']*\.[^']*)'", source)
+    return named[0] if len(named) == 1 else value.name or ""
+
+
+@lru_cache(maxsize=4096)
+def _from_namespace(namespace: str) -> Place | None:
+    """From ": pkg.Net/blocks.0: pkg.Block/blocks.0.fc: torch.nn.Linear"."""
+    levels = dict(level.partition(": ")[::2] for level in namespace.split("/"))
+    if not namespace.startswith(": "):
+        return None
+    path = tuple(filter(None, next(reversed(levels)).split(".")))
+    classes = (levels.get(".".join(path[:depth]), "").rpartition(".")[2] for depth in range(len(path) + 1))
+    return Place(path, "modules", tuple(classes))
+
+
+@lru_cache(maxsize=4096)
+def _from_name(scope: str) -> Place:
+    """From "/blocks/blocks.0/fc/", where a list that was itself called is named twice."""
+    path: list[str] = []
+    above: list[str] = []
+    for level in scope.split("/"):
+        names = [name for name in level.split(".") if name]
+        path += names[len(above) :] if len(names) > len(above) and names[: len(above)] == above else names
+        above = names
+    return Place(tuple(path), "calls" if scope.startswith("/") or "//" in scope else "scopes")

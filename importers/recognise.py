@@ -1,0 +1,55 @@
+"""Replacing the nodes that spell a layer by one node that calls it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from roundtrip.importers.patterns import PATTERNS
+from roundtrip.importers.patterns.table import Pattern, Replacement
+from roundtrip.importers.places import common_place
+from roundtrip.importers.recognised import RECOGNISED
+
+
+def recognise(model: ir.Model) -> None:
+    """Rewrite a prepared model in place, subgraphs included. What matches no pattern stays as it is."""
+    for graph in list(model.graphs()):
+        _recognise_in(graph)
+
+
+def _recognise_in(graph: ir.Graph) -> None:
+    operators = {node.op_type for node in graph}
+    by_root: defaultdict[str, list[Pattern]] = defaultdict(list)
+    for pattern in PATTERNS:
+        if pattern.formula.possible(operators):
+            for root in pattern.formula.roots():
+                by_root[root].append(pattern)
+    in_order = True
+    # Last to first, so that a formula is seen whole before any part of it.
+    for node in list(graph)[::-1]:
+        if node.graph is graph and not node.domain:
+            found = (made for pattern in by_root[node.op_type] for made in pattern.replacements(node))
+            if made := next((m for m in found if all(n.graph is graph for n in m.nodes)), None):
+                in_order &= all(value.producer() is node for value in made.outputs)
+                _replace(graph, node, made)
+    if not in_order:
+        graph.sort()
+
+
+def _replace(graph: ir.Graph, root: ir.Node, made: Replacement) -> None:
+    outputs = [ir.Value(name=old.name, type=old.type, shape=old.shape) for old in made.outputs]
+    node = ir.Node(RECOGNISED, root.op_type, made.inputs, outputs=outputs, name=root.name)
+    node.meta.update(rule=made.rule, place=common_place(made.nodes))
+    graph.insert_after(root, node)
+    for old, new in zip(made.outputs, outputs):
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    _remove_unread(graph, made.outputs)
+
+
+def _remove_unread(graph: ir.Graph, values: Iterable[ir.Value]) -> None:
+    pending = list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node and node.graph is graph and not any(v.uses() or v.is_graph_output() for v in node.outputs):
+            pending += [value for value in node.inputs if value is not None]
+            graph.remove(node, safe=True)
