@@ -1,17 +1,22 @@
 """Moving tensors to and from stored bytes a block at a time, so that no weight is ever held twice."""
 
+import ctypes
+import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.onnxfile.progress import progress
 from roundtrip.onnxfile.storage import Storage
 
-# A block that has to be rearranged should stay in the processor's cache meanwhile.
-_REARRANGED_BYTES = 1 << 20
 _DIRECT_BYTES = 16 << 20
+# A block that is rearranged should have enough rows to fill cache lines, and still fit in the cache.
+_REARRANGED_ROWS, _FEWEST_BYTES, _MOST_BYTES = 128, 256 << 10, 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _THREADED_BYTES = 8 << 20
 _MAX_THREADS = 4
 
@@ -25,8 +30,51 @@ class Transfer:
     target: torch.Tensor
 
 
-def _is_direct(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.is_contiguous()
+def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order."""
+    for block in _blocks(tensor.detach()):
+        # Gathering a scattered block in its own order first halves the time that transposing it takes.
+        dense = block if block.is_contiguous() else block.clone().contiguous()
+        yield to_numpy(dense).ravel().view(np.uint8).data
+
+
+def fill(transfers: Sequence[Transfer]) -> None:
+    pieces = []
+    for transfer in transfers:
+        _ask_for_huge_pages(transfer.target)
+        offset = transfer.offset
+        for block in _blocks(transfer.target):
+            pieces.append(Transfer(transfer.storage, offset, block))
+            offset += block.nbytes
+    total = sum(piece.target.nbytes for piece in pieces)
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    # A device's current stream belongs to the calling thread.
+    if total < _THREADED_BYTES or not all(piece.target.is_cpu for piece in pieces):
+        threads = 1
+    with progress("Reading", total) as advance, ThreadPoolExecutor(threads) as pool:
+        for count in pool.map(_move, pieces) if threads > 1 else map(_move, pieces):
+            advance(count)
+
+
+def _move(piece: Transfer) -> int:
+    target = piece.target
+    staged = target if target.is_cpu else torch.empty(target.shape, dtype=target.dtype, device="cpu")
+    # Through numpy, because each of our threads would start torch's own threads as well.
+    array = to_numpy(staged)
+    buffer = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+    piece.storage.read_into(buffer.ravel().view(np.uint8).data, piece.offset)
+    if buffer is not array:
+        array[...] = buffer
+    if staged is not target:
+        target.copy_(staged)
+    return target.nbytes
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if not tensor.is_cpu or tensor.is_contiguous():
+        return _split(tensor, _DIRECT_BYTES)
+    limit = _REARRANGED_ROWS * tensor.nbytes // len(tensor)
+    return _split(tensor, min(max(limit, _FEWEST_BYTES), _MOST_BYTES))
 
 
 def _split(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
@@ -40,44 +88,9 @@ def _split(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
             yield from _split(row, limit)
 
 
-def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    rearranged = tensor.is_cpu and not tensor.is_contiguous()
-    return _split(tensor, _REARRANGED_BYTES if rearranged else _DIRECT_BYTES)
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
-
-
-def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order."""
-    if tensor.numel():
-        for block in _blocks(tensor.detach()):
-            yield _bytes_of(block.resolve_conj().resolve_neg().contiguous().cpu())
-
-
-def fill(transfers: Sequence[Transfer]) -> None:
-    pieces = []
-    for transfer in transfers:
-        offset = transfer.offset
-        for block in _blocks(transfer.target):
-            pieces.append(Transfer(transfer.storage, offset, block))
-            offset += block.nbytes
-    total = sum(piece.target.nbytes for piece in pieces)
-    inference = torch.is_inference_mode_enabled()
-
-    def move(piece: Transfer) -> int:
-        target = piece.target
-        with torch.inference_mode(inference):
-            buffer = (
-                target if _is_direct(target) else torch.empty(target.shape, dtype=target.dtype, device="cpu")
-            )
-            piece.storage.read_into(_bytes_of(buffer), piece.offset)
-            if buffer is not target:
-                target.copy_(buffer)
-        return target.nbytes
-
-    threads = min(torch.get_num_threads(), _MAX_THREADS) if total > _THREADED_BYTES else 1
-    with progress("Reading", total) as advance, ThreadPoolExecutor(threads) as pool:
-        for count in (pool.map if threads > 1 else map)(move, pieces):
-            advance(count)
+def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
+    """Faulting in small pages takes a third of a read's time. numpy gives this advice too; torch does not."""
+    if tensor.is_cpu and tensor.nbytes > _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)

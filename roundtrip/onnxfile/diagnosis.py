@@ -40,5 +40,6 @@ def diagnose(head: bytes, error: Exception | None) -> str:
         return "it is not an ONNX model."
     if error is None:
         return "it has no graph. It is truncated, or is not an ONNX model."
-    state = "truncated" if isinstance(error, Truncated) else "damaged"
-    return f"it is {state}: {error}. Download or copy it again."
+    state = "truncated" if isinstance(error, Truncated) else "damaged, or is not an ONNX model"
+    reason = str(error).rpartition("ModelProto': ")[2]
+    return f"it is {state} ({reason}). Download or copy it again."

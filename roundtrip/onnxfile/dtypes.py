@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 TORCH_DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
@@ -55,7 +56,8 @@ _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16:
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """The same values as an array, which shares memory with a tensor on the CPU."""
     bits = tensor.detach().resolve_conj().resolve_neg().view(_CARRIERS[tensor.dtype.itemsize])
-    return bits.cpu().numpy().view(_NUMPY_DTYPES[tensor.dtype])
+    # Through an alias, because `numpy()` forbids resizing a tensor's storage ever after.
+    return from_dlpack(to_dlpack(bits.cpu())).numpy().view(_NUMPY_DTYPES[tensor.dtype])
 
 
 def from_numpy(array: NDArray[Any] | np.generic) -> torch.Tensor:

@@ -46,3 +46,12 @@ class HubFile:
             return Path(hf_hub_download(self.repo, name, revision=self.revision))
         except Exception as error:  # Its errors, and those of its HTTP client, share no base.
             raise FileError(f"{name!r} could not be fetched from {self.repo}. {error}") from error
+
+
+def cache_stores(model: Path) -> list[Path]:
+    """The folders that the links in a snapshot of the hub's cache lead to. Empty for a model elsewhere."""
+    folder = model.parent.resolve()
+    for snapshots in folder.parents:
+        if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--"):
+            return [snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]
+    return []

@@ -1,5 +1,6 @@
 """A model's skeleton, with its tensors read on request."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -7,17 +8,23 @@ import torch
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
+from roundtrip import limits
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.onnxfile import wire
 from roundtrip.onnxfile.blocks import Transfer, fill
 from roundtrip.onnxfile.diagnosis import HEAD_BYTES, diagnose
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy
-from roundtrip.onnxfile.sources import Opened, Source, check_location, describe, open_source
+from roundtrip.onnxfile.sources import Opened, Source, blaming, describe, open_source
 from roundtrip.onnxfile.storage import DataFile, Storage
 from roundtrip.onnxfile.structure import TOO_DEEP, AnyTensor, check_structure
-from roundtrip.onnxfile.tensors import byte_count, check_inline, check_size, check_sparse, densify
+from roundtrip.onnxfile.tensors import Extent, check_inline, check_sparse, densify, extent_of
+from roundtrip.onnxfile.text import check_text
 
 Device = str | torch.device
+
+_NEED_DECODING = {*PACKED_DTYPES, TensorProto.BOOL}
+# Tied weights can share their bytes, but a small file must not ask for them without end.
+_MOST_SHARERS = 4
 
 
 @contextmanager
@@ -29,29 +36,21 @@ def read(source: Source) -> Iterator["OnnxFile"]:
     """
     name = describe(source)
     with ExitStack() as stack:
-        with _blaming(name):
+        with blaming(f"read {name}"):
             file = OnnxFile(name, open_source(source, stack))
         yield file
 
 
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FileError as error:
-        raise FileError(f"cannot read {name}: {error}") from error.__cause__
-    except OSError as error:
-        raise FileError(f"cannot read {name}: {error.strerror or error}.") from error
-
-
 class OnnxFile:
-    """An open model. In `proto`, tensors of over 1 KiB are marked as external and hold no data."""
+    """An open model. In `proto`, tensors with over 1 KiB of raw data are marked as external and hold none."""
 
     def __init__(self, name: str, opened: Opened) -> None:
         self.name = name
         self.path = opened.path
         self._find_data = opened.find_data
         self._storages: dict[str, Storage] = {wire.SAME_FILE: opened.storage}
+        self._claimed_bytes: Counter[str] = Counter()
+        self._densified_bytes = 0
         self.proto = _parse(opened)
         check_structure(self.proto, self._check_tensor)
 
@@ -69,72 +68,81 @@ class OnnxFile:
 
         Where `permutations` has an index, that result is `stored.permute(axes).contiguous()`.
         """
-        results, transfers = [], []
-        with _blaming(self.name):
-            for index, proto in enumerate(protos):
-                result, target = _allocate(proto, (permutations or {}).get(index), device)
-                results.append(result)
-                if result.is_meta or not result.numel():
-                    continue
-                if isinstance(proto, SparseTensorProto):
-                    target.copy_(densify(proto, *self.tensors([proto.values, proto.indices])))
-                elif _is_external(proto) and proto.data_type not in _NEED_DECODING:
-                    transfers.append(Transfer(*self._locate(proto), target))
-                else:
-                    target.copy_(self._decode(proto))
+        transfers: list[Transfer] = []
+        with blaming(f"read {self.name}"):
+            results = [
+                self._start(proto, (permutations or {}).get(index), torch.device(device), transfers)
+                for index, proto in enumerate(protos)
+            ]
             fill(transfers)
         return results
 
-    def _decode(self, proto: TensorProto) -> torch.Tensor:
+    def _start(
+        self, proto: AnyTensor, axes: Sequence[int] | None, device: torch.device, transfers: list[Transfer]
+    ) -> torch.Tensor:
+        """The result, which is either complete or left for `transfers` to fill."""
+        if device.type == "meta":
+            return _allocate(proto, axes, device)[0]
+        if isinstance(proto, TensorProto) and _is_external(proto) and proto.data_type not in _NEED_DECODING:
+            extent = extent_of(proto)
+            storage = self._storage(extent)
+            result, stored = _allocate(proto, axes, device)
+            transfers.append(Transfer(storage, extent.offset, stored))
+        else:
+            values = self._decode(proto)
+            result, stored = _allocate(proto, axes, device)
+            stored.copy_(values)
+        return result
+
+    def _decode(self, proto: AnyTensor) -> torch.Tensor:
+        if isinstance(proto, SparseTensorProto):
+            return densify(proto, self._decode(proto.values), self._decode(proto.indices))
+        _dtype(proto)
         if _is_external(proto):
-            proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=self._bytes(proto))
+            data = self._bytes(extent_of(proto))
+            proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
         array = numpy_helper.to_array(proto)
         # Any byte but zero is true, and torch's kernels rely on its being one.
         return from_numpy(array.view("uint8") != 0 if proto.data_type == TensorProto.BOOL else array)
 
-    def _bytes(self, proto: TensorProto) -> bytes:
-        storage, offset = self._locate(proto)
-        data = bytearray(byte_count(proto))
-        storage.read_into(memoryview(data), offset)
+    def _bytes(self, extent: Extent) -> bytes:
+        storage, data = self._storage(extent), bytearray(extent.length)
+        storage.read_into(memoryview(data), extent.offset)
         return bytes(data)
 
-    def _locate(self, proto: TensorProto) -> tuple[Storage, int]:
-        entries = {entry.key: entry.value for entry in proto.external_data}
-        location, needed = entries.get("location", ""), byte_count(proto)
+    def _storage(self, extent: Extent) -> Storage:
+        location, end = extent.location, extent.offset + extent.length
         if location not in self._storages:
-            check_location(location)
             path = self._find_data(location)
             self._storages[location] = DataFile(path, path.stat().st_size)
         storage = self._storages[location]
-        numbers = entries.get("offset") or "0", entries.get("length") or "0"
-        if not all(number.isdecimal() and len(number) < 20 for number in numbers):
-            raise FileError(f"the tensor {proto.name!r} has {numbers} as its data's offset and length.")
-        offset, length = map(int, numbers)
-        check_size(proto, length or needed, needed, "bytes")
-        if offset + needed > storage.size:
+        if end > storage.size:
             raise FileError(
                 f"its external data {location!r} is too short: it has {storage.size:,} bytes, and the tensor "
-                f"{proto.name!r} ends at {offset + needed:,}. Download or copy it again."
+                f"{extent.name!r} ends at {end:,}. Download or copy it again."
             )
-        return storage, offset
+        if self._claimed_bytes[location] > _MOST_SHARERS * storage.size + limits.MAX_CONSTANT_BYTES:
+            raise FileError(f"its tensors overlap in {location!r} so much that they are past the limit.")
+        return storage
 
     def _check_tensor(self, proto: AnyTensor) -> None:
         if isinstance(proto, SparseTensorProto):
             self._check_tensor(proto.values)
             self._check_tensor(proto.indices)
-            check_sparse(proto)
+            self._densified_bytes += check_sparse(proto)
+            if self._densified_bytes > limits.MAX_CONSTANT_BYTES:
+                limit = f"{limits.MAX_CONSTANT_BYTES:,}"
+                raise FileError(f"its sparse tensors would take more than {limit} bytes, which is the limit.")
         elif not _is_external(proto):
             check_inline(proto)
-        elif proto.raw_data:  # onnx.load can leave a tensor marked after it has read the data in.
+        elif proto.raw_data:  # onnx marks a tensor as external before it moves the data out.
             _make_inline(proto, proto.raw_data)
             check_inline(proto)
-        elif byte_count(proto) <= wire.INLINE_BYTES:
-            _make_inline(proto, self._bytes(proto))
         else:
-            self._locate(proto)
-
-
-_NEED_DECODING = {*PACKED_DTYPES, TensorProto.BOOL}
+            extent = extent_of(proto)
+            self._claimed_bytes[extent.location] += extent.length
+            if extent.length <= wire.INLINE_BYTES:
+                _make_inline(proto, self._bytes(extent))
 
 
 def _parse(opened: Opened) -> ModelProto:
@@ -142,10 +150,14 @@ def _parse(opened: Opened) -> ModelProto:
         raise FileError("it is empty.")
     with opened.storage.mapped() as data:
         try:
-            proto = wire.skim(data)
+            skeleton = wire.skim(data)
+            check_text(skeleton)
+            proto = ModelProto.FromString(skeleton)
         except RecursionError:
             raise FileError(TOO_DEEP) from None
         except DecodeError as error:
+            if "MaxDepth" in str(error):  # Protobuf has a limit of its own, and no class for it.
+                raise FileError(TOO_DEEP) from None
             raise FileError(diagnose(data[:HEAD_BYTES], error)) from None
         if not proto.HasField("graph"):
             raise FileError(diagnose(data[:HEAD_BYTES], None))
@@ -162,20 +174,22 @@ def _make_inline(proto: TensorProto, data: bytes) -> None:
     proto.ClearField("external_data")
 
 
-def _allocate(
-    proto: AnyTensor, axes: Sequence[int] | None, device: Device
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """An empty result, and a view of it with the axes in their stored order."""
+def _dtype(proto: AnyTensor) -> torch.dtype:
     values = proto.values if isinstance(proto, SparseTensorProto) else proto
     if values.data_type not in HOLDING_DTYPES:
         raise UnsupportedError(f"the tensor {values.name!r} holds strings, which torch has no dtype for.")
-    dims, dtype = proto.dims[:], HOLDING_DTYPES[values.data_type]
+    return HOLDING_DTYPES[values.data_type]
+
+
+def _allocate(
+    proto: AnyTensor, axes: Sequence[int] | None, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """An empty result, and a view of it with the axes in their stored order."""
+    dims, dtype = proto.dims[:], _dtype(proto)
     if axes is None:
         result = torch.empty(dims, dtype=dtype, device=device)
         return result, result
     if sorted(axes) != list(range(len(dims))):
-        raise FileError(
-            f"the tensor {values.name!r} has shape {dims}, so {list(axes)} cannot order its axes."
-        )
+        raise FileError(f"{list(axes)} is not an order for the axes of a tensor of shape {dims}.")
     result = torch.empty([dims[axis] for axis in axes], dtype=dtype, device=device)
     return result, result.permute([list(axes).index(axis) for axis in range(len(dims))])

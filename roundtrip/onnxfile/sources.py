@@ -6,12 +6,13 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from google.protobuf.message import EncodeError
 from onnx import ModelProto
 
 from roundtrip.errors import FileError
@@ -38,6 +39,19 @@ def describe(source: object) -> str:
     return repr(os.fspath(name)) if isinstance(name, str | os.PathLike) else "the model"
 
 
+@contextmanager
+def blaming(action: str) -> Iterator[None]:
+    """Turn whatever goes wrong with a file into a `FileError` that starts with "cannot <action>"."""
+    try:
+        yield
+    except FileError as error:
+        raise FileError(f"cannot {action}: {error}") from error.__cause__
+    # Python reports closed files and impossible paths as ValueError, and cut archives as EOFError.
+    except (OSError, ValueError, EOFError, EncodeError) as error:
+        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise FileError(f"cannot {action}: {reason}.") from error
+
+
 def open_source(source: Source, stack: ExitStack) -> Opened:
     """What has to be closed afterwards is left on `stack`."""
     if isinstance(source, ModelProto):
@@ -52,11 +66,11 @@ def open_source(source: Source, stack: ExitStack) -> Opened:
         if "://" in os.fspath(source) and not os.path.exists(source):
             raise FileError("only hf://owner/repo/file.onnx addresses are fetched. Download it first.")
         source = stack.enter_context(open(source, "rb"))  # noqa: SIM115
-    if isinstance(source, io.TextIOBase):
-        raise FileError('it is open as text. Open it with mode "rb".')
     if not hasattr(source, "read"):
         kind = type(source).__name__
         raise FileError(f"it is a {kind}. Pass a path, bytes, a binary file or an onnx.ModelProto.")
+    if isinstance(source, io.IOBase) and (isinstance(source, io.TextIOBase) or not source.readable()):
+        raise FileError('it is not open for reading bytes. Open it with mode "rb".')
     storage, name = _open_stream(source, stack), getattr(source, "name", None)
     if not (isinstance(name, str | os.PathLike) and os.path.isfile(name)):
         return Opened(storage)
@@ -91,20 +105,13 @@ def _serialise(model: ModelProto) -> Iterator[bytes]:
         yield from (wire.header(wire.GRAPH, len(inner) + len(data)), inner, data)
 
 
-def check_location(location: str) -> None:
-    # Windows' rules cover both kinds of separator, and drives.
-    path = PureWindowsPath(location)
-    if not location or "\0" in location or path.anchor or ".." in path.parts:
-        raise FileError(f"its external data {location!r} is outside the model's folder, so it is not read.")
-
-
 def _find_beside(model: Path, location: str) -> Path:
-    # In the hub's cache, the model and its data are both links into one other folder.
+    # A model that is a link can have its data beside either end.
     folders = [model.parent.resolve(), model.resolve().parent]
     for folder in folders:
         if (folder / location).is_file():
             path = (folder / location).resolve()
-            if not any(path.is_relative_to(allowed) for allowed in folders):
+            if not any(path.is_relative_to(allowed) for allowed in folders + hub.cache_stores(model)):
                 raise FileError(
                     f"its external data {location!r} is a link to outside the model's folder, so it is "
                     "not read. Copy the data beside the model."

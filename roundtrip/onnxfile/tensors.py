@@ -1,6 +1,8 @@
 """What a stored tensor declares, and whether its data agrees."""
 
 import math
+from pathlib import PureWindowsPath
+from typing import NamedTuple
 
 import torch
 from onnx import SparseTensorProto, TensorProto, helper
@@ -8,6 +10,7 @@ from onnx import SparseTensorProto, TensorProto, helper
 from roundtrip import limits
 from roundtrip.errors import FileError
 from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES
+from roundtrip.onnxfile.wire import SAME_FILE
 
 # How many entries of a typed field an element takes, where that is not one.
 _ENTRIES = {TensorProto.COMPLEX64: 2.0, TensorProto.COMPLEX128: 2.0} | {
@@ -15,7 +18,16 @@ _ENTRIES = {TensorProto.COMPLEX64: 2.0, TensorProto.COMPLEX128: 2.0} | {
 }
 
 
-def element_count(name: str, dims: list[int]) -> int:
+class Extent(NamedTuple):
+    """Where the data of the tensor called `name` lies."""
+
+    name: str
+    location: str
+    offset: int
+    length: int
+
+
+def _element_count(name: str, dims: list[int]) -> int:
     if len(dims) > limits.MAX_RANK:
         raise FileError(f"the tensor {name!r} has {len(dims):,} axes. The limit is {limits.MAX_RANK}.")
     if min(dims, default=0) < 0 or math.prod(filter(None, dims)) > limits.MAX_ELEMENTS:
@@ -23,14 +35,14 @@ def element_count(name: str, dims: list[int]) -> int:
     return math.prod(dims)
 
 
-def byte_count(proto: TensorProto) -> int:
+def _byte_count(proto: TensorProto) -> int:
     """The length that the tensor's raw data must have."""
     if proto.data_type not in BITS:
         raise FileError(f"the tensor {proto.name!r} has data of an unknown element type, {proto.data_type}.")
-    return (element_count(proto.name, proto.dims[:]) * BITS[proto.data_type] + 7) // 8
+    return (_element_count(proto.name, proto.dims[:]) * BITS[proto.data_type] + 7) // 8
 
 
-def check_size(proto: TensorProto, found: int, needed: int, unit: str) -> None:
+def _check_size(proto: TensorProto, found: int, needed: int, unit: str) -> None:
     if found != needed:
         kind = TensorProto.DataType.Name(proto.data_type).lower()
         raise FileError(
@@ -39,28 +51,45 @@ def check_size(proto: TensorProto, found: int, needed: int, unit: str) -> None:
         )
 
 
+def extent_of(proto: TensorProto) -> Extent:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location, needed = entries.get("location", ""), _byte_count(proto)
+    if location != SAME_FILE:
+        _check_location(location)
+    numbers = entries.get("offset") or "0", entries.get("length") or "0"
+    if not all(number.isdecimal() and len(number) < 20 for number in numbers):
+        raise FileError(f"the tensor {proto.name!r} has {numbers} as its data's offset and length.")
+    offset, length = map(int, numbers)
+    _check_size(proto, length or needed, needed, "bytes")
+    return Extent(proto.name, location, offset, needed)
+
+
+def _check_location(location: str) -> None:
+    # Windows' rules cover both kinds of separator, and drives.
+    path = PureWindowsPath(location)
+    if not location or "\0" in location or path.anchor or ".." in path.parts:
+        raise FileError(f"its external data {location!r} is outside the model's folder, so it is not read.")
+
+
 def check_inline(proto: TensorProto) -> None:
     if proto.HasField("segment"):
         raise FileError(f"the tensor {proto.name!r} is stored in segments, which no runtime reads.")
     if proto.HasField("raw_data") or proto.data_type not in (*BITS, TensorProto.STRING):
-        check_size(proto, len(proto.raw_data), byte_count(proto), "bytes")
+        _check_size(proto, len(proto.raw_data), _byte_count(proto), "bytes")
     else:
-        needed = math.ceil(element_count(proto.name, proto.dims[:]) * _ENTRIES.get(proto.data_type, 1))
+        needed = math.ceil(_element_count(proto.name, proto.dims[:]) * _ENTRIES.get(proto.data_type, 1))
         found = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
-        check_size(proto, found, needed, "values")
+        _check_size(proto, found, needed, "values")
 
 
-def check_sparse(proto: SparseTensorProto) -> None:
+def check_sparse(proto: SparseTensorProto) -> int:
+    """Returns the size of a dense copy, in bytes."""
     name, dims, stored = proto.values.name, proto.dims[:], proto.values.dims[:]
-    size = element_count(name, dims) * HOLDING_DTYPES.get(proto.values.data_type, torch.uint8).itemsize
-    if size > limits.MAX_CONSTANT_BYTES:
-        raise FileError(
-            f"the sparse tensor {name!r} would take {size:,} bytes. The limit is {limits.MAX_CONSTANT_BYTES:,}."
-        )
     integers = (TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64)
     fits = len(stored) == 1 and proto.indices.dims[:] in (stored, [*stored, len(dims)])
     if stored != [0] and not (fits and proto.indices.data_type in integers):
         raise FileError(f"the indices of the sparse tensor {name!r} disagree with its values.")
+    return _element_count(name, dims) * HOLDING_DTYPES.get(proto.values.data_type, torch.uint8).itemsize
 
 
 def densify(proto: SparseTensorProto, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

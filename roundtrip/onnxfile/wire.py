@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from mmap import mmap
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
 Buffer = bytes | mmap
 
@@ -40,6 +40,8 @@ class Truncated(DecodeError):  # type: ignore[misc]
 
 
 def _varint(data: Buffer, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count
@@ -91,9 +93,9 @@ def pointer(location: str, offset: int, length: int) -> bytes:
     return tensor.SerializeToString()
 
 
-def skim(data: Buffer) -> ModelProto:
-    """Parse a model in which each big tensor points at its bytes in `data`, instead of holding them."""
-    return ModelProto.FromString(_skim_message(data, 0, len(data), "model", 0))
+def skim(data: Buffer) -> bytes:
+    """A serialised model in which each big tensor points at its bytes in `data`, instead of holding them."""
+    return _skim_message(data, 0, len(data), "model", 0)
 
 
 def _skim_message(data: Buffer, start: int, stop: int, kind: str, depth: int) -> bytes:

@@ -1,7 +1,7 @@
 """Streaming a skeleton and its weights into a file."""
 
-import errno
 import io
+import mmap
 import os
 import re
 import zlib
@@ -10,18 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import torch
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from roundtrip.errors import FileError
 from roundtrip.onnxfile import blocks, hub, wire
-from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, to_numpy
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy, to_numpy
 from roundtrip.onnxfile.progress import progress
 from roundtrip.onnxfile.replacing import draft_beside
-from roundtrip.onnxfile.sources import describe
-from roundtrip.onnxfile.storage import OpenFile
-from roundtrip.onnxfile.tensors import byte_count
+from roundtrip.onnxfile.sources import blaming, describe
 
 Destination = str | os.PathLike[str] | IO[bytes]
 # A stretch of output: bytes, or a tensor that stands for its bytes.
@@ -30,6 +29,7 @@ Piece = bytes | torch.Tensor
 # Protobuf's parsers stop a little short of 2 GiB.
 MAX_PROTOBUF_BYTES = (1 << 31) - (1 << 20)
 _ALIGNMENT = 4096
+_UNREADABLE = OSError, ValueError, DecodeError, RecursionError
 
 
 def assemble(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> ModelProto:
@@ -44,17 +44,14 @@ def assemble(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> ModelPro
 def write(proto: ModelProto, tensors: Mapping[str, torch.Tensor], destination: Destination) -> None:
     """Write a skeleton, with `tensors` as the data of the main graph's initializers of those names.
 
-    A path has either the old model or the new one at every moment. Past 2 GB, the weights go to a second file.
+    A path holds the old model or the new one at every moment. Past 2 GB, weights go to a second file.
     """
     weights = _weights(proto, tensors)
-    try:
+    with blaming(f"write {describe(destination)}"):
         if isinstance(destination, str | os.PathLike):
             _write_path(proto, weights, destination)
         else:
             _write_stream(_encode(proto, _as_raw_data(weights)), destination)
-    except (FileError, OSError) as error:
-        reason = f"{error.strerror}." if isinstance(error, OSError) and error.strerror else error
-        raise FileError(f"cannot write {describe(destination)}: {reason}") from error
 
 
 def _weights(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -82,9 +79,7 @@ def _pack(initializer: TensorProto, tensor: torch.Tensor) -> torch.Tensor:
     if (narrow.astype(values.dtype) != values).any():
         kind = TensorProto.DataType.Name(initializer.data_type).lower()
         raise FileError(f"cannot save {initializer.name!r}: it has values that {kind} cannot hold.")
-    packed = torch.empty(byte_count(initializer), dtype=torch.uint8, device="cpu")
-    packed.numpy().data[:] = numpy_helper.from_array(narrow).raw_data
-    return packed
+    return from_numpy(np.frombuffer(numpy_helper.from_array(narrow).raw_data, np.uint8))
 
 
 def _length(pieces: Iterable[Piece]) -> int:
@@ -137,26 +132,32 @@ def _write_path(
 ) -> None:
     if os.fspath(destination).startswith(hub.SCHEME):
         raise FileError("the hub is only read from. Save to a path, and upload that.")
+    if not os.path.basename(destination):
+        raise FileError("it names a folder. Add the file's name.")
     pieces = _encode(proto, _as_raw_data(weights))
     if os.path.exists(destination) and not os.path.isfile(destination):
         with open(destination, "wb") as stream:  # A pipe or a device cannot be replaced.
             return _write_stream(pieces, stream)
-    path = Path(os.path.realpath(destination))
+    # Links are followed, except in the hub's cache, where other revisions share what they lead to.
+    path = Path(destination) if hub.cache_stores(Path(destination)) else Path(os.path.realpath(destination))
     if path.exists() and not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, "it is read-only")
-    old_data, new_data = _own_data(path), None
+        raise FileError("it is read-only. Change its permissions, or save to another path.")
+    data_files: set[str] = set()
+    with suppress(*_UNREADABLE):
+        data_files |= _own_data(path)
     try:
         if _length(pieces) > MAX_PROTOBUF_BYTES:
-            new_data, additions = _write_data(weights, path)
+            name, additions = _write_data(weights, path)
+            data_files.add(name)
             pieces = _encode(proto, additions)
         with draft_beside(path) as draft:
             _write_stream(pieces, draft.file)
             draft.publish(path)
     finally:
         # Whichever model is there now keeps its data.
-        if candidates := old_data | ({new_data} if new_data else set()):
-            for name in candidates - _own_data(path):
-                path.with_name(name).unlink(missing_ok=True)
+        with suppress(*_UNREADABLE):
+            for name in data_files and data_files - _own_data(path):
+                path.with_name(name).unlink()
 
 
 def _write_data(weights: dict[int, torch.Tensor], model: Path) -> tuple[str, dict[int, list[Piece]]]:
@@ -184,10 +185,9 @@ def _write_data(weights: dict[int, torch.Tensor], model: Path) -> tuple[str, dic
 def _own_data(model: Path) -> set[str]:
     """The data files that we wrote for the model that is at this path."""
     pattern = re.compile(re.escape(model.name) + r"\.[0-9a-f]{8}\.data")
-    with suppress(OSError, DecodeError, RecursionError):
-        names = {name for name in os.listdir(model.parent) if pattern.fullmatch(name)}
-        if names and model.stat().st_size <= MAX_PROTOBUF_BYTES:
-            with model.open("rb") as file, OpenFile(file, 0).mapped() as data:
-                initializers = wire.skim(data).graph.initializer
-            return names & {entry.value for tensor in initializers for entry in tensor.external_data}
-    return set()
+    names = {name for name in os.listdir(model.parent) if pattern.fullmatch(name)}
+    if not (names and model.exists()):
+        return set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        initializers = ModelProto.FromString(wire.skim(data)).graph.initializer
+    return names & {entry.value for tensor in initializers for entry in tensor.external_data}
