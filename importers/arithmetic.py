@@ -1,0 +1,160 @@
+"""ONNX's operators on Python numbers and flat lists of them, which is what shape arithmetic needs.
+
+Shape inference and translation both use these. Each returns None where it cannot follow the operator,
+which then runs on tensors.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from onnx import TensorProto
+
+from roundtrip.importers.numbers import Number, calculate, is_natural
+
+# A scalar, or a list of scalars. A scalar is an int, a bool or a `Number`.
+Numbers = Any
+
+DTYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
+# Longer vectors are data, not shapes.
+LONGEST = 32
+
+
+def evaluate(operator: str, inputs: list[Numbers | None], attributes: dict[str, Any]) -> Numbers | None:
+    """The result of one of `OPERATORS`. The input of Shape and Size is the list of their tensor's sizes."""
+    try:
+        result = OPERATORS[operator](*inputs, **attributes)
+    except (TypeError, IndexError, ValueError, ZeroDivisionError):
+        return None
+    return None if type(result) is list and len(result) > LONGEST else result
+
+
+def is_literal(numbers: Numbers) -> bool:
+    return all(type(item) is not Number for item in as_list(numbers))
+
+
+def is_small(numbers: Numbers) -> bool:
+    """Whether literals are the same in Python as in any of `DTYPES`, where they could overflow."""
+    return all(-(2**31) <= item < 2**31 for item in as_list(numbers))
+
+
+def as_list(numbers: Numbers) -> list[Any]:
+    return numbers if type(numbers) is list else [numbers]
+
+
+def shape_of(numbers: Numbers) -> list[int]:
+    return [len(numbers)] if type(numbers) is list else []
+
+
+def _elementwise(function: Callable[..., Any], *inputs: Numbers) -> Numbers:
+    lengths = {len(item) for item in inputs if type(item) is list}
+    if not lengths:
+        return function(*inputs)
+    (length,) = lengths - {1} or {1}
+    columns = [items * length if len(items) == 1 else items for items in map(as_list, inputs)]
+    return [function(*row) for row in zip(*columns)]
+
+
+def _literal(numbers: Numbers) -> Any:
+    if not is_literal(numbers):
+        raise ValueError
+    return numbers
+
+
+def _shape(sizes: list[Any], start: int = 0, end: int | None = None) -> Numbers:
+    return sizes[start:end]
+
+
+def _gather(items: list[Any], indices: Numbers, axis: int) -> Numbers:
+    return _elementwise(items.__getitem__, _literal(indices)) if type(items) is list else None
+
+
+def _slice(items: list[Any], starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Numbers:
+    (start,), (end,), (step,) = _literal(list(starts)), _literal(list(ends)), _literal(steps or [1])
+    return items[max(start, -len(items)) : end : step]
+
+
+def _unsqueeze(item: Numbers, axes: Any) -> Numbers:
+    return [item] if type(item) is not list and (type(axes) is int or len(axes) == 1) else None
+
+
+def _squeeze(items: Numbers, axes: Any = None) -> Numbers:
+    return items[0] if len(items) == 1 else None
+
+
+def _reshape(items: Numbers, shape: list[Any], allowzero: int = 0) -> Numbers:
+    if _literal(shape) in ([-1], [len(as_list(items))]):
+        return as_list(items)
+    return as_list(items)[0] if not shape and len(as_list(items)) == 1 else None
+
+
+def _cast(items: Numbers, to: int, **rounding: Any) -> Numbers:
+    def one(item: Any) -> Any:
+        if to == TensorProto.BOOL:
+            return item != 0
+        if type(item) is not Number and to == TensorProto.INT32 and not is_small(item):
+            raise ValueError
+        return item if type(item) is Number else int(item)
+
+    return _elementwise(one, items) if to in DTYPES else None
+
+
+def _divide(a: Any, b: Any) -> Any:
+    """ONNX rounds towards zero."""
+    if is_natural(a) and is_natural(b):
+        return a // b
+    return calculate("int", a / b) if Number in (type(a), type(b)) else abs(a) // abs(b) * (-1) ** (a * b < 0)
+
+
+def _mod(a: Numbers, b: Numbers, fmod: int = 0) -> Numbers:
+    return _elementwise(lambda a, b: a - b * _divide(a, b) if fmod else a % b, a, b)
+
+
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    known = condition.known if type(condition) is Number else condition
+    if type(known) is not bool:
+        raise ValueError
+    return a if known else b
+
+
+def _product(
+    items: list[Any], axes: Any = None, *, keepdims: int = 0, noop_with_empty_axes: int = 0
+) -> Numbers:
+    product = reduce(partial(calculate, "operator.mul"), items) if items else 1
+    return None if noop_with_empty_axes or type(items) is not list else [product] if keepdims else product
+
+
+_CALLS = {
+    "Add": "operator.add",
+    "Sub": "operator.sub",
+    "Mul": "operator.mul",
+    "Neg": "operator.neg",
+    "Abs": "abs",
+    "Min": "min",
+    "Max": "max",
+    "Equal": "operator.eq",
+    "Less": "operator.lt",
+    "LessOrEqual": "operator.le",
+    "Greater": "operator.gt",
+    "GreaterOrEqual": "operator.ge",
+    "And": "operator.and_",
+    "Or": "operator.or_",
+    "Not": "operator.not_",
+}
+
+OPERATORS: dict[str, Callable[..., Numbers]] = {
+    **{name: partial(_elementwise, partial(calculate, target)) for name, target in _CALLS.items()},
+    "Div": partial(_elementwise, _divide),
+    "Where": partial(_elementwise, _where),
+    "Mod": _mod,
+    "Shape": _shape,
+    "Size": _product,
+    "ReduceProd": _product,
+    "Gather": _gather,
+    "Slice": _slice,
+    "Concat": lambda *lists, axis: [item for items in lists for item in items],
+    "Unsqueeze": _unsqueeze,
+    "Squeeze": _squeeze,
+    "Reshape": _reshape,
+    "Cast": _cast,
+}

@@ -1,0 +1,107 @@
+"""Nodes that read only constants are run once, at load."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from roundtrip import limits
+from roundtrip.importers.binding import bind
+from roundtrip.importers.facts import Fact, Operation, constant_fact
+from roundtrip.importers.inference import known_values
+from roundtrip.importers.valuetypes import FLOATS, Type
+from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES
+
+NEVER_FOLDED = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+    | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+)
+# A layer stays a layer even if its input is constant, as an embedding of fixed positions is.
+KEEP_WEIGHTS = frozenset(
+    {"Gather", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
+    | {f"{kind}Normalization" for kind in ("Batch", "Layer", "Group", "Instance", "RMS")}
+)
+# A result may have this many elements even if its inputs have fewer. Larger ones are cheaper to compute
+# than to store.
+_FREE_ELEMENTS = 1024
+
+
+class Folder:
+    def __init__(self) -> None:
+        self._budget = limits.MAX_CONSTANT_BYTES
+
+    def fold(
+        self, operation: Operation, inputs: Sequence[Fact | None], names: list[str], types: list[Type]
+    ) -> list[Fact] | None:
+        """The node's outputs as constants, or None if it stays in the graph."""
+        given = [fact for fact in inputs if fact is not None]
+        if not given or any(fact.tensor is None and known_values(fact) is None for fact in given):
+            return None
+        weights = [
+            fact for fact in given if fact.weight and fact.type.dtype in FLOATS and _count(fact.type) > 1
+        ]
+        if not _allowed(operation, given, weights, types):
+            return None
+        owner = next(iter(weights), None)
+        key = (
+            operation,
+            *[fact and (str(fact.numbers) if fact.numbers is not None else id(fact)) for fact in inputs],
+        )
+        if owner is not None and owner.folded and key in owner.folded:
+            return owner.folded[key]
+        # The first thing made of a weight takes its place. Anything else is new memory.
+        if owner is None or owner.folded is not None:
+            self._budget -= sum(_count(kind) * BITS[kind.dtype] // 8 for kind in types)
+        tensors = _run(operation, inputs) if self._budget >= 0 else None
+        if tensors is None:
+            return None
+        if owner is not None and len(names) == 1:
+            names = [owner.name]
+        weight = any(fact.weight for fact in given if fact.numbers is None)
+        results = [constant_fact(*row, weight) for row in zip(names, tensors, [kind.dtype for kind in types])]
+        if owner is not None:
+            owner.folded = owner.folded or {}
+            if all(fact is owner or fact.numbers is not None for fact in given):
+                owner.folded[key] = results
+        return results
+
+
+def _allowed(operation: Operation, given: list[Fact], weights: list[Fact], types: list[Type]) -> bool:
+    if not operation.standard or operation.name in NEVER_FOLDED:
+        return False
+    if not all(kind.is_static() and kind.dtype in BITS and not kind.wrappers for kind in types):
+        return False
+    # Folding one of a weight's readers would untie it from the others.
+    if weights and (operation.name in KEEP_WEIGHTS or any(fact.pinned for fact in weights)):
+        return False
+    size, before = sum(map(_count, types)), sum(_count(fact.type) for fact in set(given))
+    if weights:
+        return size <= before
+    dequantises = types[0].dtype in FLOATS and given[0].type.dtype not in FLOATS
+    return size <= _FREE_ELEMENTS or (size <= before and not dequantises)
+
+
+def _count(kind: Type) -> int:
+    return math.prod(size for size in kind.shape or () if type(size) is int)
+
+
+def _run(operation: Operation, inputs: Sequence[Fact | None]) -> list[torch.Tensor] | None:
+    tensors = [fact and _tensor(fact) for fact in inputs]
+    device = next((item.device for item in tensors if item is not None and not item.is_cpu), None)
+    if device is not None:
+        # Small constants are always read to the CPU. Those that a rule reads as numbers have to stay there.
+        tensors = [
+            item.to(device) if item is not None and item.is_floating_point() else item for item in tensors
+        ]
+    rule = bind(operation.domain, operation.name, operation.opset, operation.settings, operation.outputs)
+    try:
+        return list(rule(*tensors))
+    except (RuntimeError, ValueError, IndexError):
+        # The node may be on a branch that is never taken. If it is not, `forward` fails in the same way.
+        return None
+
+
+def _tensor(fact: Fact) -> torch.Tensor:
+    if fact.tensor is not None:
+        return fact.tensor
+    return torch.tensor(known_values(fact), dtype=HOLDING_DTYPES[fact.type.dtype])

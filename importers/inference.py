@@ -1,0 +1,202 @@
+"""The types of a node's outputs, from ONNX's own rule for each operator.
+
+It goes node by node, so that it sees folded constants, and never reads the file's `value_info`, which
+is often stale. A transformer repeats the same few questions, so the answers are remembered.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from roundtrip.importers import arithmetic, valuetypes
+from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.numbers import Number
+from roundtrip.importers.valuetypes import Dim, Type
+
+Inputs = Sequence[Fact | None]
+
+# Their sizes depend on float inputs.
+_READ_FLOATS = {"Resize", "Upsample", "Range", "OneHot"}
+# ONNX's inference and its runtimes round the sizes of these differently.
+_ROUNDED = {"Resize", "Upsample", "ConvTranspose", "MaxUnpool", "STFT", "DFT"}
+# The input that has the rank of the first output, even if the first input's is not known.
+_RANK_FROM = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
+_RANKS = {
+    "LSTM": (4, 3, 3),
+    "GRU": (4, 3),
+    "RNN": (4, 3),
+    "Gemm": (2,),
+    "Flatten": (2,),
+    "Shape": (1,),
+    "Size": (0,),
+}
+# ONNX has no schemas for these. Each one's first output has the dtype and rank of its first input.
+_LIKE_INPUT = {
+    *("Attention", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "GroupQueryAttention", "MatMulNBits"),
+    *("RotaryEmbedding", "SimplifiedLayerNormalization", "SkipLayerNormalization", "LayerNormalization"),
+    "SkipSimplifiedLayerNormalization",
+}
+
+
+class Inference:
+    def __init__(self) -> None:
+        self._serial = count()
+
+    def named(self, kind: Type) -> Type:
+        """The type, with a new name for each size that has none."""
+        if kind.wrappers or None not in (kind.shape or ()):  # The items of a sequence may differ in size.
+            return kind
+        return kind.map_sizes(lambda size: f"s{next(self._serial)}" if size is None else size)
+
+    def types(self, operation: Operation, inputs: Inputs) -> list[Type]:
+        # Names of sizes are numbered by first appearance, so that the same question is asked again.
+        names: dict[Any, str] = {}
+
+        def number(size: Any) -> Any:
+            return names.setdefault(size, str(len(names))) if type(size) is str else size
+
+        floats = operation.standard in _READ_FLOATS
+        question = tuple([fact and (fact.type.map_sizes(number), _data(fact, floats)) for fact in inputs])
+        if question not in operation.inferred:
+            operation.inferred[question] = _infer(operation, question)
+        back = {number: name for name, number in names.items()}
+
+        def rename(size: Any) -> Dim | None:
+            return size if type(size) is int else back.get(size)
+
+        results = [kind.map_sizes(rename) for kind in operation.inferred[question]]
+        if operation.standard in ("Reshape", "ConstantOfShape") and len(inputs) > (
+            operation.name == "Reshape"
+        ):
+            results[0] = _with_sizes(results[0], inputs, operation)
+        return [self.named(kind) for kind in results]
+
+
+def numbers(operation: Operation, inputs: Inputs) -> arithmetic.Numbers | None:
+    """The elements of the node's output, if it is shape arithmetic."""
+    name = operation.standard
+    if name not in arithmetic.OPERATORS or not inputs or inputs[0] is None:
+        return None
+    if name in ("Shape", "Size") and inputs[0].numbers is None:
+        shape = inputs[0].type.shape
+        return (
+            None
+            if shape is None
+            else arithmetic.evaluate(name, [[Number(size, True) for size in shape]], operation.values)
+        )
+    if name in ("Shape", "Size"):
+        return arithmetic.evaluate(name, [arithmetic.shape_of(inputs[0].numbers)], operation.values)
+    if any(fact is not None and fact.numbers is None for fact in inputs):
+        return None
+    return arithmetic.evaluate(name, [fact and fact.numbers for fact in inputs], operation.values)
+
+
+def known_values(fact: Fact) -> arithmetic.Numbers | None:
+    """The elements of a value that is the same for every input, be it a constant or made of fixed sizes."""
+    if fact.numbers is None:
+        return None
+    items = [item.known if type(item) is Number else item for item in arithmetic.as_list(fact.numbers)]
+    if any(item is None or type(item) is str for item in items):
+        return None
+    return items if type(fact.numbers) is list else items[0]
+
+
+def _data(fact: Fact, floats: bool) -> tuple[Any, ...] | None:
+    if (values := known_values(fact)) is not None:
+        return tuple(arithmetic.as_list(values))
+    if floats and fact.tensor is not None and fact.tensor.numel() <= arithmetic.LONGEST:
+        return tuple(fact.tensor.flatten().tolist())
+    return None
+
+
+def _infer(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
+    inputs: list[Type | None] = [item and item[0] for item in question]
+    results = [Type()] * operation.outputs
+    if operation.schema is not None and all(kind is None or kind.dtype for kind in inputs):
+        # A node that ONNX finds fault with may still be one that runtimes accept. If not, its rule fails.
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            results = _ask_onnx(operation, question)
+    first = next(iter(inputs), None) or Type()
+    if operation.standard in _ROUNDED or operation.values.get("ceil_mode"):
+        results = [_only_unchanged(kind, first, operation) for kind in results]
+    return [_completed(kind, index, operation, inputs) for index, kind in enumerate(results)]
+
+
+def _ask_onnx(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
+    schema: Any = operation.schema
+    if operation.standard in ("LessOrEqual", "GreaterOrEqual"):  # These had no inference before opset 16.
+        schema = onnx.defs.get_schema("Less")
+    names = [f"x{index}" if item else "" for index, item in enumerate(question)]
+    outputs = [f"y{index}" for index in range(operation.outputs)]
+    node = onnx.NodeProto(
+        op_type=operation.name,
+        domain=operation.domain,
+        input=names,
+        output=outputs,
+        attribute=operation.protos,
+    )
+    given = [(name, *item) for name, item in zip(names, question) if item]
+    types = {name: valuetypes.to_proto(kind) for name, kind, _ in given}
+    data = {
+        name: helper.make_tensor(name, kind.dtype, kind.shape, values)
+        for name, kind, values in given
+        if values is not None and kind.is_static()
+    }
+    opsets = [helper.make_opsetid(operation.domain, operation.opset)]
+    found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
+    return [valuetypes.from_proto(found[name]) if name in found else Type() for name in outputs]
+
+
+def _only_unchanged(kind: Type, source: Type, operation: Operation) -> Type:
+    if kind.shape is None or source.shape is None or len(kind.shape) != len(source.shape):
+        return kind.rank_only()
+    pairs = enumerate(zip(kind.shape, source.shape))
+    exact = 2 if operation.name == "ConvTranspose" else 0
+    return kind._replace(
+        shape=tuple(new if axis < exact or new == old else None for axis, (new, old) in pairs)
+    )
+
+
+def _completed(kind: Type, index: int, operation: Operation, inputs: list[Type | None]) -> Type:
+    """Add the dtype and rank that the operator has whatever its other inputs are."""
+    name = operation.standard
+    if operation.schema is None:
+        like = index == 0 and operation.name in _LIKE_INPUT and operation.domain in ("", "com.microsoft")
+        return inputs[0].rank_only() if like and inputs and inputs[0] else kind
+    if not kind.dtype:
+        kind = kind._replace(dtype=_constrained_dtype(operation, index, inputs))
+    if kind.shape is None and index < len(_RANKS.get(name, ())):
+        return kind._replace(shape=(None,) * _RANKS[name][index])
+    if kind.shape is None and name in _RANK_FROM and _RANK_FROM[name] < len(inputs):
+        return kind._replace(shape=(inputs[_RANK_FROM[name]] or Type()).rank_only().shape)
+    return kind
+
+
+def _constrained_dtype(operation: Operation, index: int, inputs: list[Type | None]) -> int:
+    assert operation.schema is not None
+    if operation.standard in ("Cast", "Shape", "Size"):
+        return int(operation.values.get("to", TensorProto.INT64))
+    outputs = operation.schema.outputs
+    variable = outputs[min(index, len(outputs) - 1)].type_str
+    same = (kind for kind, formal in zip(inputs, operation.schema.inputs) if formal.type_str == variable)
+    return next((kind.dtype for kind in same if kind and kind.dtype), 0)
+
+
+def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
+    """Fill in the sizes of a target shape that is only partly known."""
+    source, target = inputs[0], inputs[-1]
+    if source is None or target is None or type(target.numbers) is not list:
+        return kind
+    copies = operation.name == "Reshape" and not operation.values.get("allowzero")
+    copied = dict(enumerate(source.type.shape or ())) if copies else {}
+    sizes = list(kind.shape or [None] * len(target.numbers))
+    for axis, item in enumerate(target.numbers[: len(sizes)]):
+        size = item.known if type(item) is Number else item
+        size = copied.get(axis) if size == 0 else size
+        if type(sizes[axis]) is not int and (type(size) is str or (type(size) is int and size > 0)):
+            sizes[axis] = size
+    return kind._replace(shape=tuple(sizes))

@@ -1,0 +1,108 @@
+"""Stand-ins for the Python ints and bools that `forward` computes from sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from roundtrip.program.functions import resolve
+from roundtrip.program.graph import Ref
+
+if TYPE_CHECKING:
+    from roundtrip.importers.recorder import Recorder
+
+
+class Untraceable(Exception):
+    """A rule needs something that is not known until `forward` runs."""
+
+
+# These give a result of 0 or more when their arguments are.
+_KEEP_SIGN = {"operator.add", "operator.mul", "operator.floordiv", "operator.mod", "min", "max", "int"}
+# The second argument that leaves the first as it is.
+_NEUTRAL = {"operator.add": 0, "operator.sub": 0, "operator.mul": 1, "operator.floordiv": 1}
+_COMPARISONS = {f"operator.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+def calculate(target: str, *args: Any) -> Any:
+    """Call a function from the table on literals and `Number`s."""
+    function: Any = resolve(target)
+    numbers = [arg for arg in args if type(arg) is Number]
+    if not numbers:
+        return function(*args)
+    if len(args) == 2 and type(args[1]) is int and type(args[0]) is Number:
+        if _NEUTRAL.get(target) == args[1]:
+            return args[0]
+        settled = args[1] < 0 or (args[1] == 0 and target in ("operator.lt", "operator.ge"))
+        if settled and target in _COMPARISONS and args[0].natural:
+            return function(0, args[1])
+    values = [arg.known if type(arg) is Number else arg for arg in args]
+    static = not any(value is None or type(value) is str for value in values)
+    natural = target in _KEEP_SIGN and all(map(is_natural, args))
+    recorder = numbers[0].recorder
+    return Number(
+        function(*values) if static else None, natural, recorder, recorder and recorder.pure(target, *args)
+    )
+
+
+def is_natural(number: Any) -> bool:
+    return number.natural if type(number) is Number else bool(number >= 0)
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    def method(self: Number, *other: Any) -> Any:
+        if other and type(other[0]) not in (Number, int, float, bool):
+            return NotImplemented
+        return calculate(name, self, *other)
+
+    return method
+
+
+def _reflected(name: str) -> Callable[..., Any]:
+    return lambda self, other: calculate(name, other, self)
+
+
+class Number:
+    """Arithmetic on it is recorded, if it has a recorder. A branch on it works only if its value is known.
+
+    `known` is that value, or the name that shape inference has for it, or None.
+    """
+
+    __slots__ = ("known", "natural", "recorder", "ref")
+
+    def __init__(
+        self, known: Any, natural: bool, recorder: Recorder | None = None, ref: Ref | None = None
+    ) -> None:
+        self.known, self.natural, self.recorder, self.ref = known, natural, recorder, ref
+
+    def value(self) -> Any:
+        if self.known is None or type(self.known) is str:
+            raise Untraceable
+        return self.known
+
+    def __bool__(self) -> bool:
+        return bool(self.value())
+
+    def __index__(self) -> int:
+        return int(self.value())
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __hash__(self) -> int:
+        return hash(self.value())
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Having this method lets it past torch's argument parser, to the recorder.
+        return NotImplemented
+
+    __add__, __sub__, __mul__ = map(_forward, ["operator.add", "operator.sub", "operator.mul"])
+    __floordiv__, __truediv__ = map(_forward, ["operator.floordiv", "operator.truediv"])
+    __mod__, __pow__, __neg__ = map(_forward, ["operator.mod", "operator.pow", "operator.neg"])
+    __and__, __or__, __abs__ = map(_forward, ["operator.and_", "operator.or_", "abs"])
+    __floor__, __ceil__ = map(_forward, ["math.floor", "math.ceil"])
+    __eq__, __ne__, __lt__ = map(_forward, ["operator.eq", "operator.ne", "operator.lt"])
+    __le__, __gt__, __ge__ = map(_forward, ["operator.le", "operator.gt", "operator.ge"])
+    __rsub__, __rmod__, __rpow__ = map(_reflected, ["operator.sub", "operator.mod", "operator.pow"])
+    __rfloordiv__, __rtruediv__ = map(_reflected, ["operator.floordiv", "operator.truediv"])
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__

@@ -1,0 +1,141 @@
+"""Reading If, Loop and Scan, and inferring their types from their bodies."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import onnx
+import onnx_ir as ir
+from onnx import AttributeProto, TensorProto
+
+from roundtrip.errors import FileError
+from roundtrip.importers import arithmetic, inference
+from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.valuetypes import Type
+
+if TYPE_CHECKING:
+    from roundtrip.importers.reader import Frame, Reader
+
+OPERATORS = frozenset({"If", "Loop", "Scan"})
+_COUNTER = Type(TensorProto.INT64, ())
+
+
+def read(
+    reader: Reader,
+    proto: onnx.NodeProto,
+    frame: Frame,
+    attributes: list[AttributeProto],
+    inputs: inference.Inputs,
+    names: list[str],
+) -> list[Fact]:
+    bodies = {item.name: item.g for item in attributes if item.type == AttributeProto.GRAPH}
+    plain = [item for item in attributes if item.type != AttributeProto.GRAPH]
+    operation = reader.operations.of("", proto.op_type, frame.opsets.get("", 1), plain, len(names))
+    expected = {"then_branch", "else_branch"} if operation.name == "If" else {"body"}
+    optional = {"Loop": 2, "Scan": int(operation.opset < 9)}.get(operation.name, 0)
+    if bodies.keys() != expected or len(inputs) < max(optional, 1) or None in inputs[optional:]:
+        raise FileError(f"the {operation.name} node {proto.name!r} lacks a graph or an input.")
+    if operation.name == "If":
+        condition = inputs[0] and inference.known_values(inputs[0])
+        if condition is not None:
+            taken = "then_branch" if all(arithmetic.as_list(condition)) else "else_branch"
+            return _enough(reader.body(bodies[taken], frame.inner(frame.nodes)), proto, names)
+        graphs, types = _branches(reader, frame, bodies)
+    else:
+        read_body = _loop if operation.name == "Loop" else _scan
+        graph, types = read_body(
+            reader, frame, bodies["body"], [(fact and fact.type) or Type() for fact in inputs], operation
+        )
+        graphs = {"body": graph}
+    names = names + [""] * (len(types) - len(names))
+    outputs = [reader.variable(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
+    whole = replace(
+        operation, attributes=[*operation.attributes, *map(ir.AttrGraph, graphs, graphs.values())]
+    )
+    return reader.add(proto, frame, whole, inputs, _enough(outputs, proto, names))
+
+
+def _enough(results: list[Fact], proto: onnx.NodeProto, names: list[str]) -> list[Fact]:
+    if len(results) < len(names):
+        raise FileError(f"the {proto.op_type} node {proto.name!r} has more outputs than its graph.")
+    return results
+
+
+def _branches(
+    reader: Reader, frame: Frame, bodies: dict[str, onnx.GraphProto]
+) -> tuple[dict[str, ir.Graph], list[Type]]:
+    read = {name: reader.graph(body, frame.inner([]), {}) for name, body in bodies.items()}
+    first, second = (results for _, results in read.values())
+    if len(first) != len(second):
+        raise FileError(f"the branches of an If node have {len(first)} and {len(second)} outputs.")
+    return {name: graph for name, (graph, _) in read.items()}, [
+        a.type.either(b.type) for a, b in zip(first, second)
+    ]
+
+
+def _repeated(
+    reader: Reader,
+    frame: Frame,
+    body: onnx.GraphProto,
+    before: list[Type],
+    state: list[Type],
+    after: list[Type],
+) -> tuple[ir.Graph, list[Type], list[Type]]:
+    """A body whose first outputs are its next `state`. Returns their types, then the others'.
+
+    Sizes that hold on the first round may not on the second: the body is read until its assumptions do.
+    """
+    names = [item.name for item in body.input]
+    if len(names) != len(before) + len(state) + len(after) or len(body.output) < len(state):
+        raise FileError(f"the inputs and outputs of the graph {body.name!r} do not fit its node's.")
+    while True:
+        graph, results = reader.graph(body, frame.inner([]), dict(zip(names, [*before, *state, *after])))
+        found = [fact.type for fact in results]
+        weaker = [old.either(new) for old, new in zip(state, found)]
+        if weaker == state:
+            return graph, state, found[len(state) :]
+        for node in graph.all_nodes():
+            node.resize_inputs(0)
+        state = weaker
+
+
+def _loop(
+    reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type], operation: Operation
+) -> tuple[ir.Graph, list[Type]]:
+    condition = types[1] if types[1].dtype else Type(TensorProto.BOOL, ())
+    graph, state, rest = _repeated(reader, frame, body, [_COUNTER], [condition, *types[2:]], [])
+    return graph, [*state[1:], *(_stacked(kind, 0) for kind in rest)]
+
+
+def _scan(
+    reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type], operation: Operation
+) -> tuple[ir.Graph, list[Type]]:
+    batched = operation.opset < 9
+    if batched:
+        types = [_sliced(kind, 0) for kind in types[1:]]
+    count = operation.values.get("num_scan_inputs", 0)
+    if not 0 < count <= len(types):
+        raise FileError(f"a Scan node with {len(types)} inputs cannot scan {count}.")
+    axes = dict(enumerate(operation.values.get("scan_input_axes", ())))
+    slices = [_sliced(kind, axes.get(index, 0)) for index, kind in enumerate(types[-count:])]
+    graph, state, rest = _repeated(reader, frame, body, [], types[:-count], slices)
+    axes = dict(enumerate(operation.values.get("scan_output_axes", ())))
+    results = [*state, *(_stacked(kind, axes.get(index, 0)) for index, kind in enumerate(rest))]
+    return graph, [_stacked(kind, 0) for kind in results] if batched else results
+
+
+def _sliced(kind: Type, axis: int) -> Type:
+    if not kind.shape:
+        return kind._replace(shape=None)
+    axis %= len(kind.shape)
+    return kind._replace(shape=kind.shape[:axis] + kind.shape[axis + 1 :])
+
+
+def _stacked(kind: Type, axis: int) -> Type:
+    """Only fixed sizes are kept: a name from the body means nothing outside it, nor after no rounds."""
+    if kind.shape is None:
+        return kind
+    sizes = [size if type(size) is int else None for size in kind.shape]
+    sizes.insert(axis % (len(sizes) + 1), None)
+    return kind._replace(shape=tuple(sizes))

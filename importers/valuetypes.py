@@ -1,0 +1,59 @@
+"""What is known at load of a value's dtype and shape, in a form that is cheap to hash."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import onnx
+
+# A string stands for a size that is not known. Equal strings are equal sizes.
+Dim = int | str
+Wrapper = Literal["sequence", "optional"]
+
+FLOATS = frozenset(getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
+_WRAPPERS: dict[str | None, Wrapper] = {"sequence_type": "sequence", "optional_type": "optional"}
+
+
+class Type(NamedTuple):
+    # One of ONNX's data types. 0 and None are not known.
+    dtype: int = 0
+    shape: tuple[Dim | None, ...] | None = None
+    # What holds the tensor, outermost first.
+    wrappers: tuple[Wrapper, ...] = ()
+
+    def map_sizes(self, function: Callable[[Dim | None], Dim | None]) -> "Type":
+        return self if not self.shape else Type(self.dtype, tuple(map(function, self.shape)), self.wrappers)
+
+    def is_static(self) -> bool:
+        return self.shape is not None and all(type(size) is int for size in self.shape)
+
+    def rank_only(self) -> "Type":
+        return self.map_sizes(lambda size: None)
+
+    def either(self, other: "Type") -> "Type":
+        """What holds of a value that may have this type or the other."""
+        shape = None
+        if self.shape is not None and other.shape is not None and len(self.shape) == len(other.shape):
+            shape = tuple(a if a == b else None for a, b in zip(self.shape, other.shape))
+        return Type(self.dtype or other.dtype, shape, max(self.wrappers, other.wrappers, key=len))
+
+
+def from_proto(proto: onnx.TypeProto) -> Type:
+    wrappers: list[Wrapper] = []
+    while (kind := proto.WhichOneof("value")) in _WRAPPERS:
+        wrappers.append(_WRAPPERS[kind])
+        proto = getattr(proto, kind).elem_type
+    tensor = proto.tensor_type
+    shape = tuple(_size(dim) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
+    return Type(tensor.elem_type, shape, tuple(wrappers))
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> Dim | None:
+    # Paddle writes -1 for a free size.
+    return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+
+
+def to_proto(kind: Type) -> onnx.TypeProto:
+    proto = onnx.helper.make_tensor_type_proto(kind.dtype, kind.shape)
+    for wrapper in reversed(kind.wrappers):
+        proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)
+    return proto
