@@ -133,6 +133,10 @@ class OnnxFile:
             if self._densified_bytes > limits.MAX_CONSTANT_BYTES:
                 limit = f"{limits.MAX_CONSTANT_BYTES:,}"
                 raise FileError(f"its sparse tensors would take more than {limit} bytes, which is the limit.")
+        elif proto.HasField("segment"):
+            raise FileError(
+                f"the tensor {proto.name!r} is stored in segments, which onnx itself cannot read."
+            )
         elif not _is_external(proto):
             check_inline(proto)
         elif proto.raw_data:  # onnx marks a tensor as external before it moves the data out.

@@ -72,8 +72,6 @@ def _check_location(location: str) -> None:
 
 
 def check_inline(proto: TensorProto) -> None:
-    if proto.HasField("segment"):
-        raise FileError(f"the tensor {proto.name!r} is stored in segments, which no runtime reads.")
     if proto.HasField("raw_data") or proto.data_type not in (*BITS, TensorProto.STRING):
         _check_size(proto, len(proto.raw_data), _byte_count(proto), "bytes")
     else:
