@@ -1,0 +1,156 @@
+"""Convolutions, and Col2Im."""
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from roundtrip.errors import UnsupportedError
+from roundtrip.importers.operators.options import along, expect
+from roundtrip.importers.operators.sliding import Ints, Window, for_rank, is_same, pad_sides, unusual
+from roundtrip.importers.registry import imports
+
+
+@imports("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    window = Window.of(kernel_shape or weight.shape[2:], pads, strides, dilations).auto_padded(x, auto_pad)
+    x, padding = (x, window.before) if window.is_even else (window.pad(x), [0])
+    settings = unusual(stride=window.strides, padding=padding, dilation=window.dilations, groups=group)
+    y: Tensor = for_rank("conv", window.rank)(x, weight, bias, **settings)
+    return y
+
+
+@imports("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    dilations: Ints,
+    group: int,
+    kernel_shape: Ints,
+    output_padding: Ints,
+    output_shape: Ints,
+    pads: Ints,
+    strides: Ints,
+) -> Tensor:
+    window = Window.of(kernel_shape or weight.shape[2:], pads, strides, dilations)
+    extras = output_padding or [0] * window.rank
+    if is_same(auto_pad) or output_shape:
+        window = _cropped_to(window, x, extras, output_shape, auto_pad)
+    else:
+        window = window.auto_padded(x, auto_pad)
+    function = for_rank("conv_transpose", window.rank)
+    settings = unusual(stride=window.strides, dilation=window.dilations, groups=group)
+    # torch crops both sides alike, then gives back up to a stride at the end.
+    ends = [extra + before - after for extra, before, after in zip(extras, window.before, window.after)]
+    if all(0 <= end < stride for end, stride in zip(ends, window.strides)):
+        y: Tensor = function(
+            x, weight, bias, **settings, **unusual(padding=window.before, output_padding=ends)
+        )
+        return y
+    y = function(x, weight, **settings)
+    y = pad_sides(y, [-size for size in window.before], [a - b for a, b in zip(extras, window.after)])
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+def _cropped_to(window: Window, x: Tensor, extras: list[int], shape: Ints, auto_pad: str) -> Window:
+    """With the pads that give this shape, or else the input's size times the stride."""
+    totals = [extra + span - stride for extra, span, stride in zip(extras, window.spans, window.strides)]
+    if shape:
+        axes = zip(totals, window.strides, x.shape[2:], shape[-window.rank :])
+        totals = [int(total + stride * size - wanted) for total, stride, size, wanted in axes]
+    # An output larger than the convolution fills grows at its end.
+    before = window.sharing([max(total, 0) for total in totals], auto_pad).before
+    return replace(window, before=before, after=[total - size for total, size in zip(totals, before)])
+
+
+@imports("DeformConv")
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints,
+    group: int,
+    kernel_shape: Ints,
+    offset_group: int,
+    pads: Ints,
+    strides: Ints,
+) -> Tensor:
+    window = Window.of(kernel_shape or weight.shape[2:], pads, strides, dilations)
+    expect("the number of spatial axes", window.rank, (2, 3))
+    (batch, channels, *sizes), places, taps = x.shape, offset.shape[2:], math.prod(window.kernel)
+    shifts = offset.reshape(batch * offset_group, taps, window.rank, math.prod(places))
+    origins = _tap_coordinates(window, list(places), x.device)
+    grid = torch.stack(
+        [(2 * (shifts[:, :, i] + origins[i]) + 1) / n - 1 for i, n in enumerate(sizes)][::-1], -1
+    )
+    images = x.reshape(batch * offset_group, channels // offset_group, *sizes)
+    columns = F.grid_sample(images, grid if window.rank == 2 else grid[:, None], align_corners=False)
+    columns = columns.reshape(*images.shape[:2], taps, math.prod(places))
+    if mask is not None:
+        columns = columns * mask.reshape(batch * offset_group, 1, taps, math.prod(places))
+    columns = columns.reshape(batch, channels * taps, math.prod(places))
+    return F.conv1d(columns, weight.flatten(1)[..., None], bias, groups=group).unflatten(2, places)
+
+
+def _tap_coordinates(window: Window, places: list[int], device: torch.device) -> list[Tensor]:
+    """For each axis, where in the input each tap of the kernel falls at each place: (taps, places)."""
+    ranges = [torch.arange(size, device=device) for size in window.kernel + places]
+    grids = torch.meshgrid(*ranges, indexing="ij")
+    axes = zip(grids, grids[window.rank :], window.dilations, window.strides, window.before)
+    return [
+        (tap * dilation + place * stride - before).reshape(math.prod(window.kernel), math.prod(places))
+        for tap, place, dilation, stride, before in axes
+    ]
+
+
+@imports("Col2Im")
+def col2im(
+    x: Tensor, image_shape: list[int], block_shape: list[int], *, dilations: Ints, pads: Ints, strides: Ints
+) -> Tensor:
+    window = Window.of(block_shape, pads, strides, dilations)
+    if window.rank == 2 and window.is_even and x.dtype.is_floating_point:
+        settings = unusual(dilation=window.dilations, padding=window.before, stride=window.strides)
+        return F.fold(x, tuple(image_shape), tuple(block_shape), **settings)
+    padded = [sum(sizes) for sizes in zip(image_shape, window.before, window.after)]
+    positions = torch.arange(math.prod(padded), device=x.device).reshape(1, 1, *padded)
+    targets = window.patches(positions).reshape(-1, math.prod(window.kernel)).T.flatten()
+    columns = x.unflatten(1, (-1, math.prod(window.kernel))).flatten(2)
+    image = x.new_zeros(*columns.shape[:2], math.prod(padded)).index_add(2, targets, columns)
+    return pad_sides(image.unflatten(2, padded), [-n for n in window.before], [-n for n in window.after])
+
+
+@imports("CausalConvWithState")
+def causal_conv_with_state(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    activation: str,
+    dilation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    expect("activation", activation, ("none", "silu", "swish"))
+    if weight.ndim != 3:
+        raise UnsupportedError("the weight must have one spatial axis.")
+    history = F.pad(x, ((weight.shape[2] - 1) * dilation, 0)) if past is None else torch.cat([past, x], 2)
+    y = F.conv1d(history, weight, bias, dilation=dilation, groups=weight.shape[0])
+    return y if activation == "none" else F.silu(y), history[:, :, x.shape[2] :]

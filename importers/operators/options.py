@@ -1,0 +1,38 @@
+"""What rules share: the refusal of a setting, and changes of precision that cost nothing when not needed."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from roundtrip.errors import UnsupportedError
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def expect(name: str, value: object, handled: Collection[object]) -> None:
+    if value not in handled:
+        raise UnsupportedError(f"{name} is {value!r}, and must be one of {', '.join(map(repr, handled))}.")
+
+
+def absent(**inputs: object) -> None:
+    """Refuse the inputs and attributes that are given, out of those that a rule does not handle."""
+    if given := [name for name, value in inputs.items() if value is not None]:
+        raise UnsupportedError(
+            f"its rule does not handle {', '.join(given)}. Register one that does with `roundtrip.imports`."
+        )
+
+
+def as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32 at least, for sums that overflow a narrower type and for kernels that lack it."""
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def along(values: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis of a tensor of that rank."""
+    trailing = rank - 1 - axis % rank
+    return values.reshape(-1, *[1] * trailing) if trailing else values
