@@ -15,6 +15,7 @@ import onnx_ir as ir
 import torch
 from torch.overrides import handle_torch_function
 
+from roundtrip.program.graph import Ref
 from roundtrip.program.scope import Program, Scope
 
 RECOGNISED = "roundtrip.recognised"
@@ -41,6 +42,8 @@ class Flat:
     layers: dict[str, Layer]
     # The file's name for each of the root's own tensors.
     file_names: dict[str, str]
+    # The sizes of each tensor whose rank is known. Those that are equal strings are equal.
+    shapes: dict[Ref, tuple[int | str | None, ...]] = field(default_factory=dict)
 
 
 def constant(value: ir.Value | None) -> torch.Tensor | None:

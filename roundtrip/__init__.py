@@ -9,6 +9,7 @@ from roundtrip.errors import RoundtripError, RoundtripWarning
 if TYPE_CHECKING:
     from roundtrip import edit, nn, testing
     from roundtrip.comparing import compare
+    from roundtrip.importers.registry import imports
     from roundtrip.loading import load
     from roundtrip.saving import save, to_onnx
     from roundtrip.summarising import summary
@@ -20,6 +21,7 @@ __all__ = [
     "RoundtripWarning",
     "compare",
     "edit",
+    "imports",
     "load",
     "nn",
     "save",
@@ -36,6 +38,7 @@ if not (Path(__file__).parent / "importers").is_dir():
 # Names load on first use, so that the command line answers --help without importing torch.
 _HOMES = {
     "compare": "comparing",
+    "imports": "importers.registry",
     "load": "loading",
     "save": "saving",
     "summary": "summarising",

@@ -1,0 +1,131 @@
+"""A translated graph as a Program with one level: its calls, its tensors and its interface."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from roundtrip.codegen.names import identifier
+from roundtrip.importers import operations, valuetypes
+from roundtrip.importers.constants import is_weight
+from roundtrip.importers.recognised import Flat
+from roundtrip.importers.recorder import Recorder
+from roundtrip.importers.translate import Translator, main_dtype
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree
+from roundtrip.program.scope import Blueprint, Interface, Program, Scope, TensorSpec
+
+
+def flat_program(model: ir.Model, proto: onnx.ModelProto) -> Flat:
+    recorder = Recorder(main_dtype(model.graph))
+    translator = Translator(recorder)
+    with torch.enable_grad():
+        refs, results = translator.graph(model.graph)
+        recorder.begin(None, results)
+        output = recorder.lower(results[0] if len(results) == 1 else tuple(results))
+    used: set[Ref | Attr] = set()
+    _mark(output, used)
+    nodes = _needed(recorder.nodes, used)
+    interface = _interface(model.graph, proto)
+    form = Form(dict(zip(interface.inputs, refs)), nodes, output)
+    root = Scope(blueprint=Blueprint("Model", (form,), _defaults(interface)))
+    layers = {name: layer for layer, name in recorder.layers.items() if Attr(name) in used}
+    root.children = {name: layer.scope for name, layer in layers.items()}
+    names = _add_tensors(root, translator, used)
+    return Flat(Program(root, interface), layers, names, translator.shapes)
+
+
+def _needed(nodes: Sequence[Node], used: set[Ref | Attr]) -> tuple[Node, ...]:
+    """The nodes whose results are `used`, to which it adds what they read."""
+    kept = []
+    for node in reversed(nodes):
+        if _is_used(node.out, used):
+            if node.target in ("cond", "loop", "scan"):
+                node = replace(node, args=tuple(_pruned(arg, used) for arg in node.args))
+            _mark((node.target, node.args, node.kwargs), used)
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
+def _pruned(argument: Tree, used: set[Ref | Attr]) -> Tree:
+    if type(argument) is not Block:
+        return argument
+    _mark(argument.output, used)
+    return replace(argument, nodes=_needed(argument.nodes, used))
+
+
+def _is_used(out: Tree, used: set[Ref | Attr]) -> bool:
+    return out in used if type(out) is Ref else any(_is_used(part, used) for part in out)
+
+
+def _mark(tree: Tree, used: set[Ref | Attr]) -> None:
+    kind = type(tree)
+    if kind is Ref or kind is Attr:
+        used.add(tree)
+    elif kind is tuple or kind is list:
+        for item in tree:
+            _mark(item, used)
+    elif kind is dict:
+        _mark(tuple(tree.values()), used)
+    elif kind is slice:
+        _mark((tree.start, tree.stop, tree.step), used)
+
+
+def _add_tensors(root: Scope, translator: Translator, used: set[Ref | Attr]) -> dict[str, str]:
+    """Give the root the tensors that it reads. Returns the file's names for them."""
+    names, seen = {}, set()
+    for name, tensor in translator.recorder.tensors.items():
+        if Attr(name) not in used:
+            continue
+        value = translator.constants.get(name)
+        if name in translator.parameters:
+            root.parameters[name] = _compact(tensor)
+        else:
+            root.buffers[name] = tensor.clone() if id(tensor) in seen else _compact(tensor)
+            seen.add(id(tensor))
+        if value is not None and is_weight(value) and (tensor.dtype != torch.int64 or tensor.ndim > 1):
+            names[name] = value.name or name
+        else:
+            root.non_persistent.add(name)
+    return names
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that has its memory to itself. Folding leaves views, and shares small results."""
+    whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _interface(graph: ir.Graph, proto: onnx.ModelProto) -> Interface:
+    declared = {item.name: item for item in proto.graph.input}
+    inputs: dict[str, Any] = {}
+    for value in graph.inputs:
+        enforced = tuple(axis for axis, size in enumerate(value.shape or ()) if type(size) is int)
+        spec = replace(_spec(declared[value.name], value), enforced=enforced)
+        inputs[identifier(spec.name, inputs)] = spec
+    outputs = tuple(map(_spec, proto.graph.output, graph.outputs))
+    metadata = {item.key: item.value for item in proto.metadata_props}
+    return Interface(inputs, outputs, operations.opsets_of(proto.opset_import).get(""), metadata)
+
+
+def _spec(declared: onnx.ValueInfoProto, value: ir.Value) -> TensorSpec:
+    # "?" is how some tools write a size with no name. Two of them need not be equal.
+    kind = valuetypes.from_proto(declared.type)
+    kind = kind.map_sizes(
+        lambda size: None if type(size) is str and not any(map(str.isalnum, size)) else size
+    )
+    dtype = HOLDING_DTYPES.get(kind.dtype or value.dtype or 0, torch.float32)
+    return TensorSpec(declared.name, dtype, kind.shape, wrappers=kind.wrappers)
+
+
+def _defaults(interface: Interface) -> dict[str, Tree]:
+    """Optional inputs at the end may be left out."""
+    defaults: dict[str, Tree] = {}
+    for name, spec in reversed(interface.inputs.items()):
+        if spec.wrappers[:1] != ("optional",):
+            break
+        defaults[name] = None
+    return defaults

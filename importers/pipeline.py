@@ -1,0 +1,37 @@
+"""The way in for other tools' files, stage by stage."""
+
+import torch
+
+from roundtrip.importers.flat import flat_program
+from roundtrip.importers.prepare import prepare
+from roundtrip.importers.recognise import recognise
+from roundtrip.onnxfile import OnnxFile
+from roundtrip.program.scope import Program
+
+
+def import_program(
+    file: OnnxFile, *, fuse: bool = True, dequantize: bool = False, device: str | torch.device = "cpu"
+) -> Program:
+    """What the file's nodes compute, as layers and torch calls with their tensors on `device`."""
+    model = prepare(file, device)
+    recognise(model)
+    flat = flat_program(model, file.proto)
+    program = flat.program
+    _move(program, torch.device(device))
+    return program
+
+
+def _move(program: Program, device: torch.device) -> None:
+    """Large tensors were read straight to the device. Small ones were needed on the CPU until now."""
+    if device.type == "cpu":
+        return
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for _, scope in program.root.walk():
+        for tensors in (scope.parameters, scope.buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    if tensor not in moved:
+                        moved[tensor] = tensor.to(device)
+                        if isinstance(tensor, torch.nn.Parameter):
+                            moved[tensor] = torch.nn.Parameter(moved[tensor], tensor.requires_grad)
+                    tensors[name] = moved[tensor]

@@ -1,0 +1,239 @@
+"""From a prepared graph to a flat Program, by running each node's rule on stand-ins."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, get_origin
+
+import onnx_ir as ir
+import torch
+
+from roundtrip.errors import FileError, UnsupportedError
+from roundtrip.importers import arithmetic, blocks, operations, subgraphs, weights
+from roundtrip.importers.binding import Bound, as_numbers, bind
+from roundtrip.importers.facts import numbers_in
+from roundtrip.importers.recognised import RECOGNISED, constant
+from roundtrip.importers.recorder import Recorder
+from roundtrip.importers.standins import Known, Opaque, StandIn, stand_in
+from roundtrip.importers.valuetypes import FLOATS, Dim
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES
+from roundtrip.program.graph import Attr, Ref
+
+# Runtimes fuse these with their neighbours, so a saved model has to have the very same nodes.
+_QUANTISED = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "DynamicQuantizeLinear",
+    "MatMulInteger",
+    "ConvInteger",
+    "QLinear",
+)
+
+
+class Translator:
+    """Each of the graph's values is a `StandIn`, a list of them, None, or `Opaque`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.shapes: dict[Ref, tuple[Dim | None, ...]] = {}
+        # By name in `recorder.tensors`.
+        self.constants: dict[str, ir.Value] = {}
+        self.parameters: set[str] = set()
+        self._items: dict[ir.Value, Any] = {}
+        self._bound: dict[Any, tuple[Bound, dict[str, Any]]] = {}
+
+    def graph(self, graph: ir.Graph) -> tuple[tuple[Ref, ...], list[Any]]:
+        """Record a graph. Returns its inputs and its outputs."""
+        inputs = self.fresh(graph.inputs)
+        for node in graph:
+            try:
+                self._node(node)
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"cannot load the {node.op_type} node {node.name!r}: {error}"
+                ) from None
+        return inputs, [self.item(value) for value in graph.outputs]
+
+    def fresh(self, values: Iterable[ir.Value]) -> tuple[Ref, ...]:
+        """New references for values that a call or a function's parameters will give."""
+        refs = {value: self.recorder.ref() for value in values}
+        for value, ref in refs.items():
+            plain = value.type is None or type(value.type) is ir.TensorType
+            self.define(value, stand_in(Known(self.recorder, ref)) if plain else Opaque(ref))
+        return tuple(refs.values())
+
+    def define(self, value: ir.Value, item: Any) -> None:
+        if type(item) is StandIn and type(item.known.ref) is Ref:
+            known = item.known
+            known.dtype = known.dtype or dtype_of(value)
+            if value.shape is not None and type(value.type) is not ir.SequenceType:
+                known.shape = self.shapes[known.ref] = sizes_of(value.shape)
+        self._items[value] = item
+
+    def item(self, value: ir.Value | None) -> Any:
+        if value is None or value in self._items:
+            return self._items.get(value)  # type: ignore[arg-type]
+        tensor = constant(value)
+        assert tensor is not None
+        trains = weights.trains(value)
+        known = Known(self.recorder, self.recorder.hold(tensor), tensor.dtype, tuple(tensor.shape))
+        assert type(known.ref) is Attr
+        self.constants[known.ref.path] = value
+        if trains:
+            self.parameters.add(known.ref.path)
+        else:
+            known.constant, known.numbers = tensor, numbers_in(tensor, value.dtype or 0)
+        item = stand_in(known)
+        # Each reader of a small constant gets its own, so that sharing it does not tie modules together.
+        if trains or tensor.numel() > arithmetic.LONGEST:
+            self._items[value] = item
+        return item
+
+    def _node(self, node: ir.Node) -> None:
+        standard = "" if node.domain else node.op_type
+        if standard in arithmetic.OPERATORS and self._arithmetic(node):
+            return
+        inputs = [self.item(value) for value in node.inputs]
+        self.recorder.begin(node, inputs)
+        if standard in subgraphs.OPERATORS:
+            return blocks.translate(self, node, inputs)
+        if standard == "Identity":
+            results = inputs
+        elif node.domain == RECOGNISED:
+            with self.recorder:
+                returned = node.meta["rule"](*inputs)
+            results = returned if isinstance(returned, tuple) else [returned]
+        elif (results := self._by_rule(node, inputs)) is None:
+            return
+        for value, result in zip(node.outputs, results):
+            self.define(value, result)
+
+    def _arithmetic(self, node: ir.Node) -> bool:
+        """Keep the node in Python numbers, if it computes with sizes."""
+        output, name = node.outputs[0], node.op_type
+        if output.dtype not in arithmetic.DTYPES or not node.inputs:
+            return False
+        inputs: list[Any] = []
+        source = None
+        for value in node.inputs:
+            item = self._items.get(value)  # type: ignore[arg-type]
+            if type(item) is StandIn:
+                known = item.known
+                source = source or known.source or known.ref
+                if name in ("Shape", "Size") and known.numbers is None and known.shape is not None:
+                    self.recorder.begin(node, ())
+                    inputs.append([item.measured(axis) for axis in range(len(known.shape))])
+                    continue
+                numbers = known.numbers
+            else:
+                tensor = constant(value)
+                numbers = None if tensor is None else numbers_in(tensor, value.dtype or 0)  # type: ignore[union-attr]
+            if numbers is None and value is not None:
+                return False
+            inputs.append(arithmetic.shape_of(numbers) if name in ("Shape", "Size") else numbers)
+        self.recorder.begin(node, ())
+        numbers = arithmetic.evaluate(
+            name, inputs, {key: item.value for key, item in node.attributes.items()}
+        )
+        if numbers is not None:
+            shape = tuple(arithmetic.shape_of(numbers))
+            self._items[output] = stand_in(
+                Known(self.recorder, None, dtype_of(output), shape, numbers, None, source)
+            )
+        return numbers is not None
+
+    def _by_rule(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any] | None:
+        """The rule's results. If it cannot be traced, one call of `onnx_op` defines the node's outputs."""
+        bound, settings = self._bind(node)
+        arguments = [*map(_as_numbers, inputs, node.inputs, bound.numbers), *inputs[len(bound.numbers) :]]
+        if _is_traced(node) and not any(type(item) is Opaque for item in inputs):
+            padded = arguments + [None] * (bound.required - len(arguments))
+            if not any(kind and type(item) is StandIn for kind, item in zip(bound.numbers, arguments)):
+                try:
+                    with self.recorder:
+                        results = bound.results(bound.function(*padded, **bound.keywords))
+                    if all(map(_fits, results, node.outputs)):
+                        return results
+                except UnsupportedError:
+                    raise
+                except Exception:  # A stand-in can make a rule fail in any way that a tensor would not.
+                    pass
+        self._call_rule(node, bound, settings, arguments)
+        return None
+
+    def _call_rule(self, node: ir.Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
+        try:
+            inspect.signature(bound.function).bind(
+                *bound.arguments(*[None] * len(arguments)), **bound.keywords
+            )
+        except TypeError as error:
+            raise FileError(
+                f"the inputs of the {node.op_type} node {node.name!r} do not fit it: {error}."
+            ) from None
+        if taken := settings.keys() & {"opset", "domain", "outputs"}:
+            raise UnsupportedError(f"an attribute cannot be called {min(taken)!r}.")
+        while arguments and arguments[-1] is None and node.inputs[len(arguments) - 1] is None:
+            arguments.pop()
+        keywords: dict[str, Any] = {"opset": node.version}
+        keywords |= {"domain": node.domain} if node.domain else {}
+        keywords |= {"outputs": len(node.outputs)} if len(node.outputs) > 1 else {}
+        refs = self.fresh(node.outputs)
+        self.recorder.emit(
+            refs if len(refs) > 1 else refs[0], "onnx_op", [node.op_type, *arguments], keywords | settings
+        )
+
+    def _bind(self, node: ir.Node) -> tuple[Bound, dict[str, Any]]:
+        attributes = list(node.attributes.values())
+        packed = node.op_type == "QuantizeLinear" and node.outputs[0].dtype in PACKED_DTYPES
+        if packed:  # The zero point is held in a wider dtype, so it no longer says which one is meant.
+            attributes.append(ir.AttrInt64("output_dtype", node.outputs[0].dtype or 0))
+        # Nodes with equal attributes share the objects, and the graph keeps them alive.
+        key = (
+            node
+            if packed
+            else (node.domain, node.op_type, node.version, len(node.outputs), *map(id, attributes))
+        )
+        if key not in self._bound:
+            operator = node.domain, node.op_type, node.version or 1
+            settings = operations.settings(*operator, attributes)
+            self._bound[key] = bind(*operator, settings, len(node.outputs)), settings
+        return self._bound[key]
+
+
+def dtype_of(value: ir.Value) -> torch.dtype | None:
+    return HOLDING_DTYPES.get(value.dtype or 0)
+
+
+def sizes_of(shape: ir.Shape) -> tuple[Dim | None, ...]:
+    return tuple([size if type(size) is int else size.value for size in shape])  # type: ignore[union-attr]
+
+
+def main_dtype(graph: ir.Graph) -> torch.dtype | None:
+    """The float type that most of the graph's values have."""
+    counts = Counter(node.outputs[0].dtype for node in graph.all_nodes())
+    return next((HOLDING_DTYPES[code] for code, _ in counts.most_common() if code in FLOATS), None)
+
+
+def _is_traced(node: ir.Node) -> bool:
+    """A custom operator stays whole, as its runtime has a kernel for it."""
+    standard = not node.domain and operations.schema_of("", node.op_type, node.version or 1) is not None
+    return standard and not node.op_type.startswith(_QUANTISED)
+
+
+def _fits(result: Any, value: ir.Value) -> bool:
+    if type(result) is list:
+        return all(type(item) is StandIn for item in result)
+    return result is None or (type(result) is StandIn and type(value.type) is not ir.SequenceType)
+
+
+def _as_numbers(item: Any, value: ir.Value | None, kind: Any) -> Any:
+    """The input as the Python numbers that the rule wants, where those are known without running anything."""
+    if kind is None or type(item) is not StandIn:
+        return item
+    tensor = constant(value)
+    if tensor is not None and not tensor.is_meta:
+        return as_numbers(tensor, kind)
+    if item.known.numbers is None:
+        return item
+    numbers = arithmetic.as_list(item.known.numbers)
+    return list(numbers) if get_origin(kind) is list else numbers[0] if len(numbers) == 1 else item

@@ -1,0 +1,61 @@
+"""Which of a file's constants are parameters."""
+
+import re
+from functools import cache
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from roundtrip.importers.constants import is_weight
+from roundtrip.importers.operations import schema_of
+from roundtrip.importers.recognised import constant
+
+# Inputs that have a gradient in theory, but are statistics, scales, bounds or tables.
+_FIXED = {
+    "BatchNormalization": {3, 4},
+    "Clip": {1, 2},
+    "Pow": {1},
+    "Where": {0},
+    "Pad": {1, 2},
+    "Attention": {3},
+    "OneHot": {1, 2},
+}
+_ALL_FIXED = re.compile(
+    r".*(Quantize|Dequantize|Integer|NBits).*|QLinear.*|Equal|Less.*|Greater.*|Is.*|.*Like|Range"
+)
+# A single number is a constant of some formula, unless it is named as parameters are.
+_PARAMETER_NAME = re.compile(r"[\w.]*(\b|_)(weight|bias|gamma|beta|alpha|scale|gain|temperature|w_\d+)")
+_BUFFER_NAME = re.compile(r"mask|running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cache", re.I)
+# Added to scores, anything lower than this hides them.
+_MASKING = -1e4
+
+
+def trains(value: ir.Value) -> bool:
+    tensor, name = constant(value), value.name or ""
+    if tensor is None or not (tensor.is_floating_point() and tensor.element_size() > 1 and is_weight(value)):
+        return False
+    if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not _PARAMETER_NAME.fullmatch(name)):
+        return False
+    readers = [
+        node for node, index in value.uses() if _learns(node.domain, node.op_type, node.version, index)
+    ]
+    added = all(node.op_type in ("Add", "Where") for node in readers)
+    return bool(readers) and not (added and _is_mask(tensor))
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and bool(tensor.numel()) and bool(tensor.min() <= _MASKING)
+
+
+@cache
+def _learns(domain: str, operator: str, opset: int | None, index: int) -> bool:
+    if index in _FIXED.get(operator, ()) or (
+        _ALL_FIXED.fullmatch(operator) and (operator, index) != ("CastLike", 0)
+    ):
+        return False
+    schema = schema_of(domain, operator, opset or 1)
+    if schema is None or not schema.inputs:
+        return True
+    category = schema.inputs[min(index, len(schema.inputs) - 1)].differentiation_category
+    return bool(category != onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable)
