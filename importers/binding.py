@@ -72,7 +72,8 @@ def as_numbers(value: Any, kind: Any) -> Any:
         return value
     if get_origin(kind) is list:
         return [get_args(kind)[0](number) for number in value.reshape(-1).tolist()]
-    return kind(value.item())
+    # An int serves as a float, which could not hold it exactly.
+    return value.item() if kind is float else kind(value.item())
 
 
 @cache
