@@ -3,9 +3,11 @@
 import torch
 
 from roundtrip.importers.flat import flat_program
+from roundtrip.importers.nest import nest
 from roundtrip.importers.prepare import prepare
 from roundtrip.importers.recognise import recognise
 from roundtrip.onnxfile import OnnxFile
+from roundtrip.program import fusing
 from roundtrip.program.scope import Program
 
 
@@ -16,7 +18,9 @@ def import_program(
     model = prepare(file, device)
     recognise(model)
     flat = flat_program(model, file.proto)
-    program = flat.program
+    program = nest(flat)
+    if fuse:
+        fusing.fuse(program)
     _move(program, torch.device(device))
     return program
 

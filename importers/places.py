@@ -9,6 +9,7 @@ from itertools import takewhile
 import onnx_ir as ir
 
 Path = tuple[str, ...]
+_DEEPEST = 24
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ def common_place(nodes: Iterable[ir.Node]) -> Place | None:
     return Place(path, places[0].kind, places[0].classes[: len(path) + 1])
 
 
+def split_path(text: str) -> Path:
+    """The names in a dotted path. Past a depth that no model has, the rest is one name."""
+    return tuple(filter(None, re.split(r"[./]+", text, maxsplit=_DEEPEST)))
+
+
 def common_path(paths: Iterable[Path]) -> Path:
     return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths)))
 
@@ -64,7 +70,7 @@ def _from_namespace(namespace: str) -> Place | None:
     levels = dict(level.partition(": ")[::2] for level in namespace.split("/"))
     if not namespace.startswith(": "):
         return None
-    path = tuple(filter(None, next(reversed(levels)).split(".")))
+    path = split_path(next(reversed(levels)))
     classes = (levels.get(".".join(path[:depth]), "").rpartition(".")[2] for depth in range(len(path) + 1))
     return Place(path, "modules", tuple(classes))
 
@@ -78,4 +84,4 @@ def _from_name(scope: str) -> Place:
         names = [name for name in level.split(".") if name]
         path += names[len(above) :] if len(names) > len(above) and names[: len(above)] == above else names
         above = names
-    return Place(tuple(path), "calls" if scope.startswith("/") or "//" in scope else "scopes")
+    return Place(split_path(".".join(path)), "calls" if scope.startswith("/") or "//" in scope else "scopes")

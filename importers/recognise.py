@@ -39,6 +39,7 @@ def _recognise_in(graph: ir.Graph) -> None:
 def _replace(graph: ir.Graph, root: ir.Node, made: Replacement) -> None:
     outputs = [ir.Value(name=old.name, type=old.type, shape=old.shape) for old in made.outputs]
     node = ir.Node(RECOGNISED, root.op_type, made.inputs, outputs=outputs, name=root.name)
+    node.metadata_props.update(root.metadata_props)
     node.meta.update(rule=made.rule, place=common_place(made.nodes))
     graph.insert_after(root, node)
     for old, new in zip(made.outputs, outputs):

@@ -18,6 +18,7 @@ from typing import Annotated, Any, TypeVar, get_args
 import onnx_ir as ir
 import torch
 
+from roundtrip.importers.constants import is_weight
 from roundtrip.importers.patterns.formula import Found, Term, Variable
 from roundtrip.importers.patterns.values import Value, Weight, dims
 from roundtrip.importers.places import weight_name
@@ -123,6 +124,8 @@ def parts(value: ir.Value | None, formula: Callable[..., Term]) -> dict[str, Any
 def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings: Any) -> Layer:
     """A stock layer with these parameters and settings."""
     scope, names = Scope(name, settings), {}
+    main = next(iter((weights or {}).values()), None)
+    require(not main or is_weight(main.value), "it was a constant, and not learnt")
     for role, weight in (weights or {}).items():
         scope.parameters[role] = weight and _own(weight)
         if weight:

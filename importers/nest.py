@@ -1,0 +1,111 @@
+"""From a flat Program to the tree of modules that the model's author wrote."""
+
+from dataclasses import replace
+from typing import Any
+
+from roundtrip.importers.nesting.addresses import find_addresses
+from roundtrip.importers.nesting.calls import Cutter
+from roundtrip.importers.nesting.forms import Writer
+from roundtrip.importers.nesting.placing import place_steps
+from roundtrip.importers.nesting.repeats import find_blocks
+from roundtrip.importers.nesting.sizes import Sizes
+from roundtrip.importers.nesting.steps import Step, list_steps, size_nodes, with_blocks, with_steps
+from roundtrip.importers.nesting.tree import Module
+from roundtrip.importers.nesting.weights import Tensors, add_layers, tie_and_untie
+from roundtrip.importers.places import Path
+from roundtrip.importers.recognised import Flat
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, leaves, map_tree
+from roundtrip.program.scope import Program, join
+
+
+def nest(flat: Flat) -> Program:
+    """The same computation, with the flat Program's layers and tensors moved into a tree."""
+    blueprint = flat.program.root.blueprint
+    assert blueprint is not None
+    [form] = blueprint.forms
+    nodes = with_steps(form.nodes, {})
+    of_sizes = size_nodes(nodes)
+    steps = list_steps(nodes, of_sizes, flat)
+
+    addresses = find_addresses(steps, flat)
+    place_steps(steps, addresses)
+    if _is_nameless(steps, addresses):
+        find_blocks([step for step in steps if not any(name in addresses for name in step.layers)])
+
+    root = _outline(steps, addresses)
+    layers = add_layers(root, steps, addresses, flat)
+    tie_and_untie(steps, layers, flat)
+    tensors = Tensors(root, flat, named=bool(addresses))
+    for name in flat.program.root.tensors():
+        root.at(tensors.home(name) or ())
+    root.settle()
+
+    sizes = Sizes(of_sizes, flat.shapes)
+    body = sizes.spread(nodes, form.output, Step(path=()), {})
+    body = _with_paths(body, (), layers, tensors)
+    cutter = Cutter(root)
+    own = cutter.cut(body.nodes, body.output)
+    writer = Writer(root, sizes, _roles(steps, form))
+    for module in reversed(list(root.walk())):
+        if module in cutter.calls:
+            writer.write(module, cutter.calls[module])
+    body = writer.body(root, own, body.output)
+    name = writer.class_for(root) or blueprint.name
+    root.scope.blueprint = replace(
+        blueprint, name=name, forms=(replace(form, nodes=body.nodes, output=body.output),)
+    )
+    root.scope.layer = "Sequential" if root.is_list else "Module"
+    return Program(root.scope, flat.program.interface)
+
+
+def _is_nameless(steps: list[Step], addresses: dict[str, Path]) -> bool:
+    weighted = [step for step in steps if step.weighted]
+    named = [step for step in weighted if not addresses.keys().isdisjoint(step.layers)]
+    flat = not any(step.path or step.inner for step in steps) and ("blocks",) not in addresses.values()
+    return flat and len(named) * 2 < len(weighted)
+
+
+def _outline(steps: list[Step], addresses: dict[str, Path]) -> Module:
+    """The modules that the file speaks of, in order of first use."""
+    root = Module()
+    for step in steps:
+        module = root.at(step.path or ())
+        named = [root.at(addresses[name]) for name in step.layers if name in addresses]
+        module.has_steps |= bool(step.targets) or not named
+    for place in dict.fromkeys(step.place for step in steps if step.place):
+        for depth, kind in enumerate(place.classes):
+            if found := root.get(place.path[:depth]):
+                found.kind = kind
+    return root
+
+
+def _with_paths(block: Block, path: Path, layers: dict[str, Module], tensors: Tensors) -> Block:
+    """The block, with each layer and tensor called by its path in the tree."""
+
+    def renamed(tree: Any, reader: Path) -> Any:
+        def rename(leaf: Any) -> Any:
+            if type(leaf) is not Attr:
+                return leaf
+            name, _, rest = leaf.path.partition(".")
+            return Attr(join(layers[name].path, rest) if name in layers else tensors.path(name, reader))
+
+        return map_tree(rename, tree)
+
+    def convert(node: Node) -> Node:
+        own = node.origin.path
+        target, args, kwargs = renamed((node.target, node.args, node.kwargs), own)
+        node = Node(node.out, target, args, kwargs, node.region, node.origin)
+        return with_blocks(node, lambda inner: _with_paths(inner, own, layers, tensors))
+
+    return Block(block.inputs, tuple(map(convert, block.nodes)), renamed(block.output, path))
+
+
+def _roles(steps: list[Step], form: Form) -> dict[Ref, str]:
+    """Names for the values that go beside the main one."""
+    roles = {ref: name for name, item in form.inputs.items() for ref in leaves(item, Ref)}
+    for step in steps:
+        if step.aside:
+            masks = any("mask" in roles.get(ref, "") for ref in step.reads)
+            roles |= dict.fromkeys(step.makes, "mask" if masks else "extra")
+    main = next((step.reads[0] for step in steps if step.weighted and step.reads), None)
+    return {ref: role for ref, role in roles.items() if ref != main}

@@ -1,0 +1,134 @@
+"""Each module's `forward`, from its calls."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from roundtrip.codegen.names import identifier
+from roundtrip.importers.nesting.calls import Call
+from roundtrip.importers.nesting.sizes import Sizes
+from roundtrip.importers.nesting.steps import with_blocks
+from roundtrip.importers.nesting.tree import Module, class_name
+from roundtrip.program.graph import (
+    Attr,
+    Block,
+    Form,
+    Node,
+    Ref,
+    Tree,
+    leaves,
+    map_form,
+    reads,
+    renumber,
+    walk,
+)
+from roundtrip.program.layers import LAYERS
+from roundtrip.program.scope import Blueprint
+
+
+class Writer:
+    """Modules have to be written before those that call them."""
+
+    def __init__(self, root: Module, sizes: Sizes, roles: dict[Ref, str]) -> None:
+        self._modules = {module.path: module for module in root.walk()}
+        self._sizes = sizes
+        self._roles = roles
+        self._blueprints: dict[str, Blueprint] = {}
+        self._members: dict[Module, list[str]] = {}
+
+    def write(self, module: Module, calls: list[Call]) -> None:
+        forms = {}
+        for call in calls:
+            output = call.outputs[0] if len(call.outputs) == 1 else tuple(call.outputs) or None
+            body = self.body(module, call.nodes, output)
+            form, arguments = self._form(module, call.inputs, body)
+            forms[repr(form)] = form
+            call.nodes, call.result = list(body.nodes), [Node(output, Attr(module.path), arguments)]
+        if len(forms) > 1:
+            for call in calls:
+                call.result = call.nodes
+            return
+        [(text, form)] = forms.items()
+        attends = any(node.target == "F.scaled_dot_product_attention" for node in form.nodes)
+        name = self.class_for(module) or class_name(module.path, attends)
+        module.scope.blueprint = self._blueprints.setdefault(f"{name} {text}", Blueprint(name, (form,)))
+        module.scope.layer = "Sequential" if module.is_list else "Module"
+
+    def class_for(self, module: Module) -> str:
+        """The class that the file names, unless a generated one of that name would pass for a container."""
+        stock = module.kind in LAYERS and (module.children or module.scope.parameters)
+        return identifier(module.kind).lstrip("_") if module.kind and not (stock and module.is_list) else ""
+
+    def body(self, module: Module, nodes: Iterable[Node], output: Tree) -> Block:
+        """The nodes with their calls filled in. Paths are still from the root."""
+        return self._sizes.merged(self._filled(module, nodes, output), output)
+
+    def _filled(self, module: Module, nodes: Iterable[Node], output: Tree) -> list[Node]:
+        def inside(block: Block) -> Block:
+            return replace(block, nodes=tuple(self._filled(module, block.nodes, block.output)))
+
+        filled: list[Node] = []
+        for node in nodes:
+            target: Any = node.target
+            filled += (
+                target.result if type(target) is Call else [with_blocks(replace(node, origin=None), inside)]
+            )
+        uses = Counter([ref for node in filled for ref in reads(node)] + leaves(output, Ref))
+        chained: list[Node] = []
+        for node in filled:
+            chained.append(node)
+            while self._chain(module, chained, uses):
+                pass
+        return chained
+
+    def _chain(self, caller: Module, nodes: list[Node], uses: Counter[Ref]) -> bool:
+        """If the last nodes pass one value through all of a list, make them one call of it."""
+        last = nodes[-1].target
+        owner = self._modules[last.path.rpartition(".")[0]] if isinstance(last, Attr) else caller
+        if owner is caller or owner.has_steps or owner.kind == "ModuleList":
+            return False
+        if owner not in self._members:
+            fits = owner.scope.layer == "ModuleList" or (owner.kind == "Sequential" and not owner.is_layer)
+            order = {scope: at for at, scope in enumerate(owner.scope.children.values())}
+            children = sorted(owner.children.values(), key=lambda child: order[child.scope])
+            self._members[owner] = [child.path for child in children if fits and not owner.scope.blueprint]
+        members = self._members[owner]
+        if not members or last != Attr(members[-1]):
+            return False
+        run = nodes[-len(members) :]
+        if [node.target for node in run] != list(map(Attr, members)) or type(run[-1].out) is not Ref:
+            return False
+        if any(len(node.args) != 1 or node.kwargs or type(node.args[0]) is not Ref for node in run):
+            return False
+        if any(after.args[0] != node.out or uses[node.out] != 1 for node, after in zip(run, run[1:])):
+            return False
+        nodes[-len(members) :] = [Node(run[-1].out, Attr(owner.path), run[0].args)]
+        owner.scope.layer = "Sequential"
+        return True
+
+    def _form(self, module: Module, inputs: list[Ref], body: Block) -> tuple[Form, tuple[Any, ...]]:
+        """A form in the module's own terms, and the arguments to call it with."""
+        prefix = f"{module.path}."
+        needed = {ref for node in body.nodes for ref in reads(node)}
+        passed: dict[Any, Ref] = {
+            ref: ref for ref in sorted(inputs, key=self._roles.__contains__) if ref in needed
+        }
+
+        def relative(leaf: Any) -> Any:
+            if type(leaf) is not Attr:
+                return leaf
+            if leaf.path.startswith(prefix):
+                return Attr(leaf.path.removeprefix(prefix))
+            return passed.setdefault(leaf, Ref(f"tensor {leaf.path}"))
+
+        form = map_form(relative, Form({}, body.nodes, body.output))
+        added = {ref for node in walk(body.nodes) if node.target == "Tensor.add" for ref in reads(node)}
+        names: dict[str, Ref] = {}
+        for source, ref in passed.items():
+            if type(source) is Attr:
+                wanted = source.path.rpartition(".")[2]
+            else:
+                wanted = self._roles.get(ref, "residual" if ref in added else "y") if names else "x"
+            names[identifier(wanted, names)] = ref
+        return renumber(replace(form, inputs=names)), tuple(passed)

@@ -1,0 +1,67 @@
+"""The module that each step runs in, where the file does not say or says too little."""
+
+from collections import defaultdict
+
+from roundtrip.importers.nesting.steps import Step
+from roundtrip.importers.places import Path, common_path
+from roundtrip.program.graph import Ref
+
+
+def place_steps(steps: list[Step], addresses: dict[str, Path]) -> None:
+    """Give every step a path. A layer is called by its parent."""
+    layers = set(addresses.values())
+    for step in steps:
+        if paths := [addresses[name][:-1] for name in step.layers if name in addresses]:
+            step.path = common_path(paths)
+        while step.path and step.path in layers:
+            step.path = step.path[:-1]
+    _follow_inputs(steps)
+    readers: defaultdict[Ref, list[Step]] = defaultdict(list)
+    hoisted: set[Step] = set()
+    for step in reversed(steps):
+        own = [reader for ref in step.makes for reader in readers[ref]]
+        if step.path is None:
+            step.path = common_path(reader.path or () for reader in own)
+        elif (
+            step.aside
+            and not step.layers
+            and (path := _shared_by_blocks(step.path, own, hoisted)) != step.path
+        ):
+            step.path = path
+            hoisted.add(step)
+        for ref in step.reads:
+            readers[ref].append(step)
+    for step in steps:
+        step.path = common_path(
+            item.path or () for item in (step, *step.inner) if item.targets or item.layers
+        )
+
+
+def _follow_inputs(steps: list[Step]) -> None:
+    """A step with no place goes in the innermost module that has all of its inputs at hand."""
+    makers: dict[Ref, tuple[int, Step]] = {}
+    at_hand: set[tuple[Ref, Path]] = set()
+    for position, step in enumerate(steps):
+        inputs = [ref for ref in step.reads if ref in makers]
+        if step.path is None and not step.aside:
+            path = max((makers[ref] for ref in inputs), key=lambda m: m[0])[1].path or () if inputs else ()
+            while not all((ref, path) in at_hand for ref in inputs):
+                path = path[:-1]
+            step.path = path
+        if not step.aside:
+            makers |= dict.fromkeys(step.makes, (position, step))
+            path = step.path or ()
+            at_hand.update(
+                (ref, path[:depth]) for ref in (*inputs, *step.makes) for depth in range(len(path) + 1)
+            )
+
+
+def _shared_by_blocks(path: Path, readers: list[Step], hoisted: set[Step]) -> Path:
+    """Exporters compute a mask once, in the first block that needs it. It belongs to the blocks' owner."""
+    paths = [reader.path or () for reader in readers]
+    shared = common_path([path, *paths])
+    indices = {other[len(shared)] if len(other) > len(shared) else "" for other in paths}
+    if len(path) > len(shared) and len(indices) > 1 and all(map(str.isdigit, {*indices, path[len(shared)]})):
+        return shared[:-1]
+    in_block = any(name.isdigit() for name in path[len(shared) :])
+    return shared if in_block and not hoisted.isdisjoint(readers) else path

@@ -1,0 +1,95 @@
+"""Sizes are read again wherever they are needed, so that no block is handed one."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from roundtrip.importers.nesting.steps import Step, with_blocks
+from roundtrip.program.graph import Block, Node, Ref, Tree, leaves, map_node, map_tree
+
+Shapes = dict[Ref, tuple[int | str, ...]]
+# For a module's path and a free size: the latest tensor there that has it, and on which axis.
+Latest = dict[tuple[Any, str], tuple[Ref, int]]
+
+
+class Sizes:
+    def __init__(self, nodes: dict[Ref, Node], shapes: Shapes) -> None:
+        self._nodes = nodes
+        self._shapes = shapes
+        self._numbers = count()
+        # What each copy computes. Equal keys are equal numbers.
+        self._keys: dict[Ref, Any] = {}
+        self._interned: dict[str, int] = {}
+
+    def spread(self, nodes: Iterable[Node], output: Tree, owner: Step, latest: Latest) -> Block:
+        """Give each step copies of the size nodes that it needs, reading tensors that are near it."""
+        made: list[Node] = []
+        copies: dict[Ref, Ref] = {}
+        step = None
+
+        def local(leaf: Any) -> Any:
+            if type(leaf) is Block:
+                return replace(self.spread(leaf.nodes, leaf.output, step, dict(latest)), inputs=leaf.inputs)
+            return self._copy(leaf, step, latest, copies, made) if type(leaf) is Ref else leaf
+
+        for node in nodes:
+            if type(node.out) is Ref and node.out in self._nodes:
+                continue
+            if node.origin is not step:
+                step, copies = node.origin, {}
+            self._note(step, leaves((node.args, node.kwargs), Ref)[::-1], latest)
+            args, kwargs = map_tree(local, (node.args, node.kwargs))
+            made.append(Node(node.out, node.target, args, kwargs, node.region, step))
+        step, copies = Step(path=owner.path), {}
+        output = map_tree(local, output)
+        return Block((), tuple(made), output)
+
+    def _note(self, step: Step, refs: list[Ref], latest: Latest) -> None:
+        for ref in refs:
+            for axis, size in enumerate(self._shapes.get(ref, ())):
+                if type(size) is str:
+                    latest[step.path, size] = ref, axis
+
+    def _copy(self, ref: Ref, step: Step, latest: Latest, copies: dict[Ref, Ref], made: list[Node]) -> Ref:
+        if ref not in self._nodes or ref in copies:
+            return copies.get(ref, ref)
+        node, key = self._nodes[ref], None
+        if node.target == "Tensor.size" and step.operator and (size := self._free_size(node)):
+            path = step.path or ()
+            near = (latest.get((path[:depth], size)) for depth in range(len(path), -1, -1))
+            args, key = next(filter(None, near), node.args), size
+        else:
+            args = map_tree(
+                lambda a: self._copy(a, step, latest, copies, made) if type(a) is Ref else a, node.args
+            )
+        copy = copies[ref] = Ref(f"size {next(self._numbers)}")
+        spelt = repr(key or (node.target, map_tree(lambda a: self._keys.get(a, a), args), node.kwargs))
+        self._keys[copy] = Ref(str(self._interned.setdefault(spelt, len(self._interned))) + " key")
+        made.append(Node(copy, node.target, args, node.kwargs, origin=step))
+        return copy
+
+    def _free_size(self, node: Node) -> str | None:
+        shape = self._shapes.get(node.args[0], ()) if len(node.args) == 2 else ()
+        size = shape[node.args[1]] if shape and type(node.args[1]) is int else None
+        return size if isinstance(size, str) else None
+
+    def merged(self, nodes: Iterable[Node], output: Tree, first: dict[Any, Ref] | None = None) -> Block:
+        """One `forward`, with each number computed once."""
+        first, same, kept = dict(first or {}), {}, []
+
+        def swap(leaf: Any) -> Any:
+            return same.get(leaf, leaf) if type(leaf) is Ref else leaf
+
+        for node in nodes:
+            key = self._keys.get(node.out) if type(node.out) is Ref else None
+            if key is not None and key in first:
+                same[node.out] = first[key]
+                continue
+            if key is not None:
+                first[key] = node.out
+            node = map_node(swap, node) if same else node
+            kept.append(
+                with_blocks(node, lambda b: replace(self.merged(b.nodes, b.output, first), inputs=b.inputs))
+            )
+        return Block((), tuple(kept), map_tree(swap, output))

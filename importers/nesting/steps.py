@@ -1,0 +1,100 @@
+"""The flat graph as steps: all the calls that came from one ONNX node, which stay together."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from roundtrip.importers.places import Path, Place, place_of
+from roundtrip.importers.recognised import Flat
+from roundtrip.program.graph import Attr, Block, Node, Ref, leaves, map_tree, reads, walk
+from roundtrip.program.scope import Scope
+
+_ARITHMETIC = re.compile(r"operator\.(?!setitem).*|math\..*|int|float|bool|abs|min|max|round")
+
+
+@dataclass(eq=False)
+class Step:
+    operator: str = ""
+    place: Place | None = None
+    # The parameters that the original call took, where the file says.
+    sources: frozenset[str] = frozenset()
+    # The module whose `forward` runs it.
+    path: Path | None = None
+    # Values other than sizes.
+    reads: list[Ref] = field(default_factory=list)
+    makes: list[Ref] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    # The flat root's children and tensors that it uses, by name.
+    layers: dict[str, Scope] = field(default_factory=dict)
+    tensors: list[str] = field(default_factory=list)
+    # The steps of its branches or body.
+    inner: list[Step] = field(default_factory=list)
+    # Whether no layer with weights lies before it, as with masks and positions.
+    aside: bool = True
+
+    @property
+    def weighted(self) -> bool:
+        return any(scope.tensors() for scope in self.layers.values())
+
+
+def with_blocks(node: Node, function: Callable[[Block], Block]) -> Node:
+    if not isinstance(node.target, str) or "." in node.target:
+        return node
+    return replace(node, args=map_tree(lambda a: function(a) if type(a) is Block else a, node.args))
+
+
+def with_steps(nodes: Iterable[Node], steps: dict[Any, Step]) -> tuple[Node, ...]:
+    """The nodes, with a `Step` as each one's origin."""
+
+    def convert(node: Node) -> Node:
+        origin = node.origin
+        if origin is None:
+            step = Step(path=())
+        elif (step := steps.get(origin)) is None:  # type: ignore[assignment]
+            sources = re.findall(r"%(p_\w+)", origin.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+            step = steps[origin] = Step(origin.op_type, place_of(origin), frozenset(sources))
+        node = with_blocks(node, lambda block: replace(block, nodes=with_steps(block.nodes, steps)))
+        return replace(node, origin=step)
+
+    return tuple(map(convert, nodes))
+
+
+def size_nodes(nodes: Iterable[Node]) -> dict[Ref, Node]:
+    """The nodes that read a size, or compute a number from sizes alone."""
+    found: dict[Ref, Node] = {}
+    for node in walk(nodes):
+        if type(node.out) is Ref and isinstance(node.target, str):
+            derived = _ARITHMETIC.fullmatch(node.target) and not leaves(node.args, Attr)
+            if node.target == "Tensor.size" or (derived and all(ref in found for ref in reads(node))):
+                found[node.out] = node
+    return found
+
+
+def list_steps(nodes: Iterable[Node], sizes: dict[Ref, Node], flat: Flat) -> list[Step]:
+    """Fill the steps in. Those that only compute sizes are left out."""
+    steps: dict[Step, None] = {}
+    learnt: set[Ref] = set()
+    for node in walk(nodes):
+        if type(node.out) is Ref and node.out in sizes:
+            continue
+        step: Step = node.origin
+        steps.pop(step, None)
+        steps[step] = None
+        step.reads += [ref for ref in reads(node) if ref not in sizes and ref not in step.makes]
+        step.makes += leaves(node.out, Ref)
+        step.inner += [inner.origin for block in leaves(node.args, Block) for inner in block.nodes]
+        if isinstance(node.target, str):
+            step.targets.append(node.target)
+        outputs = [block.output for block in leaves(node.args, Block)]
+        for attr in leaves((node.target, node.args, node.kwargs, outputs), Attr):
+            name = attr.path.partition(".")[0]
+            if child := flat.program.root.children.get(name):
+                step.layers[name] = child
+            else:
+                step.tensors.append(name)
+        step.aside = not (step.weighted or step.inner) and learnt.isdisjoint(step.reads)
+        learnt.update(() if step.aside else step.makes)
+    return list(steps)

@@ -1,0 +1,119 @@
+"""The tree of modules while it is being built, and the names that it ends up with."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from roundtrip.codegen.names import is_identifier
+from roundtrip.importers.places import Path
+from roundtrip.program.layers import LAYERS
+from roundtrip.program.scope import Scope, join
+
+_TAKEN = frozenset({*dir(nn.Module()), "_recipe"})
+# A list's missing entries were folded away, or did nothing. More than this many, and it is no list.
+_MOST_GAPS = 16
+
+
+@dataclass(eq=False)
+class Module:
+    """Children and tensors go by the file's names until `settle` gives them Python's."""
+
+    scope: Scope = field(default_factory=Scope)
+    children: dict[str, Module] = field(default_factory=dict)
+    # The class, if the file names it.
+    kind: str = ""
+    is_layer: bool = False
+    has_steps: bool = False
+    path: str = ""
+
+    def at(self, path: Path) -> Module:
+        module = self
+        for name in path:
+            module = module.children.get(name) or module.children.setdefault(name, Module())
+        return module
+
+    def get(self, path: Path) -> Module | None:
+        module: Module | None = self
+        for name in path:
+            module = module and module.children.get(name)
+        return module
+
+    def walk(self) -> Iterator[Module]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    @property
+    def is_list(self) -> bool:
+        numbered = all(re.fullmatch(r"0|[1-9]\d{0,6}", name, re.ASCII) for name in self.children)
+        if self.is_layer or not self.children or not numbered:
+            return False
+        return max(map(int, self.children)) < 2 * len(self.children) + _MOST_GAPS
+
+    def settle(self, path: str = "") -> None:
+        """Name the children, and put their scopes in this one."""
+        self.path, scope = path, self.scope
+        if self.is_list:
+            scope.layer = "ModuleList"
+            for index in map(str, range(1 + max(map(int, self.children)))):
+                scope.children[index] = (
+                    self.children[index].scope if index in self.children else Scope("Identity")
+                )
+            names = {name: name for name in self.children}
+        else:
+            taken = self.reserved()
+            names = {name: name for name in self.children if _is_plain(name) and name not in taken}
+            taken.update(names)
+            for name, child in self.children.items():
+                if name not in names:
+                    taken.add(names.setdefault(name, fresh_name(name, taken)))
+                scope.children[names[name]] = child.scope
+        for name, child in self.children.items():
+            child.settle(join(path, names[name]))
+
+    def reserved(self) -> set[str]:
+        """The names that a new child or tensor cannot have."""
+        scope = self.scope
+        inherited = [*dir(LAYERS[scope.layer]), *scope.settings] if scope.layer != "Module" else []
+        return {*_TAKEN, *inherited, *scope.children, *scope.parameters, *scope.buffers}
+
+
+def _is_plain(name: str) -> bool:
+    return is_identifier(name) or (name.isascii() and name.isdigit())
+
+
+def fresh_name(text: str, taken: Container[str], start: int = 1) -> str:
+    """An attribute's name that is close to `text`."""
+    base = text if is_identifier(text) else re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")[:60]
+    if not is_identifier(base):
+        base = f"{base}_" if base[:1].isalpha() else f"m{base}"
+    name = base
+    while name in taken:
+        name, start = f"{base}_{start}", start + 1
+    return name
+
+
+def layer_name(layer: str) -> str:
+    """What people call an attribute of this class: `conv` for a Conv2d, `layer_norm` for a LayerNorm."""
+    words = re.sub(r"\dd$|^Adaptive", "", layer).replace("LU", "lu").replace("RMS", "Rms")
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", words).lower()
+
+
+def class_name(path: str, attends: bool) -> str:
+    """A class for a module that the file only gives a path."""
+    *_, name = ["block", *(name for name in path.split(".") if not name.isdigit())]
+    words = re.findall(r"[A-Za-z][a-z]*", name)
+    if path.rpartition(".")[2].isdigit():
+        last = words[-1].lower().removesuffix("s") if words else ""
+        words = (
+            [*words[:-1], last]
+            if last.endswith(("layer", "block", "stage"))
+            else [*words * (len(name) > 1), "block"]
+        )
+    if attends and not re.search("att|layer|block", name, re.IGNORECASE):
+        words.append("attention")
+    return "".join(word[0].upper() + word[1:] for word in words) or "Block"

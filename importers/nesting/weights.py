@@ -1,0 +1,157 @@
+"""Where layers and tensors go in the tree, and which of them are one and the same."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from roundtrip.importers.nesting.addresses import identity, memory
+from roundtrip.importers.nesting.steps import Step
+from roundtrip.importers.nesting.tree import Module, fresh_name, layer_name
+from roundtrip.importers.places import Path, split_path
+from roundtrip.importers.recognised import Flat
+from roundtrip.program.scope import join
+
+_NUMBERED = re.compile(r"onnx::.*|val_\d+|\d*|.*_output_\d+|.*:\d+")
+
+
+def add_layers(root: Module, steps: list[Step], addresses: dict[str, Path], flat: Flat) -> dict[str, Module]:
+    """Put each layer in the tree, once for all its calls. The result is by the flat root's names."""
+    placed: dict[str, Module] = {}
+    known: dict[Any, Module] = {}
+    numbers: Counter[Any] = Counter()
+    calls = [(step, name, scope) for step in steps for name, scope in step.layers.items()]
+    for step, name, scope in calls:
+        if name in placed:
+            continue
+        own = addresses.get(name)
+        wanted = own or (*(step.path or ()), _suggested_name(name, flat))
+        if (key := (wanted, identity(scope))) not in known:
+            parent = root.at(wanted[:-1])
+            # A made-up name gives way to any that the file has.
+            while (
+                label := f"{wanted[-1]}_{numbers[wanted]}" if numbers[wanted] else wanted[-1]
+            ) in parent.children:
+                if own and label == own[-1] and not parent.children[label].is_layer:
+                    break
+                numbers[wanted] += 1
+            known[key] = module = parent.at((label,))
+            module.scope, module.is_layer = scope, True
+        placed[name] = known[key]
+    return placed
+
+
+def _suggested_name(name: str, flat: Flat) -> str:
+    scope = flat.program.root.children[name]
+    for text in flat.layers[name].file_names.values() if name in flat.layers else ():
+        if found := re.fullmatch(r".*\.([A-Za-z_]+)_(weight|bias)", text):
+            return found[1]
+    return layer_name(scope.layer) if scope else name
+
+
+def _is_uniform(tensor: torch.Tensor) -> bool:
+    flat = tensor.flatten()
+    return not tensor.is_meta and bool((flat[:8] == flat[:1]).all() and (flat == flat[:1]).all())
+
+
+def tie_and_untie(steps: list[Step], placed: dict[str, Module], flat: Flat) -> None:
+    """Exporters store equal weights once. Only those that were one parameter stay one tensor."""
+    users: defaultdict[Any, list[tuple[Step, str, torch.Tensor, Any]]] = defaultdict(list)
+    for step, name, module in _each_layer(steps, placed):
+        names = flat.layers[name].file_names if name in flat.layers else {}
+        weights = [memory(item) for item in list(module.scope.parameters.values())[:1] if item is not None]
+        for held in (module.scope.parameters, module.scope.buffers):
+            for role, tensor in held.items():
+                if tensor is None:
+                    continue
+                others = users[memory(tensor)]
+                for other, text, shared, other_weights in others[:1] + others[-1:]:
+                    if step.sources and other.sources:
+                        tied = not step.sources.isdisjoint(other.sources)
+                    else:
+                        tied = text == names.get(role) and not _is_uniform(tensor)
+                    if tied and weights == other_weights:
+                        held[role] = shared
+                        break
+                else:
+                    held[role] = tensor.clone() if others else tensor
+                    others.append((step, names.get(role, ""), held[role], weights))  # type: ignore[arg-type]
+    _tie_transposed_tables(steps, placed, flat)
+
+
+def _each_layer(steps: list[Step], placed: dict[str, Module]) -> Iterator[tuple[Step, str, Module]]:
+    first = {placed[name]: (step, name) for step in reversed(steps) for name in step.layers}
+    return ((step, name, module) for module, (step, name) in reversed(first.items()))
+
+
+def _tie_transposed_tables(steps: list[Step], placed: dict[str, Module], flat: Flat) -> None:
+    """An output layer that is tied to the embedding is written as a transposed copy with no name."""
+    layers = [(name, module.scope) for _, name, module in _each_layer(steps, placed)]
+    tables = {
+        t.shape: t
+        for _, scope in layers[::-1]
+        if scope.layer == "Embedding"
+        for t in scope.tensors().values()
+    }
+    for name, scope in layers:
+        weight = scope.parameters.get("weight") if scope.layer == "Linear" else None
+        if weight is None or (table := tables.get(weight.shape)) is None or table is weight or table.is_meta:
+            continue
+        unnamed = _NUMBERED.fullmatch(flat.layers[name].file_names.get("weight", ""))
+        if unnamed and weight[0].equal(table[0]) and weight.equal(table) and not _is_uniform(table):
+            scope.parameters["weight"] = table
+
+
+class Tensors:
+    """Puts the flat root's own tensors in the modules that they belong to."""
+
+    def __init__(self, root: Module, flat: Flat, named: bool) -> None:
+        self._root, self._flat, self._named = root, flat, named
+        self._all = flat.program.root.tensors()
+        self._homes: dict[tuple[str, Module], str] = {}
+        self._taken: dict[Module, set[str]] = {}
+        self._numbers: Counter[Any] = Counter()
+        self._first: dict[Any, str] = {}
+        self._of_layers = {
+            memory(tensor): (module, role)
+            for module in root.walk()
+            for role, tensor in module.scope.parameters.items()
+            if tensor is not None
+        }
+
+    def home(self, name: str) -> Path | None:
+        """The module that a tensor's name puts it in."""
+        text = self._flat.file_names.get(name, "")
+        path = split_path(text)[:-1]
+        known = self._named and path and path[0] in self._root.children
+        return path if known and "." in text and not _NUMBERED.fullmatch(text) else None
+
+    def path(self, name: str, reader: Path) -> str:
+        """The dotted path by which a module reads a tensor. The tree's names have to be settled."""
+        tensor, home = self._all[name], self.home(name)
+        learnt = name in self._flat.program.root.parameters
+        if (owner := self._of_layers.get(memory(tensor))) and not _is_uniform(tensor):
+            return join(owner[0].path, owner[1])
+        related = home is not None and all(a == b for a, b in zip(home, reader))
+        module = self._root.at(reader if home is None or (not related and _is_uniform(tensor)) else home)
+        if (name, module) not in self._homes:
+            again = memory(tensor) in self._first or memory(tensor) in self._of_layers
+            twin = self._first.setdefault(memory(tensor), name) != name
+            apart = learnt and again and (twin or _is_uniform(tensor))
+            self._homes[name, module] = self._add(module, name, tensor.clone() if apart else tensor, learnt)
+        return self._homes[name, module]
+
+    def _add(self, module: Module, name: str, tensor: torch.Tensor, learnt: bool) -> str:
+        text = self._flat.file_names.get(name, "")
+        plain = self.home(name) is not None or (text.isidentifier() and not _NUMBERED.fullmatch(text))
+        wanted = split_path(text)[-1] if plain else "weight" if learnt else "constant"
+        taken = self._taken.get(module) or self._taken.setdefault(module, module.reserved())
+        taken.add(label := fresh_name(wanted, taken, max(self._numbers[module, wanted], 1)))
+        self._numbers[module, wanted] += 1
+        source = self._flat.program.root
+        (module.scope.parameters if learnt else module.scope.buffers)[label] = tensor
+        if name in source.non_persistent or name in source.constants:
+            module.scope.non_persistent.add(label)
+        return join(module.path, label)

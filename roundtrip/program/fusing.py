@@ -1,0 +1,157 @@
+"""Wrapping each layer and the activation that alone reads it in `Fused`, and undoing that."""
+
+import re
+from dataclasses import replace
+
+from roundtrip.codegen.names import identifier
+from roundtrip.program.activations import as_call, as_layer, is_activation
+from roundtrip.program.classes import attribute_paths
+from roundtrip.program.flow import Changes, Flow, Site, forms_of, identities_after, is_chain, rewrite
+from roundtrip.program.graph import Attr, Node, Ref, Region
+from roundtrip.program.layers import LISTS
+from roundtrip.program.scope import Program, Scope
+
+_FUSABLE = re.compile(r".*Linear|Conv.*|.*Norm(\dd)?|.*Pool\dd|Embedding")
+
+
+def fuse(program: Program) -> None:
+    """Fuse in place. An activation in a list leaves an Identity, so that no index changes."""
+    flow = Flow(program.root)
+    fused: dict[Scope, Scope] = {}
+    absorbed: set[Site] = set()
+    for layer in flow.scopes:
+        if _FUSABLE.fullmatch(layer.layer) and flow.calls[layer] and flow.is_in_sight(layer):
+            sites = [_activation_after(site, flow) for site in flow.calls[layer]]
+            kinds = [site and (site.callee or as_layer(site.node)) for site in sites]
+            if (activation := kinds[0]) and all(kind and _alike(kind, activation) for kind in kinds):
+                own = activation if activation.tensors() or activation.children else replace(activation)
+                parts: dict[str, Scope | None] = {"layer": layer, "activation": own}
+                fused[layer] = Scope("Fused", {name: Attr(name) for name in parts}, children=parts)
+                absorbed.update(filter(None, sites))
+    if not fused:
+        return
+    emptied = _emptied_slots(flow, absorbed)
+    kept = [site for site in absorbed if site.callee and site.slot in emptied and site.slot[0].layer in LISTS]
+    changes: Changes = {(site.scope, id(site.node)): () for site in absorbed.difference(kept)}
+
+    def move(scope: Scope, path: str) -> str:
+        names = []
+        for name in path.split("."):
+            names += ["layer", name] if names and scope in fused else [name]
+            scope = scope.children.get(name) or scope
+        return ".".join(names)
+
+    rewrite(flow.scopes, changes, move)
+    for holder, name in emptied:
+        if holder.layer in LISTS:
+            holder.children[name] = Scope("Identity")
+        else:
+            del holder.children[name]
+    for layer, wrapper in fused.items():
+        for holder, name in flow.holders[layer]:
+            holder.children[name] = wrapper
+
+
+def _alike(one: Scope, other: Scope) -> bool:
+    plain = not (one.tensors() or one.children or one.blueprint or other.blueprint)
+    return one is other or (plain and vars(one) == vars(other))
+
+
+def _activation_after(site: Site, flow: Flow) -> Site | None:
+    """The activation that alone reads a call's result, looking out of and into modules called only there."""
+    region, reader = site.node.region, None
+    while site.is_unary and site.node.region == region:
+        site = [site, *identities_after(site)][-1]
+        if (
+            (reader := site.reader)
+            or flow.last.get(site.scope) is not site
+            or not _is_private(site.scope, flow)
+        ):
+            break
+        if region != Region():
+            return None
+        [site] = flow.calls[site.scope]
+    while reader and reader.node.region == region:
+        if not reader.callee:
+            return reader if as_layer(reader.node) else None
+        if is_activation(reader.callee):
+            # A Sequential cannot skip a child that is also called from outside.
+            rivals = flow.calls[reader.callee] if is_chain(reader.scope) else ()
+            return None if sum(other.slot == reader.slot for other in rivals) > 1 else reader
+        reader = flow.first.get(reader.callee) if _is_private(reader.callee, flow) else None
+    return None
+
+
+def _is_private(scope: Scope, flow: Flow) -> bool:
+    return len(flow.calls[scope]) == 1 and flow.is_in_sight(scope)
+
+
+def _emptied_slots(flow: Flow, absorbed: set[Site]) -> set[tuple[Scope, str]]:
+    """The places of the activations that nothing else calls or reads."""
+    activations = {site.callee for site in absorbed if site.callee}
+    slots = {site.slot for site in absorbed if site.callee}
+    slots -= {site.slot for scope in activations for site in flow.calls[scope] if site not in absorbed}
+    for scope in flow.scopes:
+        for path in attribute_paths(scope.blueprint) if scope.blueprint else ():
+            inner = path if scope.blueprint and path in scope.blueprint.keep_eval else path.rpartition(".")[0]
+            if inner and (found := scope.find(inner)) in activations:
+                slots.difference_update(flow.holders[found])
+    return slots
+
+
+def unfuse(program: Program) -> None:
+    """Unfuse in place. An activation takes the place of the Identity after it, or is called as a function."""
+    flow = Flow(program.root)
+    changes: Changes = {}
+    parted: dict[Scope, Scope] = {}
+    for wrapper in flow.scopes:
+        if wrapper.layer == "Fused" and not wrapper.blueprint:
+            layer, activation = wrapper.children["layer"], wrapper.children["activation"]
+            assert layer and activation
+            apart = wrapper is not program.root and _set_apart(wrapper, activation, flow, changes)
+            parted[wrapper] = layer if apart else Scope("Sequential", children={"0": layer, "1": activation})
+
+    def move(scope: Scope, path: str) -> str:
+        names = []
+        for name in path.split("."):
+            if scope not in parted or not names:
+                names.append(name)
+            elif parted[scope] is not scope.children["layer"]:
+                names.append("0" if name == "layer" else "1")
+            scope = scope.children.get(name) or scope
+        return ".".join(names)
+
+    rewrite(flow.scopes, changes, move)
+    for _, scope in [*program.root.walk(), *(("", scope) for scope in parted.values())]:
+        for name, child in scope.children.items():
+            while child in parted:
+                scope.children[name] = child = parted[child]
+    program.root = parted.get(program.root, program.root)
+
+
+def _set_apart(wrapper: Scope, activation: Scope, flow: Flow, changes: Changes) -> bool:
+    """Have every caller of a Fused call its activation next. False if one of them cannot."""
+    sites = flow.calls[wrapper]
+    if not flow.is_in_sight(wrapper) or flow.calls[activation] or not all(site.is_unary for site in sites):
+        return False
+    spares = [next(identities_after(site), None) for site in sites]
+    if spares and all(spare and spare.callee and flow.calls[spare.callee] == spares for spare in spares):
+        for holder, name in {spare.slot for spare in spares if spare}:
+            holder.children[name] = activation
+        return True
+    needs_name = as_call(activation, Ref(""), None) is None
+    if not all(forms_of(site.scope) and not (needs_name and site.scope.layer in LISTS) for site in sites):
+        return False
+    for site in sites:
+        node, between = site.node, Ref(f"{site.node.out.name} unfused")
+        call = as_call(activation, between, node.out) or Node(node.out, _adopt(site, activation), (between,))
+        changes[site.scope, id(node)] = [replace(node, out=between), replace(call, region=node.region)]
+    return True
+
+
+def _adopt(site: Site, activation: Scope) -> Attr:
+    children = site.scope.children
+    own = next((name for name, child in children.items() if child is activation), None)
+    name = own or identifier(f"{site.slot[1]}_activation", {*children, *site.scope.tensors()})
+    children[name] = activation
+    return Attr(name)
