@@ -1,13 +1,41 @@
 """Activations, and the Softmax family."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import as_type, expect
+from roundtrip.importers.operators.options import MICROSOFT, as_type, expect
 from roundtrip.importers.registry import imports
+
+# Those that recurrent and fused operators name, each with the defaults of the settings that it takes.
+_NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (torch.relu, ()),
+    "tanh": (torch.tanh, ()),
+    "sigmoid": (torch.sigmoid, ()),
+    "softsign": (F.softsign, ()),
+    "softplus": (F.softplus, ()),
+    "hardswish": (F.hardswish, ()),
+    "leakyrelu": (F.leaky_relu, (0.01,)),
+    "elu": (F.elu, (1.0,)),
+    "clip": (torch.clamp, (-math.inf, math.inf)),
+    "thresholdedrelu": (lambda x, alpha: F.threshold(x, alpha, 0.0), (1.0,)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: torch.tanh(x * beta) * alpha, (1.0, 1.0)),
+    "hardsigmoid": (lambda x, alpha, beta: hard_sigmoid(x, alpha=alpha, beta=beta), (0.2, 0.5)),
+}
+
+
+def named_activation(
+    name: str, alphas: Iterator[float], betas: Iterator[float]
+) -> Callable[[Tensor], Tensor]:
+    """It takes the next alpha and the next beta only if it has them."""
+    expect("an activation", name.lower(), _NAMED)
+    function, defaults = _NAMED[name.lower()]
+    settings = [next(stream, default) for stream, default in zip((alphas, betas), defaults)]
+    return (lambda x: function(x, *settings)) if settings else function
 
 
 @imports("Relu")
@@ -54,6 +82,7 @@ def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
 
 
 @imports("Gelu")
+@imports("Gelu", domain=MICROSOFT)
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     expect("approximate", approximate, ("none", "tanh"))
     return F.gelu(x, approximate="tanh") if approximate == "tanh" else F.gelu(x)

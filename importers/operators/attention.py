@@ -156,7 +156,7 @@ def rotary_embedding(
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, width: int | None) -> Tensor:
     """Turn pairs of the first `width` features, or of all of them, by the given angles."""
     head = x[..., :width] if width else x
-    real, imaginary = (head[..., ::2], head[..., 1::2]) if interleaved else head.chunk(2, -1)
+    real, imaginary = (head[..., ::2], head[..., 1::2]) if interleaved else head.tensor_split(2, -1)
     parts = [real * cos - imaginary * sin, real * sin + imaginary * cos]
     if interleaved:
         parts = [torch.stack(parts, -1).flatten(-2)]

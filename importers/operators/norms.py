@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import along, as_type, expect, widened
+from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, widened
 from roundtrip.importers.registry import imports
 
 # The types that `stash_type` may name. Statistics are computed in float32 or wider whichever it is.
@@ -94,7 +94,7 @@ def layer_norm(
 
 
 @imports("RMSNormalization", "SimplifiedLayerNormalization")
-@imports("SimplifiedLayerNormalization", domain="com.microsoft")
+@imports("SimplifiedLayerNormalization", domain=MICROSOFT)
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1, outputs: int = 1
 ) -> tuple[Tensor, ...]:

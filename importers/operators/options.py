@@ -1,13 +1,23 @@
 """What rules share: the refusal of a setting, and changes of precision that cost nothing when not needed."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from roundtrip.errors import UnsupportedError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MICROSOFT = "com.microsoft"
 HALVES = (torch.float16, torch.bfloat16)
+
+
+def whole(function: Function) -> Function:
+    """Keep a function from being traced: a rule that uses it is one call, and saves as its own node."""
+    return cast(Function, wrap_torch_function(lambda *inputs, **attributes: inputs)(function))
 
 
 def expect(name: str, value: object, handled: Collection[object]) -> None:

@@ -22,16 +22,16 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints = None,
     outputs: int = 1,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     window = Window.of(kernel_shape, pads, strides, dilations).auto_padded(x, auto_pad)
     real = x if x.dtype.is_floating_point else x.float()
     if outputs == 1 and _torch_can_pad(window):
         y = _pool("max_pool", real, window, padding=window.before, ceil_mode=bool(ceil_mode))
-        return as_type(y, x.dtype)
+        return (as_type(y, x.dtype),)
     window = window.rounded_up(x) if ceil_mode else window
     padded = window.pad(real, -math.inf)
     if outputs == 1 and window.rank <= 3:
-        return as_type(_pool("max_pool", padded, window), x.dtype)
+        return (as_type(_pool("max_pool", padded, window), x.dtype),)
     y, taps = window.patches(padded).flatten(-window.rank).max(-1)
     positions = window.patches(window.pad(_positions(x, storage_order))).flatten(-window.rank)
     return as_type(y, x.dtype), positions.gather(-1, taps[..., None])[..., 0]

@@ -18,6 +18,7 @@ _TRANSFORMS = (*_HALF_PIXEL, "align_corners", "asymmetric", "tf_half_pixel_for_n
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _TORCH_MODES = {("linear", 3): "linear", ("linear", 4): "bilinear", ("linear", 5): "trilinear"}
 _TORCH_MODES |= {("cubic", 4): "bicubic"} | {("nearest", rank): "nearest" for rank in (3, 4, 5)}
+_SAFE_REPEATS = range(1, 33)
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _resize(
         scale = float(scales[axis]) if scales else size / length if length else 1.0
         crop = crops.get(axis, (0, 1)) if method.transform == "tf_crop_and_resize" else (0, 1)
         if scale != 1 or crop != (0, 1):
-            y = _resample(y, axis, _sources(method.transform, length, size, scale, crop), scale, method)
+            y = _resample(y, axis, _sources(method, length, size, scale, crop), scale, method)
     if y.dtype.is_floating_point and not x.dtype.is_floating_point:
         y = y.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
     return as_type(y, x.dtype)
@@ -114,11 +115,11 @@ def _interpolation(
     factors = [float(scales.get(axis, 1)) for axis in spatial]
     lengths = [sizes[axis] if axis in sizes else x.shape[axis] for axis in spatial] if sizes else []
     target = {"size": tuple(lengths)} if sizes else {"scale_factor": _single(factors)}
-    whole = all(factor.is_integer() for factor in factors)
     if mode == "nearest":
         # At other ratios a source can fall on the edge of two pixels, and torch's rounding errors differ.
-        whole = whole and all(size % x.shape[axis] == 0 for axis, size in zip(spatial, lengths))
-        return target | {"mode": mode} if whole and _repeats_pixels(method) else None
+        ratios = [size / x.shape[axis] for axis, size in zip(spatial, lengths)] or factors
+        repeats = _repeats_pixels(method) and all(ratio in _SAFE_REPEATS for ratio in ratios)
+        return target | {"mode": mode} if repeats else None
     # torch rounds other products differently, and ignores a factor that leaves the size as it is.
     if not all((factor * 1024).is_integer() and not 1 < factor < 1.5 for factor in factors):
         return None
@@ -128,7 +129,7 @@ def _interpolation(
         return target | {"mode": mode, "align_corners": True}
     centred = (
         method.transform == "half_pixel"
-        or (method.transform == "half_pixel_symmetric" and whole)
+        or (method.transform == "half_pixel_symmetric" and all(map(float.is_integer, factors)))
         or (method.transform == "pytorch_half_pixel" and min(factors) >= 2 and not sizes)
         or (method.transform == "pytorch_half_pixel" and sizes and all(size > 1 for size in lengths))
     )
@@ -149,9 +150,11 @@ def _repeats_pixels(method: Method) -> bool:
     )
 
 
-def _sources(transform: str, length: int, size: int, scale: float, crop: tuple[float, float]) -> Any:
+def _sources(method: Method, length: int, size: int, scale: float, crop: tuple[float, float]) -> Any:
     """Where in the input each element of the output comes from."""
-    targets = np.arange(size, dtype=np.float64)
+    # Which side of a pixel's edge a source falls on depends on the precision. This is onnxruntime's.
+    transform = method.transform
+    targets = np.arange(size, dtype=np.float32 if method.mode == "nearest" else np.float64)
     if transform in ("align_corners", "tf_crop_and_resize"):
         start, end = map(float, crop)
         if size == 1:
@@ -185,8 +188,6 @@ def _resample(x: Tensor, axis: int, sources: Any, scale: float, method: Method) 
 
 
 def _nearest(sources: Any, rounding: str, scale: float) -> Any:
-    # A source that misses the edge of a pixel only by rounding error is on that edge.
-    sources = sources.round(9)
     if rounding.startswith("round"):
         return np.ceil(sources - 0.5) if rounding == "round_prefer_floor" else np.floor(sources + 0.5)
     return (

@@ -113,3 +113,11 @@ def unusual(**settings: Any) -> dict[str, Any]:
     defaults = {"stride": 1, "dilation": 1, "groups": 1, "count_include_pad": True}
     written = {name: compact(value) if type(value) is list else value for name, value in settings.items()}
     return {name: value for name, value in written.items() if value != defaults.get(name, 0)}
+
+
+def channels_first(x: Tensor, channels_last: int) -> Tensor:
+    return x.movedim(-1, 1) if channels_last else x
+
+
+def channels_back(x: Tensor, channels_last: int) -> Tensor:
+    return x.movedim(1, -1) if channels_last else x

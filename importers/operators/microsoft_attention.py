@@ -1,0 +1,233 @@
+"""onnxruntime's attention operators, and its rotary embedding."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from roundtrip.errors import UnsupportedError
+from roundtrip.importers.operators.attention import (
+    attend,
+    attend_in_stages,
+    band,
+    extend,
+    merge_heads,
+    positions,
+    restrict,
+    rotate,
+    split_heads,
+)
+from roundtrip.importers.operators.options import MICROSOFT, absent, expect, whole
+from roundtrip.importers.registry import imports
+
+
+@imports("Attention", domain=MICROSOFT)
+@whole
+def self_attention(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
+    *,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    num_heads: int,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: list[int] | None,
+    scale: float | None,
+    unidirectional: int = 0,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    absent(past_sequence_length=past_length)
+    expect("do_rotary", do_rotary, (0,))
+    expect("past_present_share_buffer", past_present_share_buffer, (0,))
+    parts = F.linear(x, weight.T, bias).split(qkv_hidden_sizes or weight.shape[1] // 3, 2)
+    return attend_to_projection(
+        parts, mask, past, score_bias, num_heads, mask_filter_value, scale, unidirectional, outputs
+    )
+
+
+def attend_to_projection(
+    parts: Sequence[Tensor],
+    mask: Tensor | None,
+    past: Tensor | None,
+    score_bias: Tensor | None,
+    heads: int,
+    penalty: float,
+    scale: float | None,
+    causal: int,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    query, key, value = (split_heads(part, heads) for part in parts)
+    if past is not None:
+        key, value = extend(past[0], key), extend(past[1], value)
+    score_bias = _padding_bias(score_bias, mask, key, penalty)
+    score_bias = band(score_bias, query, key, key.shape[2] - query.shape[2], -1, 0 if causal else -1)
+    y = merge_heads(attend(query, key, value, score_bias, scale or None))
+    return (y,) if outputs == 1 else (y, torch.stack([key, value]))
+
+
+def _padding_bias(bias: Tensor | None, mask: Tensor | None, key: Tensor, penalty: float) -> Tensor | None:
+    """`bias`, with the penalty for each key that the mask leaves out."""
+    if mask is None:
+        return bias
+    if mask.ndim in (2, 3):
+        hidden = (mask[:, None] if mask.ndim == 2 else mask)[:, None] <= 0
+    elif mask.ndim == 1 and len(mask) in (len(key), 2 * len(key)):
+        # Where each sequence ends and then, if given, where each starts.
+        ends, *starts = mask.reshape(-1, len(key), 1, 1, 1)
+        hidden = (positions(key) >= ends) | (positions(key) < (starts[0] if starts else 0))
+    else:
+        raise UnsupportedError(f"its rule does not handle a mask of shape {tuple(mask.shape)}.")
+    penalties = hidden.to(key.dtype) * max(penalty, torch.finfo(key.dtype).min)
+    return penalties if bias is None else bias + penalties
+
+
+@imports("MultiHeadAttention", domain=MICROSOFT)
+@whole
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    *,
+    mask_filter_value: float = -10000.0,
+    num_heads: int,
+    scale: float | None,
+    unidirectional: int = 0,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    absent(past_sequence_length=past_length, cache_indirection=cache_indirection)
+    if key is None:
+        query, key, value = (part.flatten(2) for part in query.unbind(3))
+    elif value is None:
+        key, value = (part.flatten(2) for part in key.unbind(3))
+    if bias is not None:
+        size = query.shape[2]
+        query = query + bias[:size]
+        # Keys and values that are already split into heads come from a cache, and have their bias.
+        if key.ndim == 3:
+            key, value = key + bias[size : 2 * size], value + bias[2 * size :]
+    query = split_heads(query, num_heads)
+    key, value = (
+        extend(past_key, split_heads(key, num_heads)),
+        extend(past_value, split_heads(value, num_heads)),
+    )
+    score_bias = _padding_bias(score_bias, mask, key, mask_filter_value)
+    if unidirectional and query.shape[2] > 1:
+        score_bias = band(score_bias, query, key, 0 if past_key is None else past_key.shape[2], -1, 0)
+    if outputs < 4:
+        return merge_heads(attend(query, key, value, score_bias, scale or None)), key, value
+    y, stages = attend_in_stages(query, key, value, score_bias, scale or None)
+    return merge_heads(y), key, value, stages[2]
+
+
+@imports("GroupQueryAttention", domain=MICROSOFT)
+@whole
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total: int,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *others: Tensor | None,
+    causal: int = 1,
+    do_rotary: int = 0,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    rotary_interleaved: int = 0,
+    scale: float | None,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+    # onnxruntime writes these out even when they are at their defaults.
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+) -> tuple[Tensor, ...]:
+    absent(**dict(zip(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"], others)))
+    expect("the cache's quantisation", (k_quant_type, v_quant_type), [("NONE", "NONE")])
+    expect("qk_output", qk_output, (0,))
+    expect("sliding_window_cache", sliding_window_cache, (0,))
+    if key is None or value is None:
+        counts = [num_heads, kv_num_heads, kv_num_heads]
+        query, key, value = split_heads(query, sum(counts)).split(counts, 1)
+    query, key, value = map(split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
+    # A first prompt starts at zero and may be padded. Anything later ends at its sequence's last position.
+    ends = last_positions.reshape(-1, 1).long() + 1
+    starts = (ends - query.shape[2]).clamp(min=0) * (total != query.shape[2])
+    places = starts + positions(query)
+    if do_rotary and cos is not None and sin is not None:
+        turns = (places if position_ids is None else position_ids)[:, None]
+        query, key = (
+            rotate(x, cos[turns], sin[turns], rotary_interleaved, 2 * cos.shape[1]) for x in (query, key)
+        )
+    key, value = _cached(past_key, key, places, total), _cached(past_value, value, places, total)
+    seen = key[:, :, :total], value[:, :, :total]
+    mask = None if score_bias is None else score_bias[..., :total]
+    mask = restrict(mask, positions(seen[0]) < ends[:, None, None])
+    reach = local_window_size - 1, 0 if causal else -1
+    mask = band(mask, query, seen[0], starts[:, None, None], *reach)
+    if mask is not None and (sinks is not None or smooth_softmax == 1):
+        # A sink is one more key, whose score is given and whose value is zero.
+        seen = F.pad(seen[0], (0, 0, 0, 1)), F.pad(seen[1], (0, 0, 0, 1))
+        mask = torch.where(mask, query.new_zeros(()), -math.inf) if mask.dtype == torch.bool else mask
+        column = query.new_zeros(()) if sinks is None else sinks[:, None, None]
+        mask = torch.cat([mask.expand(*query.shape[:3], -1), column.expand(*query.shape[:3], 1)], 3)
+    if softcap:
+        y, _ = attend_in_stages(query, *seen, mask, scale or None, softcap)
+    else:
+        y = attend(query, *seen, mask, scale or None, grouped=num_heads != kv_num_heads)
+    return merge_heads(y), key, value
+
+
+def _cached(past: Tensor | None, new: Tensor, places: Tensor, total: int) -> Tensor:
+    """The cache with the new rows at their places, and zeros after them."""
+    past = new[:, :, :0] if past is None else past
+    cache = F.pad(past, (0, 0, 0, max(total - past.shape[2], 0)))
+    cache = cache.masked_fill((positions(cache) > places[:, -1:])[:, None, :, None], 0)
+    return cache.scatter_(2, places[:, None, :, None].expand_as(new), new)
+
+
+@imports("RotaryEmbedding", domain=MICROSOFT)
+@whole
+def rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    expect("is_packed_batching", is_packed_batching, (0,))
+    expect("scale", scale, (1,))
+    width = rotary_embedding_dim or 2 * cos.shape[1]
+    heads = split_heads(x, num_heads or x.shape[-1] // width)
+    # One number is where the sequence starts.
+    places = position_ids[:, None] if position_ids.ndim == 2 else position_ids + positions(heads)
+    y = rotate(heads, cos[places, : width // 2], sin[places, : width // 2], interleaved, width)
+    return merge_heads(y) if x.ndim == 3 else y

@@ -1,0 +1,80 @@
+"""Fourier transforms, windows and mel filters. A complex number is a last axis of two."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roundtrip.importers.operators.options import as_type, expect, whole, widened
+from roundtrip.importers.registry import imports
+from roundtrip.onnxfile.dtypes import TORCH_DTYPES
+
+
+@imports("DFT")
+@whole
+def dft(
+    x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int
+) -> Tensor:
+    expect("the size of the last axis", x.shape[-1], (1,) if onesided and not inverse else (1, 2))
+    axis = (-2 if axis is None else axis) % x.ndim
+    real = widened(x)
+    signal = real[..., 0] if x.shape[-1] == 1 else torch.complex(real[..., 0], real[..., 1])
+    transforms = [[torch.fft.fft, torch.fft.rfft], [torch.fft.ifft, torch.fft.irfft]]
+    # Some FFT libraries refuse an empty batch, and the meta device knows the shape without one.
+    y = transforms[bool(inverse)][bool(onesided)](signal if x.numel() else signal.to("meta"), length, axis)
+    y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y[..., None]
+    return as_type(y, x.dtype) if x.numel() else x.new_zeros(y.shape)
+
+
+@imports("STFT")
+@whole
+def stft(
+    x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: int
+) -> Tensor:
+    length = length or (x.shape[1] if window is None else window.shape[0])
+    frames = widened(x if x.ndim == 3 else x[..., None]).unfold(1, length, step).mT
+    frames = frames if window is None else frames * window[:, None]
+    if onesided and frames.shape[-1] == 2:
+        return as_type(dft(frames, onesided=0)[:, :, : length // 2 + 1], x.dtype)
+    return as_type(dft(frames, onesided=onesided), x.dtype)
+
+
+@imports("HannWindow")
+def hann_window(size: int, *, output_datatype: int, periodic: int) -> Tensor:
+    return _typed(0.5 - 0.5 * _angles(size, periodic).cos(), output_datatype)
+
+
+@imports("HammingWindow")
+def hamming_window(
+    size: int, *, alpha: float = 25 / 46, beta: float = 21 / 46, output_datatype: int, periodic: int
+) -> Tensor:
+    return _typed(alpha - beta * _angles(size, periodic).cos(), output_datatype)
+
+
+@imports("BlackmanWindow")
+def blackman_window(size: int, *, output_datatype: int, periodic: int) -> Tensor:
+    angles = _angles(size, periodic)
+    return _typed(0.42 - 0.5 * angles.cos() + 0.08 * (2 * angles).cos(), output_datatype)
+
+
+def _angles(size: int, periodic: int) -> Tensor:
+    return torch.arange(size, dtype=torch.float64) * (2 * math.pi) / (size if periodic else size - 1)
+
+
+@imports("MelWeightMatrix")
+def mel_weight_matrix(
+    bands: int, length: int, rate: int, lowest: float, highest: float, *, output_datatype: int
+) -> Tensor:
+    low, high = np.log1p([float(lowest) / 700, float(highest) / 700])
+    hertz = 700 * np.expm1(np.linspace(low, high, int(bands) + 2, endpoint=False))
+    edges, bins = (int(length) + 1) * hertz // int(rate), np.arange(int(length) // 2 + 1)[:, None]
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    rising, falling = (bins - left) / (centre - left).clip(1), (right - bins) / (right - centre).clip(1)
+    weights = np.select([bins < centre, bins > centre], [rising, falling], 1).clip(0)
+    return _typed(torch.tensor(weights), output_datatype)
+
+
+def _typed(x: Tensor, code: int) -> Tensor:
+    expect("output_datatype", code, TORCH_DTYPES)
+    return x.to(TORCH_DTYPES[code])
