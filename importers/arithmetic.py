@@ -16,6 +16,8 @@ from roundtrip.importers.numbers import Number, calculate, is_natural
 Numbers = Any
 
 DTYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
+# Sizes are exact in these. Sums and products may not be, so those are left to tensors.
+HOLD_SIZES = frozenset({TensorProto.FLOAT, TensorProto.DOUBLE})
 # Longer vectors are data, not shapes.
 LONGEST = 32
 
@@ -96,7 +98,7 @@ def _cast(items: Numbers, to: int, **rounding: Any) -> Numbers:
             raise ValueError
         return item if type(item) is Number else int(item)
 
-    return _elementwise(one, items) if to in DTYPES else None
+    return _elementwise(one, items) if to in DTYPES | HOLD_SIZES else None
 
 
 def _divide(a: Any, b: Any) -> Any:

@@ -56,6 +56,8 @@ def short_name(target: str) -> str:
 def with_literals(target: str, args: Sequence[Any]) -> Sequence[Any]:
     """The arguments, with Python numbers for one-element tensors wherever that gives the same bits."""
     name = short_name(target)
+    if name == "getitem":
+        return args[0], tuple(map(_as_index, args[1])) if type(args[1]) is tuple else _as_index(args[1])
     if name not in _TAKE_SCALARS:
         return args
     operands = [(index, arg.known) for index, arg in enumerate(args) if type(arg) is StandIn]
@@ -76,6 +78,11 @@ def with_literals(target: str, args: Sequence[Any]) -> Sequence[Any]:
             result[index] = value
     # clamp takes two numbers or two tensors.
     return args if name == "clamp" and any(type(arg) is StandIn for arg in result[1:]) else result
+
+
+def _as_index(item: Any) -> Any:
+    is_number = type(item) is StandIn and item.known.shape == () and _scalar(item.known) is not None
+    return _scalar(item.known) if is_number else item
 
 
 def _scalar(known: Known) -> Any:
@@ -114,6 +121,8 @@ def results(target: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return None, None
     if name in ("split", "split_with_sizes") and isinstance(second, list | tuple):
         return (None,) * len(second)
+    if name == "chunk":
+        return (None,) * second
     if name == "tensor_split":
         return (None,) * (second if type(second) is int else len(second) + 1)
     return (None,) * len(args) if name == "broadcast_tensors" else None

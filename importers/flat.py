@@ -31,7 +31,7 @@ def flat_program(model: ir.Model, proto: onnx.ModelProto) -> Flat:
     nodes = _needed(recorder.nodes, used)
     interface = _interface(model.graph, proto)
     form = Form(dict(zip(interface.inputs, refs)), nodes, output)
-    root = Scope(blueprint=Blueprint("Model", (form,), _defaults(interface)))
+    root = Scope(blueprint=Blueprint("Model", (form,)))
     layers = {name: layer for layer, name in recorder.layers.items() if Attr(name) in used}
     root.children = {name: layer.scope for name, layer in layers.items()}
     names = _add_tensors(root, translator, used)
@@ -119,13 +119,3 @@ def _spec(declared: onnx.ValueInfoProto, value: ir.Value) -> TensorSpec:
     )
     dtype = HOLDING_DTYPES.get(kind.dtype or value.dtype or 0, torch.float32)
     return TensorSpec(declared.name, dtype, kind.shape, wrappers=kind.wrappers)
-
-
-def _defaults(interface: Interface) -> dict[str, Tree]:
-    """Optional inputs at the end may be left out."""
-    defaults: dict[str, Tree] = {}
-    for name, spec in reversed(interface.inputs.items()):
-        if spec.wrappers[:1] != ("optional",):
-            break
-        defaults[name] = None
-    return defaults

@@ -10,7 +10,7 @@ from roundtrip.importers.binding import bind
 from roundtrip.importers.facts import Fact, Operation, constant_fact
 from roundtrip.importers.inference import known_values
 from roundtrip.importers.valuetypes import FLOATS, Type
-from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES
+from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES, PACKED_DTYPES
 
 NEVER_FOLDED = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -70,6 +70,8 @@ def _allowed(operation: Operation, given: list[Fact], weights: list[Fact], types
     if not operation.standard or operation.name in NEVER_FOLDED:
         return False
     if not all(kind.is_static() and kind.dtype in BITS and not kind.wrappers for kind in types):
+        return False
+    if operation.name == "CastLike" and types[0].dtype in PACKED_DTYPES:
         return False
     # Folding one of a weight's readers would untie it from the others.
     if weights and (operation.name in KEEP_WEIGHTS or any(fact.pinned for fact in weights)):

@@ -4,6 +4,8 @@ It goes node by node, so that it sees folded constants, and never reads the file
 is often stale. A transformer repeats the same few questions, so the answers are remembered.
 """
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
@@ -199,4 +201,16 @@ def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
         size = copied.get(axis) if size == 0 else size
         if type(sizes[axis]) is not int and (type(size) is str or (type(size) is int and size > 0)):
             sizes[axis] = size
+    if operation.name == "Reshape" and sizes.count(None) == 1 and source.type.shape is not None:
+        sizes[sizes.index(None)] = _quotient(source.type.shape, [size for size in sizes if size is not None])
     return kind._replace(shape=tuple(sizes))
+
+
+def _quotient(whole: Sequence[Dim | None], part: Sequence[Dim]) -> Dim | None:
+    """The product of some sizes over that of others, if it is a number or a single name."""
+    names, others = (Counter(size for size in sizes if type(size) is not int) for sizes in (whole, part))
+    total, divisor = (math.prod(size for size in sizes if type(size) is int) for sizes in (whole, part))
+    left = list((names - others).elements())
+    if others - names or not divisor or total % divisor:
+        return None
+    return total // divisor if not left else left[0] if len(left) == 1 and total == divisor else None

@@ -18,8 +18,15 @@ class Untraceable(Exception):
 
 # These give a result of 0 or more when their arguments are.
 _KEEP_SIGN = {"operator.add", "operator.mul", "operator.floordiv", "operator.mod", "min", "max", "int"}
+_KEEP_SIGN |= {"operator.truediv", "math.ceil", "math.floor"}
 # The second argument that leaves the first as it is.
-_NEUTRAL = {"operator.add": 0, "operator.sub": 0, "operator.mul": 1, "operator.floordiv": 1}
+_NEUTRAL = {
+    "operator.add": 0,
+    "operator.sub": 0,
+    "operator.mul": 1,
+    "operator.floordiv": 1,
+    "operator.truediv": 1,
+}
 _COMPARISONS = {f"operator.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
@@ -29,13 +36,15 @@ def calculate(target: str, *args: Any) -> Any:
     numbers = [arg for arg in args if type(arg) is Number]
     if not numbers:
         return function(*args)
-    if len(args) == 2 and type(args[1]) is int and type(args[0]) is Number:
+    if len(args) == 2 and type(args[1]) in (int, float) and type(args[0]) is Number:
         if _NEUTRAL.get(target) == args[1]:
             return args[0]
         settled = args[1] < 0 or (args[1] == 0 and target in ("operator.lt", "operator.ge"))
         if settled and target in _COMPARISONS and args[0].natural:
             return function(0, args[1])
     values = [arg.known if type(arg) is Number else arg for arg in args]
+    if target in _COMPARISONS and type(values[0]) is str and values[0] == values[1]:
+        return function(0, 0)
     static = not any(value is None or type(value) is str for value in values)
     natural = target in _KEEP_SIGN and all(map(is_natural, args))
     recorder = numbers[0].recorder

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from roundtrip.importers import calls
-from roundtrip.importers.numbers import Number, Untraceable
+from roundtrip.importers.numbers import Number, Untraceable, calculate
 from roundtrip.importers.recognised import Layer
 from roundtrip.importers.standins import Known, Opaque, StandIn, stand_in
 from roundtrip.program import functions
@@ -127,6 +127,8 @@ class Recorder(TorchFunctionMode):
         if type(func) is Layer:
             name = self.layers.setdefault(func, f"layer{len(self.layers)}")
             return self._unpacked(func.returns, Attr(name), args, kwargs)
+        if func is torch.sym_max or func is torch.sym_min:
+            return calculate("max" if func is torch.sym_max else "min", *args)
         tensors = _tensors_in((*args, *kwargs.values()))
         traced = any(type(item) is StandIn for item in tensors)
         if tensors and not traced:

@@ -111,7 +111,10 @@ class Translator:
     def _arithmetic(self, node: ir.Node) -> bool:
         """Keep the node in Python numbers, if it computes with sizes."""
         output, name = node.outputs[0], node.op_type
-        if output.dtype not in arithmetic.DTYPES or not node.inputs:
+        exact = output.dtype in arithmetic.DTYPES or (
+            name == "Cast" and output.dtype in arithmetic.HOLD_SIZES
+        )
+        if not exact or not node.inputs:
             return False
         inputs: list[Any] = []
         source = None
@@ -144,6 +147,8 @@ class Translator:
 
     def _by_rule(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any] | None:
         """The rule's results. If it cannot be traced, one call of `onnx_op` defines the node's outputs."""
+        if node.op_type == "CastLike" and node.outputs[0].dtype in PACKED_DTYPES:
+            raise UnsupportedError("torch cannot compute with tensors of under 8 bits.")
         bound, settings = self._bind(node)
         arguments = [*map(_as_numbers, inputs, node.inputs, bound.numbers), *inputs[len(bound.numbers) :]]
         if _is_traced(node) and not any(type(item) is Opaque for item in inputs):

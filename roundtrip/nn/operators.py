@@ -1,7 +1,9 @@
 """Running an ONNX operator that has no short spelling in torch."""
 
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 
@@ -18,11 +20,10 @@ def onnx_op(
     if has_torch_function(inputs or (None,)):
         settings = {"opset": opset, "domain": domain, "outputs": outputs}
         return handle_torch_function(onnx_op, inputs, operator, *inputs, **settings, **attributes)
-    results = _rule(domain, operator, opset, attributes, outputs)(*inputs)
-    return results[0] if outputs == 1 else results
-
-
-def _rule(domain: str, operator: str, opset: int, attributes: dict[str, Any], outputs: int) -> Any:
     from roundtrip.importers.binding import bind
 
-    return bind(domain, operator, opset, attributes, outputs)
+    # Some rules make a tensor from sizes alone. It belongs where the tensor with those sizes is.
+    elsewhere = (item.device for item in inputs if isinstance(item, torch.Tensor) and not item.is_cpu)
+    with next(elsewhere, nullcontext()):
+        results = bind(domain, operator, opset, attributes, outputs)(*inputs)
+    return results[0] if outputs == 1 else results
