@@ -178,8 +178,13 @@ def builtin_dropout(op: Builder, x: Value, p: float, train: bool) -> Value:
     return dropout(op, x, p, train)
 
 
-@exports("F.dropout1d", "F.dropout2d", "F.dropout3d", "F.alpha_dropout", "F.feature_alpha_dropout")
-def other_dropout(op: Builder, x: Value, p: float, training: bool) -> Value:
+@exports("F.dropout1d", "F.dropout2d", "F.dropout3d")
+def channel_dropout(op: Builder, x: Value, p: float = 0.5, training: bool = True) -> Value:
+    return alpha_dropout(op, x, p, training)
+
+
+@exports("F.alpha_dropout", "F.feature_alpha_dropout")
+def alpha_dropout(op: Builder, x: Value, p: float = 0.5, training: bool = False) -> Value:
     if training and p:
         raise NotImplementedError("this kind of dropout is written only for `training=False`")
     return x
@@ -187,7 +192,7 @@ def other_dropout(op: Builder, x: Value, p: float, training: bool) -> Value:
 
 @exports("torch.feature_dropout", "torch.alpha_dropout", "torch.feature_alpha_dropout")
 def other_builtin_dropout(op: Builder, x: Value, p: float, train: bool) -> Value:
-    return other_dropout(op, x, p, train)
+    return alpha_dropout(op, x, p, train)
 
 
 def _kept(op: Builder, x: Value, p: float) -> Value:

@@ -206,6 +206,7 @@ def cosine_embedding(op: Builder, input1: Value, input2: Value, target: Value, m
 
 
 @loss("F.triplet_margin_loss")
+@loss("F.triplet_margin_with_distance_loss")
 def triplet_margin(
     op: Builder,
     anchor: Value,
@@ -219,11 +220,6 @@ def triplet_margin(
     near, far = (pairwise_distance(op, anchor, other, p, eps) for other in (positive, negative))
     far = op.Min(far, pairwise_distance(op, positive, negative, p, eps)) if swap else far
     return op.Relu(op.Sub(op.Add(near, margin), far))
-
-
-@loss("F.triplet_margin_with_distance_loss")
-def triplet_margin_with_distance(op: Builder, *args: Value, distance_function: None, **kwargs: Any) -> Losses:
-    return triplet_margin(op, *args, **kwargs)
 
 
 @loss("F.multi_margin_loss")
