@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -62,7 +63,11 @@ def bind(domain: str, operator: str, opset: int, attributes: dict[str, Any], out
     keywords = {name: None for name, parameter in named.items() if parameter.default is parameter.empty}
     keywords |= {name: value for name, value in given.items() if name in named or name in positional}
     numbers = tuple(_number_type(parameter.annotation) for parameter in positional.values())
-    required = sum(item.default is item.empty and name not in keywords for name, item in positional.items())
+    # After an input that an attribute stands for, the omitted ones have to be passed by name too.
+    leading = list(takewhile(lambda name: name not in keywords, positional))
+    needed = [name for name, parameter in positional.items() if parameter.default is parameter.empty]
+    keywords = {name: None for name in needed if name not in leading} | keywords
+    required = sum(name in leading for name in needed)
     return Bound(rule.function, keywords, numbers, outputs, required)
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.axes import at, is_literal
+from roundtrip.importers.operators.options import expect
 from roundtrip.importers.registry import imports
 
 # The amounts before and after, by axis counted from the end.
@@ -18,6 +18,7 @@ _TORCH_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 def pad(
     x: Tensor, pads: list[int], value: float | None, axes: list[int] | None = None, *, mode: str
 ) -> Tensor:
+    expect("mode", mode, ("constant", *_TORCH_MODES))
     count = len(pads) // 2
     from_end = [axis % x.ndim - x.ndim for axis in axes] if axes is not None else range(-count, 0)
     borders = {
@@ -29,8 +30,6 @@ def pad(
         return x
     if mode == "constant":
         return _pad_with_value(x, borders, value)
-    if mode not in _TORCH_MODES:
-        raise UnsupportedError(f"Pad has no mode {mode!r}.")
     # torch wants amounts for all axes but the first one or two.
     padded_axes = max(-min(borders), x.ndim - 2)
     if padded_axes <= min(3, x.ndim - 1) and _torch_can_copy(x, borders):

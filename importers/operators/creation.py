@@ -26,8 +26,8 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
         count = max(math.ceil((end - first) / step), 0)
         return (first + torch.arange(count, dtype=dtype, device=start.device) * step).to(start.dtype)
     # torch refuses a limit on the wrong side of the start, where ONNX gives an empty result.
-    if end < first if step > 0 else end > first:
-        end = first
+    if (end < first if step > 0 else end > first) is not False:
+        end = torch.sym_max(end, first) if step > 0 else torch.sym_min(end, first)
     bounds: Any = (end,) if is_literal(first, 0) and is_literal(step, 1) else (first, end, step)
     return torch.arange(*bounds, dtype=start.dtype, device=start.device)
 

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
+from roundtrip.importers.operators.options import expect
 from roundtrip.importers.operators.unsigned import (
     WIDE_UNSIGNED,
     divide_64,
@@ -38,7 +38,7 @@ def _comparison(function: Binary) -> Binary:
 # torch has these under the same names.
 _PLAIN = (
     "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p "
-    "Reciprocal Round Sin Sinh Sqrt Tan"
+    "Reciprocal Round Sin Sinh Sqrt Tan Tanh"
 )
 for _name in _PLAIN.split():
     imports(_name)(_unary(getattr(torch, _name.lower())))
@@ -111,11 +111,10 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 
 @imports("BitShift")
 def shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
+    expect("direction", direction, ("LEFT", "RIGHT"))
     if direction == "LEFT":
         return wrapping(_binary(operator.lshift))(x, by)
-    if direction == "RIGHT":
-        return wrapping(shift_right_64 if x.dtype == torch.uint64 else _binary(operator.rshift))(x, by)
-    raise UnsupportedError(f"BitShift has no direction {direction!r}.")
+    return wrapping(shift_right_64 if x.dtype == torch.uint64 else _binary(operator.rshift))(x, by)
 
 
 @imports("Sum")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.axes import at, positions
+from roundtrip.importers.operators.options import as_type, expect
 from roundtrip.importers.operators.unsigned import ordered, selecting, signed, wrapping
 from roundtrip.importers.registry import imports
 
@@ -31,11 +31,10 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none"
 ) -> Tensor:
+    expect("reduction", reduction, ("none", *_REDUCTIONS))
     indices = _from_front(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
-    if reduction not in _REDUCTIONS:
-        raise UnsupportedError(f"a scatter has no reduction {reduction!r}.")
     if reduction == "mean":
         # The sum must not overflow.
         wide = torch.float64 if x.dtype.is_floating_point else torch.int64
@@ -66,8 +65,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 @imports("TensorScatter")
 def update_cache(cache: Tensor, update: Tensor, starts: Tensor | None, *, axis: int, mode: str) -> Tensor:
-    if mode not in ("linear", "circular"):
-        raise UnsupportedError(f"TensorScatter has no mode {mode!r}.")
+    expect("mode", mode, ("linear", "circular"))
     places = positions(update, axis % cache.ndim, cache.ndim)
     if starts is not None:
         places = places + starts.view(-1, *[1] * (cache.ndim - 1))
@@ -111,7 +109,7 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor
 @imports("OneHot")
 def one_hot_of_naturals(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor:
     # Before opset 11, a negative index is out of range and sets nothing.
-    hot = indices.long().unsqueeze(-1) == torch.arange(depth, device=indices.device)
+    hot = as_type(indices, torch.int64).unsqueeze(-1) == torch.arange(depth, device=indices.device)
     return torch.where(hot if axis == -1 else hot.movedim(-1, axis), values[1], values[0])
 
 
@@ -147,7 +145,7 @@ def _ranks(x: Tensor) -> Tensor:
 
 
 def _from_front(indices: Tensor, size: int) -> Tensor:
-    indices = indices if indices.dtype == torch.int64 else indices.long()
+    indices = as_type(indices, torch.int64)
     return torch.where(indices < 0, indices + size, indices)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
+from roundtrip.importers.operators.options import expect
 from roundtrip.importers.registry import imports
 
 
@@ -20,8 +20,7 @@ def tf_idf(
     pool_int64s: list[int],
     weights: list[float] | None,
 ) -> Tensor:
-    if mode not in ("TF", "IDF", "TFIDF"):
-        raise UnsupportedError(f"TfIdfVectorizer has no mode {mode!r}.")
+    expect("mode", mode, ("TF", "IDF", "TFIDF"))
     rows = torch.atleast_2d(tokens).long()
     counts = []
     # The pool holds the 1-grams, then the 2-grams and so on.

@@ -74,9 +74,10 @@ def expand(x: Tensor, shape: list[int]) -> Tensor:
 
 
 def _expanded(old: int, wanted: int) -> int:
-    if is_literal(old, 1) or old is wanted:
-        return wanted
-    return -1 if wanted == 1 else wanted
+    # Sizes compare to a plain True only if they are equal for certain.
+    if is_literal(wanted, 1) or (old == wanted) is True or (type(old) is int and old != 1):
+        return -1
+    return wanted if is_literal(old, 1) or wanted != 1 else -1
 
 
 @imports("Tile", since=6)

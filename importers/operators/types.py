@@ -9,6 +9,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
+from roundtrip.importers.operators.options import expect
 from roundtrip.importers.registry import imports
 
 _UNSIGNED_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -45,8 +46,7 @@ def convert(x: Tensor, dtype: torch.dtype, saturate: int = 1, round_mode: str = 
 
 
 def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
-    if round_mode not in _ROUNDS_UP_FROM:
-        raise UnsupportedError(f"Cast has no round_mode {round_mode!r}.")
+    expect("round_mode", round_mode, _ROUNDS_UP_FROM)
     limits = torch.finfo(torch.float8_e8m0fnu)
     held = x.abs().clamp(limits.tiny, limits.max)
     mantissa, exponent = torch.frexp(held)
