@@ -56,6 +56,9 @@ class Step:
     # The dotted path of the module that made the call, and "file:line" of the model's own code.
     path: str = ""
     line: str = ""
+    # The dtypes and devices in the arguments that the code did not spell out, and the tensor that
+    # each was read from, if any. The Program reads them from it too, so that it follows `.to()`.
+    borrowed: dict[Any, Value | None] = field(default_factory=dict)
 
 
 # The target of a step that gives its argument a second name.
@@ -88,6 +91,7 @@ class Call:
     args: tuple[Tree, ...] = ()
     kwargs: dict[str, Tree] = field(default_factory=dict)
     line: str = ""
+    borrowed: dict[Any, Value | None] = field(default_factory=dict)
 
 
 @dataclass

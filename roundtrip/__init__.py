@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from roundtrip.loading import load
     from roundtrip.saving import save, to_onnx
     from roundtrip.summarising import summary
+    from roundtrip.tracing import trace
     from roundtrip.verifying import verify
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "summary",
     "testing",
     "to_onnx",
+    "trace",
     "verify",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "save": "saving",
     "summary": "summarising",
     "to_onnx": "saving",
+    "trace": "tracing",
     "verify": "verifying",
 }
 

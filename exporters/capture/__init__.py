@@ -1,0 +1,5 @@
+"""From a torch module to its Program and its tape, without running a kernel or changing the model."""
+
+from roundtrip.exporters.capture.capturing import Captured, capture
+
+__all__ = ["Captured", "capture"]

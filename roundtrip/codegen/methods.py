@@ -17,10 +17,7 @@ def method_lines(blueprint: Blueprint, layer: str, lists: dict[str, int], consta
     elif layer == "Module":
         lines += ["", "def forward(self, *args, **kwargs):", '    raise unsaved_call(self, "no call of it")']
     if blueprint.keep_eval:
-        resets = [
-            f"{path_source('self', path, lists)}.eval()" if path else "self.training = False"
-            for path in blueprint.keep_eval
-        ]
+        resets = [f"{path_source('self', path, lists)}.training = False" for path in blueprint.keep_eval]
         lines += ["", "def train(self, mode=True):", *indent(["super().train(mode)", *resets, "return self"])]
     if constants:
         moves = [f"for name in {tree_source(constants)}:", "    setattr(self, name, fn(getattr(self, name)))"]
@@ -52,7 +49,7 @@ def _forward(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
             lines += body
             break
         if form is forms[-1]:
-            lines += [f"if not ({test}):", f"    {refusal}", *body]
+            lines += [f"if {' or '.join(map(_negated, conditions))}:", f"    {refusal}", *body]
         else:
             lines += [f"if {test}:", *indent(body)]
     return [f"def forward({', '.join(parameters)}):", *indent(lines)]
@@ -71,6 +68,15 @@ def _conditions(form: Form, blueprint: Blueprint) -> list[str]:
         elif blueprint.defaults.get(name, ...) is None and _is_read(pattern, form):
             conditions.append(f"{name} is not None")
     return conditions
+
+
+def _negated(condition: str) -> str:
+    if condition.startswith("not "):
+        return condition.removeprefix("not ")
+    words = condition.split()
+    if words[1:2] != ["is"]:
+        return f"not {condition}"
+    return f"{words[0]} is {'' if words[2] == 'not' else 'not '}{words[-1]}"
 
 
 def _is_read(ref: Ref, form: Form) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from roundtrip.codegen import loops
@@ -15,6 +16,7 @@ from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Region, Struct
 
 # Calls are nested in one another up to this many characters.
 _NESTED_WIDTH = 84
+_QUESTIONS = ("Tensor.size", "Tensor.numel", "Tensor.dtype", "Tensor.device")
 _STATEMENTS = ("assign", "Tensor.__setitem__", "operator.setitem")
 
 
@@ -75,6 +77,7 @@ def _needs_of(items: Any, output: Tree) -> list[Ref]:
 class _Writer:
     def __init__(self, lists: dict[str, int], taken: set[str], uses: Counter[Ref]) -> None:
         self.lists = lists
+        self.parameters = frozenset(taken)
         self.taken = taken
         self.uses = uses
         self.names: dict[Any, str] = {}
@@ -96,7 +99,7 @@ class _Writer:
                 new, now = self._loop(item, dying), Region()
                 owned |= set(item.carried)
             elif item.target == "return":
-                text = tree_source(output, lambda leaf: self._spell(leaf, statement))
+                text = tree_source(output, partial(self._spell, statement=statement))
                 new, now = [ending.format(text)], Region()
             else:
                 new, now = self._node(statement, item, dying, spare), item.region
@@ -114,6 +117,8 @@ class _Writer:
         if isinstance(pattern, Ref):
             return [f"{self._bind(pattern, hint, spare)} = {source}"]
         if isinstance(pattern, Struct):
+            # A caller may pass the dataclass that the original took.
+            source = f"fields_of({source})" if source in self.parameters else source
             pattern = tuple(pattern.fields.values()) if pattern.kind == "namedtuple" else pattern.fields
         if isinstance(pattern, dict):
             wanted = {k: part for k, part in pattern.items() if any(self.uses[r] for r in leaves(part, Ref))}
@@ -191,19 +196,28 @@ class _Writer:
             body = self.block(block.nodes, block.output, set(block.inputs), "return {}")
             lines += [f"def {name}({inputs}):", *indent(body)]
         source = self._call(statement)
-        first = statement
-        while first.nested and isinstance(first.item, Node) and first.item.target not in BINARY:
-            first = list(first.nested.values())[-1]
-        opening = first.item if isinstance(first.item, Node) and first.item.target != "Tensor.size" else node
-        hint = _hint(opening)
-        # Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value.
-        heirs = [ref for ref in dying if not self.names[ref].startswith(("size", "batch"))]
-        if isinstance(opening.target, Attr) and not opening.target.path[-1].isdigit():
-            heirs = [ref for ref in heirs if self.uses[ref] == 1]
+        hint = self._name_for(statement, dying)
         spare += [self.names[ref] for ref in dying]
-        if heirs and hint not in ("size", "batch", "dtype", "device"):
-            hint = self.names[heirs[0]]
         return lines + (self.unpack(node.out, source, spare, hint) or [source])
+
+    def _name_for(self, statement: _Statement, dying: list[Ref]) -> str:
+        """Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value."""
+        node = statement.item
+        assert isinstance(node, Node)
+        subject = next(iter(_refs(node.args)), None)
+        is_method = isinstance(node.target, str) and node.target.startswith("Tensor.")
+        is_method &= node.target not in BINARY and node.target not in _QUESTIONS
+        if is_method and subject in statement.nested:
+            return self._name_for(statement.nested[subject], dying)
+        for ref in dying if node.target in BINARY else [subject] if subject in dying else []:
+            name = self.names[ref]
+            is_stream = name in self.parameters or name.startswith("out")
+            if is_method or (
+                is_stream and node.target not in _QUESTIONS and not name.endswith(("ids", "mask"))
+            ):
+                if not isinstance(node.target, Attr) or self.uses[ref] == 1 or node.target.path[-1].isdigit():
+                    return name
+        return _hint(node)
 
     def _loop(self, loop: Loop, dying: list[Ref]) -> list[str]:
         lines = []
@@ -254,9 +268,9 @@ def _hint(node: Node) -> str:
         name = node.target.path.rpartition(".")[2]
         return name if name.isidentifier() else "out"
     name = node.target.rpartition(".")[2].strip("_")
-    if node.target.startswith(("operator.", "math.")) or node.target in ("int", "float", "min", "max"):
-        return "value"
-    return "out" if node.target in BINARY or name in ("getitem", "rsub") else name
+    if node.target.startswith("math.") or node.target in ("int", "float", "min", "max"):
+        return "number"
+    return "out" if node.target in BINARY or name in ("getitem", "rsub", "to") else name
 
 
 def _width(node: Node) -> int:

@@ -1,5 +1,6 @@
 """How a loaded model refuses a call that it was not saved for."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -32,6 +33,13 @@ def unsaved_call(module: nn.Module, saved: str) -> CallError:
     )
 
 
+def fields_of(value: Any) -> Any:
+    """A dataclass as a dict, and anything else as it is."""
+    if isinstance(value, dict) or not dataclasses.is_dataclass(value):
+        return value
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
 def matches(value: Any, pattern: Any) -> bool:
     """Whether an argument has the saved nesting and literals. `...` stands for any tensor or size."""
     if pattern is ...:
@@ -43,8 +51,9 @@ def matches(value: Any, pattern: Any) -> bool:
             and all(map(matches, value, pattern))
         )
     if isinstance(pattern, dict):
-        keys = set(value) if isinstance(value, dict) else None
-        return keys == set(pattern) and all(matches(value[key], pattern[key]) for key in pattern)
+        found = fields_of(value)
+        keys = set(found) if isinstance(found, dict) else None
+        return keys == set(pattern) and all(matches(found[key], pattern[key]) for key in pattern)
     return not isinstance(value, torch.Tensor) and bool(
         value == pattern or (value != value and pattern != pattern)
     )
@@ -61,9 +70,9 @@ class FixedSizes:
         for position, name, keys, axis, size in self.rules:
             value = args[position] if position < len(args) else kwargs.get(name)
             for key in keys:
-                value = None if value is None else value[key]
+                value = None if value is None else fields_of(value)[key]
             if isinstance(value, torch.Tensor) and (value.ndim <= axis or value.shape[axis] != size):
                 raise CallError(
-                    f"`{name}` has shape {tuple(value.shape)}, but the model was saved with axis {axis} fixed "
-                    f"at {size}. Save the original with that axis free, or use `roundtrip.edit.set_shapes`."
+                    f"`{name}` has shape {tuple(value.shape)}, but the model was saved with axis {axis} "
+                    f"fixed at {size}. Save the original with it free, or use `roundtrip.edit.set_shapes`."
                 )

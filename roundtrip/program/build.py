@@ -49,6 +49,10 @@ class Builder:
     def fill(self, module: nn.Module, scope: Scope, children: dict[str, Any]) -> None:
         """Give a module the scope's children, tensors and attributes, in place of those that it has."""
         state = vars(module)
+        # A constructor's `self.norm = None` would hide a child of that name.
+        for name in (*children, *scope.parameters, *scope.buffers):
+            if state.get(name, ...) is None:
+                del state[name]
         state |= scope.attributes | scope.constants
         state["_modules"] = children
         state["_parameters"] = {name: self._parameter(item) for name, item in scope.parameters.items()}

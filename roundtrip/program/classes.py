@@ -26,6 +26,7 @@ from roundtrip.program.scope import Blueprint, Scope, join
 RUNTIME = {name: getattr(functional, name) for name in functional.__all__} | {
     item.__name__: item
     for item in (
+        checks.fields_of,
         checks.matches,
         checks.require_length,
         checks.unsaved_call,

@@ -32,7 +32,7 @@ LAYERS: dict[str, type[nn.Module]] = {
 LISTS = ("ModuleList", "Sequential")
 CONTAINERS = (*LISTS, "Module", "ModuleDict", "ParameterList", "ParameterDict")
 
-_MODULE_STATE = frozenset(vars(nn.Module()))
+MODULE_STATE = frozenset(vars(nn.Module()))
 # Deprecated spellings, and arguments that only give first values.
 _NOT_SETTINGS = frozenset(
     {"self", "device", "dtype", "size_average", "reduce", "min_value", "max_value", "process_group"}
@@ -55,7 +55,7 @@ def read_settings(module: nn.Module, layer: str) -> tuple[Settings, Settings]:
         reader = _READERS.get(layer)
         settings = _literal(reader(module) if reader else _by_signature(module, layer))
         fresh = _fresh_attributes(layer, dumps(encode_fields(settings)))
-        found = {name: _literal(vars(module)[name]) for name in fresh}
+        found = {name: _literal(vars(module)[name]) for name in fresh if name in vars(module)}
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, AssertionError) as error:
         raise NotStock(str(error)) from error
     return settings, {name: item for name, item in found.items() if not same(item, fresh[name])}
@@ -127,7 +127,7 @@ def _fresh_attributes(layer: str, settings: str) -> Settings:
     return {
         name: item
         for name, item in vars(fresh).items()
-        if name not in _MODULE_STATE
+        if name not in MODULE_STATE
         and not name.startswith("_flat_weight")
         and all(type(leaf) in LITERAL_TYPES for leaf in leaves(item, object))
     }

@@ -1,0 +1,143 @@
+"""From the calls of each custom module to its blueprint."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import nn
+
+from roundtrip.codegen.names import identifier
+from roundtrip.errors import ExportError
+from roundtrip.exporters.capture.forms import FormWriter, arguments_of
+from roundtrip.exporters.capture.parameters import parameters_of
+from roundtrip.exporters.capture.scoping import Scoping, Visit
+from roundtrip.exporters.capture.subject import Subject
+from roundtrip.exporters.tape import Call, Step
+from roundtrip.program.encoding import same
+from roundtrip.program.graph import LITERAL_TYPES, Form, Tree, leaves, renumber
+from roundtrip.program.layers import CONTAINERS
+from roundtrip.program.scope import Blueprint, Scope
+
+
+def draw_blueprints(subject: Subject, roots: list[Call], dropped: set[Step], kept_eval: list[str]) -> Scoping:
+    """Give every custom scope of the subject's Program its blueprint."""
+    scoping = Scoping(subject, roots, dropped)
+    visits: dict[Scope, list[Visit]] = defaultdict(list)
+    for visit in scoping.visits.values():
+        if not visit.stock:
+            visits[visit.scope].append(visit)
+    paths = {scope: path for path, scope in subject.scopes.items()}
+    keep_eval = _keep_eval(subject, kept_eval)
+    # Equal blueprints become one object, and so one class.
+    shared: dict[str, Blueprint] = {}
+    done: set[Scope] = set()
+
+    def draw(scope: Scope) -> None:
+        done.add(scope)
+        for child in scope.children.values():
+            if child is not None and child not in done:
+                draw(child)
+        path = paths[scope]
+        if scope.blueprint is None and not visits[scope] and not keep_eval[path]:
+            return
+        blueprint = Blueprint(type(subject.modules[path]).__name__, keep_eval=tuple(keep_eval[path]))
+        if visits[scope]:
+            blueprint = _with_forms(blueprint, scoping, visits[scope])
+        elif not subject.is_stock(path) and scope.layer != "ModuleList":
+            _disown(scope)
+        scope.blueprint = shared.setdefault(repr(blueprint), blueprint)
+
+    draw(subject.program.root)
+    return scoping
+
+
+def _disown(scope: Scope) -> None:
+    """A subclass whose own `forward` never ran must not come back with its base's."""
+    if scope.layer == "Sequential":
+        scope.layer = "ModuleList"
+    elif scope.layer not in CONTAINERS:
+        scope.layer, scope.settings, scope.attributes = "Module", {}, {}
+
+
+def _keep_eval(subject: Subject, kept: list[str]) -> dict[str, list[str]]:
+    """Charge each module that stays in eval mode to the nearest class that overrides `train`."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for path in kept:
+        names = path.split(".") if path else []
+        above = (".".join(names[:depth]) for depth in range(len(names), -1, -1))
+        owner = next(
+            (outer for outer in above if type(subject.modules[outer]).train is not nn.Module.train), ""
+        )
+        found[owner].append(path.removeprefix(owner).lstrip("."))
+    return found
+
+
+def _with_forms(blueprint: Blueprint, scoping: Scoping, visits: list[Visit]) -> Blueprint:
+    module = scoping.subject.modules[visits[0].call.path]
+    declared = {identifier(p.name): p.default for p in parameters_of(module)}
+    forms = [FormWriter(scoping, visit).form() for visit in visits]
+    given = dict.fromkeys(name for form in forms for name in form.inputs)
+    names = [name for name in declared if name in given] + [name for name in given if name not in declared]
+    absent = {name: declared.get(name) if _is_literal(declared.get(name)) else None for name in names}
+    forms = [renumber(replace(f, inputs={n: f.inputs.get(n, absent[n]) for n in names})) for f in forms]
+    variants = _variants(forms, visits)
+    if any(variants):
+        names.append(variant := identifier("variant", names))
+        absent[variant] = 0
+        forms = [replace(f, inputs=f.inputs | {variant: number}) for f, number in zip(forms, variants)]
+    defaults: dict[str, Tree] = {}
+    for name in names:
+        passed = [form.inputs[name] for form in forms]
+        if _is_literal(passed[0]) and all(same(item, passed[0]) for item in passed):
+            defaults[name] = passed[0]
+        elif defaults or _is_literal(declared.get(name)):
+            defaults[name] = absent[name]
+    for visit, form in zip(visits, forms):
+        arguments = form.inputs | arguments_of(visit)
+        visit.passed = {
+            name: tree
+            for name, tree in arguments.items()
+            if not (
+                name in defaults
+                and _is_literal(form.inputs[name])
+                and same(form.inputs[name], defaults[name])
+            )
+        }
+    return replace(blueprint, forms=_merged(forms), defaults=defaults)
+
+
+def _is_literal(tree: Tree) -> bool:
+    return all(type(leaf) in LITERAL_TYPES for leaf in leaves(tree, object))
+
+
+def _variants(forms: list[Form], visits: list[Visit]) -> list[int]:
+    """Calls that look alike but do different things, on other ranks say, are told apart by a number."""
+    if len(forms) == 1:
+        return [0]
+    bodies: dict[tuple[str, int, bool | None], str] = {}
+    extras: dict[tuple[str, int], int] = {}
+    numbers = []
+    for form, visit in zip(forms, visits):
+        inputs, body, number = repr(form.inputs), repr(form), 0
+        while (
+            extras.setdefault((inputs, number), len(visit.extra_outputs)) != len(visit.extra_outputs)
+            or bodies.setdefault((inputs, number, form.training), body) != body
+        ):
+            number += 1
+        if number and (visit.caller is None or visit.caller.stock):
+            raise ExportError(
+                f"cannot save `{visit.call.path or 'the model'}`: it does different things in calls that look the "
+                f"same, and its caller is a stock layer.\n  {visit.call.line}\n"
+                "Call it from a `forward` of your own."
+            )
+        numbers.append(number)
+    return numbers
+
+
+def _merged(forms: list[Form]) -> tuple[Form, ...]:
+    """Each form once. One that is the same in both modes is for both."""
+    found: dict[str, Form] = {}
+    for form in forms:
+        either = replace(form, training=None)
+        key = repr(either)
+        found[key] = form if found.get(key, form).training == form.training else either
+    return tuple(found.values())

@@ -1,0 +1,190 @@
+"""Tracing a model in both modes, again and again until its free axes stand."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from roundtrip.errors import ExportError
+from roundtrip.exporters.capture import branches, patches
+from roundtrip.exporters.capture.blueprints import draw_blueprints
+from roundtrip.exporters.capture.inputs import Dtypes, Inputs, Shapes, candidates
+from roundtrip.exporters.capture.kernels import Kernels
+from roundtrip.exporters.capture.run import Run
+from roundtrip.exporters.capture.signature import output_specs, settled_inputs
+from roundtrip.exporters.capture.sizes import Sizes
+from roundtrip.exporters.capture.stateful import check_repeats
+from roundtrip.exporters.capture.subject import Subject, as_module
+from roundtrip.exporters.capture.tracer import Refusal
+from roundtrip.exporters.tape import Call, Step, Tape, Value
+from roundtrip.program.graph import leaves
+from roundtrip.program.interface import interface_of
+from roundtrip.program.scope import Interface, Program, join
+
+
+@dataclass
+class Captured:
+    program: Program
+    # The run in eval mode, and the one in train mode if there is one.
+    tape: Tape
+    training: Call | None
+    # A sentence for each axis that the model's code has pinned.
+    pinned: list[str]
+    # Each module, by the path that the tape knows it under.
+    modules: dict[str, nn.Module]
+
+
+def capture(
+    model: nn.Module | Callable[..., Any],
+    examples: Sequence[Any] = (),
+    shapes: Shapes | None = None,
+    dtypes: Dtypes | None = None,
+    training: bool | None = None,
+    interface: Interface | None = None,
+) -> Captured:
+    """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
+
+    The Program holds the model's own tensors. With `training=False`, a module whose train mode cannot
+    be kept is saved for eval mode alone; the default is what the model was loaded with, or else True.
+    """
+    module = as_module(model)
+    known = interface or interface_of(module)
+    failures = []
+    with patches.LOCK:
+        for inputs in candidates(module, known, examples, shapes, dtypes):
+            try:
+                return _Capture(Subject(module), inputs, known or Interface({}), training).best().finish()
+            except Refusal as refusal:
+                failures.append(refusal)
+                if refusal.__cause__ is None:
+                    break  # No other size would help.
+    raise failures[0]
+
+
+class _Capture:
+    def __init__(self, subject: Subject, inputs: Inputs, known: Interface, training: bool | None) -> None:
+        self.subject, self.inputs = subject, inputs
+        self.known = known
+        self.must_train = self.known.training if training is None else training
+        self.namespaces: dict[int, dict[str, Any]] = {}
+        self.exporting = False
+        self.eval_only: set[str] = set()
+        self.runs: list[Run] = []
+        self.dropped: set[Step] = set()
+
+    def best(self) -> "_Capture":
+        """The model's plain path if that keeps its axes free, and else its path for exporters."""
+        try:
+            self._trace_until_settled()
+            if not any(pin.by_branch for pin in self.runs[0].tracer.sizes.pins.values()):
+                return self
+            failure = None
+        except Refusal as refusal:
+            failure = refusal
+        other = _Capture(self.subject, self.inputs, self.known, self.must_train)
+        other.exporting, other.namespaces = True, dict(self.namespaces)
+        try:
+            other._trace_until_settled()
+        except Refusal:
+            if failure:
+                raise failure from failure.__cause__
+            return self
+        return (
+            other
+            if failure or len(other.runs[0].tracer.sizes.pins) < len(self.runs[0].tracer.sizes.pins)
+            else self
+        )
+
+    def _trace_until_settled(self) -> None:
+        kernels = Kernels(Sizes(self.inputs.dims()[1]))
+        while True:
+            settled, namespaces = dict(kernels.sizes.settled), len(self.namespaces)
+            self.runs, self.dropped = [], set()
+            try:
+                for training in (False, True):
+                    self._trace_mode(kernels, training)
+                    if kernels.sizes.settled != settled:
+                        break
+                else:
+                    return
+            except Refusal:
+                if len(self.namespaces) == namespaces:
+                    raise
+            if len(self.namespaces) > namespaces:
+                # A size that was forced to a number may stay free, now that `len` and `int` are shadowed.
+                kernels = Kernels(Sizes(self.inputs.dims()[1]))
+
+    def _trace_mode(self, kernels: Kernels, training: bool) -> None:
+        settled = dict(kernels.sizes.settled)
+        run = self._run_training(kernels) if training else self._run(kernels, False)
+        if run is not None:
+            self.runs.append(run)
+            if kernels.sizes.settled == settled:
+                self.dropped |= branches.settle(run, lambda sizes: self._run(Kernels(sizes), training, True))
+
+    def _run_training(self, kernels: Kernels) -> Run | None:
+        while True:
+            try:
+                return self._run(kernels, True)
+            except Refusal as refusal:
+                if self.must_train:
+                    error = Refusal(
+                        f"{refusal}\nOnly training is affected. With `training=False`, eval mode is saved exactly, "
+                        "and this module raises in train mode."
+                    )
+                    error.paths = refusal.paths
+                    raise error from refusal.__cause__
+                if not (open_paths := [path for path in refusal.paths if path not in self.eval_only]):
+                    return None
+                self.eval_only.add(open_paths[-1])
+
+    def _run(self, kernels: Kernels, training: bool, probing: bool = False) -> Run:
+        run = Run(self.subject, kernels, training, self.eval_only if training else set())
+        with ExitStack() as stack:
+            for namespace in self.namespaces.values():
+                stack.enter_context(patches.keeping_sizes_free(namespace))
+            if self.exporting:
+                stack.enter_context(patches.as_if_exporting())
+            try:
+                before = run.twin.attributes()
+                run.trace(self.inputs.stand_ins)
+                if not probing:
+                    check_repeats(run, self.inputs, before)
+            finally:
+                if not probing:
+                    self.namespaces |= run.tracer.numbers.forced_in
+        return run
+
+    def finish(self) -> Captured:
+        first, program = self.runs[0], self.subject.program
+        sizes = first.tracer.sizes
+        specs, pinned = settled_inputs(self.inputs, sizes, any(run.tracer.reads_sizes for run in self.runs))
+        draw_blueprints(self.subject, [run.root for run in self.runs], self.dropped, self.runs[-1].kept_eval)
+        sizes.equal = first.equal
+        self._tidy(first)
+        outputs = output_specs(first.root.result, first.inputs, specs, self.known.outputs)
+        if not outputs:
+            raise ExportError("cannot save a model that returns no tensor.")
+        trains = len(self.runs) > 1 and not self.eval_only
+        trees = self.inputs.with_specs(specs).trees
+        program.interface = replace(self.known, inputs=trees, outputs=tuple(outputs), training=trains)
+        tape = Tape(first.root, first.inputs, leaves(first.root.result, Value), sizes.hints)
+        return Captured(
+            program, tape, self.runs[1].root if self.runs[1:] else None, pinned, self.subject.modules
+        )
+
+    def _tidy(self, run: Run) -> None:
+        """Put the tape's sizes in their simplest terms, and name its constants as the Program does."""
+        sizes, names = run.tracer.sizes, dict(self.subject.names)
+        for path, scope in self.subject.scopes.items():
+            for name, tensor in scope.constants.items():
+                names.setdefault(id(tensor), join(path, name))
+        for value in run.tracer.real_values():
+            value.name = names.get(id(value.tensor), "")
+        for value in run.tracer.history.values() if sizes.equal else ():
+            if value.shape is None:
+                value.expr = sizes.simplify(value.expr)
+            else:
+                value.shape = tuple(map(sizes.simplify, value.shape))

@@ -1,0 +1,113 @@
+"""One module call as a form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from roundtrip.codegen.names import identifier
+from roundtrip.exporters.capture.scoping import Scoping, Visit, is_number
+from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Region, Tree, leaves, map_tree
+
+
+class FormWriter:
+    """The blueprints of the modules that the visit calls have to be made first."""
+
+    def __init__(self, scoping: Scoping, visit: Visit) -> None:
+        self.scoping, self.visit = scoping, visit
+        self.refs: dict[Any, Any] = {}
+        self.count = 0
+
+    def form(self) -> Form:
+        call = self.visit.call
+        inputs = {
+            name: self._bind(tree) if _is_quality(tree) else map_tree(self._bind_values, tree)
+            for name, tree in arguments_of(self.visit).items()
+        }
+        nodes = self._nodes(call.steps)
+        output = self._read(results_of(self.visit))
+        return Form(inputs, tuple(nodes), output, call.training)
+
+    def _bind(self, key: Any) -> Ref:
+        self.count += 1
+        self.refs.setdefault(key, ref := Ref(str(self.count)))
+        return ref
+
+    def _bind_values(self, leaf: Any) -> Any:
+        return self._bind(leaf) if type(leaf) is Value else leaf
+
+    def _read(self, tree: Tree, qualities: dict[Any, Any] | None = None) -> Tree:
+        def read(leaf: Any) -> Any:
+            if type(leaf) is Body:
+                inputs = tuple(map(self._bind, leaf.inputs))
+                return Block(inputs, tuple(self._nodes(leaf.steps)), self._read(leaf.output))
+            if type(leaf) is Value:
+                return self.refs.get(leaf) or self.scoping.attrs[self.visit.scope, leaf]
+            return qualities.get(leaf, leaf) if qualities and _is_quality(leaf) else leaf
+
+        return map_tree(read, tree)
+
+    def _nodes(self, steps: list[Step | Call]) -> list[Node]:
+        nodes: list[Node] = []
+        for step in steps:
+            if isinstance(step, Call):
+                callee = self.scoping.visits[step]
+                target: str | Attr = Attr(self.scoping.subject.below(self.visit.scope)[id(callee.scope)])
+                args, kwargs = (step.args, step.kwargs) if callee.stock else _as_arguments(callee)
+                result = results_of(callee)
+            elif step in self.scoping.dropped or (is_number(step) and step not in self.scoping.needed):
+                continue
+            elif step.target == ALIAS:
+                self.refs[step.result] = self._read(step.args[0])
+                continue
+            else:
+                target, args, kwargs, result = step.target, step.args, step.kwargs, step.result
+            region = self._region(step.state)
+            qualities = {}
+            for quality, lender in step.borrowed.items():
+                if lender is not None:
+                    read = "Tensor.dtype" if type(quality) is torch.dtype else "Tensor.device"
+                    qualities[quality] = self._bind(None)
+                    nodes.append(Node(qualities[quality], read, (self._read(lender),), {}, region))
+                elif quality in self.refs:
+                    qualities[quality] = self.refs[quality]
+            args, kwargs = self._read((args, kwargs), qualities)
+            out = map_tree(lambda leaf: self._bind(leaf) if type(leaf) is Value else None, result)
+            nodes.append(Node(out, target, args, kwargs, region))
+        return nodes
+
+    def _region(self, state: Region) -> Region:
+        entry = self.visit.call.state
+        autocast = (
+            None if state.autocast == entry.autocast and state.autocast is not False else state.autocast
+        )
+        return Region(None if state.grad == entry.grad else state.grad, autocast)
+
+
+def arguments_of(visit: Visit) -> dict[str, Tree]:
+    arguments = dict(visit.call.arguments)
+    for value in visit.extra_inputs:
+        arguments[identifier(value.name.rpartition(".")[2] or "extra", arguments)] = value
+    return arguments
+
+
+def results_of(visit: Visit) -> Tree:
+    return (visit.call.result, *visit.extra_outputs) if visit.extra_outputs else visit.call.result
+
+
+def _is_quality(leaf: Any) -> bool:
+    """A dtype or device argument is an input like a tensor, so that it follows `.to()`."""
+    return type(leaf) is torch.device or (type(leaf) is torch.dtype and leaf.is_floating_point)
+
+
+def _as_arguments(callee: Visit) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+    """Leading tensors go by position, and the rest by name."""
+    assert callee.scope.blueprint is not None
+    args, kwargs = [], dict(callee.passed)
+    for name in callee.scope.blueprint.forms[0].inputs:
+        if name not in kwargs or not leaves(kwargs[name], Value):
+            break
+        args.append(kwargs.pop(name))
+    return tuple(args), kwargs

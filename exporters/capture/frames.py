@@ -1,0 +1,81 @@
+"""Where in the model's own code tracing has got to."""
+
+import dis
+import linecache
+import os
+import sys
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+import roundtrip
+
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}" for folder in (*torch.__path__, roundtrip.__path__[0], Path(__file__).parent.parent)
+)
+
+
+def is_own(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def own_frame() -> FrameType:
+    """The innermost frame that is neither torch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_own(frame):
+        frame = frame.f_back
+    return frame
+
+
+def keeps_conditions(frame: FrameType) -> bool:
+    """Whether this code hands its comparisons of sizes to calls that can record them."""
+    return not {"cond", "while_loop", "loop", "require"}.isdisjoint(frame.f_code.co_names) or (
+        frame.f_globals.get("__name__") == "roundtrip.generated"
+    )
+
+
+def raised_on_purpose(error: BaseException) -> bool:
+    """Whether it comes from a `raise` or an `assert`, rather than from an accident on the way."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return bool(last) and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def line_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def quote(frame: FrameType) -> str:
+    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return f"  {line_of(frame)}\n    {text}".rstrip()
+
+
+def spells(frame: FrameType, dtype: torch.dtype) -> bool:
+    """Whether the running call names this dtype, as in `x.to(torch.float32)`."""
+    return dtype in _named_dtypes(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4096)
+def _named_dtypes(code: CodeType, offset: int) -> set[Any]:
+    first, last, start, end = list(code.co_positions())[offset // 2]
+    return {
+        vars(torch)[name]
+        for name, line, column in _dtype_mentions(code)
+        if None in (first, start) or (first, start) <= (line, column) <= (last, end)
+    }
+
+
+@lru_cache(maxsize=256)
+def _dtype_mentions(code: CodeType) -> list[tuple[str, Any, Any]]:
+    return [
+        (now.argval, now.positions.lineno, now.positions.col_offset)
+        for before, now in pairwise(dis.get_instructions(code))
+        if before.argval == "torch"
+        and now.positions
+        and type(vars(torch).get(str(now.argval))) is torch.dtype
+    ]

@@ -1,0 +1,247 @@
+"""From what the user gave (examples, shapes, or a loaded model's own signature) to the inputs of a trace."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+
+from roundtrip.codegen.names import identifier
+from roundtrip.errors import ExportError
+from roundtrip.exporters.capture.objects import copied, flattened, from_tree
+from roundtrip.exporters.capture.parameters import by_name, parameters_of
+from roundtrip.exporters.capture.sizes import axis_symbol
+from roundtrip.exporters.capture.tracer import Tracer
+from roundtrip.exporters.tape import Dim, Value
+from roundtrip.program.graph import Struct, Tree, leaves, map_tree
+from roundtrip.program.scope import Interface, TensorSpec
+
+Shape = Sequence[int | str | None]
+Shapes = Sequence[Shape | None] | Mapping[str, Shape | None]
+Dtypes = Sequence[torch.dtype | None] | Mapping[str, torch.dtype]
+
+# With no example, the free axes after the first are tried at each of these sizes.
+_GUESSES = (64, 224, 512, 16, 1024)
+
+
+@dataclass
+class Inputs:
+    # By parameter: a tree of `TensorSpec`s and literals.
+    trees: dict[str, Tree]
+    # The example's own objects, if there is one.
+    objects: dict[str, Any] | None = None
+    # The (input, axis) pairs that the user has asked to be free.
+    promised: set[tuple[int, int]] = field(default_factory=set)
+    # The fixed axes that an earlier save has already decided whether to enforce.
+    decided: set[tuple[int, int]] = field(default_factory=set)
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        return leaves(self.trees, TensorSpec)
+
+    def with_specs(self, specs: list[TensorSpec]) -> "Inputs":
+        queue = iter(specs)
+        return replace(
+            self, trees=map_tree(lambda x: next(queue) if type(x) is TensorSpec else x, self.trees)
+        )
+
+    def dims(self) -> tuple[list[tuple[Dim, ...]], dict[sympy.Symbol, int]]:
+        """Each input's shape in symbols, and each symbol's size in the example."""
+        named: dict[str, sympy.Symbol] = {}
+        hints: dict[sympy.Symbol, int] = {}
+        shapes = []
+        for position, spec in enumerate(self.specs):
+            shape: list[Dim] = []
+            for axis, (dim, size) in enumerate(zip(spec.shape or (), spec.example or ())):
+                symbol = axis_symbol(position, axis)
+                symbol = named.setdefault(dim, symbol) if isinstance(dim, str) else symbol
+                # A size of 0 takes other paths everywhere, and says nothing about the rest.
+                shape.append(size if isinstance(dim, int) or size == 0 else symbol)
+                if shape[-1] is symbol and hints.setdefault(symbol, size) != size:
+                    raise ExportError(
+                        f"the axis {dim!r} has the sizes {hints[symbol]} and {size} in the example."
+                    )
+            shapes.append(tuple(shape))
+        return shapes, hints
+
+    def stand_ins(self, tracer: Tracer) -> tuple[dict[str, Any], list[Value]]:
+        shapes = (tuple(map(tracer.sizes.simplify, shape)) for shape in self.dims()[0])
+        values = [Value(spec.dtype, shape) for spec, shape in zip(self.specs, shapes)]
+        queue = map(tracer.stand_in, values)
+        if self.objects is None:
+            return from_tree(
+                self.trees, lambda leaf: next(queue) if type(leaf) is TensorSpec else leaf
+            ), values
+        swap = lambda item: next(queue) if isinstance(item, torch.Tensor) else item  # noqa: E731
+        return copied(self.objects, swap, objects=True), values
+
+
+def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple is positional arguments, a mapping is keywords, and anything else is the one argument."""
+    if type(example) is tuple:
+        return example, {}
+    return ((), dict(example)) if isinstance(example, Mapping) else ((example,), {})
+
+
+def candidates(
+    model: nn.Module,
+    known: Interface | None,
+    examples: Sequence[Any],
+    shapes: Shapes | None,
+    dtypes: Dtypes | None,
+) -> Iterator[Inputs]:
+    """The inputs to trace on. Where sizes have to be guessed, there are several to try in turn."""
+    if examples:
+        inputs = _from_examples(model, examples)
+        inputs = _inherit(inputs, known.inputs, len(examples) == 1 and shapes is None) if known else inputs
+    elif known:
+        inputs = Inputs(known.inputs)
+    elif shapes is not None:
+        inputs = _from_shapes(model, shapes)
+    else:
+        raise ExportError("this model does not know its inputs. Pass an example, or `shapes`.")
+    if known and len(old := leaves(known.inputs, TensorSpec)) == len(inputs.specs):
+        fixed = [
+            (at, axis) for at, s in enumerate(old) for axis, d in enumerate(s.shape or ()) if type(d) is int
+        ]
+        inputs.decided = {(at, axis) for at, axis in fixed if old[at].example is not None}
+    specs = inputs.specs
+    for position, dtype in _per_input(dtypes, specs, "dtypes"):
+        specs[position] = replace(specs[position], dtype=dtype)
+    for position, shape in _per_input(shapes, specs, "shapes"):
+        specs[position] = _declare(specs[position], shape, exact=bool(examples))
+        inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
+    if unknown := [spec.name for spec in specs if spec.shape is None]:
+        raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
+    for guess in _GUESSES if any(spec.example is None for spec in specs) else [0]:
+        yield inputs.with_specs(_with_sizes(specs, guess))
+
+
+def named_leaves(tree: Tree, name: str, kind: type) -> list[tuple[str, Any]]:
+    """The leaves of one type, each named after the way to it: `state_0`, `batch_image`."""
+    tree = tree.fields if type(tree) is Struct else tree
+    if not isinstance(tree, dict | tuple | list):
+        return [(name, tree)] if isinstance(tree, kind) else []
+    parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [
+        found
+        for key, part in parts
+        for found in named_leaves(part, f"{name}_{key}" if name else str(key), kind)
+    ]
+
+
+def _from_examples(model: nn.Module, examples: Sequence[Any]) -> Inputs:
+    calls = [by_name(model, *split_example(example)) for example in examples]
+    found = [
+        flattened(call, lambda x: TensorSpec("", x.dtype, (None,) * x.ndim, tuple(x.shape))) for call in calls
+    ]
+    outlines = [
+        repr(map_tree(lambda x: (x.dtype, x.shape) if type(x) is TensorSpec else x, f)) for f in found
+    ]
+    if len(set(outlines)) > 1:
+        raise ExportError(
+            "the examples differ in more than their sizes. Give each the same arguments and ranks."
+        )
+    inputs = Inputs(found[0], calls[0])
+    specs = [replace(spec, name=name) for name, spec in named_leaves(found[0], "", TensorSpec)]
+    if len(examples) > 1:
+        # Axes that vary together share a name.
+        names: dict[tuple[int, ...], str] = {}
+        for position, twins in enumerate(zip(*(leaves(tree, TensorSpec) for tree in found))):
+            shape: list[int | str] = []
+            for axis, sizes in enumerate(zip(*(twin.example for twin in twins))):
+                name = axis_name(specs[position].name, axis, names.values())
+                shape.append(names.setdefault(sizes, name) if len(set(sizes)) > 1 else sizes[0])
+            specs[position] = replace(specs[position], shape=tuple(shape))
+            inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is str}
+    return inputs.with_specs(specs)
+
+
+def axis_name(input_name: str, axis: int, taken: Any) -> str:
+    return "batch" if axis == 0 and "batch" not in taken else identifier(f"{input_name}_{axis}", set(taken))
+
+
+def _inherit(inputs: Inputs, known: dict[str, Tree], axes_too: bool) -> Inputs:
+    """Keep a loaded model's names, and the declared axes that the example agrees with."""
+    old, specs = leaves(known, TensorSpec), inputs.specs
+    if list(known) != list(inputs.trees) or len(old) != len(specs):
+        return inputs
+    for position, (was, spec) in enumerate(zip(old, specs)):
+        specs[position] = spec = replace(spec, name=was.name, wrappers=was.wrappers)
+        if (
+            axes_too
+            and was.shape is not None
+            and spec.example is not None
+            and len(was.shape) == len(spec.example)
+        ):
+            shape = [
+                None if type(dim) is int and dim != size else dim
+                for dim, size in zip(was.shape, spec.example)
+            ]
+            specs[position] = replace(spec, shape=tuple(shape), enforced=was.enforced)
+    return inputs.with_specs(specs)
+
+
+def _from_shapes(model: nn.Module, shapes: Shapes) -> Inputs:
+    weights = (p.dtype for p in model.parameters() if p.is_floating_point())
+    blank = TensorSpec("", next(weights, torch.get_default_dtype()), None)
+    if isinstance(shapes, Mapping):
+        parameters = parameters_of(model)
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters) and (
+            odd := set(shapes) - {p.name for p in parameters}
+        ):
+            raise ExportError(
+                f"`shapes` names {sorted(odd)}, but `forward` takes {[p.name for p in parameters]}."
+            )
+    named = by_name(model, *(((), dict(shapes)) if isinstance(shapes, Mapping) else (tuple(shapes), {})))
+    return Inputs({name: replace(blank, name=name) for name in named})
+
+
+def _per_input(given: Any, specs: list[TensorSpec], what: str) -> list[tuple[int, Any]]:
+    names = [spec.name for spec in specs]
+    if isinstance(given, Mapping):
+        if odd := [name for name in given if name not in names]:
+            raise ExportError(f"`{what}` names {odd}, but the inputs are {names}.")
+        return [(names.index(name), item) for name, item in given.items() if item is not None]
+    if given is not None and len(given) != len(specs):
+        raise ExportError(f"`{what}` has {len(given)} entries, but needs one for each of the inputs {names}.")
+    return [(position, item) for position, item in enumerate(given or ()) if item is not None]
+
+
+def _declare(spec: TensorSpec, shape: Shape, exact: bool) -> TensorSpec:
+    if not isinstance(shape, tuple | list) or not all(d is None or type(d) in (int, str) for d in shape):
+        raise ExportError(f"the shape of `{spec.name}` is {shape!r}. Give a tuple of ints, names and None.")
+    sizes = spec.example
+    fits = (
+        sizes is not None
+        and len(sizes) == len(shape)
+        and all(d == n for d, n in zip(shape, sizes) if type(d) is int)
+    )
+    if exact and not fits:
+        raise ExportError(f"`{spec.name}` is declared as {tuple(shape)}, but the example has shape {sizes}.")
+    if not fits and sizes is not None and len(sizes) == len(shape):
+        sizes, fits = tuple(d if type(d) is int else n for d, n in zip(shape, sizes)), True
+    if baked := [
+        axis for axis in spec.enforced if spec.shape and tuple(shape[axis : axis + 1]) != (spec.shape[axis],)
+    ]:
+        raise ExportError(
+            f"axis {baked[0]} of `{spec.name}` is baked into this model. Use `roundtrip.edit.set_shapes` first."
+        )
+    return replace(spec, shape=tuple(shape), example=sizes if fits else None)
+
+
+def _with_sizes(specs: list[TensorSpec], guess: int) -> list[TensorSpec]:
+    named = {d: n for spec in specs for d, n in zip(spec.shape or (), spec.example or ()) if type(d) is str}
+
+    def size(axis: int, dim: Any) -> int:
+        guessed = guess if axis else 2
+        return dim if type(dim) is int else named.setdefault(dim, guessed) if dim else guessed
+
+    return [
+        replace(spec, example=tuple(size(*pair) for pair in enumerate(spec.shape or ())))
+        if spec.example is None
+        else spec
+        for spec in specs
+    ]

@@ -1,0 +1,69 @@
+"""Every private part of torch that capture stands on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode"]
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+without_modes = torch._C.DisableTorchFunction
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+
+class Environment(ShapeEnv):
+    """Lets `decide` answer each question about the example's sizes, and so learns nothing from them."""
+
+    def __init__(self, decide: Callable[[SymNode], Any]) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False)
+        self._decide = decide
+
+    def evaluate_sym_node(self, sym_node: SymNode, *args: Any, **kwargs: Any) -> Any:
+        answer = self._decide(sym_node)
+        return super().evaluate_sym_node(sym_node, *args, **kwargs) if answer is None else answer
+
+    def declare(self, symbol: sympy.Symbol, hint: int) -> None:
+        self.backed_var_to_val[symbol] = sympy.Integer(hint)
+        self.var_to_range[symbol] = ValueRanges(1 if symbol.is_positive else -int_oo, int_oo)
+
+    def proves(self, condition: Any) -> bool | None:
+        answer = self._maybe_evaluate_static(condition)
+        return None if answer is None else bool(answer)
+
+    @cached_property
+    def _mode(self) -> FakeTensorMode:
+        return FakeTensorMode(shape_env=self)
+
+    @contextmanager
+    def faking(self) -> Iterator[None]:
+        with self._mode, enable_python_dispatcher(), self.ignore_fresh_unbacked_symbols():
+            yield
+
+
+def storageless(cls: type, shape: list[int], dtype: torch.dtype) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+
+
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)
+
+
+def in_custom_function() -> bool:
+    """Whether an `autograd.Function` is running its `forward`, which switches forward gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

@@ -1,0 +1,167 @@
+"""The dtypes and shapes that a call returns: remembered, worked out directly, or run on fake tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip.exporters.capture import internals
+from roundtrip.exporters.capture.numbers import DTYPES, KINDS
+from roundtrip.exporters.capture.shapes import SHAPE_RULES, Meta, Shaper, sliced_first
+from roundtrip.exporters.capture.sizes import Pin, Sizes, plain
+from roundtrip.exporters.tape import Dim, Value
+from roundtrip.program.graph import Tree, leaves, map_tree
+
+
+class KernelError(RuntimeError):
+    """A torch call does not take its arguments."""
+
+
+@dataclass
+class _Outcome:
+    result: Tree = None
+    # Pairs of sizes that the call needs to be equal.
+    equalities: list[tuple[Dim, Dim]] = field(default_factory=list)
+
+
+class Kernels:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self._outcomes: dict[Any, _Outcome] = {}
+
+    def infer(self, name: str, function: Any, args: Tree, kwargs: Tree, why: Callable[[], Pin]) -> Tree:
+        """A tree of `Meta`s and literals. What the call needs of the sizes is noted, for the reason given."""
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        key = (name, self._key(args), self._key(kwargs), autocast)
+        if (outcome := self._outcomes.get(key)) is None:
+            args, kwargs = map_tree(self._meta, (args, kwargs))
+            shaper = Shaper(self.sizes)
+            outcome = _Outcome(
+                None if autocast else _apply_rule(name, shaper, args, kwargs), shaper.equalities
+            )
+            if outcome.result is None:
+                outcome = self._run(name, function, args, kwargs)
+            dims = [dim for meta in leaves(outcome.result, Meta) for dim in meta.shape or (meta.expr,)]
+            # A size that depends on data is a new one each time.
+            if all(dim is None or self.sizes.hint(dim) is not None for dim in dims):
+                self._outcomes[key] = outcome
+        for a, b in outcome.equalities:
+            self.sizes.equate(a, b, why())
+        return outcome.result
+
+    def _key(self, tree: Tree) -> Any:
+        kind = type(tree)
+        if kind is Value:
+            return tree.dtype, tree.shape, tree.expr
+        if kind is tuple or kind is list:
+            return kind, *map(self._key, tree)
+        if kind is dict:
+            return tuple(tree), *map(self._key, tree.values())
+        return (kind, self._key((tree.start, tree.stop, tree.step))) if kind is slice else (kind, tree)
+
+    def _meta(self, leaf: Any) -> Any:
+        if type(leaf) is not Value:
+            return leaf
+        if leaf.shape is None:
+            return Meta(leaf.dtype, None, expr=plain(self.sizes.simplify(leaf.expr)))
+        return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))
+
+    def _run(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
+        """Run it at the example's sizes, and find out which of their coincidences it depends on."""
+        if name == "Tensor.__getitem__":
+            args = sliced_first(Shaper(self.sizes), *args)
+        # Strides are not tracked, so a view that the real tensor allows must not fail here.
+        if name == "Tensor.view" and not leaves((args, kwargs), torch.dtype):
+            function, kwargs = torch.Tensor.reshape, {"shape": size for size in kwargs.values()}
+        try:
+            result, held, forced = self._fake(function, args, kwargs, frozenset())
+        except Exception as error:
+            raise KernelError(f"`{name}` fails: {error}") from error
+        # Kernels ask whether sizes are 1, or happen to be equal, mostly to choose strides.
+        ones = frozenset(condition for condition in held if 1 in condition.args)
+        if ones and not name.endswith("squeeze") and (general := self._attempt(function, args, kwargs, ones)):
+            result, held, forced = general
+        else:
+            ones = frozenset()
+        equalities = [(size, self.sizes.hint(size)) for size in forced]
+        for condition in held:
+            other = self._attempt(function, args, kwargs, ones | {condition})
+            if other is None or other[0] != result:
+                equalities.append(condition.args)
+        return _Outcome(result, equalities)
+
+    def _attempt(self, function: Any, args: Tree, kwargs: Tree, denied: frozenset[Any]) -> Any:
+        try:
+            return self._fake(function, args, kwargs, denied)
+        except Exception:
+            return None
+
+    def _fake(self, function: Any, args: Tree, kwargs: Tree, denied: frozenset[Any]) -> Any:
+        """The result, the equalities that were found true, and the sizes that were made plain numbers."""
+        held: dict[Any, None] = {}
+        forced: dict[Dim, None] = {}
+
+        def decide(node: internals.SymNode) -> Any:
+            question, answer = node.expr, node.hint
+            if answer is not None and question.free_symbols:
+                if not isinstance(answer, bool):
+                    forced.update(dict.fromkeys(question.free_symbols if node.is_float() else [question]))
+                elif isinstance(question, sympy.Eq if answer else sympy.Ne):
+                    equality = question if answer else question.negated
+                    if equality in denied:
+                        return not answer
+                    held[equality] = None
+            return answer
+
+        def fake(leaf: Any) -> Any:
+            if type(leaf) is not Meta:
+                return torch.device("cpu") if _is_device(leaf) else leaf
+            if leaf.shape is None:
+                return self.sizes.symbolic(leaf.expr, KINDS[leaf.dtype])
+            return torch.empty(
+                [self.sizes.symbolic(dim) for dim in leaf.shape], dtype=leaf.dtype, device="cpu"
+            )
+
+        outer, self.sizes.decide = self.sizes.decide, lambda node: node.hint
+        try:
+            with self.sizes.environment.faking():
+                args, kwargs = map_tree(fake, (args, kwargs))
+                self.sizes.decide = decide
+                result = function(*args, **kwargs)
+                return _describe(result, leaves((args, kwargs), torch.Tensor)), list(held), list(forced)
+        finally:
+            self.sizes.decide = outer
+
+
+def _apply_rule(name: str, shaper: Shaper, args: Tree, kwargs: Tree) -> Tree:
+    try:
+        return SHAPE_RULES[name](shaper, *args, **kwargs) if name in SHAPE_RULES else None
+    except (TypeError, IndexError, AttributeError):
+        return None  # Another overload, or a wrong call: torch itself knows which.
+
+
+def _is_device(leaf: Any) -> bool:
+    return type(leaf) is torch.device or (
+        type(leaf) is str and leaf.startswith(("cuda", "mps", "xpu", "meta"))
+    )
+
+
+def _describe(result: Any, inputs: list[torch.Tensor]) -> Tree:
+    if isinstance(result, torch.Tensor):
+        base = next((at for at, tensor in enumerate(inputs) if internals.share_memory(result, tensor)), None)
+        return Meta(result.dtype, tuple(map(plain, result.shape)), base)
+    if isinstance(result, tuple | list):
+        items = [_describe(item, inputs) for item in result]
+        # `torch.max` and its kin return tuples with named fields.
+        return Named(type(result), items) if hasattr(result, "n_fields") else type(result)(items)
+    if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return Meta(DTYPES[result.node.pytype], None, expr=plain(result))
+    return result
+
+
+@dataclass
+class Named:
+    cls: type
+    items: list[Tree]

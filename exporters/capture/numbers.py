@@ -1,0 +1,166 @@
+"""Arithmetic on free sizes, and the branches that a model takes on them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+
+from roundtrip.errors import CallError
+from roundtrip.exporters.capture.frames import keeps_conditions, own_frame
+from roundtrip.exporters.capture.internals import SymNode, without_modes
+from roundtrip.exporters.capture.sizes import SYM_TYPES, Pin, plain
+from roundtrip.exporters.capture.standins import TracedBool, TracedFloat, TracedInt, TracedNumber
+from roundtrip.exporters.tape import Dim, Step, Value
+from roundtrip.program import functions
+
+if TYPE_CHECKING:
+    from roundtrip.exporters.capture.tracer import Tracer
+
+KINDS: dict[torch.dtype, type] = {torch.int64: int, torch.float64: float, torch.bool: bool}
+DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
+_TRACED: dict[type, type[TracedNumber]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
+_SYMBOLIC: dict[str, Any] = {
+    "int": torch.sym_int,
+    "float": torch.sym_float,
+    "max": torch.sym_max,
+    "min": torch.sym_min,
+    "math.sqrt": torch.sym_sqrt,
+    "math.log2": lambda x: torch.sym_float(x).__sym_log2__(),
+    "math.log": lambda x: torch.sym_float(x).__sym_log2__() * math.log(2),
+    "math.pow": lambda x, y: torch.sym_float(x) ** y,
+    "operator.not_": torch.sym_not,
+}
+_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`, which keep both sides."
+
+
+@dataclass
+class Guard:
+    """A branch on sizes in the model's own code, and the step that holds a loaded model to its side."""
+
+    condition: Any
+    step: Step
+
+
+class Numbers:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.sizes = tracer.sizes
+        self.guards: list[Guard] = []
+        # The global namespaces of the code that turned a size into a plain number, by identity.
+        self.forced_in: dict[int, dict[str, Any]] = {}
+
+    def number(self, kind: type, expression: Dim, target: str, *args: Any) -> Any:
+        """Record a step that gives a number, unless that number is the same at every size."""
+        expression = plain(self.sizes.simplify(expression))
+        if not isinstance(expression, sympy.Basic):
+            return kind(expression)
+        value = Value(DTYPES[kind], None, expression)
+        value.step = self.tracer.add(target, tuple(map(self.tracer.tree, args)), {}, value)
+        return self.stand_in(value)
+
+    def stand_in(self, value: Value) -> TracedNumber:
+        kind = KINDS[value.dtype]
+        return _TRACED[kind](self.tracer, value, self.sizes.symbolic(value.expr, kind).node)
+
+    def apply(self, target: str, *operands: Any) -> Any:
+        if not all(isinstance(operand, numbers.Number) for operand in operands):
+            return NotImplemented
+        exact = functions.resolve(target)
+        assert exact is not None
+        trees = [self.tracer.tree(operand) for operand in operands]
+        inner = [self.symbolic(tree) for tree in trees]
+        if not any(type(operand) in SYM_TYPES.values() for operand in inner):
+            return exact(*inner)
+        try:
+            with without_modes():
+                result = _SYMBOLIC.get(target, exact)(*inner)
+        except (TypeError, AttributeError, AssertionError):
+            # torch has no symbolic form of it.
+            return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
+        kind = next((kind for kind, cls in SYM_TYPES.items() if type(result) is cls), type(result))
+        number = self.number(kind, plain(result), target, *operands)
+        # `flag is True` and `is_causal=flag` need a real bool, so a comparison counts as a branch at once.
+        is_known = type(number) is TracedBool and number.node.hint is not None
+        return self.branch(number) if is_known and not keeps_conditions(own_frame()) else number
+
+    def symbolic(self, leaf: Any) -> Any:
+        if type(leaf) is not Value:
+            return leaf
+        return self.sizes.symbolic(plain(self.sizes.simplify(leaf.expr)), KINDS[leaf.dtype])
+
+    def decide(self, node: SymNode) -> Any:
+        """Answer a question that reached torch's symbolic machinery from outside a kernel."""
+        if node.hint is None:
+            return None
+        if (traced := getattr(node, "traced", None)) is not None:
+            return self.branch(traced) if traced.kind is bool else self.force(traced)
+        if not isinstance(node.hint, bool) or self.sizes.environment.proves(node.expr) is None:
+            self.sizes.pin(node.expr, Pin(f"{self.tracer.where()} depends on its value"))
+        return node.hint
+
+    def force(self, number: TracedNumber) -> Any:
+        """The example's value, for code that will take nothing but a plain number."""
+        expression = number.value.expr
+        if (hint := self.sizes.hint(expression)) is None:
+            self.note_forcing()
+            raise self.tracer.refusal(
+                "it needs a plain Python number where the number depends on a tensor's values",
+                "Keep it in a tensor, or loop with `torch.while_loop`.",
+            )
+        if self.sizes.axes_of(expression):
+            self.note_forcing()
+            self.sizes.pin(expression, Pin(f"{self.tracer.where()} needs it as a plain number"))
+        return number.kind(hint)
+
+    def note_forcing(self) -> None:
+        namespace = own_frame().f_globals
+        self.forced_in[id(namespace)] = namespace
+
+    def branch(self, test: Any) -> bool:
+        if type(test) is bool:
+            return test
+        condition = sympy.sympify(self.sizes.simplify(test.value.expr))
+        if (proven := self.sizes.environment.proves(condition)) is not None:
+            return proven
+        if (taken := self.sizes.hint(condition)) is None:
+            raise self.tracer.refusal(
+                "it branches on a number that depends on a tensor's values", BRANCH_ADVICE
+            )
+        condition = condition if taken else sympy.Not(condition)
+        if self.tracer.frame.call.stock:
+            # A stock layer comes back with its own checks.
+            if isinstance(condition, sympy.Eq):
+                self.sizes.equate(*condition.args, self.tracer.need())
+        elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
+            self.sizes.pin(condition, Pin(f"{self.tracer.where()} tests for that very size"))
+        else:
+            holds = test if taken else self._opposite(test)
+            self.guards.append(
+                Guard(condition, self.tracer.add("require", (self.tracer.tree(holds),), {}, None))
+            )
+        return bool(taken)
+
+    def require(self, condition: Any) -> None:
+        """Record a check that a loaded model already has."""
+        if isinstance(condition, TracedNumber):
+            self.tracer.add("require", (condition.value,), {}, None)
+            condition = self.sizes.hint(condition.value.expr) is not False
+        if not condition:
+            raise CallError("the model does not take inputs of this size")
+
+    def _opposite(self, test: TracedBool) -> Any:
+        step = test.value.step
+        assert step is not None
+        if (name := step.target.removeprefix("operator.")) in _OPPOSITES:
+            return self.number(bool, sympy.Not(test.value.expr), f"operator.{_OPPOSITES[name]}", *step.args)
+        return self.number(bool, sympy.Not(test.value.expr), "operator.eq", test, False)
+
+
+def _is_above_one(size: Any) -> bool:
+    return bool(size.is_Integer and size > 1)

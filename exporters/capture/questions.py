@@ -1,0 +1,215 @@
+"""The calls that ask about a tensor rather than compute one."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from roundtrip.exporters.capture.numbers import BRANCH_ADVICE
+from roundtrip.exporters.capture.sizes import Pin, plain
+from roundtrip.exporters.tape import Value
+
+if TYPE_CHECKING:
+    from roundtrip.exporters.capture.tracer import Tracer
+
+# By the function's or property's own name. Each gets the tracer, the function and its arguments.
+QUESTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def answers(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(answer: Callable[..., Any]) -> Callable[..., Any]:
+        QUESTIONS.update(dict.fromkeys(names.split(), answer))
+        return answer
+
+    return register
+
+
+@answers("dim ndim ndimension is_floating_point is_complex is_signed element_size itemsize layout is_nested")
+@answers(
+    "is_sparse is_sparse_csr is_quantized is_mkldnn requires_grad is_leaf grad_fn grad _version __hash__"
+)
+@answers(
+    "_set_grad_enabled result_type promote_types can_cast is_inference __dir__ retain_grad data_ptr _base"
+)
+@answers("is_conj is_neg _is_view _has_symbolic_sizes_strides")
+def as_it_is(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@answers("is_cuda is_mps is_xpu is_xla is_meta is_cpu")
+def on_device(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return function(torch.empty(0, device="cpu"))
+
+
+@answers("device")
+def device(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if function is torch.device:
+        return function(*args, **kwargs)
+    # Wherever the model is, it is traced as if on the CPU.
+    return tracer.lend(torch.device("cpu"), args[0])
+
+
+@answers("dtype")
+def dtype(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return tracer.lend(x.dtype, x)
+
+
+@answers("shape size")
+def size(tracer: Tracer, function: Any, x: torch.Tensor, dim: int | None = None) -> Any:
+    value = tracer.sized(x)
+    assert value.shape is not None
+    if dim is None:
+        return torch.Size([size(tracer, function, x, axis) for axis in range(len(value.shape))])
+    return tracer.numbers.number(int, value.shape[dim], "Tensor.size", value, dim % len(value.shape))
+
+
+@answers("__len__")
+def length(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return size(tracer, function, x, 0) if x.ndim else function(x)
+
+
+@answers("numel nelement")
+def numel(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    value = tracer.sized(x)
+    return tracer.numbers.number(int, math.prod(value.shape or ()), "Tensor.numel", value)
+
+
+@answers("is_contiguous")
+def is_contiguous(tracer: Tracer, function: Any, x: torch.Tensor, **kwargs: Any) -> Any:
+    return function(tracer.history.layout(tracer.tree(x)), **kwargs)
+
+
+@answers("stride storage_offset")
+def strides(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any) -> Any:
+    for dim in tracer.sized(x).shape or ():
+        tracer.sizes.pin(dim, Pin(f"{tracer.where()} reads strides"))
+    return function(tracer.history.layout(tracer.tree(x)), *args)
+
+
+@answers("__repr__ __str__ __format__")
+def text(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
+    return f"tensor(shape={tuple(x.shape)}, dtype={x.dtype})"
+
+
+@answers("__deepcopy__")
+def deep_copy(tracer: Tracer, function: Any, x: torch.Tensor, memo: Any) -> Any:
+    return tracer.call(torch.Tensor.clone, (tracer.call(torch.Tensor.detach, (x,), {}),), {})
+
+
+@answers("type")
+def cast(tracer: Tracer, function: Any, x: torch.Tensor, dtype: Any = None, **kwargs: Any) -> Any:
+    sample = function(torch.empty(0, dtype=x.dtype), *([] if dtype is None else [dtype]))
+    return sample if dtype is None else tracer.call(torch.Tensor.to, (x, sample.dtype), {})
+
+
+@answers("tensor as_tensor asarray new_tensor")
+def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(args[-1], np.ndarray):
+        return tracer.call(function, args, kwargs)
+    like = [torch.empty(0, dtype=x.dtype) for x in args[:-1]]
+    return function(*like, args[-1], **kwargs)
+
+
+@answers("_assert")
+def assertion(tracer: Tracer, function: Any, condition: Any, message: str) -> None:
+    if not isinstance(condition, torch.Tensor) and not condition:
+        raise AssertionError(message)
+
+
+@answers("_assert_async _assert_scalar")
+def check_of_values(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> None:
+    """It changes no result, and ONNX cannot raise."""
+
+
+@answers("require")
+def require(tracer: Tracer, function: Any, condition: Any) -> None:
+    tracer.numbers.require(condition)
+
+
+@answers("sym_max sym_min sym_int sym_float sym_sqrt sym_not")
+def symbolic_helper(tracer: Tracer, function: Any, *args: Any) -> Any:
+    name = function.__name__.removeprefix("sym_")
+    return tracer.numbers.apply({"sqrt": "math.sqrt", "not": "operator.not_"}.get(name, name), *args)
+
+
+@answers("register_hook")
+def gradient_hook(tracer: Tracer, function: Any, *args: Any) -> None:
+    tracer.untrainable("it puts a hook on a gradient")
+
+
+@answers("item")
+def item(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    value = tracer.tree(x)
+    kind = bool if x.dtype == torch.bool else float if x.dtype.is_floating_point else int
+    environment = tracer.sizes.environment
+    if known := tracer.history.constant(value):
+        if not known[1]:
+            return known[0].item()
+        if kind is int:
+            return tracer.numbers.number(
+                int, tracer.sizes.derive(int(known[0]), known[1]), "Tensor.item", value
+            )
+    with environment.ignore_fresh_unbacked_symbols():
+        unknown = getattr(environment, f"create_unbacked_sym{kind.__name__}")()
+    return tracer.numbers.number(kind, plain(unknown), "Tensor.item", value)
+
+
+@answers("tolist")
+def to_list(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    known = tracer.history.constant(tracer.tree(x))
+    if known and not known[1]:
+        return known[0].tolist()
+    if x.ndim == 0:
+        return item(tracer, function, x)
+    rows = (tracer.call(torch.Tensor.__getitem__, (x, at), {}) for at in range(size(tracer, function, x, 0)))
+    return [to_list(tracer, function, row) for row in rows]
+
+
+@answers(
+    "__bool__ __int__ __index__ __float__ __complex__ __array__ numpy is_nonzero equal allclose __contains__"
+)
+def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A plain Python value can be given only for tensors that are the same in every run."""
+    if function.__name__ == "__bool__" and _never_holds(tracer.tree(args[0])):
+        return False
+    real = []
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            if (known := tracer.history.constant(tracer.tree(arg))) is None:
+                return _unknown(tracer, function.__name__)
+            for symbol in known[1]:
+                tracer.sizes.pin(symbol, Pin(f"{tracer.where()} reads a tensor that is computed from it"))
+            arg = known[0]
+        real.append(arg)
+    return function(*real, **kwargs)
+
+
+def _never_holds(value: Value) -> bool:
+    """`torch.rand([]) < 0.0`: layer drop that is switched off."""
+    if value.step is None or value.step.target != "Tensor.lt":
+        return False
+    draw, chance = value.step.args
+    return bool(
+        draw.step and draw.step.target == "torch.rand" and type(chance) in (int, float) and chance <= 0
+    )
+
+
+def _unknown(tracer: Tracer, name: str) -> Any:
+    if tracer.frame.call.stock:
+        # A stock layer comes back whole. It reads values to count batches, or to find a shortcut.
+        if name == "__float__" and tracer.frame.call.training:
+            return 1.0
+        frame = sys._getframe()
+        while frame.f_back and "modules" not in frame.f_code.co_filename:
+            frame = frame.f_back
+        if frame.f_code.co_name == "_detect_is_causal_mask":
+            return False
+    if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
+        raise tracer.refusal("it branches on a tensor's values", BRANCH_ADVICE)
+    tracer.numbers.note_forcing()
+    raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")

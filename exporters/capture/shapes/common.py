@@ -1,0 +1,244 @@
+"""The result shapes of layers, arithmetic and views."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip.exporters.capture.internals import Min
+from roundtrip.exporters.capture.shapes.rules import (
+    Meta,
+    Shaper,
+    both,
+    dim_of,
+    dims_of,
+    floor_div,
+    per_axis,
+    shapes,
+)
+from roundtrip.exporters.capture.sizes import plain
+from roundtrip.exporters.tape import Dim
+
+_ACTIVATIONS = "relu relu6 gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu selu celu softplus"
+
+
+@shapes(*(f"F.{name}" for name in f"{_ACTIVATIONS} dropout dropout2d softmax log_softmax".split()))
+@shapes(*both("relu sigmoid tanh exp log sqrt rsqrt erf sin cos softmax neg"), "Tensor.bernoulli")
+def same(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta | None:
+    if not x.dtype.is_floating_point or kwargs.get("dtype") or any(type(a) is torch.dtype for a in args):
+        return None
+    return replace(x, base=0 if kwargs.get("training") is False else None)
+
+
+@shapes("Tensor.contiguous", "Tensor.detach", "Tensor.data", "Tensor.cpu", "Tensor.cuda")
+def itself(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta:
+    return replace(x, base=0)
+
+
+@shapes("F.batch_norm")
+def batch_norm(s: Shaper, x: Meta, mean: Any, variance: Any, **settings: Any) -> Meta | None:
+    channels = mean or settings.get("weight")
+    return x if channels is None or s.match(x.shape[1], channels.shape[0]) else None
+
+
+@shapes("F.layer_norm", "F.rms_norm")
+def layer_norm(s: Shaper, x: Meta, normalized: Any, **settings: Any) -> Meta | None:
+    tail = x.shape[-len(normalized) :]
+    return x if len(tail) == len(normalized) and all(map(s.match, tail, map(dim_of, normalized))) else None
+
+
+@shapes("F.linear")
+def linear(s: Shaper, x: Meta, weight: Meta, bias: Any = None) -> Meta | None:
+    if x.dtype != weight.dtype or len(weight.shape) != 2 or not s.match(x.shape[-1], weight.shape[1]):
+        return None
+    return Meta(x.dtype, (*x.shape[:-1], weight.shape[0]))
+
+
+@shapes("F.embedding")
+def embedding(s: Shaper, indices: Meta, weight: Meta, **settings: Any) -> Meta | None:
+    return None if indices.dtype.is_floating_point else Meta(weight.dtype, (*indices.shape, weight.shape[1]))
+
+
+def _windows(s: Shaper, sizes: Any, *settings: Any, ceil: bool = False) -> list[Dim] | None:
+    counts = []
+    for size, kernel, stride, padding, dilation in zip(
+        sizes, *(per_axis(item, len(sizes)) for item in settings)
+    ):
+        room = size + 2 * padding - dilation * (kernel - 1) - 1
+        count = floor_div(room + (stride - 1 if ceil else 0), stride) + 1
+        # The last window has to start inside the input.
+        counts.append(plain(Min(count, floor_div(size + padding - 1, stride) + 1)) if ceil else plain(count))
+    return counts if all(s.hint(count) is None or s.hint(count) > 0 for count in counts) else None
+
+
+@shapes("F.conv1d", "F.conv2d", "F.conv3d")
+def conv(
+    s: Shaper,
+    x: Meta,
+    weight: Meta,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Meta | None:
+    if x.dtype != weight.dtype or len(x.shape) != len(weight.shape):
+        return None
+    padding = 0 if padding == "valid" else padding
+    sizes = x.shape[2:]
+    if padding != "same":
+        sizes = _windows(s, sizes, weight.shape[2:], stride, padding, dilation)
+    if sizes is None or not s.match(x.shape[1], weight.shape[1] * dim_of(groups)):
+        return None
+    return Meta(x.dtype, (x.shape[0], weight.shape[0], *sizes))
+
+
+def pool(
+    rank: int, s: Shaper, x: Meta, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+) -> Any:
+    sizes = _windows(s, x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil)
+    return Meta(x.dtype, (*x.shape[:-rank], *sizes)) if sizes and len(x.shape) - rank in (1, 2) else None
+
+
+def max_pool(
+    rank: int,
+    s: Shaper,
+    x: Meta,
+    kernel: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Any:
+    return pool(rank, s, x, kernel, stride, padding, dilation, ceil_mode)
+
+
+def avg_pool(
+    rank: int,
+    s: Shaper,
+    x: Meta,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    *_: Any,
+    **__: Any,
+) -> Any:
+    # A free kernel size has no ONNX form: the fake kernel pins it.
+    fixed = all(isinstance(size, int) for size in per_axis(kernel_size, rank))
+    return pool(rank, s, x, kernel_size, stride, padding, 1, ceil_mode) if fixed else None
+
+
+def adaptive_pool(rank: int, s: Shaper, x: Meta, size: Any) -> Meta | None:
+    sizes = [old if new is None else new for old, new in zip(x.shape[-rank:], per_axis(size, rank))]
+    return Meta(x.dtype, (*x.shape[:-rank], *sizes)) if len(x.shape) - rank in (1, 2) else None
+
+
+for _rank in (1, 2, 3):
+    shapes(f"F.max_pool{_rank}d")(partial(max_pool, _rank))
+    shapes(f"F.avg_pool{_rank}d")(partial(avg_pool, _rank))
+    shapes(f"F.adaptive_avg_pool{_rank}d")(partial(adaptive_pool, _rank))
+
+
+@shapes(*both("add sub mul div pow"), "Tensor.__rsub__", "Tensor.__rtruediv__", "Tensor.__pow__")
+def arithmetic(s: Shaper, x: Meta, y: Any) -> Meta | None:
+    if x.shape is None or not x.dtype.is_floating_point:
+        return None
+    if type(y) in (int, float) or y.shape is None:
+        return x
+    shape = s.broadcast(x.shape, y.shape) if x.dtype == y.dtype else None
+    return None if shape is None else Meta(x.dtype, shape)
+
+
+@shapes("Tensor.view", *both("reshape"))
+def reshape(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
+    if (shape := dims_of(sizes)) is None or shape.count(-1) > 1:
+        return None
+    total, given = math.prod(x.shape), math.prod(dim for dim in shape if dim != -1)
+    if not s.hint(total) or not s.hint(given) or s.hint(given) < 0 or s.hint(total) % s.hint(given):
+        return None
+    ratio = sympy.sympify(total) / given
+    above, below = map(plain, ratio.as_numer_denom())
+    if -1 in shape:
+        shape[shape.index(-1)] = floor_div(above, below)
+    elif not s.match(above, below):
+        return None
+    return Meta(x.dtype, tuple(shape), 0)
+
+
+@shapes(*both("flatten"))
+def flatten(s: Shaper, x: Meta, start_dim: int = 0, end_dim: int = -1) -> Meta | None:
+    start, end = range(len(x.shape))[start_dim], range(len(x.shape))[end_dim] + 1
+    return Meta(x.dtype, (*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:]), 0)
+
+
+@shapes(*both("permute"))
+def permute(s: Shaper, x: Meta, *axes: Any) -> Meta | None:
+    order = [range(len(x.shape))[axis] for axis in dims_of(axes) or ()]
+    return (
+        Meta(x.dtype, tuple(x.shape[i] for i in order), 0)
+        if sorted(order) == [*range(len(x.shape))]
+        else None
+    )
+
+
+@shapes(*both("transpose"))
+def transpose(s: Shaper, x: Meta, dim0: int, dim1: int) -> Meta:
+    shape = list(x.shape)
+    shape[dim0], shape[dim1] = shape[dim1], shape[dim0]
+    return Meta(x.dtype, tuple(shape), 0)
+
+
+@shapes(*both("unsqueeze"))
+def unsqueeze(s: Shaper, x: Meta, dim: int) -> Meta:
+    at = range(len(x.shape) + 1)[dim]
+    return Meta(x.dtype, (*x.shape[:at], 1, *x.shape[at:]), 0)
+
+
+@shapes("torch.cat", "torch.concat")
+def cat(s: Shaper, tensors: Any, dim: int = 0) -> Meta | None:
+    first = tensors[0]
+    if any(x.dtype != first.dtype or len(x.shape) != len(first.shape) for x in tensors):
+        return None
+    shape, axis = list(first.shape), range(len(first.shape))[dim]
+    shape[axis] = sum(x.shape[axis] for x in tensors)
+    fits = all(s.match(shape[i], size) for x in tensors for i, size in enumerate(x.shape) if i != axis)
+    return Meta(first.dtype, tuple(shape)) if fits else None
+
+
+@shapes("F.scaled_dot_product_attention")
+def attention(s: Shaper, q: Meta, k: Meta, v: Meta, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    pairs = [*zip(q.shape[:-2], k.shape[:-2]), *zip(k.shape[:-1], v.shape[:-1]), (q.shape[-1], k.shape[-1])]
+    if not q.dtype == k.dtype == v.dtype or not len(q.shape) == len(k.shape) == len(v.shape):
+        return None
+    if any(a != b and (1 in (a, b) or not s.match(a, b)) for a, b in pairs):
+        return None
+    if attn_mask is not None and s.broadcast((*q.shape[:-1], k.shape[-2]), attn_mask.shape) is None:
+        return None
+    return Meta(q.dtype, (*q.shape[:-1], v.shape[-1]))
+
+
+@shapes("F.multi_head_attention_forward")
+def multi_head(
+    s: Shaper, q: Meta, k: Meta, v: Meta, width: int, heads: int, *args: Any, **kwargs: Any
+) -> Any:
+    if len(q.shape) != 3 or kwargs.get("need_weights", True) or kwargs.get("use_separate_proj_weight"):
+        return None
+    pairs = [(q.shape[1], k.shape[1]), *zip(k.shape, v.shape), (q.shape[2], width), (k.shape[2], width)]
+    if padding := kwargs.get("key_padding_mask"):
+        pairs += zip(padding.shape, (q.shape[1], k.shape[0]))
+    if mask := kwargs.get("attn_mask"):
+        pairs += zip(mask.shape[-2:], (q.shape[0], k.shape[0]))
+    return (q, None) if all(s.match(a, b) for a, b in pairs) else None
+
+
+@shapes("torch.lstm", "torch.gru", "torch.rnn_tanh", "torch.rnn_relu")
+def recurrent(s: Shaper, x: Meta, *args: Any) -> tuple[Meta, ...] | None:
+    # A packed sequence has its batch sizes before the state.
+    packed = len(x.shape) == 2
+    state, both_ways = args[packed], args[-1 if packed else -2]
+    states = [state] if type(state) is Meta else list(state)
+    return Meta(x.dtype, (*x.shape[:-1], states[0].shape[-1] * (2 if both_ways else 1))), *states

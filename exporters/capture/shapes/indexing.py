@@ -1,0 +1,81 @@
+"""The result shapes of slices and integer indices."""
+
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip.exporters.capture.internals import Max, Min
+from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, dim_of, floor_div, shapes
+from roundtrip.exporters.capture.sizes import plain
+from roundtrip.exporters.tape import Dim
+
+
+@shapes("Tensor.__getitem__")
+def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
+    items = list(index) if type(index) is tuple else [index]
+    if not all(i is None or i is ... or type(i) in (int, slice) or dim_of(i) is not i for i in items):
+        return None
+    x, items = sliced_first(s, x, tuple(items))
+    rest, shape = list(x.shape), []
+    for item in items:
+        if item is ...:
+            skipped = len(x.shape) - sum(i is not None and i is not ... for i in items)
+            shape, rest = shape + rest[:skipped], rest[skipped:]
+        elif item is None or item == slice(None):
+            shape.append(1 if item is None else rest.pop(0))
+        else:
+            at, size = s.hint(dim_of(item)), s.hint(rest.pop(0))
+            if type(item) is slice or (at is not None and size is not None and not -size <= at < size):
+                return None
+    return Meta(x.dtype, (*shape, *rest), 0)
+
+
+def sliced_first(s: Shaper, x: Meta, index: Any) -> tuple[Meta, Any]:
+    """Apply an index's slices to the shape. A kernel would clamp them by the example's sizes alone."""
+    if type(index) is not tuple:
+        return (x, index) if type(index) is not slice else sliced_first(s, x, (index,))
+    widths = [_axes_taken(item) for item in index]
+    shape, items, axis = list(x.shape), list(index), 0
+    for at, item in enumerate(index):
+        if (
+            type(item) is slice
+            and axis < len(shape)
+            and (length := _slice_length(s, shape[axis], item)) is not None
+        ):
+            shape[axis], items[at] = length, slice(None)
+        axis += len(shape) - sum(widths) if item is ... else widths[at]
+    return replace(x, shape=tuple(shape)), tuple(items)
+
+
+def _axes_taken(item: Any) -> int:
+    if type(item) is Meta and item.shape is not None and item.dtype in (torch.bool, torch.uint8):
+        return len(item.shape)
+    return 0 if item is None or item is ... or type(item) is bool else 1
+
+
+def _slice_length(s: Shaper, size: Dim, part: slice) -> Dim:
+    start, stop, step = dim_of(part.start) or 0, dim_of(part.stop), dim_of(part.step) or 1
+    if any(
+        type(bound) is Meta or (bound is not None and s.hint(bound) is None) for bound in (start, stop, step)
+    ):
+        return None
+    if all(type(number) is int for number in (size, start, step)) and (stop is None or type(stop) is int):
+        return len(range(size)[start:stop:step]) if step > 0 else None
+
+    def clamp(bound: Dim) -> Dim:
+        if bound == 0 or (type(bound) is int and bound >= 2**31 - 1):
+            return size if bound else 0
+        return _extreme(Max, size + bound, 0) if s.hint(bound) < 0 else _extreme(Min, bound, size)
+
+    length = _extreme(Max, (size if stop is None else clamp(stop)) - clamp(start), 0)
+    return plain(length if step == 1 else floor_div(length + step - 1, step))
+
+
+def _extreme(choose: Any, a: Dim, b: Dim) -> Dim:
+    """`Min` or `Max`, resolved where the order is the same at every size."""
+    gap = sympy.sympify(a - b)
+    if gap.is_nonnegative or gap.is_nonpositive:
+        return a if bool(gap.is_nonnegative) == (choose is Max) else b
+    return choose(a, b)

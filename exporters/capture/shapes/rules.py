@@ -1,0 +1,86 @@
+"""The table of shape rules, and what they share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip.exporters.capture.internals import FloorDiv
+from roundtrip.exporters.capture.sizes import Sizes, plain
+from roundtrip.exporters.tape import Dim
+
+
+@dataclass(frozen=True)
+class Meta:
+    """A tensor without its data or, if `shape` is None, a number."""
+
+    dtype: torch.dtype
+    shape: Any
+    # Which of the call's tensors it shares memory with.
+    base: int | None = None
+    expr: Dim = None
+
+
+class Shaper:
+    def __init__(self, sizes: Sizes) -> None:
+        self.hint = sizes.hint
+        self.equalities: list[tuple[Dim, Dim]] = []
+
+    def match(self, a: Dim, b: Dim) -> bool:
+        """Whether two sizes are equal in the example. If so, they are taken to be equal always."""
+        if a == b:
+            return True
+        if self.hint(a) is None or self.hint(a) != self.hint(b):
+            return False
+        self.equalities.append((a, b))
+        return True
+
+    def broadcast(self, a: Sequence[Dim], b: Sequence[Dim]) -> tuple[Dim, ...] | None:
+        rank = max(len(a), len(b))
+        shape = []
+        for x, y in zip((1,) * (rank - len(a)) + tuple(a), (1,) * (rank - len(b)) + tuple(b)):
+            if x == 1 or y == 1:
+                shape.append(y if x == 1 else x)
+            elif self.match(x, y):
+                shape.append(y if isinstance(y, int) else x)
+            else:
+                return None
+        return tuple(shape)
+
+
+Rule = Callable[..., Any]
+SHAPE_RULES: dict[str, Rule] = {}
+
+
+def shapes(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        SHAPE_RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def both(names: str) -> list[str]:
+    return [f"{home}.{name}" for name in names.split() for home in ("torch", "Tensor")]
+
+
+def dim_of(size: Any) -> Dim:
+    return size.expr if type(size) is Meta and size.shape is None else size
+
+
+def dims_of(sizes: Any) -> list[Dim] | None:
+    """The sizes of `view(2, 3)` or `view((2, 3))`."""
+    sizes = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+    dims = [dim_of(size) for size in sizes]
+    return dims if all(isinstance(dim, int | sympy.Expr) for dim in dims) else None
+
+
+def floor_div(a: Dim, b: Dim) -> Dim:
+    return a // b if isinstance(a, int) and isinstance(b, int) else plain(FloorDiv(a, b))
+
+
+def per_axis(setting: Any, rank: int) -> list[Any]:
+    settings = list(setting) if isinstance(setting, tuple | list) else [setting]
+    return [dim_of(item) for item in (settings * rank if len(settings) == 1 else settings)]

@@ -1,0 +1,125 @@
+"""The free axes of one example: their symbols, and what tracing has learnt about them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip.exporters.capture.internals import Environment, SymNode
+from roundtrip.exporters.tape import Dim
+
+SYM_TYPES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Why an axis cannot be free."""
+
+    reason: str
+    # A layer's weights fix it, as they do an image's channels. That is no news to anybody.
+    by_layer: bool = False
+    by_branch: bool = False
+
+
+class Sizes:
+    def __init__(self, hints: dict[sympy.Symbol, int]) -> None:
+        self.hints = dict(hints)
+        # A pinned symbol's size, or the earlier symbol that it has to equal.
+        self.settled: dict[sympy.Symbol, Dim] = {}
+        self.pins: dict[sympy.Symbol, Pin] = {}
+        # Expressions that this trace has found equal to simpler ones.
+        self.equal: dict[Dim, Dim] = {}
+        # Symbols for numbers that went through a tensor, and the axes that each depends on.
+        self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
+        # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
+        self.decide: Callable[[SymNode], Any] = lambda node: None
+        self.environment = Environment(lambda node: self.decide(node))
+        self._hint_cache: dict[Dim, Any] = {}
+        for symbol, hint in hints.items():
+            self.environment.declare(symbol, hint)
+
+    def simplify(self, dim: Dim) -> Dim:
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        for known in (self.settled, self.equal):
+            if known:
+                dim = sympy.sympify(dim.xreplace(known))
+        return int(dim) if dim.is_Integer else dim
+
+    def hint(self, dim: Dim) -> Any:
+        """The value at the example's sizes, or None if it depends on data."""
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        if dim not in self._hint_cache:
+            self._hint_cache[dim] = evaluate(dim, self.hints)
+        return self._hint_cache[dim]
+
+    def symbolic(self, dim: Dim, kind: type = int) -> Any:
+        """A size as torch's kernels take it."""
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        hint = self.hint(dim)
+        return SYM_TYPES[kind](SymNode(dim, self.environment, kind, None if hint is None else kind(hint)))
+
+    def derive(self, hint: int, sources: set[sympy.Symbol]) -> sympy.Symbol:
+        symbol = sympy.Symbol(f"d{len(self.derived)}", integer=True)
+        self.derived[symbol], self.hints[symbol] = self.axes_of(sympy.Tuple(*sources)), hint
+        self.environment.declare(symbol, hint)
+        return symbol
+
+    def axes_of(self, dim: Dim) -> set[sympy.Symbol]:
+        """The input axes, still free, that a size depends on."""
+        found: set[sympy.Symbol] = set()
+        for symbol in getattr(dim, "free_symbols", ()):
+            for source in self.derived.get(symbol, {symbol} & self.hints.keys()):
+                found |= getattr(self.simplify(source), "free_symbols", set())
+        return found
+
+    def pin(self, dim: Dim, why: Pin) -> None:
+        for symbol in self.axes_of(dim):
+            self._settle(symbol, sympy.Integer(self.hints[symbol]))
+            self.pins[symbol] = why
+
+    def equate(self, a: Dim, b: Dim, why: Pin) -> Dim:
+        """Take note that two sizes, equal in the example, have to be. Returns the simpler one."""
+        a, b = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
+        if a == b or self.hint(a) is None or self.hint(b) is None:
+            return a
+        if isinstance(a, int):
+            # `x[:, :4]` has 4 columns at any larger size too, and so pins nothing.
+            for symbol in b.free_symbols:
+                if evaluate(b, self.hints | {symbol: 4 * self.hints[symbol] + 7}) != a:
+                    self.pin(symbol, why)
+        elif a.is_Symbol and b.is_Symbol and not self.derived.keys() & {a, b}:
+            self._settle(b, a)
+        elif not b.is_Symbol:
+            self.equal[b] = a
+        return self.simplify(a)
+
+    def _settle(self, symbol: sympy.Symbol, size: Dim) -> None:
+        self.settled = {old: size if was == symbol else was for old, was in self.settled.items()}
+        self.settled[symbol] = size
+
+
+def axis_symbol(position: int, axis: int) -> sympy.Symbol:
+    return sympy.Symbol(f"s{position:04}{axis:02}", integer=True, positive=True)
+
+
+def evaluate(expression: Any, hints: dict[sympy.Symbol, int]) -> Any:
+    if not expression.free_symbols <= hints.keys():
+        return None
+    return plain(expression.xreplace({s: sympy.Integer(hints[s]) for s in expression.free_symbols}))
+
+
+def plain(size: Any) -> Dim:
+    """A Python number where a size is constant, and its expression elsewhere."""
+    size = size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    if not isinstance(size, sympy.Basic) or size.free_symbols:
+        return size
+    return bool(size) if size.is_Boolean else int(size) if size.is_integer else float(size)
+
+
+def _complexity(dim: Dim) -> tuple[int, str]:
+    return (0, "") if isinstance(dim, int) else (sum(1 for _ in sympy.preorder_traversal(dim)), str(dim))

@@ -1,0 +1,132 @@
+"""The model to be saved, and what can be known of it before it runs."""
+
+import inspect
+import types
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.codegen.names import identifier
+from roundtrip.errors import ExportError
+from roundtrip.nn.checks import FixedSizes
+from roundtrip.program.describe import describe
+from roundtrip.program.graph import leaves
+from roundtrip.program.layers import LAYERS
+from roundtrip.program.scope import Scope, join
+
+# A subclass that overrides only these still computes what its stock base does.
+_HARMLESS = frozenset({"reset_parameters", "extra_repr", "train", "_apply", "_load_from_state_dict"})
+
+
+class Subject:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules = dict(model.named_modules())
+        for path, module in self.modules.items():
+            _check(path or type(module).__name__, module)
+        scopes: dict[nn.Module, Scope] = {}
+        self.program = describe(model, scopes)
+        self.scopes = {path: scopes[module] for path, module in self.modules.items()}
+        # The first path of each parameter and buffer, by identity.
+        self.names: dict[int, str] = {}
+        for path, scope in self.scopes.items():
+            for name, tensor in (scope.parameters | scope.buffers).items():
+                self.names.setdefault(id(tensor), join(path, name))
+        self._below: dict[Scope, dict[int, str]] = {}
+
+    def below(self, scope: Scope) -> dict[int, str]:
+        """The path from a scope to each scope, parameter and buffer under it, by identity."""
+        if scope not in self._below:
+            found = self._below[scope] = {}
+            for path, inner in scope.walk():
+                for name, item in (inner.parameters | inner.buffers | inner.children).items():
+                    found.setdefault(id(item), join(path, name))
+        return self._below[scope]
+
+    def holds(self, outer: str, inner: str) -> bool:
+        is_prefix = inner.startswith(f"{outer}.") if outer else bool(inner)
+        return is_prefix or id(self.scopes[inner]) in self.below(self.scopes[outer])
+
+    def is_stock(self, path: str) -> bool:
+        module, layer = self.modules[path], self.scopes[path].layer
+        return layer != "Module" and "forward" not in vars(module) and _inherits_all(type(module), layer)
+
+    def has_hooks(self, path: str) -> bool:
+        module = self.modules[path]
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        return any(not isinstance(hook, FixedSizes) for hook in hooks)
+
+
+def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:
+    """A plain function becomes a module, with the layers and parameters that it closes over in it."""
+    if isinstance(model, nn.Module):
+        return model
+    if not callable(model):
+        raise ExportError(f"cannot save a `{type(model).__name__}`. Pass an `nn.Module` or a function.")
+    module = type(getattr(model, "__name__", "function").strip("<>"), (nn.Module,), {})()
+    seen: set[int] = set()
+
+    def adopt(name: str, item: Any) -> None:
+        if id(item) in seen:
+            return
+        seen.add(id(item))
+        if isinstance(item, nn.Module | nn.Parameter):
+            setattr(module, identifier(name, dir(module)), item)
+        elif isinstance(item, types.MethodType):
+            adopt(name, item.__self__)
+        elif isinstance(item, types.FunctionType):
+            if item.__module__ == getattr(model, "__module__", None) or item.__closure__:
+                for inner_name, inner in _captured(item).items():
+                    adopt(inner_name, inner)
+        elif isinstance(item, tuple | list | dict):
+            for index, part in enumerate(leaves(item, nn.Module)):
+                adopt(f"{name}_{index}", part)
+        elif hasattr(item, "func"):
+            adopt(name, item.func)
+            adopt(name, [item.args, item.keywords])
+
+    adopt("model", model)
+    vars(module)["forward"] = model
+    return module  # type: ignore[no-any-return]
+
+
+def _captured(function: types.FunctionType) -> dict[str, Any]:
+    codes, names = [function.__code__], []
+    while codes:
+        code = codes.pop()
+        names += code.co_names
+        codes += [item for item in code.co_consts if isinstance(item, types.CodeType)]
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    return found | dict(inspect.getclosurevars(function).nonlocals)
+
+
+@cache
+def _inherits_all(cls: type, layer: str) -> bool:
+    base = LAYERS[layer]
+    for ancestor in set(cls.__mro__) - set(base.__mro__):
+        for name, item in vars(ancestor).items():
+            plumbing = name.startswith("__") and name not in ("__call__", "__iter__", "__getattr__")
+            overrides = callable(getattr(base, name, None)) and not plumbing and name not in _HARMLESS
+            if overrides or isinstance(item, property):
+                return False
+    return True
+
+
+def _check(name: str, module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ExportError(f"cannot save `{name}`: it is TorchScript. Save the module that it was made from.")
+    if type(module).get_extra_state is not nn.Module.get_extra_state:
+        raise ExportError(f"cannot save `{name}`: it has extra state. Keep that in buffers.")
+    for key, tensor in (module._parameters | module._buffers).items():
+        if nn.parameter.is_lazy(tensor):
+            raise ExportError(
+                f"cannot save `{name}`: its `{key}` is not initialised. Run the model once first."
+            )
+        if tensor is not None and (tensor.layout != torch.strided or tensor.is_quantized):
+            raise ExportError(f"cannot save `{name}`: its `{key}` is sparse or quantised. Make it dense.")
+        if tensor is not None and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            kind = type(tensor).__name__
+            raise ExportError(f"cannot save `{name}`: its `{key}` is a `{kind}`. Make it a plain tensor.")

@@ -1,0 +1,296 @@
+"""Records a model's torch calls on a tape, without running them."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from types import FrameType, FunctionType, GetSetDescriptorType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from roundtrip.errors import ExportError
+from roundtrip.exporters.capture import internals
+from roundtrip.exporters.capture.frames import line_of, own_frame, quote, spells
+from roundtrip.exporters.capture.kernels import Kernels, Named
+from roundtrip.exporters.capture.numbers import DTYPES, Numbers
+from roundtrip.exporters.capture.objects import from_tree, to_tree
+from roundtrip.exporters.capture.questions import QUESTIONS
+from roundtrip.exporters.capture.replay import History
+from roundtrip.exporters.capture.shapes import Meta
+from roundtrip.exporters.capture.sizes import Pin
+from roundtrip.exporters.capture.standins import TracedTensor
+from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
+from roundtrip.program import functions
+from roundtrip.program.encoding import same
+from roundtrip.program.graph import LITERAL_TYPES, Region, Tree, leaves, map_tree
+
+# Calls that need more than a shape rule, such as control flow. Each gets the tracer and the arguments.
+EXTENSIONS: dict[Any, Callable[..., Any]] = {}
+
+_IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)\w+|setitem)__$")
+_RESHAPES_IN_PLACE = ("Tensor.squeeze_", "Tensor.unsqueeze_", "Tensor.transpose_", "Tensor.t_")
+
+
+class Refusal(ExportError):
+    """The model does something that cannot be kept. `paths` are the custom modules that were running."""
+
+    paths: list[str]
+
+
+@dataclass
+class Frame:
+    """A module call in progress."""
+
+    call: Call
+    module: nn.Module
+    # Where steps go: the call's own list, or that of a `Body` in it.
+    steps: list[Step | Call]
+    autocast_depth: int
+    # The tensor that each dtype and device was last read from.
+    lenders: dict[Any, Value] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        kind = type(self.module).__name__
+        return f"`{self.call.path}` ({kind})" if self.call.path else f"`{kind}`"
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, kernels: Kernels, names: dict[int, str]) -> None:
+        """`names` has the path of each parameter and buffer, by identity."""
+        self.kernels, self.sizes, self.names = kernels, kernels.sizes, names
+        self.numbers = Numbers(self)
+        self.history = History(self.sizes)
+        self.frames: list[Frame] = []
+        self.reads_sizes = False
+        # Kept apart too, since the model may catch the exception.
+        self.refused: Refusal | None = None
+        self._real: dict[int, tuple[Any, Value]] = {}
+        self.sizes.equal = {}
+        self.sizes.decide = self.numbers.decide
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        owner = getattr(func, "__self__", None)
+        name = getattr(func, "__name__", "")
+        if type(owner) is GetSetDescriptorType and name == "__get__":
+            name = owner.__name__
+        if func in EXTENSIONS:
+            return EXTENSIONS[func](self, *args, **(kwargs or {}))
+        if name in QUESTIONS and not isinstance(func, internals.OPERATOR_TYPES):
+            return QUESTIONS[name](self, func, *args, **(kwargs or {}))
+        if name == "__set__" and getattr(owner, "__name__", "") == "requires_grad":
+            return self.call(torch.Tensor.requires_grad_, args, {})
+        return self.call(func, args, kwargs or {})
+
+    def call(self, function: Any, args: Tree, kwargs: dict[str, Any]) -> Any:
+        """Record one torch call, and return stand-ins for its results."""
+        name = functions.name_of(function)
+        if name is None:
+            called = getattr(function, "__self__", function) if function.__name__ == "__set__" else function
+            verb = "calls" if called is function else "sets"
+            raise self.refusal(
+                f"it {verb} `{getattr(called, '__name__', called)}`, which a saved model may not",
+                "Use torch's public tensor functions, or register the operator with `roundtrip.exports`.",
+            )
+        if internals.in_custom_function():
+            self.untrainable("it runs an `autograd.Function`, whose `backward` cannot be saved")
+        trees, keywords = self.tree(args), self.tree(_without_defaults(function, kwargs))
+        in_place = _IN_PLACE.search(name) is not None or keywords.get("inplace") is True
+        written = keywords.get("out") or (trees[0] if in_place and trees else None)
+        if name in _RESHAPES_IN_PLACE:
+            written, shapes = None, self._infer(name[:-1], functions.resolve(name[:-1]), trees, keywords)
+        elif type(written) is Value:
+            shapes = None if name.endswith("setitem__") else Meta(written.dtype, written.shape)
+        elif written is None:
+            shapes = self._infer(name, function, trees, keywords)
+        else:
+            raise self.refusal(f"`{name}` writes into several tensors", "Use its return values.")
+        result = self._values(shapes, leaves((trees, keywords), Value), written)
+        step = self.add(name, trees, keywords, result, written)
+        for value in leaves(result, Value):
+            value.step = step
+        if name in _RESHAPES_IN_PLACE:
+            args[0].value = result
+        if written is not None and written.tensor is not None and shapes is not None and args:
+            return args[0]  # `self.weight += 1` has to get its parameter back.
+        made = from_tree(result, self.stand_in)
+        return shapes.cls(made) if type(shapes) is Named else made
+
+    def add(self, target: str, args: Tree, kwargs: Tree, result: Tree, writes: Value | None = None) -> Step:
+        source = own_frame()
+        step = Step(target, args, kwargs, result, writes, self.state(), self.frame.call.path, line_of(source))
+        step.borrowed = self.borrowed((args, kwargs), source)
+        self.history.note(step)
+        self.frame.steps.append(step)
+        return step
+
+    def tree(self, item: Any) -> Tree:
+        """A call's arguments, with `Value`s for tensors and free sizes."""
+        return to_tree(item, self.value, self._other)
+
+    def value(self, item: Any) -> Value:
+        if getattr(item, "tracer", None) is self:
+            return item.value  # type: ignore[no-any-return]
+        if id(item) not in self._real:
+            with internals.without_modes():
+                self._real[id(item)] = item, self._constant(item)
+        return self._real[id(item)][1]
+
+    def real_values(self) -> list[Value]:
+        """The weights and constants that have been used."""
+        return [value for _, value in self._real.values()]
+
+    def stand_in(self, value: Any) -> Any:
+        if type(value) is not Value:
+            return value
+        if value.shape is None:
+            return self.numbers.stand_in(value)
+        hints = [self.sizes.hint(dim) for dim in value.shape]
+        tensor = internals.storageless(
+            TracedTensor, [2 if hint is None else hint for hint in hints], value.dtype
+        )
+        tensor.value, tensor.tracer = value, self
+        return tensor
+
+    def alias(self, item: Any) -> Any:
+        """A new stand-in for the same tensor, so that each of its names can be told apart."""
+        old = self.value(item)
+        new = Value(old.dtype, old.shape, old.expr, base=None if old.shape is None else old)
+        new.step = self.add(ALIAS, (old,), {}, new)
+        return self.stand_in(new)
+
+    def body(self, function: Callable[..., Any], inputs: list[Value]) -> Body:
+        """Trace a function that control flow calls. For use in an extension, where tracing is off."""
+        outer, self.frame.steps = self.frame.steps, []
+        lenders = dict(self.frame.lenders)
+        try:
+            with self:
+                output = function(*map(self.stand_in, inputs))
+            return Body(tuple(inputs), self.frame.steps, self.tree(output))
+        finally:
+            self.frame.steps, self.frame.lenders = outer, lenders
+
+    def sized(self, tensor: torch.Tensor) -> Value:
+        self.reads_sizes |= not self.frame.call.stock
+        return self.value(tensor)
+
+    def lend(self, quality: Any, tensor: torch.Tensor) -> Any:
+        self.frame.lenders[quality] = self.value(tensor)
+        return quality
+
+    def borrowed(self, tree: Tree, source: FrameType) -> dict[Any, Value | None]:
+        return {
+            leaf: self.frame.lenders.get(leaf)
+            for leaf in leaves(tree, object)
+            if type(leaf) is torch.device
+            or (type(leaf) is torch.dtype and leaf.is_floating_point and not spells(source, leaf))
+        }
+
+    def state(self) -> Region:
+        autocast = None
+        if internals.autocast_depth() > self.frame.autocast_depth or torch.is_autocast_enabled("cpu"):
+            autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return Region(torch.is_grad_enabled(), autocast)
+
+    def escaped(self, tensor: TracedTensor) -> torch.Tensor:
+        """The real tensor for a stand-in that got past the tracer, or outlived it in somebody's cache."""
+        if self.frames:
+            raise self.refusal(
+                "it passes a tensor to code that cannot be traced, such as TorchScript or an extension",
+                "Call a plain Python version of it, or make it a `torch.library.custom_op`.",
+            )
+        if known := self.history.constant(tensor.value):
+            return known[0]
+        raise ExportError("this tensor has no data: a hook or cache kept it while the model was being saved.")
+
+    def where(self) -> str:
+        return f"{self.frame} at {line_of(own_frame())}"
+
+    def need(self) -> Pin:
+        return Pin(f"{self.where()} needs that size", by_layer=self.frame.call.stock)
+
+    def refusal(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
+        source = source or own_frame()
+        error = Refusal(f"cannot save {self.frame}: {obstacle}.\n{quote(source)}\n{advice}")
+        error.paths = [frame.call.path for frame in self.frames if not frame.call.stock]
+        self.refused = self.refused or error
+        return error
+
+    def untrainable(self, obstacle: str) -> None:
+        """Refuse something that only training would miss."""
+        if next(
+            (f.call.training for f in reversed(self.frames) if not f.call.stock), self.frame.call.training
+        ):
+            raise self.refusal(
+                obstacle, "Express it in plain torch calls, with `detach` where gradients stop."
+            )
+
+    def _infer(self, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
+        return self.kernels.infer(name, function, args, kwargs, self.need)
+
+    def _values(self, shapes: Tree, arguments: list[Value], written: Value | None) -> Tree:
+        tensors = [value for value in arguments if value.shape is not None]
+
+        def value(meta: Any) -> Any:
+            if type(meta) is not Meta:
+                return tuple(map(value, meta.items)) if type(meta) is Named else meta
+            if meta.shape is None:
+                return Value(meta.dtype, None, meta.expr)
+            base = written or (None if meta.base is None else tensors[meta.base])
+            return Value(meta.dtype, tuple(map(self.sizes.simplify, meta.shape)), base=base)
+
+        return map_tree(value, shapes)
+
+    def _constant(self, item: Any) -> Value:
+        if not isinstance(item, torch.Tensor):
+            raise self.refusal(
+                "it uses a size that it kept from an earlier call", "Read the size in each call."
+            )
+        tensor = item.tracer.escaped(item) if type(item) is TracedTensor else item
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise self.refusal("it uses a sparse or quantised tensor", "Make it a dense one.")
+        if tensor.grad_fn is not None:
+            self.untrainable("it uses a tensor that was computed from weights outside of `forward`")
+        return Value(tensor.dtype, tuple(tensor.shape), tensor=tensor, name=self.names.get(id(item), ""))
+
+    def _other(self, item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            return self.value(torch.from_numpy(item.copy()))
+        if isinstance(item, type) and item in DTYPES:
+            return DTYPES[item]
+        for kind in (str, int, float):
+            if isinstance(item, kind):
+                return kind(getattr(item, "value", item))
+        raise self.refusal(
+            f"it passes a `{type(item).__name__}` to torch", "Only tensors and literals are kept."
+        )
+
+
+def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch's Python functions hand over all their keywords, given or not."""
+    if not kwargs or type(function) is not FunctionType:
+        return kwargs
+    defaults = _defaults(function)
+    return {
+        name: item
+        for name, item in kwargs.items()
+        if name not in defaults or type(item) not in LITERAL_TYPES or not same(item, defaults[name])
+    }
+
+
+@cache
+def _defaults(function: FunctionType) -> dict[str, Any]:
+    # Pooling picks between two functions at run time, and has their signature only in its closure.
+    inner = inspect.getclosurevars(function).nonlocals.get("if_false", function)
+    parameters = inspect.signature(inner).parameters.values()
+    return {p.name: p.default for p in parameters if type(p.default) in LITERAL_TYPES}

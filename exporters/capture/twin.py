@@ -1,0 +1,76 @@
+"""A copy of a model's modules for tracing to run in and change. It shares the tensors, which stay as they are."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.exporters.capture.objects import copied
+from roundtrip.program.graph import LITERAL_TYPES, leaves
+from roundtrip.program.layers import MODULE_STATE
+
+
+class Twin:
+    def __init__(self, model: nn.Module, on_assign: Callable[[Any, Any], None]) -> None:
+        """`on_assign` hears of each buffer that is replaced: its old tensor and its new one."""
+        named = list(model.named_modules())
+        self.copies = {id(module): object.__new__(type(module)) for _, module in named}
+        self.modules: dict[str, nn.Module] = {path: self.copies[id(module)] for path, module in named}
+        self.paths = {id(module): path for path, module in self.modules.items()}
+        self.root = self.modules[""]
+        for _, module in named:
+            state = {name: self._copy(item) for name, item in vars(module).items()}
+            state.pop("_compiled_call_impl", None)
+            state["_buffers"] = _Buffers(state["_buffers"], on_assign)
+            vars(self.copies[id(module)]).update(state)
+
+    def attributes(self) -> dict[tuple[str, str], list[Any]]:
+        """What is in the plain attributes, for seeing whether a call has changed any."""
+        return {
+            (path, name): leaves(item, object)
+            for path, module in self.modules.items()
+            for name, item in vars(module).items()
+            if name not in MODULE_STATE and name != "forward"
+        }
+
+    def _copy(self, item: Any) -> Any:
+        if type(item) in LITERAL_TYPES:
+            return item
+        if isinstance(item, dict | list | set) and not item and not hasattr(item, "default_factory"):
+            return item.copy()
+        return copied(item, self._swap, objects=False)
+
+    def _swap(self, item: Any) -> Any:
+        if isinstance(item, types.MethodType) and id(item.__self__) in self.copies:
+            return types.MethodType(item.__func__, self.copies[id(item.__self__)])
+        if type(item) is functools.partial:
+            return functools.partial(
+                self._swap(item.func), *self._copy(item.args), **self._copy(item.keywords)
+            )
+        return self.copies.get(id(item), item)
+
+
+def changed(before: dict[Any, list[Any]], after: dict[Any, list[Any]]) -> list[Any]:
+    def alike(a: Any, b: Any) -> bool:
+        return a is b or (type(a) is type(b) and type(a) in LITERAL_TYPES and a == b)
+
+    return [
+        key
+        for key, items in after.items()
+        if len(items) != len(old := before.get(key, [])) or not all(map(alike, items, old))
+    ]
+
+
+class _Buffers(dict[str, torch.Tensor | None]):
+    def __init__(self, buffers: Any, on_assign: Callable[[Any, Any], None]) -> None:
+        super().__init__(buffers)
+        self._first = dict(buffers)
+        self._on_assign = on_assign
+
+    def __setitem__(self, name: str, tensor: torch.Tensor | None) -> None:
+        if tensor is not self.get(name):
+            self._on_assign(self._first.get(name), tensor)
+        super().__setitem__(name, tensor)

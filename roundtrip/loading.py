@@ -1,0 +1,72 @@
+"""`load`."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from roundtrip import onnxfile, record
+from roundtrip.errors import FileError, RoundtripWarning
+from roundtrip.program.build import build
+
+
+def load(
+    source: onnxfile.Source,
+    *,
+    fuse: bool | None = None,
+    device: str | torch.device = "cpu",
+    dequantize: bool = False,
+) -> nn.Module:
+    """Rebuild an editable, trainable model, in eval mode, from any ONNX file.
+
+    Our own files come back identical. Other tools' files come back as real layers.
+
+    Args:
+        source: A path, bytes, a binary file, a `ModelProto`, or "hf://owner/repo/file.onnx".
+        fuse: Whether to wrap each layer and its activation in `roundtrip.nn.Fused`. By default other
+            tools' files are fused, and ours stay as they were saved.
+        device: Where the weights go. With "meta", none are read.
+        dequantize: Turn a quantised file's layers into trainable float ones.
+
+    Raises:
+        FileError: The file cannot be read, or is damaged.
+        UnsupportedError: It has operators without a rule.
+
+    >>> roundtrip.save(nn.Linear(4, 2), "m.onnx", torch.randn(3, 4))
+    >>> roundtrip.load("m.onnx")
+    Linear(in_features=4, out_features=2, bias=True)
+    """
+    with onnxfile.read(source) as file, torch.inference_mode(False):
+        if record.has_record(file.proto) and not (dequantize and _is_quantised(file)):
+            try:
+                return _restored(file, fuse, torch.device(device))
+            except FileError:
+                raise
+            except Exception as error:
+                # The nodes are the truth, whatever is wrong with the record.
+                reason = (
+                    error if isinstance(error, record.UnusableRecord) else f"cannot be used ({error!r:.200})"
+                )
+                message = f"the record in {file.name} {reason}. The model is rebuilt from its nodes instead."
+                warnings.warn(message, RoundtripWarning, stacklevel=2)
+        from roundtrip.importers.pipeline import import_program
+
+        program = import_program(file, fuse=fuse is not False, dequantize=dequantize, device=device)
+        if program.interface is not None:
+            program.interface = replace(program.interface, metadata=record.user_metadata(file.proto))
+        return build(program)
+
+
+def _restored(file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device) -> nn.Module:
+    program = record.restore(file, device)
+    if fuse is not None:
+        from roundtrip.program import fusing
+
+        (fusing.fuse if fuse else fusing.unfuse)(program)
+    return build(program)
+
+
+def _is_quantised(file: onnxfile.OnnxFile) -> bool:
+    marks = ("uantize", "QLinear", "Integer", "NBits")
+    return any(mark in node.op_type for node in file.proto.graph.node for mark in marks)

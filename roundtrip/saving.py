@@ -1,0 +1,175 @@
+"""`save` and `to_onnx`."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+
+from roundtrip import onnxfile
+from roundtrip.errors import ExportError, RoundtripWarning
+from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.inputs import Dtypes, Shapes
+from roundtrip.exporters.lower import DEFAULT_OPSET, lower
+from roundtrip.program.build import Builder
+from roundtrip.program.graph import leaves, map_tree
+from roundtrip.program.scope import Interface, Program, TensorSpec
+from roundtrip.record import add_record
+from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
+from roundtrip.record.writing import named_tensors
+
+Model = nn.Module | Callable[..., Any]
+
+
+def save(
+    model: Model,
+    path: onnxfile.Destination,
+    example: Any = None,
+    *,
+    examples: Sequence[Any] = (),
+    shapes: Shapes | None = None,
+    dtypes: Dtypes | None = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    training: bool | None = None,
+) -> None:
+    """Write a module or a plain function as ONNX that `load` brings back identical.
+
+    The model, its mode and the random state stay as they are. If it is refused, so does the file.
+
+    Args:
+        path: A path or a binary file.
+        example: A tensor, a tuple of arguments or a dict of keywords. A loaded model needs none.
+        examples: Several of those. The axes that differ among them are free, and the rest are fixed.
+        shapes: For each input tensor, in order or by name: an int for a fixed axis, a name or None for
+            a free one. By default all are free that can be, and a warning tells of those that cannot.
+        dtypes: The inputs' types, in order or by name, where there is no example to show them.
+        opset: By default a loaded model's own, or else one that current runtimes load.
+        input_names: Names for the graph's inputs, in order.
+        output_names: Names for the graph's outputs, in order.
+        metadata: Text to keep in the file, added to what a loaded model has.
+        training: False to save a model whose train mode cannot be kept. The modules in question then
+            raise in train mode.
+
+    Raises:
+        ExportError: The model would not come back identical.
+
+    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+    >>> roundtrip.save(model, "m.onnx", torch.randn(1, 3, 32, 32), input_names=["image"])
+    """
+    given = [*([] if example is None else [example]), *examples]
+    proto, tensors = _export(
+        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training
+    )
+    onnxfile.write(proto, tensors, path)
+
+
+def to_onnx(
+    model: Model,
+    example: Any = None,
+    *,
+    examples: Sequence[Any] = (),
+    shapes: Shapes | None = None,
+    dtypes: Dtypes | None = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    training: bool | None = None,
+) -> onnx.ModelProto:
+    """What `save` would write, in memory.
+
+    >>> proto = roundtrip.to_onnx(nn.Linear(4, 2), shapes=[("batch", 4)])
+    >>> [node.op_type for node in proto.graph.node]
+    ['Gemm']
+    """
+    given = [*([] if example is None else [example]), *examples]
+    proto, tensors = _export(
+        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training
+    )
+    return onnxfile.assemble(proto, tensors)
+
+
+def _export(
+    model: Model,
+    examples: Sequence[Any],
+    shapes: Shapes | None,
+    dtypes: Dtypes | None,
+    opset: int | None,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    metadata: Mapping[str, str] | None,
+    training: bool | None,
+) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
+    for key, value in (metadata or {}).items():
+        if not isinstance(key, str) or not isinstance(value, str) or key in (RECORD_KEY, DIGEST_KEY):
+            raise ExportError(
+                f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
+            )
+    captured = capture(model, examples, shapes, dtypes, training)
+    program = captured.program
+    tensors = named_tensors(program.root)
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ExportError(
+            f"cannot save `{empty[0]}`: it is on the meta device, and has no values. Load them first."
+        )
+    _check_builds(program)
+    assert program.interface is not None
+    interface = _named(program.interface, input_names, output_names, set(tensors))
+    program.interface = replace(interface, metadata=interface.metadata | dict(metadata or {}))
+    opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
+    lowered = lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
+    add_record(program, lowered.proto, lowered.tensors, lowered.permutations)
+    if captured.pinned:
+        warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=3)
+    return lowered.proto, lowered.tensors
+
+
+def _check_builds(program: Program) -> None:
+    """Whatever `load` could not make is an error now."""
+    builder = Builder()
+    for path, scope in program.root.walk():
+        try:
+            builder.class_of(scope)
+        except (ValueError, SyntaxError) as error:
+            raise ExportError(
+                f"cannot save `{path or 'the model'}`: {error}. Give it a plainer form."
+            ) from error
+
+
+def _named(
+    interface: Interface,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    taken: set[str],
+) -> Interface:
+    """With the user's names, and with our own made distinct from each other and from the weights'."""
+    groups = {"input": leaves(interface.inputs, TensorSpec), "output": list(interface.outputs)}
+    chosen = {"input": list(input_names or ()), "output": list(output_names or ())}
+    for kind, names in chosen.items():
+        if len(names) > len(groups[kind]) or isinstance(
+            input_names if kind == "input" else output_names, str
+        ):
+            raise ExportError(
+                f"`{kind}_names` has to be a list of at most {len(groups[kind])} names, one an {kind}."
+            )
+        for name in names:
+            if not name or name in taken:
+                raise ExportError(f"the {kind} name {name!r} is empty or already in use. Choose another.")
+            taken.add(name)
+    for kind, specs in groups.items():
+        for spec in specs[len(chosen[kind]) :]:
+            name = spec.name
+            while name in taken:
+                name = f"{name}_{kind}"
+            taken.add(name)
+            chosen[kind].append(name)
+    queue = iter(chosen["input"] + chosen["output"])
+    trees = (interface.inputs, interface.outputs)
+    inputs, outputs = map_tree(lambda x: replace(x, name=next(queue)) if type(x) is TensorSpec else x, trees)
+    return replace(interface, inputs=inputs, outputs=outputs)
