@@ -30,7 +30,8 @@ def nest(flat: Flat) -> Program:
     addresses = find_addresses(steps, flat)
     place_steps(steps, addresses)
     if _is_nameless(steps, addresses):
-        find_blocks([step for step in steps if not any(name in addresses for name in step.layers)])
+        unnamed = [step for step in steps if addresses.keys().isdisjoint(step.layers)]
+        find_blocks(unnamed, {path[0] for path in addresses.values()})
 
     root = _outline(steps, addresses)
     layers = add_layers(root, steps, addresses, flat)
@@ -61,7 +62,7 @@ def nest(flat: Flat) -> Program:
 def _is_nameless(steps: list[Step], addresses: dict[str, Path]) -> bool:
     weighted = [step for step in steps if step.weighted]
     named = [step for step in weighted if not addresses.keys().isdisjoint(step.layers)]
-    flat = not any(step.path or step.inner for step in steps) and ("blocks",) not in addresses.values()
+    flat = not any(step.path or step.inner for step in steps)
     return flat and len(named) * 2 < len(weighted)
 
 

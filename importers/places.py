@@ -1,6 +1,7 @@
 """What a file says of the module that each node came from."""
 
 import re
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -57,11 +58,11 @@ def same_module(one: ir.Value, other: ir.Value) -> bool:
     return not first or not second or "scopes" in (first.kind, second.kind) or first.path == second.path
 
 
-def weight_name(value: ir.Value) -> str:
-    """A constant's name, or that of the one weight that it was folded from."""
-    source = value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", "")
-    named = re.findall(r"'([^']*\.[^']*)'", source)
-    return named[0] if len(named) == 1 else value.name or ""
+def restore_name(value: ir.Value) -> None:
+    """torch's dynamo exporter names a folded constant after an operation, but notes what it came from."""
+    if source := value.metadata_props.get("pkg.onnxscript.optimizer.folded_from"):
+        named = re.findall(r"'([^']*\.[^']*)'", source)
+        value.name = named[0] if len(named) == 1 else f"val_{zlib.crc32(source.encode())}"
 
 
 @lru_cache(maxsize=4096)

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
 import onnx_ir as ir
 
 from roundtrip.importers.patterns import PATTERNS
-from roundtrip.importers.patterns.table import Pattern, Replacement
-from roundtrip.importers.places import common_place
+from roundtrip.importers.patterns.multihead import multihead
+from roundtrip.importers.patterns.table import Mismatch, Pattern, Replacement
+from roundtrip.importers.places import common_place, restore_name
 from roundtrip.importers.recognised import RECOGNISED
 
 
@@ -24,6 +26,8 @@ def _recognise_in(graph: ir.Graph) -> None:
         if pattern.formula.possible(operators):
             for root in pattern.formula.roots():
                 by_root[root].append(pattern)
+    for value in {value for node in graph for value in node.inputs if value and not value.producer()}:
+        restore_name(value)
     in_order = True
     # Last to first, so that a formula is seen whole before any part of it.
     for node in list(graph)[::-1]:
@@ -32,6 +36,10 @@ def _recognise_in(graph: ir.Graph) -> None:
             if made := next((m for m in found if all(n.graph is graph for n in m.nodes)), None):
                 in_order &= all(value.producer() is node for value in made.outputs)
                 _replace(graph, node, made)
+    for node in list(graph):
+        with suppress(Mismatch):
+            if node.graph is graph and (made := multihead(node)) and made.is_closed():
+                _replace(graph, made.outputs[0].producer() or node, made)
     if not in_order:
         graph.sort()
 

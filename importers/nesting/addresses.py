@@ -84,7 +84,7 @@ def _by_weight_name(steps: list[Step], flat: Flat) -> dict[str, Path]:
 def _named_path(layer: Layer, counts: Counter[str]) -> Path:
     for role, text in layer.file_names.items():
         if counts[text] == 1 and text.endswith(f".{role}"):
-            return split_path(text)[:-1]
+            return split_path(text.removesuffix(role))
     return ()
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from roundtrip.codegen.names import identifier
@@ -101,7 +102,7 @@ class Writer:
             return False
         if any(len(node.args) != 1 or node.kwargs or type(node.args[0]) is not Ref for node in run):
             return False
-        if any(after.args[0] != node.out or uses[node.out] != 1 for node, after in zip(run, run[1:])):
+        if any(after.args[0] != node.out or uses[node.out] != 1 for node, after in pairwise(run)):
             return False
         nodes[-len(members) :] = [Node(run[-1].out, Attr(owner.path), run[0].args)]
         owner.scope.layer = "Sequential"

@@ -1,10 +1,12 @@
 """Blocks in a file with no names: stretches that one tensor enters and leaves, and that recur."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Container
 from itertools import accumulate
 from typing import Any
 
 from roundtrip.importers.nesting.steps import Step
+from roundtrip.importers.nesting.tree import fresh_name
 from roundtrip.program.graph import Ref
 
 Unit = list[Step]
@@ -13,15 +15,40 @@ _LONGEST_SKIP = 14
 _LONGEST_PERIOD = 4
 
 
-def find_blocks(steps: list[Step], name: str = "blocks") -> None:
-    """Move the steps from the first recurring stretch to the last into the blocks of one list."""
+def find_blocks(steps: list[Step], taken: Container[str]) -> None:
+    """Move the steps from the first recurring stretch to the last into lists of blocks."""
     units = _merge_periods(_units(_segments(steps)))
     counts = Counter(map(_outline, units))
     recurring = [at for at, unit in enumerate(units) if _is_block(unit) and counts[_outline(unit)] > 1]
-    if recurring:
-        for index, unit in enumerate(units[recurring[0] : recurring[-1] + 1]):
-            for step in unit:
+    blocks: list[Unit] = []
+    for unit in units[recurring[0] : recurring[-1] + 1] if recurring else ():
+        if any(step.weighted for step in unit):
+            blocks.append([])
+        blocks[-1] += unit
+    chains = [chain for chain in _chains(blocks, steps) if len(chain) > 1]
+    for number, chain in enumerate(chains, 1):
+        name = fresh_name(f"stage{number}" if len(chains) > 1 else "blocks", taken)
+        for index, block in enumerate(chain):
+            for step in block:
                 step.path = (name, str(index))
+
+
+def _chains(blocks: list[Unit], steps: list[Step]) -> list[list[Unit]]:
+    """Runs of blocks in which each one alone reads all that the one before gives."""
+    owners = {step: at for at, block in enumerate(blocks) for step in block}
+    makers = {ref: owners.get(step, -1) for step in steps if not step.aside for ref in step.makes}
+    readers, inputs = defaultdict(set), defaultdict(set)
+    for step in steps:
+        for ref in step.reads:
+            if ref in makers and makers[ref] != (at := owners.get(step, -1)):
+                readers[makers[ref]].add(at)
+                inputs[at].add(ref)
+    chains: list[list[Unit]] = []
+    for at, block in enumerate(blocks):
+        if not (at and readers[at - 1] == {at} and len(inputs[at]) == 1 >= len(inputs[at - 1])):
+            chains.append([])
+        chains[-1].append(block)
+    return chains
 
 
 def _is_block(unit: Unit) -> bool:

@@ -83,7 +83,8 @@ class Module:
 
 
 def _is_plain(name: str) -> bool:
-    return is_identifier(name) or (name.isascii() and name.isdigit())
+    """People number modules, and put hyphens in their names."""
+    return is_identifier(name.replace("-", "_")) or (name.isascii() and name.isdigit())
 
 
 def fresh_name(text: str, taken: Container[str], start: int = 1) -> str:

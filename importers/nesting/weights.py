@@ -151,7 +151,11 @@ class Tensors:
         taken.add(label := fresh_name(wanted, taken, max(self._numbers[module, wanted], 1)))
         self._numbers[module, wanted] += 1
         source = self._flat.program.root
-        (module.scope.parameters if learnt else module.scope.buffers)[label] = tensor
-        if name in source.non_persistent or name in source.constants:
+        if learnt:
+            module.scope.parameters[label] = tensor
+            return join(module.path, label)
+        module.scope.buffers[label] = tensor
+        # What the exporter computed was never in the model's `state_dict`.
+        if name in source.non_persistent or name in source.constants or re.fullmatch(r"val_\d+", text):
             module.scope.non_persistent.add(label)
         return join(module.path, label)

@@ -1,7 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -58,35 +58,50 @@ def attention(
     require(dtype and 0 < scale < math.inf, "the scale is not positive")
     width = dims(q)[-1]
     usual = isinstance(width, int) and close(scale * math.sqrt(width), 1, torch.float32)
-    settings: dict[str, Any] = {} if usual else {"scale": tidy(scale)}
-    k, untranspose = _before_transpose(keys)
-
-    def rule(q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
-        if fill is not None and fill > -math.inf:
-            choices = (0.0, fill) if keep else (fill, 0.0)
-            masks = (torch.where(masks[0], *(q.new_full((), choice) for choice in choices)),)
-        elif hide:
-            masks = (~masks[0],)
-        return F.scaled_dot_product_attention(q, untranspose(k), v, *masks, **settings)
-
+    k, order = _before_transpose(keys)
+    rule = Attention(order, None if usual else tidy(scale), hides=bool(hide), fill=fill, adds=bool(bias))
     return Replacement(rule, [q, k, v, *filter(None, [mask])], [y])
 
 
-def _before_transpose(keys: Value) -> tuple[Value, Callable[[Tensor], Tensor]]:
-    """A value that the transposed keys were made from, and how to get the keys from it."""
+@dataclass
+class Attention:
+    """The rule, which takes the queries, the keys with their axes in another order, the values and a mask."""
+
+    order: tuple[int, ...]
+    scale: float | None
+    # Whether the mask is added to the scores. If not, it is true where they are kept, or hidden.
+    adds: bool
+    hides: bool
+    fill: float | None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *masks: Tensor) -> Tensor:
+        moved = [axis for axis, source in enumerate(self.order) if axis != source]
+        if moved:
+            k = k.permute(*self.order) if len(moved) > 2 else k.transpose(*moved)
+        if self.fill not in (None, -math.inf):
+            masks = (self.additive(masks[0], q),)
+        elif self.hides:
+            masks = (~masks[0],)
+        settings: dict[str, Any] = {"scale": self.scale} if self.scale else {}
+        return F.scaled_dot_product_attention(q, k, v, *masks, **settings)
+
+    def additive(self, mask: Tensor, like: Tensor) -> Tensor:
+        if self.adds:
+            return mask
+        return like.new_zeros(()).masked_fill(mask if self.hides else ~mask, self.fill or -math.inf)
+
+
+def _before_transpose(keys: Value) -> tuple[Value, tuple[int, ...]]:
+    """A value that the transposed keys were made from, and the order of its axes that gives the keys."""
+    k, order = keys, tuple(range(len(dims(keys))))
     if found := parts(keys, lambda k, order: op.Transpose(k, perm=order)):
-        order = found["order"] or range(len(dims(keys)))[::-1]
-        order = [*order[:-2], order[-1], order[-2]]
-        moved = [axis for axis, source in enumerate(order) if axis != source]
-        if len(moved) > 2:
-            return found["k"], lambda k: k.permute(*order)
-        return found["k"], lambda k: k.transpose(*moved) if moved else k
-    if found := parts(keys, _transpose_in_three_axes):
-        k, sizes = found["k"], dims(keys)
-        same_matrices = same_dims(dims(k)[-2:], dims(found["flat"])[1:])
-        if same_matrices and same_dims(dims(k), (*sizes[:-2], sizes[-1], sizes[-2])):
-            return k, lambda k: k
-    return keys, lambda keys: keys.transpose(-2, -1)
+        k, order = found["k"], found["order"] or order[::-1]
+    elif found := parts(keys, _transpose_in_three_axes):
+        sizes, before = dims(keys), dims(found["k"])
+        same_matrices = same_dims(before[-2:], dims(found["flat"])[1:])
+        if same_matrices and same_dims(before, (*sizes[:-2], sizes[-1], sizes[-2])):
+            return found["k"], order
+    return k, (*order[:-2], order[-1], order[-2])
 
 
 def _transpose_in_three_axes(k: Term, flat: Any, there: Term, back: Term) -> Term:

@@ -9,7 +9,7 @@ from torch import Tensor
 from roundtrip.importers.patterns.formula import Term, op
 from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
 from roundtrip.importers.patterns.values import Value, Weight, dims, same_dims
-from roundtrip.importers.places import place_of, same_module, weight_name
+from roundtrip.importers.places import place_of, same_module
 from roundtrip.importers.recognised import Layer, constant
 
 
@@ -24,7 +24,7 @@ def _table(weight: Weight) -> Layer:
 def embedding(ids: Value, table: Weight, rows: Seen) -> Rule:
     look_up, node = _table(table), rows.producer()
     place = node and place_of(node)
-    was_embedding = place and place.kind != "scopes" and weight_name(table.value).endswith(".weight")
+    was_embedding = place and place.kind != "scopes" and table.name.endswith(".weight")
     require(was_embedding or constant(ids) is None, "it picks fixed rows")
     if was_embedding:
         return look_up

@@ -11,7 +11,7 @@ from roundtrip.importers.patterns.formula import Term, close, op
 from roundtrip.importers.patterns.reductions import mean, require_restored, restored
 from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
 from roundtrip.importers.patterns.values import Value, Weight, dims, same_dims, tidy
-from roundtrip.importers.places import same_module, weight_name
+from roundtrip.importers.places import same_module
 from roundtrip.importers.recognised import Layer
 
 
@@ -23,7 +23,7 @@ def _learnt(w: Weight, b: Weight | None) -> tuple[Weight | None, Weight | None]:
     """The weights, less the ones and zeros that torch's exporters make up for a layer that has none."""
 
     def made_up(weight: Weight, number: float) -> bool:
-        name = weight_name(weight.value)
+        name = weight.name
         return bool(re.fullmatch(r"val_\d+|.*/Constant(_\d+)?_output_0", name)) and _is_all(weight, number)
 
     return (None, None) if made_up(w, 1) and (not b or made_up(b, 0)) else (w, b)
@@ -51,10 +51,7 @@ def batch_norm(x: Value, w: Weight, b: Weight, average: Weight, variance: Weight
         momentum=round(1 - tidy(given["momentum"]), 7),
         affine=scale is not None,
     )
-    for role, statistic in (("running_mean", average), ("running_var", variance)):
-        made.scope.buffers[role], made.file_names[role] = statistic.tensor, weight_name(statistic.value)
-    made.scope.buffers["num_batches_tracked"] = torch.tensor(0)
-    return made
+    return _with_statistics(made, average, variance)
 
 
 def _eps(number: float) -> float:
@@ -63,8 +60,16 @@ def _eps(number: float) -> float:
 
 
 def _instance_norm(axes: int, channels: int, w: Weight | None, b: Weight | None, eps: float) -> Layer:
-    weights = {"weight": w, "bias": b}
-    return layer(f"InstanceNorm{axes}d", weights, num_features=channels, eps=_eps(eps), affine=w is not None)
+    settings: Any = {"num_features": channels, "eps": _eps(eps), "affine": w is not None}
+    return _with_statistics(layer(f"InstanceNorm{axes}d", {"weight": w, "bias": b}, **settings), None, None)
+
+
+def _with_statistics(made: Layer, average: Weight | None, variance: Weight | None) -> Layer:
+    for role, statistic in (("running_mean", average), ("running_var", variance)):
+        made.scope.buffers[role] = statistic and statistic.tensor
+        made.file_names[role] = statistic.name if statistic else ""
+    made.scope.buffers["num_batches_tracked"] = average and torch.tensor(0)
+    return made
 
 
 def _group_norm(groups: int, channels: int, w: Weight | None, b: Weight | None, eps: float) -> Layer:
@@ -106,6 +111,24 @@ def grouped_instance_norm(
     assert isinstance(channels, int)
     require(all(p.lies_along(1, channels, len(dims(x))) for p in (w, b) if p), "it is not scaled by channel")
     return _group_norm(ones.tensor.numel(), channels, w, b, eps)
+
+
+@recognises(
+    lambda x, w, b, ones, zeros, eps, y, total: (
+        op.InstanceNormalization(x, ones, zeros, epsilon=eps).named(y) * w + b
+    ).named(total)
+)
+def group_norm_by_channel(
+    x: Value, w: Weight, b: Weight, ones: Weight, zeros: Weight, eps: float, y: Seen, total: Seen
+) -> Rule:
+    """The same with a group for each channel, where an optimiser has dropped the reshapes."""
+    channels = ones.tensor.numel()
+    require(_learnt(ones, zeros) == (None, None) and same_module(y, total), "it is scaled twice")
+    require(
+        all(p.lies_along(1, channels, max(len(dims(x)), 2)) for p in (w, b)) and dims(x),
+        "it is not scaled by channel",
+    )
+    return _group_norm(channels, channels, w, b, eps)
 
 
 @recognises(lambda x, w, b, eps: op.InstanceNormalization(x, w, b, epsilon=eps))
@@ -217,7 +240,7 @@ def _spelt_rms_norm(x: Term, w: Term, eps: Term, the: Any) -> Term:
 
     # Like torch's own layer, models in half precision do the sums in single.
     single = op.Cast(x, to=ir.DataType.FLOAT)
-    widened = op.Cast(_scaled(single, square(single)) | _scaled(x, square(single)), to=...)
+    widened = op.Cast(_scaled(single, square(single)) | _scaled(x, square(single) | square(x)), to=...)
     return (widened * w | _scaled(x * w, square(x)) | _scaled(x, square(x))).named(the.total)
 
 

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 
 from roundtrip.importers.patterns.formula import Anything, Operator, Term, op
-from roundtrip.importers.patterns.table import Mismatch, Replacement, Seen, layer, parts, recognises, require
-from roundtrip.importers.patterns.values import Value, Weight, attributes, dims, same_dims
-from roundtrip.importers.places import place_of, weight_name
+from roundtrip.importers.patterns.table import (
+    Mismatch,
+    Replacement,
+    Seen,
+    layer,
+    parts,
+    recognises,
+    require,
+    swapped,
+)
+from roundtrip.importers.patterns.values import Value, Weight, attributes, dims, only_reader, same_dims
+from roundtrip.importers.places import place_of
 from roundtrip.importers.recognised import Layer, constant
 
 # Where ONNX keeps each of torch's gates.
@@ -56,11 +65,6 @@ def _level(node: ir.Node) -> _Level:
     return _Level(node, x, weights, [h, c][: 1 + (kind == "LSTM")], settings, given["direction"] == "reverse")
 
 
-def _only_reader(value: Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
-
-
 def _merging(y: Term, axes: Term, shape: Term) -> Term:
     return op.Squeeze(y, axes=axes) | op.Reshape(op.Transpose(y, perm=(0, 2, 1, 3)), shape, allowzero=...)
 
@@ -68,7 +72,7 @@ def _merging(y: Term, axes: Term, shape: Term) -> Term:
 def _merged(level: _Level) -> list[ir.Node]:
     """The nodes that lay the directions' results side by side, as torch's layer does."""
     y, nodes = level.node.outputs[0], []
-    while len(nodes) < 2 and (reader := _only_reader(nodes[-1].outputs[0] if nodes else y)):  # type: ignore[var-annotated]
+    while len(nodes) < 2 and (reader := only_reader(nodes[-1].outputs[0] if nodes else y)):  # type: ignore[var-annotated]
         nodes.append(reader)
         if (found := parts(reader.outputs[0], _merging)).get("y") is y:
             wanted = (*dims(level.x)[:2], level.directions * level.settings["hidden_size"])
@@ -94,7 +98,7 @@ def _below(level: _Level) -> _Level | None:
         not place
         or place.kind == "scopes"
         or place != place_of(node)
-        or _only_reader(level.x) is not level.node
+        or only_reader(level.x) is not level.node
     ):
         return None
     try:
@@ -166,7 +170,7 @@ def _final_states(stack: list[_Level], nodes: list[ir.Node]) -> dict[Value, tupl
     step = stack[0].directions
     for state in range(len(stack[0].starts)):
         ends = [next(iter(level.node.outputs[1 + state : 2 + state]), None) for level in stack]
-        readers = {end and _only_reader(end) for end in ends}
+        readers = {end and only_reader(end) for end in ends}
         join = readers.pop() if len(readers) == 1 else None
         if join and join.op_type == "Concat" and list(join.inputs) == ends and attributes(join)["axis"] == 0:
             found[join.outputs[0]] = state, None
@@ -176,10 +180,6 @@ def _final_states(stack: list[_Level], nodes: list[ir.Node]) -> dict[Value, tupl
             if end and _is_read(end):
                 found[end] = state, slice(depth * step, (depth + 1) * step) if len(stack) > 1 else None
     return found
-
-
-def _swap(x: Term) -> Term:
-    return op.Transpose(x, perm=(1, 0, 2))
 
 
 def _any_recurrent(x: Term, w: Term, y: Any, given: Term) -> Term:
@@ -199,8 +199,8 @@ def recurrent(x: Value, w: Weight, y: Seen, given: Any) -> Replacement:
     merged = _merged(top)
     nodes = [item for level in stack for item in (level.node, *_merged(level))]
     y = merged[-1].outputs[0] if merged else y
-    source, after = parts(x, _swap).get("x"), _only_reader(y)
-    swapped_back = bool(merged and after and parts(after.outputs[0], _swap))
+    source, after = parts(x, swapped).get("x"), only_reader(y)
+    swapped_back = bool(merged and after and parts(after.outputs[0], swapped))
     batch_first = bool(source) and (swapped_back or not _is_read(y)) and not top.backwards
     if batch_first and after:
         nodes, y = [*nodes, after], after.outputs[0]
@@ -257,7 +257,7 @@ def lstm_cell(
     require(
         [b and b.shape for b in (b_ih, b_hh)] in ([None] * 2, [(4 * width,)] * 2), "the biases do not fit"
     )
-    require("_hh" not in weight_name(w_ih.value), "the input and the state are the other way round")
+    require("_hh" not in w_ih.name, "the input and the state are the other way round")
     weights = {"weight_ih": w_ih, "weight_hh": w_hh, "bias_ih": b_ih, "bias_hh": b_hh}
     cell = layer("LSTMCell", weights, input_size=w_ih.shape[1], hidden_size=width, bias=b_ih is not None)
     cell.returns = (None, None)

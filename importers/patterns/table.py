@@ -19,9 +19,8 @@ import onnx_ir as ir
 import torch
 
 from roundtrip.importers.constants import is_weight
-from roundtrip.importers.patterns.formula import Found, Term, Variable
+from roundtrip.importers.patterns.formula import Found, Term, Variable, op
 from roundtrip.importers.patterns.values import Value, Weight, dims
-from roundtrip.importers.places import weight_name
 from roundtrip.importers.recognised import Layer, constant
 from roundtrip.program.scope import Scope
 
@@ -121,6 +120,11 @@ def parts(value: ir.Value | None, formula: Callable[..., Term]) -> dict[str, Any
     return next((found.bound for found in term.match(value, Found({}))), {})
 
 
+def swapped(x: Term) -> Term:
+    """Between batch first and time first."""
+    return op.Transpose(x, perm=(1, 0, 2))
+
+
 def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings: Any) -> Layer:
     """A stock layer with these parameters and settings."""
     scope, names = Scope(name, settings), {}
@@ -129,7 +133,7 @@ def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings
     for role, weight in (weights or {}).items():
         scope.parameters[role] = weight and _own(weight)
         if weight:
-            names[role] = weight_name(weight.value)
+            names[role] = weight.name
     return Layer(scope, names)
 
 

@@ -29,6 +29,10 @@ class Weight:
         return tuple(self.tensor.shape)
 
     @property
+    def name(self) -> str:
+        return self.value.name or ""
+
+    @property
     def transposed(self) -> "Weight":
         return Weight(self.value, self.tensor.T)
 
@@ -48,6 +52,11 @@ def dims(value: ir.Value) -> tuple[Dim, ...]:
 
 def same_dims(one: tuple[Dim, ...], other: tuple[Dim, ...]) -> bool:
     return bool(one) and None not in one and one == other
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 
 def scalar(value: ir.Value | None) -> float | None:

@@ -22,7 +22,7 @@ def fuse(program: Program) -> None:
     for layer in flow.scopes:
         if _FUSABLE.fullmatch(layer.layer) and flow.calls[layer] and flow.is_in_sight(layer):
             sites = [_activation_after(site, flow) for site in flow.calls[layer]]
-            kinds = [site and (site.callee or as_layer(site.node)) for site in sites]
+            kinds = [site and (_activation(site)) for site in sites]
             if (activation := kinds[0]) and all(kind and _alike(kind, activation) for kind in kinds):
                 own = activation if activation.tensors() or activation.children else replace(activation)
                 parts: dict[str, Scope | None] = {"layer": layer, "activation": own}
@@ -50,6 +50,16 @@ def fuse(program: Program) -> None:
     for layer, wrapper in fused.items():
         for holder, name in flow.holders[layer]:
             holder.children[name] = wrapper
+
+
+def _activation(site: Site) -> Scope | None:
+    """What a site calls, as a stock module if it only wraps one."""
+    scope, forms = site.callee, forms_of(site.callee) if site.callee else ()
+    if not scope or len(forms) != 1 or len(forms[0].nodes) != 1:
+        return scope or as_layer(site.node)
+    [node] = forms[0].nodes
+    inner = scope.find(node.target.path) if isinstance(node.target, Attr) else None
+    return (_activation(Site(scope, node, inner)) if node.out == forms[0].output else None) or scope
 
 
 def _alike(one: Scope, other: Scope) -> bool:
