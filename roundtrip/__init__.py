@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from roundtrip.comparing import compare
     from roundtrip.importers.registry import imports
     from roundtrip.loading import load
+    from roundtrip.pictures import picture
     from roundtrip.saving import save, to_onnx
     from roundtrip.summarising import summary
     from roundtrip.tracing import trace
@@ -25,6 +26,7 @@ __all__ = [
     "imports",
     "load",
     "nn",
+    "picture",
     "save",
     "summary",
     "testing",
@@ -42,6 +44,7 @@ _HOMES = {
     "compare": "comparing",
     "imports": "importers.registry",
     "load": "loading",
+    "picture": "pictures",
     "save": "saving",
     "summary": "summarising",
     "to_onnx": "saving",

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from roundtrip.printing import progress_console
+
 _QUIET_SECONDS = 1.0
-# A terminal has room for one live display.
+# One bar at a time, however many threads read and write.
 _terminal = threading.Lock()
 
 
@@ -33,10 +35,9 @@ def progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def _bar(verb: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
-    from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
     columns = verb, BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(*columns, console=progress_console(), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(verb, total=total, completed=done)
         yield lambda done: bar.update(task, completed=done)

@@ -1,0 +1,3 @@
+from roundtrip.cli import app
+
+app(prog_name="roundtrip")

@@ -1,0 +1,85 @@
+"""Options that several commands share, and what is typed into them."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+if TYPE_CHECKING:
+    import torch
+
+Item = TypeVar("Item")
+Shape = tuple[int | str | None, ...]
+
+File = Annotated[str, typer.Argument(help="An ONNX file, or hf://owner/repo/file.onnx.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Depth = Annotated[int | None, typer.Option(min=1, help="How many levels of modules to show. Default: all.")]
+Opset = Annotated[int | None, typer.Option(help="The opset to write.")]
+Inputs = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="Inputs from numpy.savez, by name or in order."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="[NAME=]SIZES",
+        help="Once for each input, such as image=batch,3,224,224. A number is fixed; a name or ? is free.",
+    ),
+]
+
+
+def per_input(
+    texts: Sequence[str] | None, parse: Callable[[str], Item]
+) -> list[Item] | dict[str, Item] | None:
+    """The values of an option that is given for each input: all with NAME=, or all in order."""
+    if not texts:
+        return None
+    parts = [text.rpartition("=") for text in texts]
+    if not any(name for name, _, _ in parts):
+        return [parse(value) for _, _, value in parts]
+    named = {name.strip(): parse(value) for name, _, value in parts if name}
+    if len(named) < len(parts):
+        raise typer.BadParameter(f"{' '.join(texts)}: name each input once, or name none.")
+    return named
+
+
+def parse_shape(text: str) -> Shape:
+    sizes = text.strip().strip("()[]").strip().removesuffix(",")
+    words = re.split("x" if re.fullmatch(r"\w+(x\d+)+", sizes) else ",", sizes) if sizes else []
+    shape: list[int | str | None] = []
+    for word in map(str.strip, words):
+        if word in ("?", "-1", "None"):
+            shape.append(None)
+        elif word.isdecimal() or word.isidentifier():
+            shape.append(int(word) if word.isdecimal() else word)
+        else:
+            raise typer.BadParameter(f"{text!r} is not a shape. Write one such as batch,3,224,224.")
+    return tuple(shape)
+
+
+def parse_dtype(text: str) -> "torch.dtype":
+    import torch
+
+    dtype = getattr(torch, text.strip().removeprefix("torch."), None)
+    if not isinstance(dtype, torch.dtype):
+        raise typer.BadParameter(f"{text!r} is not a dtype. Write one such as float32 or int64.")
+    return dtype
+
+
+def read_inputs(path: Path) -> "tuple[torch.Tensor, ...] | dict[str, torch.Tensor]":
+    import numpy as np
+
+    from roundtrip.onnxfile.dtypes import from_numpy
+
+    try:
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+            tensors = {name: from_numpy(archive[name]) for name in archive}
+    except Exception as error:
+        raise typer.BadParameter(
+            f"{path} is not an .npz of numbers ({error}). Write it with numpy.savez."
+        ) from error
+    in_order = list(tensors) == [f"arr_{index}" for index in range(len(tensors))]
+    return tuple(tensors.values()) if in_order else tensors

@@ -1,0 +1,46 @@
+"""`picture`: a model's modules and data flow, as SVG."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from roundtrip.exporters.capture import capture
+from roundtrip.pictures.flow import Flow
+from roundtrip.pictures.svg import draw
+from roundtrip.program.describe import describe
+from roundtrip.summarising import summary
+
+__all__ = ["Picture", "picture"]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An SVG image. A notebook shows it."""
+
+    svg: str = field(repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.svg, encoding="utf-8")
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+
+def picture(model: nn.Module, example: Any = None, *, depth: int | None = None) -> Picture:
+    """Draw the modules and the data that flows between them, with shapes. Repeated blocks are drawn once.
+
+    Args:
+        example: As for `save`. A loaded model needs none.
+        depth: How many levels of modules to open. By default all.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
+    >>> roundtrip.picture(model, torch.randn(3, 4)).save("model.svg")
+    """
+    rows = summary(model, example).rows
+    examples = [] if example is None else [example]
+    # Where there are shapes the model can be traced, which also sees the edits made since it was loaded.
+    program = capture(model, examples, training=False).program if rows[0].shapes else describe(model)
+    return Picture(draw(Flow(program, rows, depth).root()))

@@ -1,0 +1,132 @@
+"""From a Program to boxes: which layer reads which, without the arithmetic on sizes."""
+
+from collections.abc import Iterable, Sequence
+
+from roundtrip.errors import RoundtripError
+from roundtrip.pictures.boxes import Box
+from roundtrip.pictures.labels import kind_of, operation_name, title_of
+from roundtrip.pictures.simplifying import simplify
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree, leaves, reads
+from roundtrip.program.scope import Program, Scope, TensorSpec
+from roundtrip.summarising import Row
+from roundtrip.tables import shape_text
+
+# For each value, the boxes that its data comes from. Sizes and constants come from none.
+Origins = dict[Ref, list[Box]]
+
+_ASKS_SIZE = frozenset("shape size dim ndim numel len dtype device zeros_like ones_like full_like".split())  # noqa: SIM905
+_REARRANGES = frozenset(
+    "view view_as reshape reshape_as transpose permute T mT contiguous squeeze unsqueeze unflatten "  # noqa: SIM905
+    "expand expand_as getitem to type_as float long bool clone detach".split()
+)
+
+
+class Flow:
+    def __init__(self, program: Program, rows: Sequence[Row], depth: int | None) -> None:
+        self.program, self.depth = program, depth
+        rows_by_path = {row.path: row for row in rows}
+        self.rows = {scope: rows_by_path[path] for path, scope in program.root.walk() if path in rows_by_path}
+
+    def root(self) -> Box:
+        scope, interface = self.program.root, self.program.interface
+        form = _form(scope)
+        specs = leaves(interface.inputs, TensorSpec) if interface else []
+        inputs = [_value(spec) for spec in specs]
+        outputs = [_value(spec) for spec in interface.outputs] if interface else []
+        if form is None:
+            inside = [*inputs, self._module(scope, "", inputs, 0)]
+            results = [inside[-1:]]
+        else:
+            inside, origins = _entries(form)
+            if len(inputs) == len(refs := leaves(form.inputs, Ref)):
+                inside, origins = inputs, {ref: [box] for ref, box in zip(refs, inputs)}
+            inside += self._boxes(scope, form.nodes, origins, 1)
+            results = [origins.get(ref, []) for ref in leaves(form.output, Ref)]
+        for index, output in enumerate(outputs):
+            # A single call can give several of the outputs.
+            output.sources = results[index] if len(results) == len(outputs) else _union(results)
+        title = f"{self.rows[scope].parameters:,} parameters"
+        return Box("module", kind_of(scope), detail=title, inside=simplify(inside + outputs))
+
+    def _module(self, scope: Scope, name: str, sources: list[Box], depth: int) -> Box:
+        row, activation = self.rows.get(scope), ""
+        box = Box("weighted" if row and row.parameters else "layer", name, sources=list(sources))
+        if row:
+            box.detail = " ".join(map(shape_text, row.shapes))
+            box.tooltip = f"{row.path}: {row.parameters:,} parameters"
+        if scope.layer == "Fused" and scope.blueprint is None:
+            scope, activation = scope.find("layer"), kind_of(scope.find("activation"))
+        box.title, box.activation = title_of(scope), activation
+        if not activation and (self.depth is None or depth < self.depth) and (form := _form(scope)):
+            inside, origins = _entries(form)
+            inside += self._boxes(scope, form.nodes, origins, depth + 1)
+            # A module that calls no other is a layer to the reader.
+            if any(inner.kind in ("module", "weighted", "layer") for inner in inside):
+                box.kind, box.inside = "module", _closed(inside, form.output, origins)
+        return box
+
+    def _boxes(self, scope: Scope, nodes: Iterable[Node], origins: Origins, depth: int) -> list[Box]:
+        boxes = []
+        for node in nodes:
+            results = _union(origins.get(ref, []) for ref in reads(node))
+            name = node.target.path if isinstance(node.target, Attr) else operation_name(node.target)
+            box = None
+            if isinstance(node.target, Attr):
+                box = self._module(scope.find(name), name, results, depth)
+            elif blocks := leaves((node.args, node.kwargs), Block):
+                port = Box("port")
+                known = [ref for ref in reads(node) if origins.get(ref)]
+                inner = {ref: [port] for ref in known + [ref for block in blocks for ref in block.inputs]}
+                inside = self._boxes(scope, [n for block in blocks for n in block.nodes], inner, depth)
+                inside = _closed([port, *inside], [block.output for block in blocks], inner)
+                box = Box("module", title=name, sources=results, inside=inside)
+            elif name in _ASKS_SIZE or name.startswith("new_"):
+                results = []
+            elif name in _REARRANGES:
+                # Only `getitem` takes data from its other arguments, and it may be all that it takes.
+                if name != "getitem":
+                    results = _union(origins.get(ref, []) for ref in leaves(node.args[:1], Ref))
+            elif results:
+                box = Box("operation", title=name, sources=results)
+            if box:
+                boxes.append(box)
+                results = [box]
+            origins.update(dict.fromkeys(leaves(node.out, Ref), results))
+            if name == "setitem":
+                origins.update(dict.fromkeys(leaves(node.args[:1], Ref), results))
+        return boxes
+
+
+def _form(scope: Scope) -> Form | None:
+    """What the module does in eval mode. None for a stock layer, which is not opened."""
+    forms = [form for form in scope.blueprint.forms if not form.training] if scope.blueprint else []
+    if forms:
+        return forms[0]
+    if scope.layer == "Sequential":
+        names = [name for name, child in scope.children.items() if child]
+        nodes = (Node(Ref(str(at + 1)), Attr(name), (Ref(str(at)),)) for at, name in enumerate(names))
+        return Form({"input": Ref("0")}, tuple(nodes), Ref(str(len(names))))
+    if scope.layer == "Module" and scope.children:
+        raise RoundtripError(f"cannot draw `{kind_of(scope)}` without running it. Pass an example input.")
+    return None
+
+
+def _value(spec: TensorSpec) -> Box:
+    shape = "" if spec.shape is None else f" {shape_text(spec.shape)}"
+    return Box("value", spec.name, detail=str(spec.dtype).removeprefix("torch.") + shape)
+
+
+def _entries(form: Form) -> tuple[list[Box], Origins]:
+    """Several parameters need their names. One is just a port."""
+    refs = {name: found for name, tree in form.inputs.items() if (found := leaves(tree, Ref))}
+    boxes = [Box("value", title=name) if len(refs) > 1 else Box("port") for name in refs]
+    return boxes, {ref: [box] for box, found in zip(boxes, refs.values()) for ref in found}
+
+
+def _closed(inside: list[Box], output: Tree, origins: Origins) -> list[Box]:
+    results = _union(origins.get(ref, []) for ref in leaves(output, Ref))
+    return simplify([*inside, Box("port", sources=results)])
+
+
+def _union(groups: Iterable[list[Box]]) -> list[Box]:
+    return list(dict.fromkeys(box for group in groups for box in group))
