@@ -43,6 +43,8 @@ class Builder(NodeBuilder):
         self.result: Any = None
         # The symbols that stand for the inputs' free axes. Any other depends on data.
         self.axes: set[Dim] = set()
+        # Their sizes in the example.
+        self.hints: dict[Dim, int] = {}
 
     def promote(self, *operands: Any) -> list[Value]:
         """The operands as tensors of the one dtype that torch would compute in."""
@@ -66,13 +68,17 @@ class Builder(NodeBuilder):
         dim = x.shape[axis]
         if type(dim) is int:
             return dim
-        # Read each size once, from the first tensor that had it.
+        known: Number | None = self.memo.get(("number", dim))
+        if known:
+            return known
+        # Read each size from the first tensor that had it.
         x, axis = self.memo.setdefault(("size", dim), (x, axis % x.rank))
         if self.opset >= 15:
             vector = self.Shape(x, start=axis, end=axis + 1)
         else:
             vector = self.Gather(self.Shape(x), [axis])
-        return Number(self, vector, dim, natural=True)
+        number = self.memo["number", dim] = Number(self, vector, dim, natural=True)
+        return number
 
     def sizes(self, x: Value) -> list[Size]:
         return [self.size(x, axis) for axis in range(x.rank)]
@@ -95,6 +101,13 @@ class Builder(NodeBuilder):
     def _extreme(self, operator: str, a: Any, b: Any) -> Number | None:
         return next((x.apply(operator, a, b) for x in (a, b) if isinstance(x, Number)), None)
 
+    def declare(self, x: Value, shape: tuple[Dim, ...]) -> Value:
+        """State a value's shape, and offer it as the place to read its free sizes from."""
+        for axis, dim in enumerate(shape):
+            if type(dim) is not int and not x.loose:
+                self.memo.setdefault(("size", dim), (x, axis))
+        return x.declare(shape)
+
     def may_be_empty(self, dim: Dim) -> bool:
         """Whether a size is 0 or depends on data."""
         return dim == 0 if type(dim) is int else not dim.free_symbols <= self.axes
@@ -102,19 +115,19 @@ class Builder(NodeBuilder):
     def reshape(self, x: Value, sizes: Sequence[Any], shape: Sequence[Dim] | None = None) -> Value:
         """As in torch, with one -1 allowed. `shape` is the result's, if the caller knows it."""
         dims = tuple(map(_dim, sizes) if shape is None else shape)
-        if dims == x.known_shape:
+        if dims == x.known_shape and not x.loose:
             return x
         if x.constant is not None and all(type(dim) is int for dim in dims):
             return self.constant(x.constant.reshape(dims))
         target = [dim if type(dim) is int else size for dim, size in zip(dims, sizes)]
-        if x.known_shape is None or any(map(self.may_be_empty, x.shape)):
+        if x.known_shape is None or x.loose or any(map(self.may_be_empty, x.shape)):
             # Unless told otherwise, ONNX reads 0 as "the size that this axis had".
             result = self.Reshape(x, target, allowzero=1 if self.opset >= 14 and -1 not in target else None)
+            result.loose = False
             return result.declare(dims)
-        while x.node and x.node.operator == "Reshape" and (source := x.node.inputs[0]) and source.known_shape:
-            if _free_axes(source.shape) != _free_axes(x.shape):
-                break
-            x = source
+        source = x.node.inputs[0] if x.node and x.node.operator == "Reshape" else None
+        if source and source.known_shape and not source.loose and _free_axes(source) == _free_axes(x):
+            return self.reshape(source, sizes, dims)
         # A constant target needs no nodes: 0 keeps a free axis where it is, and -1 stands for one more.
         for axis, dim in enumerate(dims[: x.rank]):
             if type(dim) is not int and dim == x.shape[axis]:
@@ -129,9 +142,16 @@ class Builder(NodeBuilder):
         dims = tuple(map(_dim, sizes))
         if dims == x.shape:
             return x
+        if x.constant is not None and is_small(dims):
+            return self.constant(x.constant.expand(dims))
         had = (1,) * (len(dims) - x.rank) + x.shape
         target = [1 if dim == old else size for dim, old, size in zip(dims, had, sizes)]
         return self.Expand(x, target).declare(dims)
+
+    def broadcast(self, x: Value, sizes: Sequence[Any]) -> Value:
+        """As assignment does: leading axes of 1 may be dropped too."""
+        extra = list(range(x.rank - len(sizes)))
+        return self.expand(self.Squeeze(x, extra) if extra else x, sizes)
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
         if x.constant is not None:
@@ -158,9 +178,14 @@ class Builder(NodeBuilder):
         return self.expand(self.cast(fill, dtype), sizes)
 
     def arange(self, stop: Size, dtype: torch.dtype = torch.int64) -> Value:
-        if isinstance(stop, int) and (stop <= 4096 or not self.has("Range")):
+        if isinstance(stop, int) and (is_small([stop]) or not self.has("Range")):
             return self.constant(torch.arange(stop, device="cpu"), dtype)
         return self.cast(self.Range(0, stop, 1).declare((_dim(stop),)), dtype)
+
+
+def is_small(shape: Sequence[Dim]) -> bool:
+    """Whether a constant of this shape is better stored than computed."""
+    return all(type(dim) is int for dim in shape) and math.prod(shape) <= 4096
 
 
 def _kind(dtype: torch.dtype) -> int:
@@ -173,5 +198,5 @@ def _dim(size: Any) -> Dim:
     return size if isinstance(size, int) and size >= 0 else unknown_size()
 
 
-def _free_axes(shape: Sequence[Dim]) -> dict[int, Dim]:
-    return {axis: dim for axis, dim in enumerate(shape) if type(dim) is not int}
+def _free_axes(x: Value) -> dict[int, Dim]:
+    return {axis: dim for axis, dim in enumerate(x.shape) if type(dim) is not int}

@@ -6,10 +6,11 @@ import onnx
 import sympy
 import torch
 
-from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, torch_type, type_proto
+from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type_proto
 from roundtrip.exporters.lower.schemas import Signature
 from roundtrip.exporters.lower.values import Node, Value
 from roundtrip.exporters.tape import Dim
+from roundtrip.onnxfile.dtypes import TORCH_DTYPES
 
 # A dtype, a shape with None for each unknown size, and wrappers.
 _Type = tuple[torch.dtype, tuple[Dim, ...] | None, tuple[str, ...]]
@@ -82,5 +83,5 @@ def _read(proto: onnx.TypeProto, sizes: dict[str, Dim], dtype: torch.dtype) -> _
     shape = [
         dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param) for dim in tensor.shape.dim
     ]
-    dtype = torch_type(tensor.elem_type) if tensor.elem_type else dtype
+    dtype = TORCH_DTYPES[tensor.elem_type] if tensor.elem_type else dtype
     return dtype, tuple(shape) if tensor.HasField("shape") else None, tuple(wrappers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.inference import Inference
 from roundtrip.exporters.lower.numbers import Number
-from roundtrip.exporters.lower.protos import contents, onnx_type
+from roundtrip.exporters.lower.protos import contents
 from roundtrip.exporters.lower.schemas import Signature
 from roundtrip.exporters.lower.values import Graph, Node, TooOld, Value
+from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 from roundtrip.program.graph import Tree, leaves
 
 # For an operator that old opsets lack: the same thing from the operators that they have.
@@ -135,10 +137,23 @@ class NodeBuilder:
         graph = self.graph = Graph(inputs)
         self.memo = self.memo.new_child()
         try:
-            graph.outputs = [self.tensor(value) for value in leaves(function(*inputs), Value)]
+            self.finish(leaves(function(*inputs), Value))
         finally:
             self.graph, self.path, self.memo = outer, path, self.memo.parents
         return graph
+
+    def finish(self, outputs: Sequence[Value]) -> None:
+        """Set the graph's outputs. Each has to be a different value that one of its own nodes made."""
+        values = [self.tensor(value) for value in outputs]
+        unused = {value for node in self.graph.nodes for value in node.outputs}
+        for value in values:
+            if value not in unused:
+                node = Node("Identity", "", [value], {}, self.path)
+                value = replace(value, node=node, constant=None)
+                node.outputs.append(value)
+                self.graph.nodes.append(node)
+            unused.discard(value)
+            self.graph.outputs.append(value)
 
     def _converted(self, x: Value, dtype: torch.dtype) -> Value:
         if x.constant is not None:
@@ -147,7 +162,7 @@ class NodeBuilder:
         source = x.node.inputs[0] if x.node and x.node.operator == "Cast" else None
         if source and source.dtype == dtype and x.dtype in schemas.wider(dtype)[:1]:
             return source
-        return self.Cast(x, to=onnx_type(dtype))
+        return self.Cast(x, to=ONNX_DTYPES[dtype])
 
     def _placed(
         self, operator: str, signature: Signature, inputs: list[Any], attributes: dict[str, Any]
@@ -223,6 +238,9 @@ class NodeBuilder:
         if outputs is None:
             outputs = node.outputs = self.memo[key] = self._inference.outputs(node, signature, count)
             self.graph.nodes.append(node)
+            if node.operator != "Shape" and any(value and value.loose for value in node.inputs):
+                for value in outputs:
+                    value.loose = True
         return list(outputs)
 
 

@@ -65,20 +65,20 @@ class Number(Value):
 
     def apply(self, operator: str, *operands: Any, dtype: torch.dtype | None = None) -> Number:
         """An elementwise operator on numbers."""
-        dtype = dtype or (torch.float64 if any(map(_is_float, operands)) else torch.int64)
+        dtype = dtype or (torch.float64 if any(map(is_float, operands)) else torch.int64)
         vector = self.op.node(operator, *[self.op.vector([item], dtype) for item in operands])
         natural = operator in ("Add", "Mul", "Div", "Min", "Max") and all(map(is_natural, operands))
         return Number(self.op, vector, natural=natural)
 
     def _floor_divide(self, a: Any, b: Any) -> Number:
-        if _is_float(a) or _is_float(b):
+        if is_float(a) or is_float(b):
             return self.apply("Floor", (a - a % b) / b + 0.5)
         if b == 1:
             return self
         return self.apply("Div", a if is_natural(a) and is_natural(b) else a - a % b, b)
 
     def _remainder(self, a: Any, b: Any) -> Number:
-        if _is_float(a) or _is_float(b):
+        if is_float(a) or is_float(b):
             return self.apply("Sub", a, self.apply("Floor", a / b) * b)
         result = self.apply("Mod", a, b)
         result.natural = is_natural(b)
@@ -93,5 +93,5 @@ def is_natural(number: Any) -> bool:
     return number.natural if isinstance(number, Number) else not isinstance(number, Value) and number >= 0
 
 
-def _is_float(number: Any) -> bool:
+def is_float(number: Any) -> bool:
     return number.dtype.is_floating_point if isinstance(number, Value) else isinstance(number, float)

@@ -5,35 +5,25 @@ from typing import Any
 
 import onnx
 import torch
-from onnx_ir import DataType
-from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 
 from roundtrip.exporters.lower.values import Value
 from roundtrip.exporters.tape import Dim
-
-
-def onnx_type(dtype: torch.dtype) -> int:
-    return int(from_torch_dtype(dtype))
-
-
-def torch_type(code: int) -> torch.dtype:
-    return to_torch_dtype(DataType(code))
+from roundtrip.onnxfile.dtypes import ONNX_DTYPES, to_numpy
 
 
 def contents(tensor: torch.Tensor) -> bytes:
-    flat = tensor.new_empty(tensor.numel()).copy_(tensor.flatten())
-    return flat.view(torch.uint8).numpy().tobytes()
+    return to_numpy(tensor).tobytes()
 
 
 def tensor_proto(tensor: torch.Tensor, name: str | None = None) -> onnx.TensorProto:
-    code: Any = onnx_type(tensor.dtype)
+    code: Any = ONNX_DTYPES[tensor.dtype]
     return onnx.TensorProto(name=name, dims=tensor.shape, data_type=code, raw_data=contents(tensor))
 
 
 def type_proto(value: Value, name_size: Callable[[Dim], str | None]) -> onnx.TypeProto:
     shape = value.known_shape
     sizes = None if shape is None else [size if type(size) is int else name_size(size) for size in shape]
-    proto = onnx.helper.make_tensor_type_proto(onnx_type(value.dtype), sizes)
+    proto = onnx.helper.make_tensor_type_proto(ONNX_DTYPES[value.dtype], sizes)
     for wrapper in reversed(value.wrappers):
         proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)
     return proto

@@ -26,6 +26,15 @@ _WIDER = {
     torch.float16: (torch.float32,),
     torch.bfloat16: (torch.float32,),
 }
+# Types that ONNX allows and onnxruntime has no kernel for, where a wider one will do.
+_NO_KERNEL = {
+    torch.bool: "Where Resize Upsample DepthToSpace SpaceToDepth Unique",
+    torch.uint8: "Einsum Trilu OneHot Unique",
+    torch.int8: "Einsum Trilu OneHot NonZero",
+    torch.int16: "Einsum Trilu OneHot NonZero ArgMax ArgMin Clip Max Min Pad Relu Where Resize Upsample Unique",
+    torch.int32: "Unique",
+    torch.int64: "Relu",
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,8 @@ def signature(operator: str, opset: int, domain: str = "") -> Signature | None:
     if not onnx.defs.has(operator, opset, domain):
         return None
     schema = onnx.defs.get_schema(operator, opset, domain)
+    if schema.deprecated:
+        return None
     inputs = schema.inputs
     variadic = bool(inputs) and inputs[-1].option == schema.FormalParameterOption.Variadic
     return Signature(
@@ -92,7 +103,9 @@ def working_dtype(operator: str, opset: int, variable: str, dtype: torch.dtype) 
         return only
     if not candidates:
         raise TooOld(f"{operator} does not take {dtype}")
-    return candidates[0]
+    return next(
+        (item for item in candidates if operator not in _NO_KERNEL.get(item, "").split()), candidates[0]
+    )
 
 
 def wider(dtype: torch.dtype) -> tuple[torch.dtype, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from roundtrip.exporters import tape
 from roundtrip.exporters.tape import Dim
 
 
@@ -22,6 +23,8 @@ class Value:
     node: Node | None = field(default=None, repr=False)
     # Its contents, if they are fixed. A weight's never are.
     constant: torch.Tensor | None = field(default=None, repr=False)
+    # Whether it comes after a `squeeze()`, and so has fewer axes than `shape` says when a free size is 1.
+    loose: bool = False
 
     @property
     def shape(self) -> tuple[Dim, ...]:
@@ -62,3 +65,10 @@ class Graph:
 
 class TooOld(Exception):
     """The target opset cannot say this. The engine finds one that can, and tells the user."""
+
+
+def stored_type(traced: tape.Value) -> tuple[torch.dtype, tuple[Dim, ...] | None]:
+    """A complex tensor is held as a real one with a last axis of 2."""
+    if traced.dtype.is_complex and traced.shape is not None:
+        return traced.dtype.to_real(), (*traced.shape, 2)
+    return traced.dtype, traced.shape

@@ -1,0 +1,253 @@
+"""Walks a tape and applies each step's rule."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from roundtrip.errors import ExportError
+from roundtrip.exporters import tape
+from roundtrip.exporters.lower.builder import Builder, is_small
+from roundtrip.exporters.lower.fallback import export_alone
+from roundtrip.exporters.lower.memory import Memory
+from roundtrip.exporters.lower.numbers import Number
+from roundtrip.exporters.lower.python import compute
+from roundtrip.exporters.lower.registry import find_rule
+from roundtrip.exporters.lower.values import TooOld, Value, stored_type
+from roundtrip.program import functions
+from roundtrip.program.graph import Tree, leaves, map_tree
+from roundtrip.program.scope import TensorSpec
+
+_NO_NODES = (functions.ASSIGN, "require")
+_SIZE_READS = ("Tensor.size", "Tensor.numel")
+# Calls whose result is not fixed by their arguments, and those that are not torch's own.
+_NOT_FOLDED = re.compile(
+    r"rand|normal_?$|uniform|bernoulli|nomial|dropout|poisson|exponential|geometric|cauchy|rrelu|gumbel"
+    r"|empty|fractional|attention|^torch\.ops\.|^(?!torch\.|Tensor\.|F\.|operator\.)"
+)
+
+
+@dataclass
+class Refusal(Exception):
+    """A step has no ONNX form, for the reason in `__cause__`."""
+
+    step: tape.Step
+
+    def text(self, when: str, advice: str) -> str:
+        layer = f"`{self.step.path}`" if self.step.path else "the model's `forward`"
+        line = f"\n  {self.step.line}" if self.step.line else ""
+        return f"cannot export `{self.step.target}` in {layer}{when}: {self.__cause__}.{line}\n{advice}"
+
+
+class Engine:
+    def __init__(self, op: Builder) -> None:
+        self.op = op
+        # The value of each weight that is read, and its tensor, by name.
+        self.weights: dict[str, tuple[Value, torch.Tensor]] = {}
+        self._memory = Memory(op)
+
+    def run_tape(self, run: tape.Tape, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
+        op = self.op
+        op.hints = run.hints
+        for traced, spec in zip(run.inputs, inputs, strict=True):
+            if spec.dtype.is_complex:
+                raise ExportError(f"the input `{spec.name}` is complex. Pass `torch.view_as_real` of it.")
+            value = Value(traced.dtype, traced.shape or (), spec.wrappers)
+            op.graph.inputs.append(value)
+            op.axes.update(*[dim.free_symbols for dim in value.shape if type(dim) is not int])
+            self._bind(traced, value)
+        self._run(run.root.steps)
+        op.path = ""
+        for spec in outputs:
+            if spec.dtype.is_complex:
+                raise ExportError(f"the output `{spec.name}` is complex. Return `torch.view_as_real` of it.")
+        op.finish([op.cast(self._read(x), spec.dtype) for x, spec in zip(run.outputs, outputs, strict=True)])
+
+    def _run(self, steps: list[tape.Step | tape.Call]) -> None:
+        for step in tape.flat_steps(steps):
+            result = step.result
+            if step.target in _NO_NODES or _is_lazy(step):
+                continue
+            if step.target == tape.ALIAS:
+                self._read(step.args[0])
+                self._memory.alias(result, step.args[0])
+                continue
+            self.op.path = step.path
+            try:
+                self._step(step)
+            except (TooOld, NotImplementedError) as reason:
+                raise Refusal(step) from reason
+
+    def _step(self, step: tape.Step) -> None:
+        if self._memory.is_written_already(step):
+            return
+        # Reading a size may lower the steps that computed it, so this comes before anything else.
+        arguments = map_tree(self._read, (step.args, step.kwargs))
+        values = self._call(step, arguments)
+        if step.writes is not None and not _reshapes_in_place(step):
+            self._memory.write(step.writes, values[0])
+        for index, (traced, value) in enumerate(zip(leaves(step.result, tape.Value), values)):
+            if traced.base is None:
+                self._bind(traced, value)
+            elif traced.base is step.writes and not _reshapes_in_place(step):
+                self._memory.alias(traced, traced.base)
+            else:
+                subscript = arguments[0][1:] if "getitem" in step.target else None
+                self._memory.view(traced, value, partial(self._view_again, step, arguments, index), subscript)
+
+    def _view_again(self, step: tape.Step, arguments: Tree, index: int, base: Value) -> Value:
+        """What a view shows of other contents."""
+        viewed = leaves(step.result, tape.Value)[index].base
+        originals = iter(leaves((step.args, step.kwargs), object))
+        arguments = map_tree(lambda leaf: base if next(originals) is viewed else leaf, arguments)
+        return self._call(step, arguments, base.dtype if viewed and base.dtype != viewed.dtype else None)[
+            index
+        ]
+
+    def _call(self, step: tape.Step, arguments: Tree, dtype: torch.dtype | None = None) -> list[Value]:
+        """The step's results, or the new contents of the tensor that it writes."""
+        op = self.op
+        result = step.writes if step.result is None else step.result
+        if dtype:
+            result = map_tree(lambda x: x and tape.Value(dtype, x.shape), result)
+        expected = leaves(result, tape.Value)
+        if not expected:
+            return []
+        if step.state.autocast and step.writes is None and expected[0].dtype.is_floating_point:
+            arguments = map_tree(partial(self._autocast, expected[0].dtype), arguments)
+        op.result = result
+        reason: Exception | None = None
+        rule = find_rule(step.target)
+        # Rules know nothing of complex tensors, which ONNX holds with one more axis.
+        is_complex = any(x.dtype.is_complex for x in leaves((step.args, step.kwargs, result), tape.Value))
+        if not is_complex and (folded := self._fold(step, arguments, expected)):
+            return self._conform(folded, expected)
+        if rule and not is_complex:
+            try:
+                return self._conform(rule(op, *arguments[0], **arguments[1]), expected)
+            except NotImplementedError as error:
+                reason = error
+        return self._conform(export_alone(op, step, arguments, reason), expected)
+
+    def _autocast(self, dtype: torch.dtype, leaf: Any) -> Any:
+        return self.op.cast(leaf, dtype) if type(leaf) is Value and leaf.dtype.is_floating_point else leaf
+
+    def _fold(self, step: tape.Step, arguments: Tree, expected: list[tape.Value]) -> list[Value]:
+        """Run a call that reads only constants."""
+        if any(value.constant is None for value in leaves(arguments, Value)) or _NOT_FOLDED.search(
+            step.target
+        ):
+            return []
+        function = functions.resolve(step.target)
+        if function is None or not all(x.shape is not None and is_small(x.shape) for x in expected):
+            return []
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, Value) and leaf.constant is not None:
+                return leaf.constant.clone()
+            is_device = isinstance(leaf, torch.device) or str(leaf).startswith(("cuda", "meta", "mps"))
+            return torch.device("cpu") if is_device else leaf
+
+        args, kwargs = map_tree(real, arguments)
+        with torch.autocast("cpu", enabled=False):
+            result = function(*args, **kwargs)
+        result = args[0] if result is None else result
+        tensors = result if isinstance(result, tuple | list) else [result]
+        return [self.op.constant(tensor.detach()) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+
+    def _conform(self, results: Tree, expected: list[tape.Value]) -> list[Value]:
+        op = self.op
+        found = [leaf for leaf in leaves(results, object) if leaf is not None]
+        if len(found) != len(expected):
+            raise NotImplementedError(f"its rule returns {len(found)} results, not {len(expected)}")
+        values: list[Value] = []
+        for value, traced in zip(found, expected):
+            dtype, shape = stored_type(traced)
+            if shape is None:
+                natural = isinstance(value, Number) and value.natural
+                values.append(Number(op, op.vector([value], dtype), traced.expr, natural))
+                continue
+            if type(value) is Value and value.known_shape is None:
+                value.declare(shape, dtype if value.node and value.node.domain else None)
+            value = op.cast(value, dtype)
+            if not value.wrappers and not _fits(value.shape, shape):
+                raise NotImplementedError(f"its rule returns the shape {value.shape}, not {shape}")
+            values.append(op.declare(value, shape))
+        return values
+
+    def _bind(self, traced: tape.Value, value: Value) -> None:
+        if type(value) is Value:
+            self.op.declare(value, stored_type(traced)[1] or ())
+        self._memory.store(traced, value)
+
+    def _read(self, leaf: Any) -> Any:
+        if type(leaf) is tape.Body:
+            return partial(self._run_body, leaf)
+        if type(leaf) is not tape.Value:
+            return leaf
+        if leaf not in self._memory:
+            if leaf.tensor is None:
+                return self._number(leaf)
+            if leaf.dtype.is_complex:
+                raise ExportError(f"`{leaf.name}` is complex. Store `torch.view_as_real` of it.")
+            weight = (Value(leaf.dtype, leaf.shape), leaf.tensor)
+            self._memory.store(leaf, self.weights.setdefault(leaf.name, weight)[0], everywhere=True)
+        return self._memory.read(leaf)
+
+    def _number(self, traced: tape.Value) -> Any:
+        """Sizes are lowered where they are first needed, from a tensor that has them if there is one."""
+        op, step = self.op, traced.step
+        assert step
+        if step.target == tape.ALIAS:
+            return self._read(step.args[0])
+        if known := op.memo.get(("number", traced.expr)):
+            return known
+        if place := op.memo.get(("size", traced.expr)):
+            return op.size(*place)
+        args = map_tree(self._read, step.args)
+        if step.target in _SIZE_READS:
+            found = op.size(*args) if step.target == "Tensor.size" else op.numel(*args)
+        else:
+            found = compute(op, step.target, *args)
+        natural = isinstance(found, Number) and (found.natural or bool(traced.expr.is_nonnegative))
+        number = Number(op, op.vector([found], traced.dtype), traced.expr, natural)
+        op.memo["number", traced.expr] = number
+        return number
+
+    def _run_body(self, body: tape.Body, *arguments: Value) -> Tree:
+        """Rules get a `Body` as a function, which adds its nodes to the graph being built."""
+        op = self.op
+        result, path, memo = op.result, op.path, op.memo
+        # A second call of the body has the same expressions for other numbers.
+        op.memo = memo.new_child()
+        with self._memory.nested():
+            for traced, value in zip(body.inputs, arguments, strict=True):
+                is_number = traced.shape is None
+                self._bind(traced, Number(op, op.vector([value], traced.dtype)) if is_number else value)
+            self._run(body.steps)
+            output = map_tree(self._read, body.output)
+        op.result, op.path, op.memo = result, path, memo
+        return output
+
+
+def _is_lazy(step: tape.Step) -> bool:
+    """Whether a step makes a number from sizes and other numbers alone."""
+    if type(step.result) is not tape.Value or step.result.shape is not None:
+        return False
+    return step.target in _SIZE_READS or all(x.shape is None for x in leaves(step.args, tape.Value))
+
+
+def _reshapes_in_place(step: tape.Step) -> bool:
+    return bool(
+        re.fullmatch(r"\w+\.((un)?squeeze|t|transpose|swapaxes|swapdims|detach|requires_grad)_", step.target)
+    )
+
+
+def _fits(found: tuple[tape.Dim, ...], wanted: tuple[tape.Dim, ...]) -> bool:
+    return len(found) == len(wanted) and all(
+        a == b for a, b in zip(found, wanted) if type(a) is type(b) is int
+    )

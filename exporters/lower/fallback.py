@@ -1,0 +1,169 @@
+"""A call with no rule goes alone through torch's own exporter, and its nodes are copied in."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import onnx
+import torch
+
+from roundtrip.exporters import tape
+from roundtrip.exporters.lower.builder import Builder, TooOld, Value
+from roundtrip.exporters.lower.inference import unknown_size
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, from_numpy
+from roundtrip.program import functions
+from roundtrip.program.graph import Tree, leaves, map_tree
+
+# Operators that mean something else before these opsets.
+_MEANT_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 13, "RoiAlign": 16, "Gemm": 11}
+_MEANT_SINCE |= {"If": 11, "Loop": 11, "Scan": 11, "Gather": 11}
+
+
+@dataclass(frozen=True)
+class _Input:
+    """A tensor with its example's sizes and its free axes or, with no dtype, a free size."""
+
+    dtype: torch.dtype | None
+    sizes: tuple[int, ...]
+    free: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Call:
+    # Says all that the other fields do, and can be hashed.
+    text: str
+    function: Callable[..., Any] = field(compare=False)
+    arguments: Tree = field(compare=False)
+    # The position of the input that it writes.
+    writes: int | None = field(compare=False)
+
+
+def export_alone(op: Builder, step: tape.Step, arguments: Tree, reason: Exception | None) -> list[Value]:
+    """`reason` is why the call's rule declined, if it has one."""
+    function = functions.resolve(step.target)
+    if function is None or leaves(step.args, tape.Body):
+        raise reason or NotImplementedError("it has no rule")
+    traced = leaves((step.args, step.kwargs), tape.Value)
+    template = map_tree(partial(_describe, op.hints), (step.args, step.kwargs))
+    writes = traced.index(step.writes) if step.writes else None
+    model = _export(
+        _Call(f"{step.target}{template}", function, template, writes), 20 if op.opset >= 20 else 18
+    )
+    if isinstance(model, str):
+        raise NotImplementedError(f"{reason or 'it has no rule'}, and torch's exporter says: {model}")
+    return _copy(op, model.graph, ChainMap(), *[op.tensor(value) for value in leaves(arguments, Value)])
+
+
+def _describe(hints: dict[Any, int], leaf: Any) -> Any:
+    def example(dim: tape.Dim) -> int:
+        # torch's exporter takes sizes of 0 and 1 to be fixed.
+        return (
+            dim if type(dim) is int else int(dim.subs({s: max(hints.get(s, 3), 2) for s in dim.free_symbols}))
+        )
+
+    if type(leaf) is not tape.Value:
+        return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
+    if leaf.shape is None and leaf.dtype != torch.int64:
+        raise NotImplementedError("it has no rule that takes a number computed at run time")
+    if leaf.shape is None:
+        return _Input(None, (example(leaf.expr),), ())
+    free = tuple(axis for axis, dim in enumerate(leaf.shape) if type(dim) is not int)
+    return _Input(leaf.dtype, tuple(map(example, leaf.shape)), free)
+
+
+@lru_cache(256)
+def _export(call: _Call, opset: int) -> onnx.ModelProto | str:
+    """The model, or why there is none."""
+
+    class Alone(torch.nn.Module):
+        def forward(self, inputs: list[Any]) -> Any:
+            inputs = [x.clone() if index == call.writes else x for index, x in enumerate(inputs)]
+            rest = iter(inputs)
+            args, kwargs = map_tree(lambda leaf: next(rest) if type(leaf) is _Input else leaf, call.arguments)
+            result = call.function(*args, **kwargs)
+            results = [result if call.writes is None else inputs[call.writes]]
+            return [x for x in (result if isinstance(result, tuple | list) else results) if x is not None]
+
+    inputs = leaves(call.arguments, _Input)
+    example = [torch.empty(x.sizes, dtype=x.dtype, device="cpu") if x.dtype else x.sizes[0] for x in inputs]
+    dynamic = torch.export.Dim.DYNAMIC
+    free = [dict.fromkeys(x.free, dynamic) if x.dtype else dynamic for x in inputs]
+    try:
+        with _quiet():
+            exported = torch.export.export(Alone(), (example,), dynamic_shapes=(free,), strict=False)
+            program = torch.onnx.export(exported, dynamo=True, opset_version=opset, verbose=False)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return str(cause).strip().partition("\n")[0][:300].rstrip(".")
+    assert program
+    return program.model_proto
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _copy(op: Builder, graph: onnx.GraphProto, outer: ChainMap[str, Value], *inputs: Value) -> list[Value]:
+    values = outer.new_child({info.name: value for info, value in zip(graph.input, inputs, strict=True)})
+    for tensor in graph.initializer:
+        values[tensor.name] = op.constant(from_numpy(onnx.numpy_helper.to_array(tensor)))
+    declared = {info.name: _parameter(info) for info in graph.value_info}
+    for node in graph.node:
+        attributes = {item.name: _attribute(op, item, values) for item in node.attribute}
+        results = _copy_node(op, node, [values[name] if name else None for name in node.input], attributes)
+        for name, value in zip(node.output, results):
+            known = value.known_shape is not None or name not in declared
+            values[name] = value if known else value.declare(declared[name].known_shape)
+    return [values[info.name] for info in graph.output]
+
+
+def _copy_node(
+    op: Builder, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any]
+) -> list[Value]:
+    if node.domain:
+        raise NotImplementedError(f"it has no rule, and torch's exporter writes {node.domain}.{node.op_type}")
+    if op.opset < _MEANT_SINCE.get(node.op_type, 0):
+        raise TooOld(f"{node.op_type} means something else")
+    if node.op_type == "Constant":
+        return [op.constant(*attributes.values())]
+    if node.op_type == "Identity":
+        return inputs
+    if node.op_type == "CastLike":
+        return [op.cast(inputs[0], inputs[1].dtype)]
+    if node.op_type == "Shape" and attributes and op.opset < 15:
+        return [op.vector(op.sizes(inputs[0])[attributes.get("start") : attributes.get("end")])]
+    return op.multi(node.op_type, len(node.output), *inputs, **attributes)
+
+
+def _attribute(op: Builder, attribute: onnx.AttributeProto, values: ChainMap[str, Value]) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.GraphProto):
+        return op.subgraph(partial(_copy, op, value, values), *map(_parameter, value.input))
+    if isinstance(value, onnx.TensorProto):
+        return from_numpy(onnx.numpy_helper.to_array(value))
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _parameter(info: onnx.ValueInfoProto) -> Value:
+    tensor = info.type.tensor_type
+    shape = tuple(dim.dim_value or unknown_size() for dim in tensor.shape.dim)
+    return Value(
+        HOLDING_DTYPES.get(tensor.elem_type, torch.float32), shape if tensor.HasField("shape") else None
+    )

@@ -1,0 +1,174 @@
+"""Drops what nothing reads, names the rest, and writes the protobuf messages."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx
+import torch
+
+from roundtrip.errors import ExportError
+from roundtrip.exporters.lower import schemas
+from roundtrip.exporters.lower.builder import Builder
+from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type_proto
+from roundtrip.exporters.lower.values import Graph, Node, Value
+from roundtrip.exporters.tape import Dim
+from roundtrip.onnxfile.dtypes import ONNX_DTYPES
+from roundtrip.program.scope import TensorSpec
+
+
+@dataclass
+class Lowered:
+    # Its weights have a name, a shape and a type, but no data.
+    proto: onnx.ModelProto
+    tensors: dict[str, torch.Tensor]
+    # The weights that are to be stored as `tensor.permute(order)`.
+    permutations: dict[str, tuple[int, ...]]
+
+
+def serialise(
+    op: Builder,
+    weights: dict[str, tuple[Value, torch.Tensor]],
+    inputs: list[TensorSpec],
+    outputs: list[TensorSpec],
+) -> Lowered:
+    readers: defaultdict[Value, list[Node]] = defaultdict(list)
+    _prune(op.graph, readers)
+    writer = _Writer(op, inputs, outputs)
+    lowered = Lowered(onnx.ModelProto(), {}, {})
+    for name, (value, tensor) in weights.items():
+        if value not in readers:
+            continue
+        if name in writer.taken:
+            raise ExportError(f"`{name}` names a weight. Give the input or output another name.")
+        if transpose := _only_transpose(value, readers):
+            lowered.permutations[name] = transpose.attributes["perm"]
+            writer.omitted.add(transpose)
+            value = transpose.outputs[0]
+        lowered.tensors[name] = tensor
+        writer.name(value, name)
+        lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=ONNX_DTYPES[value.dtype])
+    writer.write_model(lowered.proto, inputs, outputs)
+    return lowered
+
+
+def _prune(graph: Graph, readers: defaultdict[Value, list[Node]]) -> None:
+    for value in graph.outputs:
+        readers[value].append(Node("output", "", [value], {}, ""))
+    live = []
+    for node in reversed(graph.nodes):
+        if any(value in readers for value in node.outputs):
+            live.append(node)
+            for value in filter(None, node.inputs):
+                readers[value].append(node)
+            for inner in node.graphs():
+                _prune(inner, readers)
+    graph.nodes = live[::-1]
+
+
+def _only_transpose(weight: Value, readers: dict[Value, list[Node]]) -> Node | None:
+    """Quantisers skip a MatMul behind a Transpose, so such a weight is stored the way it is used."""
+    first, *others = readers[weight]
+    if others or first.operator != "Transpose":
+        return None
+    return first if all(node.operator == "MatMul" for node in readers[first.outputs[0]]) else None
+
+
+class _Writer:
+    def __init__(self, op: Builder, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
+        self.omitted: set[Node] = set()
+        self.taken: set[str] = set()
+        self._op = op
+        self._names: dict[Value, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._constants: list[onnx.TensorProto] = []
+        self._domains = {""}
+        self._sizes: dict[Dim, str] = {}
+        for value, spec in zip(op.graph.inputs + op.graph.outputs, inputs + outputs):
+            self.name(value, spec.name)
+            for dim, label in zip(value.known_shape or (), spec.shape or ()):
+                if isinstance(label, str) and type(dim) is not int and label not in self._sizes.values():
+                    self._sizes.setdefault(dim, label)
+            self.taken.update(label for label in spec.shape or () if isinstance(label, str) and "/" in label)
+
+    def name(self, value: Value, name: str) -> None:
+        self._names[value] = name
+        self.taken.add(name)
+
+    def write_model(
+        self, model: onnx.ModelProto, inputs: list[TensorSpec], outputs: list[TensorSpec]
+    ) -> None:
+        model.graph.name = "main"
+        for infos, specs in ((model.graph.input, inputs), (model.graph.output, outputs)):
+            for spec in specs:
+                declared = Value(spec.dtype, spec.shape, spec.wrappers)
+                infos.add(name=spec.name, type=type_proto(declared, lambda label: label))
+        self._write_nodes(model.graph, self._op.graph)
+        model.graph.initializer.extend(self._constants)
+        for domain in sorted(self._domains):
+            model.opset_import.add(domain=domain, version=self._op.domains[domain])
+        # Before version 4, every initializer had to be an input too.
+        model.ir_version = max(
+            4, onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+        )
+
+    def _write_nodes(self, proto: onnx.GraphProto, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node in self.omitted:
+                continue
+            name = self._fresh(f"{node.path}/{node.operator}")
+            inputs = [self._input_name(value) for value in node.inputs]
+            for index, value in enumerate(node.outputs):
+                if value not in self._names:
+                    self.name(value, self._fresh(f"{name}:{index}"))
+                    if value not in graph.outputs:
+                        proto.value_info.add(name=self._names[value], type=self._type(value))
+            self._domains.add(node.domain)
+            proto.node.add(
+                name=name,
+                op_type=node.operator,
+                domain=node.domain or None,
+                input=inputs,
+                output=[self._names[value] for value in node.outputs],
+                attribute=self._attributes(node, name),
+            )
+
+    def _attributes(self, node: Node, name: str) -> Iterator[onnx.AttributeProto]:
+        signature = schemas.signature(node.operator, self._op.domains[node.domain], node.domain)
+        for key, item in sorted(node.attributes.items()):
+            value: Any = self._subgraph(item, f"{name}/{key}") if type(item) is Graph else item
+            yield attribute_proto(key, value, signature.attributes.get(key) if signature else None)
+
+    def _subgraph(self, graph: Graph, name: str) -> onnx.GraphProto:
+        proto = onnx.GraphProto(name=name)
+        for index, value in enumerate(graph.inputs):
+            self.name(value, self._fresh(f"{name}:{index}"))
+            proto.input.add(name=self._names[value], type=self._type(value))
+        self._write_nodes(proto, graph)
+        for value in graph.outputs:
+            proto.output.add(name=self._names[value], type=self._type(value))
+        return proto
+
+    def _input_name(self, value: Value | None) -> str:
+        if value and value not in self._names:
+            assert value.constant is not None
+            self.name(value, self._fresh("/constant"))
+            self._constants.append(tensor_proto(value.constant, self._names[value]))
+        return self._names[value] if value else ""
+
+    def _type(self, value: Value) -> onnx.TypeProto:
+        return type_proto(replace(value, known_shape=None) if value.loose else value, self._size_name)
+
+    def _size_name(self, dim: Dim) -> str:
+        # Numbered, since the symbols in an expression differ from one trace to the next.
+        if dim not in self._sizes:
+            self._sizes[dim] = self._fresh("/size")
+        return self._sizes[dim]
+
+    def _fresh(self, stem: str) -> str:
+        while True:
+            count = self._counts[stem]
+            self._counts[stem] += 1
+            if (name := f"{stem}_{count}" if count else stem) not in self.taken:
+                return name

@@ -1,0 +1,102 @@
+"""Random numbers. They have torch's distributions, and come from the runtime's own generator."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.shapes import listed
+
+
+def _draw(kind: str, op: Builder, sizes: Sequence[Size]) -> Value:
+    if sizes and all(isinstance(size, int) for size in sizes):
+        return op.node(f"Random{kind}", shape=sizes)
+    return op.node(f"Random{kind}Like", op.full(sizes, 0, torch.float32))
+
+
+def _new(kind: str, op: Builder, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
+    return (
+        _below_one(op, _draw(kind, op, listed(sizes, size)))
+        if kind == "Uniform"
+        else _draw(kind, op, listed(sizes, size))
+    )
+
+
+def _below_one(op: Builder, uniform: Value) -> Value:
+    """Rounding to 16 bits must not reach 1."""
+    info = torch.finfo(op.result.dtype)
+    return op.Clip(uniform, 0, 1 - info.eps / 2) if info.bits < 32 else uniform
+
+
+def _like(kind: str, op: Builder, x: Value, *, dtype: Any = None) -> Value:
+    return _new(kind, op, op.sizes(x))
+
+
+for _name, _kind in (("rand", "Uniform"), ("randn", "Normal")):
+    exports(f"torch.{_name}")(partial(_new, _kind))
+    exports(f"torch.{_name}_like")(partial(_like, _kind))
+
+
+@exports("Tensor.uniform")
+def uniform(op: Builder, x: Value, low: Any = 0, to: Any = 1) -> Value:
+    return op.Add(op.Mul(_draw("Uniform", op, op.sizes(x)), to - low), low)
+
+
+@exports("Tensor.normal")
+def normal_fill(op: Builder, x: Value, mean: Operand = 0, std: Operand = 1) -> Value:
+    return normal(op, mean, std, op.sizes(x))
+
+
+@exports("torch.normal")
+def normal(op: Builder, mean: Operand = 0, std: Operand = 1, size: Any = None, *, dtype: Any = None) -> Value:
+    mean, std = (op.cast(x, op.result.dtype) for x in (mean, std))
+    noise = _draw("Normal", op, op.sizes(op.Add(mean, std)) if size is None else size)
+    return op.Add(op.Mul(op.cast(noise, std.dtype), std), mean)
+
+
+@exports("Tensor.exponential")
+def exponential(op: Builder, x: Value, lambd: float = 1.0) -> Value:
+    return op.Div(op.Log(op.Sub(1, _draw("Uniform", op, op.sizes(x)))), -lambd)
+
+
+@exports("torch.bernoulli")
+def bernoulli(op: Builder, x: Value, p: Operand | None = None) -> Value:
+    return op.Less(_draw("Uniform", op, op.sizes(x)), op.cast(x if p is None else p, torch.float32))
+
+
+@exports("Tensor.bernoulli_")
+def bernoulli_fill(op: Builder, x: Value, p: Operand = 0.5) -> Value:
+    return bernoulli(op, x, p)
+
+
+@exports("torch.randint")
+def randint(
+    op: Builder, *args: Any, low: Any = 0, high: Any = None, size: Any = None, dtype: Any = None
+) -> Value:
+    *bounds, size = args if size is None else (*args, size)
+    low, high = [low, *bounds, *([] if high is None else [high])][-2:]
+    fraction = op.RandomUniformLike(op.full(size, 0, torch.float64))
+    return op.Add(op.cast(op.Mul(fraction, high - low), torch.int64), low)
+
+
+@exports("torch.randint_like")
+def randint_like(op: Builder, x: Value, *bounds: Any, **named: Any) -> Value:
+    return randint(op, *bounds, size=op.sizes(x), **{k: v for k, v in named.items() if k in ("low", "high")})
+
+
+@exports("torch.randperm")
+def randperm(op: Builder, n: Size, *, dtype: Any = None) -> Value:
+    return op.multi("TopK", 2, _draw("Uniform", op, [n]), [n])[1]
+
+
+@exports("torch.multinomial")
+def multinomial(op: Builder, x: Value, num_samples: int, replacement: bool = False) -> Value:
+    weights = op.cast(x, torch.float32)
+    if replacement:
+        rows = op.Log(op.unsqueeze(weights, *range(2 - x.rank)))
+        return op.reshape(op.Multinomial(rows, sample_size=num_samples), [*op.sizes(x)[:-1], num_samples])
+    # The first to finish in a race of exponential times.
+    return op.multi("TopK", 2, op.Div(weights, exponential(op, x)), [num_samples], axis=-1)[1]

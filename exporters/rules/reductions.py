@@ -1,0 +1,240 @@
+"""Sums, extremes, norms and statistics along axes."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower.builder import Builder, Size, Value
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.arithmetic import maximum, minimum
+from roundtrip.exporters.rules.shapes import Axes, axis_of, diagonal, listed
+from roundtrip.exporters.rules.substitutes import equal, running
+
+Dims = Axes | None
+
+
+def reduced(operator: str, op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    """No axes means all of them."""
+    if x.rank == 0:
+        return op.node(operator, op.unsqueeze(x, 0), keepdims=0)
+    axes = None if dim is None else listed([dim]) or None
+    if axes and any(map(op.may_be_empty, x.shape)):
+        # onnxruntime passes over negative axes of an empty tensor.
+        axes = [axis % x.rank for axis in axes]
+    return op.node(operator, x, axes=axes, keepdims=int(keepdim))
+
+
+def count(op: Builder, x: Value, dim: Dims) -> Size:
+    axes = [] if dim is None or x.rank == 0 else listed([dim])
+    return op.product([op.size(x, axis) for axis in axes or range(x.rank)])
+
+
+def _accumulated(op: Builder, x: Value) -> Value:
+    """In the dtype that torch adds in."""
+    x = op.cast(x, op.result.dtype)
+    return op.cast(
+        x, torch.promote_types(x.dtype, torch.float32 if x.dtype.is_floating_point else torch.int64)
+    )
+
+
+def _total(
+    operator: str, op: Builder, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    return reduced(operator, op, _accumulated(op, x), dim, keepdim)
+
+
+total = exports("torch.sum")(partial(_total, "ReduceSum"))
+exports("torch.prod")(partial(_total, "ReduceProd"))
+exports("torch.amax")(partial(reduced, "ReduceMax"))
+exports("torch.amin")(partial(reduced, "ReduceMin"))
+
+
+@exports("torch.mean")
+def mean(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    if any(map(op.may_be_empty, x.shape)):
+        # The mean of nothing is NaN.
+        return op.Div(total(op, x, dim, keepdim), count(op, x, dim))
+    return _total("ReduceMean", op, x, dim, keepdim)
+
+
+@exports("torch.nansum")
+def nansum(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return total(op, op.Where(op.IsNaN(x), 0, x) if x.dtype.is_floating_point else x, dim, keepdim)
+
+
+@exports("torch.nanmean")
+def nanmean(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return op.Div(nansum(op, x, dim, keepdim), total(op, op.Not(op.IsNaN(x)), dim, keepdim))
+
+
+@exports("torch.trace")
+def trace(op: Builder, x: Value) -> Value:
+    return total(op, diagonal(op, x))
+
+
+@exports("torch.count_nonzero")
+def count_nonzero(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return reduced("ReduceSum", op, op.cast(op.cast(x, torch.bool), torch.int64), dim, keepdim)
+
+
+@exports("torch.any")
+def any_(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return op.cast(x if dim in ((), []) else count_nonzero(op, x, dim, keepdim), torch.bool)
+
+
+@exports("torch.all")
+def all_(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return op.Not(any_(op, op.Not(op.cast(x, torch.bool)), dim, keepdim))
+
+
+def _position(operator: str, op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or x.rank == 0:
+        found = op.node(operator, op.reshape(x, [op.numel(x)]), keepdims=0)
+        return op.unsqueeze(found, *range(x.rank)) if keepdim else found
+    return op.node(operator, x, axis=axis_of(x, dim), keepdims=int(keepdim))
+
+
+def _extreme(
+    kind: str, op: Builder, x: Value, dim: Any = None, keepdim: bool = False, *, other: Any = None
+) -> Any:
+    if other or isinstance(dim, Value):
+        return (maximum if kind == "Max" else minimum)(op, x, other or dim)
+    values = reduced(f"Reduce{kind}", op, x, dim, keepdim)
+    return values if dim is None else (values, _position(f"Arg{kind}", op, x, dim, keepdim))
+
+
+for _kind in ("Max", "Min"):
+    exports(f"torch.arg{_kind.lower()}")(partial(_position, f"Arg{_kind}"))
+    exports(f"torch.{_kind.lower()}")(partial(_extreme, _kind))
+
+
+@exports("torch.aminmax")
+def aminmax(op: Builder, x: Value, *, dim: Dims = None, keepdim: bool = False) -> list[Value]:
+    return [reduced(operator, op, x, dim, keepdim) for operator in ("ReduceMin", "ReduceMax")]
+
+
+@exports("torch.logsumexp", "torch.special.logsumexp")
+def logsumexp(op: Builder, x: Value, dim: Axes, keepdim: bool = False) -> Value:
+    x = _accumulated(op, x)
+    if 0 in x.shape:
+        return op.Log(reduced("ReduceSum", op, x, dim, keepdim))
+    return reduced("ReduceLogSumExp", op, x, dim, keepdim)
+
+
+def _statistics(
+    root: bool,
+    with_mean: bool,
+    op: Builder,
+    x: Value,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = int(unbiased is None or unbiased)
+    x = op.cast(x, torch.promote_types(x.dtype, torch.float32))
+    centred = op.Sub(x, reduced("ReduceMean", op, x, dim, True))
+    squares = reduced("ReduceSum", op, op.Mul(centred, centred), dim, keepdim)
+    variance = op.Div(squares, op.greatest(count(op, x, dim) - correction, 0))
+    spread = op.Sqrt(variance) if root else variance
+    if with_mean:
+        return spread, op.Div(reduced("ReduceSum", op, x, dim, keepdim), count(op, x, dim))
+    return spread
+
+
+for _name, _root in (("var", False), ("std", True)):
+    exports(f"torch.{_name}")(partial(_statistics, _root, False))
+    exports(f"torch.{_name}_mean")(partial(_statistics, _root, True))
+
+
+@exports("torch.linalg.vector_norm")
+def vector_norm(
+    op: Builder, x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    return length(op, _accumulated(op, x), ord, dim, keepdim)
+
+
+def length(op: Builder, x: Value, p: float, dim: Dims, keepdim: bool = True) -> Value:
+    x = op.cast(x, torch.promote_types(x.dtype, torch.float32))
+    if p in (1, 2):
+        return reduced(f"ReduceL{int(p)}", op, x, dim, keepdim)
+    if math.isinf(p):
+        return reduced("ReduceMax" if p > 0 else "ReduceMin", op, op.Abs(x), dim, keepdim)
+    if p == 0:
+        return op.cast(count_nonzero(op, x, dim, keepdim), x.dtype)
+    powers = op.Pow(op.Abs(x), op.cast(p, x.dtype))
+    return op.Pow(reduced("ReduceSum", op, powers, dim, keepdim), op.cast(1 / p, x.dtype))
+
+
+@exports("torch.norm")
+def norm(
+    op: Builder, x: Value, p: Any = "fro", dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    if p == "nuc":
+        raise NotImplementedError("ONNX has no singular values")
+    return vector_norm(op, x, 2 if p in ("fro", None) else p, dim, keepdim)
+
+
+@exports("torch.linalg.matrix_norm")
+def matrix_norm(
+    op: Builder, x: Value, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    if ord in ("nuc", 2, -2):
+        raise NotImplementedError("ONNX has no singular values")
+    if ord == "fro":
+        return vector_norm(op, x, 2, dim, keepdim)
+    sums = vector_norm(op, x, 1, dim[abs(ord) != 1], True)
+    return reduced("ReduceMax" if ord > 0 else "ReduceMin", op, sums, dim, keepdim)
+
+
+@exports("torch.linalg.norm")
+def linalg_norm(
+    op: Builder, x: Value, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    axes = list(range(x.rank)) if dim is None else listed([dim])
+    if ord is not None and len(axes) == 2:
+        return matrix_norm(op, x, ord, axes, keepdim)
+    return norm(op, x, ord, dim, keepdim)
+
+
+@exports("torch.dist")
+def dist(op: Builder, x: Value, other: Value, p: float = 2) -> Value:
+    return vector_norm(op, op.Sub(*op.promote(x, other)), p)
+
+
+@exports("torch.cdist")
+def cdist(op: Builder, x1: Value, x2: Value, p: float = 2.0, compute_mode: str = "") -> Value:
+    return vector_norm(op, op.Sub(op.unsqueeze(x1, -2), op.unsqueeze(x2, -3)), p, -1)
+
+
+@exports("torch.cumsum")
+def cumsum(op: Builder, x: Value, dim: int, *, dtype: Any = None) -> Value:
+    return op.CumSum(_accumulated(op, x), dim) if x.rank else x
+
+
+@exports("torch.cumprod")
+def cumprod(op: Builder, x: Value, dim: int, *, dtype: Any = None) -> Value:
+    return op.CumProd(_accumulated(op, x), dim) if x.rank else x
+
+
+@exports("torch.logcumsumexp")
+def logcumsumexp(op: Builder, x: Value, dim: int) -> Value:
+    return running(op, "ReduceLogSumExp", x, dim, -math.inf) if x.rank else x
+
+
+def _running_extreme(kind: str, op: Builder, x: Value, dim: int) -> tuple[Value, Value]:
+    axis = axis_of(x, dim)
+    # The first element is in every prefix, so it can stand in for those that are not.
+    values = running(op, f"Reduce{kind}", x, axis, op.unsqueeze(op.slice(x, axis, 0, 1), axis))
+    places = op.unsqueeze(op.arange(op.size(x, axis)), *range(1, x.rank - axis))
+    return values, running(op, "ReduceMax", op.Where(equal(op, x, values), places, 0), axis, 0)
+
+
+exports("torch.cummax")(partial(_running_extreme, "Max"))
+exports("torch.cummin")(partial(_running_extreme, "Min"))

@@ -1,0 +1,89 @@
+"""Sorting, ranks and searching. TopK is stable: of equal elements, the earlier comes first."""
+
+from typing import Any
+
+from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.reductions import count_nonzero
+from roundtrip.exporters.rules.shapes import axis_of
+
+
+@exports("torch.topk")
+def topk(
+    op: Builder, x: Value, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Value]:
+    if x.rank == 0:
+        return [x, op.constant(0)]
+    if largest or op.opset >= 11 or not x.dtype.is_floating_point:
+        return op.multi("TopK", 2, x, [k], axis=axis_of(x, dim), largest=int(largest))
+    values, places = topk(op, op.Neg(x), k, dim)
+    return [op.Neg(values), places]
+
+
+@exports("torch.sort")
+def sort(op: Builder, x: Value, dim: int = -1, descending: bool = False, stable: bool = False) -> list[Value]:
+    return topk(op, x, op.size(x, dim) if x.rank else 1, dim, descending)
+
+
+@exports("torch.argsort")
+def argsort(op: Builder, x: Value, dim: int = -1, descending: bool = False, stable: bool = False) -> Value:
+    return sort(op, x, dim, descending)[1]
+
+
+@exports("torch.msort")
+def msort(op: Builder, x: Value) -> Value:
+    return sort(op, x, 0)[0]
+
+
+@exports("torch.kthvalue")
+def kthvalue(op: Builder, x: Value, k: Size, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    smallest = topk(op, x, k, dim, largest=False)
+    return [op.Gather(y, [k - 1] if keepdim else k - 1, axis=dim) if x.rank else y for y in smallest]
+
+
+@exports("torch.median")
+def median(op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return median(op, op.reshape(x, [op.numel(x)]), 0)[0]
+    return kthvalue(op, x, (op.size(x, dim) + 1) // 2 if x.rank else 1, dim, keepdim)
+
+
+@exports("torch.searchsorted")
+def searchsorted(
+    op: Builder,
+    sorted_sequence: Value,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+) -> Value:
+    # The place is the number of smaller elements, whatever their order.
+    bounds, x = op.promote(sorted_sequence, input)
+    bounds = op.unsqueeze(bounds, -2) if bounds.rank > 1 else bounds
+    after = op.node("Greater" if right or side == "right" else "GreaterOrEqual", bounds, op.unsqueeze(x, -1))
+    return count_nonzero(op, op.Not(after), -1)
+
+
+@exports("torch.bucketize")
+def bucketize(
+    op: Builder, x: Operand, boundaries: Value, *, out_int32: bool = False, right: bool = False
+) -> Value:
+    return searchsorted(op, boundaries, x, right=right)
+
+
+@exports("torch.unique")
+def unique(
+    op: Builder,
+    x: Value,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> list[Value]:
+    source = op.reshape(x, [op.numel(x)]) if dim is None else x
+    values, _, inverse, counts = op.multi("Unique", 4, source, axis=dim)
+    if dim is None:
+        inverse = op.reshape(inverse, op.sizes(x))
+    return [values] + [inverse] * return_inverse + [counts] * return_counts

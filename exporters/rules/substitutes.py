@@ -1,0 +1,154 @@
+"""Operators that old opsets lack, from those that they have. The builder puts them in by itself."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.lower.builder import Builder, TooOld, Value
+from roundtrip.exporters.lower.nodes import SUBSTITUTES
+from roundtrip.exporters.lower.registry import Function
+
+
+def replaces(operator: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        SUBSTITUTES[operator] = function
+        return function
+
+    return register
+
+
+def equal(op: Builder, a: Any, b: Any) -> Value:
+    a, b = op.promote(a, b)
+    if op.opset >= 11 or not a.dtype.is_floating_point:
+        return op.Equal(a, b)
+    # Before opset 11, Equal takes no floats. NaN is all that is neither positive, negative nor zero.
+    apart = op.Or(op.Less(a, b), op.Greater(a, b))
+    return op.Not(op.Or(apart, op.Or(is_nan(op, a), is_nan(op, b))))
+
+
+@replaces("IsNaN")
+def is_nan(op: Builder, x: Value) -> Value:
+    return op.IsNaN(x) if op.has("IsNaN") else op.Not(op.Or(op.Less(x, 1), op.Greater(x, 0)))
+
+
+@replaces("IsInf")
+def is_inf(op: Builder, x: Value, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    largest = torch.finfo(x.dtype).max
+    if not detect_positive:
+        return op.Less(x, -largest)
+    return op.Greater(op.Abs(x) if detect_negative else x, largest)
+
+
+@replaces("GreaterOrEqual")
+def greater_or_equal(op: Builder, a: Any, b: Any) -> Value:
+    a, b = op.promote(a, b)
+    return op.Or(op.Greater(a, b), equal(op, a, b)) if a.dtype.is_floating_point else op.Not(op.Less(a, b))
+
+
+@replaces("LessOrEqual")
+def less_or_equal(op: Builder, a: Any, b: Any) -> Value:
+    return greater_or_equal(op, b, a)
+
+
+@replaces("Sign")
+def sign(op: Builder, x: Value) -> Value:
+    return op.Sub(op.cast(op.Greater(x, 0), x.dtype), op.cast(op.Less(x, 0), x.dtype))
+
+
+@replaces("Round")
+def round_half_even(op: Builder, x: Value) -> Value:
+    # Adding a number whose last bit is worth 1 rounds as the hardware does.
+    limit = 1 / torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    wide = op.cast(x, torch.promote_types(x.dtype, torch.float32))
+    shift = op.Mul(op.Mul(op.Sign(wide), limit), op.cast(op.Less(op.Abs(wide), limit), wide.dtype))
+    return op.cast(op.Sub(op.Add(wide, shift), shift), x.dtype)
+
+
+@replaces("Mod")
+def mod(op: Builder, a: Any, b: Any, fmod: int = 0) -> Value:
+    a, b = op.promote(a, b)
+    if a.dtype.is_floating_point:
+        raise TooOld("there is no Mod")
+    rest = op.Sub(a, op.Mul(op.Div(a, b), b))
+    return rest if fmod else op.Add(rest, op.Mul(op.cast(differ_in_sign(op, rest, b), a.dtype), b))
+
+
+def differ_in_sign(op: Builder, rest: Value, divisor: Value) -> Value:
+    """Where a truncating division has to be corrected to round down."""
+    return op.And(op.cast(rest, torch.bool), op.Xor(op.Less(rest, 0), op.Less(divisor, 0)))
+
+
+@replaces("Sinh")
+def sinh(op: Builder, x: Value) -> Value:
+    return op.Mul(op.Tanh(x), cosh(op, x))
+
+
+@replaces("Cosh")
+def cosh(op: Builder, x: Value) -> Value:
+    return op.Add(op.Exp(op.Sub(x, math.log(2))), op.Exp(op.Sub(-math.log(2), x)))
+
+
+@replaces("Expm1")
+def expm1(op: Builder, x: Value) -> Value:
+    # Unlike exp(x) - 1, this keeps its digits near 0.
+    return op.Mul(op.Tanh(op.Mul(x, 0.5)), op.Add(op.Exp(x), 1))
+
+
+@replaces("Log1p")
+def log1p(op: Builder, x: Value) -> Value:
+    # The quotient undoes the rounding of the sum.
+    total = op.Add(x, 1)
+    corrected = op.Mul(op.Log(total), op.Div(x, op.Sub(total, 1)))
+    return op.Where(equal(op, total, 1), x, op.Where(op.IsInf(x), op.Log(x), corrected))
+
+
+@replaces("Expand")
+def expand(op: Builder, x: Value, shape: Any) -> Value:
+    target = op.tensor(shape, torch.int64)
+    ones = op.Tile(op.constant(torch.ones([1] * target.shape[0], device="cpu"), torch.float32), target)
+    wide = torch.float32 if x.dtype == torch.bool else x.dtype
+    return op.cast(op.Mul(op.cast(x, wide), op.cast(ones, wide)), x.dtype)
+
+
+@replaces("ConstantOfShape")
+def constant_of_shape(op: Builder, shape: Any, value: torch.Tensor | None = None) -> Value:
+    return op.Expand(op.constant(0.0 if value is None else value.reshape(())), shape)
+
+
+@replaces("Range")
+def arange(op: Builder, start: Any, limit: Any, delta: Any) -> Value:
+    start, limit, delta = op.promote(start, limit, delta)
+    span = op.Div(op.cast(op.Sub(limit, start), torch.float64), op.cast(delta, torch.float64))
+    count = op.cast(op.Ceil(op.Relu(span)), torch.int64)
+    positions = op.Reshape(op.NonZero(op.Expand(op.constant(True), op.Reshape(count, [1]))), [-1])
+    return op.Add(op.Mul(op.cast(positions, start.dtype), delta), start)
+
+
+@replaces("Trilu")
+def trilu(op: Builder, x: Value, k: Any = 0, upper: int = 1) -> Value:
+    offsets = op.Sub(op.arange(op.size(x, -1)), op.unsqueeze(op.arange(op.size(x, -2)), 1))
+    return op.Where(op.GreaterOrEqual(offsets, k) if upper else op.LessOrEqual(offsets, k), x, 0)
+
+
+@replaces("ScatterElements")
+def scatter(
+    op: Builder, x: Value, index: Value, updates: Value, axis: int = 0, reduction: str = "none"
+) -> Value:
+    if reduction != "none":
+        raise TooOld("Scatter cannot accumulate")
+    return op.Scatter(x, index, updates, axis=axis)
+
+
+@replaces("CumProd")
+def cumprod(op: Builder, x: Value, axis: int) -> Value:
+    return running(op, "ReduceProd", x, axis, 1)
+
+
+def running(op: Builder, reduction: str, x: Value, axis: int, neutral: Any) -> Value:
+    """For each position on an axis, the reduction of everything up to it."""
+    axis %= x.rank
+    positions = op.arange(op.size(x, axis))
+    seen = op.unsqueeze(op.LessOrEqual(positions, op.unsqueeze(positions, 1)), *range(2, x.rank - axis + 1))
+    return op.node(reduction, op.Where(seen, op.unsqueeze(x, axis), neutral), axes=[axis + 1], keepdims=0)
