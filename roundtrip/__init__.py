@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from roundtrip.saving import save, to_onnx
     from roundtrip.summarising import summary
     from roundtrip.tracing import trace
+    from roundtrip.transplanting import load_weights
     from roundtrip.verifying import verify
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "edit",
     "imports",
     "load",
+    "load_weights",
     "nn",
     "picture",
     "save",
@@ -44,6 +46,7 @@ _HOMES = {
     "compare": "comparing",
     "imports": "importers.registry",
     "load": "loading",
+    "load_weights": "transplanting",
     "picture": "pictures",
     "save": "saving",
     "summary": "summarising",

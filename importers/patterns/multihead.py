@@ -99,6 +99,15 @@ def _check_layouts(
     )
     free = dict.fromkeys(dim for p in projections for dim in dims(p.x)[:2] if not isinstance(dim, int))
     sizes: dict[Dim, int] = dict(zip(free, (5, 7, 11, 13, 17, 19)))
+    # The older exporter writes the keys' length as a number. Such a file runs at that length only.
+    for p in projections:
+        baked = (
+            dims(v)[0]
+            for v in p.chain
+            if (n := v.producer()) and n.op_type == "Reshape" and len(dims(v)) == 3
+        )
+        if isinstance(length := next(baked, None), int) and dims(p.x)[0] in sizes:
+            sizes[dims(p.x)[0]] = length
     # The layer needs one batch size, and as many values as keys.
     for one, other in [
         *((dims(p.x)[1], dims(projections[0].x)[1]) for p in projections),

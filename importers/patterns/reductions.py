@@ -38,7 +38,8 @@ def require_restored(x: Value, axes: Any, kept: int, *results: Value) -> None:
     rank = len(dims(x))
     wanted = [1 if axis in axes or axis - rank in axes else dim for axis, dim in enumerate(dims(x))]
     for result in results:
-        node = result.producer()
+        while (node := result.producer()) and node.op_type == "Expand" and (source := node.inputs[0]):
+            result = source
         if not (kept and node and not _keeps_elements(node)):
             # The number of elements has not changed, so one size follows from the others.
             unsure = [(a, b) for a, b in zip(wanted, dims(result)) if a is None or a != b]
