@@ -31,7 +31,7 @@ _NO_KERNEL = {
     torch.bool: "Where Resize Upsample DepthToSpace SpaceToDepth Unique",
     torch.uint8: "Einsum Trilu OneHot Unique",
     torch.int8: "Einsum Trilu OneHot NonZero",
-    torch.int16: "Einsum Trilu OneHot NonZero ArgMax ArgMin Clip Max Min Pad Relu Where Resize Upsample Unique",
+    torch.int16: "Einsum Trilu OneHot NonZero ArgMax ArgMin Clip Max Min Pad Relu Where Resize Unique",
     torch.int32: "Unique",
     torch.int64: "Relu",
 }
