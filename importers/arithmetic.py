@@ -1,4 +1,4 @@
-"""ONNX's operators on Python numbers and flat lists of them, which is what shape arithmetic needs.
+"""ONNX's operators on Python numbers and short lists of them, which is what shape arithmetic needs.
 
 Shape inference and translation both use these. Each returns None where it cannot follow the operator,
 which then runs on tensors.
@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from roundtrip.importers.numbers import Number, calculate, is_natural
 
-# A scalar, or a list of scalars. A scalar is an int, a bool or a `Number`.
+# A scalar, or nested lists of them. A scalar is an int, a bool or a `Number`.
 Numbers = Any
 
 DTYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
@@ -28,7 +29,7 @@ def evaluate(operator: str, inputs: list[Numbers | None], attributes: dict[str, 
         result = OPERATORS[operator](*inputs, **attributes)
     except (TypeError, IndexError, ValueError, ZeroDivisionError):
         return None
-    return None if type(result) is list and len(result) > LONGEST else result
+    return None if len(as_list(result)) > LONGEST else result
 
 
 def is_literal(numbers: Numbers) -> bool:
@@ -41,14 +42,23 @@ def is_small(numbers: Numbers) -> bool:
 
 
 def as_list(numbers: Numbers) -> list[Any]:
-    return numbers if type(numbers) is list else [numbers]
+    """All the scalars, in order."""
+    if type(numbers) is not list:
+        return [numbers]
+    return [item for row in numbers for item in as_list(row)] if _is_nested(numbers) else numbers
+
+
+def _is_nested(numbers: Numbers) -> bool:
+    return type(numbers) is list and bool(numbers) and type(numbers[0]) is list
 
 
 def shape_of(numbers: Numbers) -> list[int]:
-    return [len(numbers)] if type(numbers) is list else []
+    return [len(numbers), *shape_of(numbers[0] if numbers else 0)] if type(numbers) is list else []
 
 
 def _elementwise(function: Callable[..., Any], *inputs: Numbers) -> Numbers:
+    if any(map(_is_nested, inputs)):
+        return None
     lengths = {len(item) for item in inputs if type(item) is list}
     if not lengths:
         return function(*inputs)
@@ -67,27 +77,44 @@ def _shape(sizes: list[Any], start: int = 0, end: int | None = None) -> Numbers:
     return sizes[start:end]
 
 
-def _gather(items: list[Any], indices: Numbers, axis: int) -> Numbers:
-    return _elementwise(items.__getitem__, _literal(indices)) if type(items) is list else None
+def _array(numbers: Numbers) -> Any:
+    return np.array(numbers, dtype=object)
 
 
-def _slice(items: list[Any], starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Numbers:
-    (start,), (end,), (step,) = _literal(list(starts)), _literal(list(ends)), _literal(steps or [1])
-    return items[max(start, -len(items)) : end : step]
+def _listed(array: Any) -> Numbers:
+    if not isinstance(array, np.ndarray):
+        return array
+    # Empty lists within lists would lose their shape.
+    return array.tolist() if array.size or array.ndim == 1 else None
 
 
-def _unsqueeze(item: Numbers, axes: Any) -> Numbers:
-    return [item] if type(item) is not list and (type(axes) is int or len(axes) == 1) else None
+def _gather(items: Numbers, indices: Numbers, axis: int) -> Numbers:
+    return _listed(_array(items).take(_literal(indices), axis))
+
+
+def _slice(items: Numbers, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Numbers:
+    array = _array(items)
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    index = [slice(None)] * array.ndim
+    for axis, start, end, step in zip(*(_literal(list(part)) for part in (axes, starts, ends, steps))):
+        index[axis] = slice(max(start, -array.shape[axis]), end, step)
+    return _listed(array[tuple(index)])
+
+
+def _unsqueeze(items: Numbers, axes: Any) -> Numbers:
+    return _listed(np.expand_dims(_array(items), _axes(axes)))
 
 
 def _squeeze(items: Numbers, axes: Any = None) -> Numbers:
-    return items[0] if len(items) == 1 else None
+    return _listed(_array(items).squeeze(_axes(axes) if axes else None))
+
+
+def _axes(axes: Any) -> tuple[int, ...]:
+    return axes if type(axes) is tuple else tuple(as_list(_literal(axes)))
 
 
 def _reshape(items: Numbers, shape: list[Any], allowzero: int = 0) -> Numbers:
-    if _literal(shape) in ([-1], [len(as_list(items))]):
-        return as_list(items)
-    return as_list(items)[0] if not shape and len(as_list(items)) == 1 else None
+    return _listed(_array(items).reshape(_literal(shape)))
 
 
 def _cast(items: Numbers, to: int, **rounding: Any) -> Numbers:
@@ -123,7 +150,7 @@ def _product(
     items: list[Any], axes: Any = None, *, keepdims: int = 0, noop_with_empty_axes: int = 0
 ) -> Numbers:
     product = reduce(partial(calculate, "operator.mul"), items) if items else 1
-    return None if noop_with_empty_axes or type(items) is not list else [product] if keepdims else product
+    return None if noop_with_empty_axes or len(shape_of(items)) != 1 else [product] if keepdims else product
 
 
 _CALLS = {
@@ -154,7 +181,8 @@ OPERATORS: dict[str, Callable[..., Numbers]] = {
     "ReduceProd": _product,
     "Gather": _gather,
     "Slice": _slice,
-    "Concat": lambda *lists, axis: [item for items in lists for item in items],
+    "Concat": lambda *lists, axis: _listed(np.concatenate(list(map(_array, lists)), axis)),
+    "Transpose": lambda items, perm=None: _listed(_array(items).transpose(perm)),
     "Unsqueeze": _unsqueeze,
     "Squeeze": _squeeze,
     "Reshape": _reshape,

@@ -30,7 +30,7 @@ def _cond(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
 
 
 def _loop(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
-    count, keep_going, *state = inputs
+    count, keep_going, *state = map(translator.whole, inputs, node.inputs)
     recorder = translator.recorder
     if keep_going is None:
         keep_going = stand_in(Known(recorder, None, torch.bool, (), numbers=True))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from roundtrip.importers.arithmetic import as_list
 from roundtrip.importers.standins import Known, StandIn
 
 _ARITHMETIC = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow"}
@@ -89,7 +90,7 @@ def _scalar(known: Known) -> Any:
     if known.shape is None or any(size != 1 for size in known.shape) or known.dtype == torch.bool:
         return None
     if known.numbers is not None:
-        return known.numbers[0] if known.shape else known.numbers
+        return as_list(known.numbers)[0]
     if known.constant is None or known.constant.is_meta or known.constant.element_size() < 2:
         return None
     value = known.constant.item()

@@ -55,6 +55,8 @@ class Fact:
     numbers: arithmetic.Numbers | None = None
     # What has been folded with it as the first input, so that a weight used twice stays one weight.
     folded: dict[Any, list[Fact]] | None = None
+    # The file's `metadata_props` for it.
+    notes: dict[str, str] | None = None
     # Made when the first node reads it: most constants are folded away before that.
     value: ir.Value | None = None
 
@@ -62,6 +64,8 @@ class Fact:
         if self.value is None:
             assert self.tensor is not None
             self.value = make_constant(self.name, self.tensor, weight=self.weight, dtype=self.type.dtype)
+            if self.notes:
+                self.value.metadata_props.update(self.notes)
         return self.value
 
 

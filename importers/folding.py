@@ -10,7 +10,7 @@ from roundtrip.importers.binding import bind
 from roundtrip.importers.facts import Fact, Operation, constant_fact
 from roundtrip.importers.inference import known_values
 from roundtrip.importers.valuetypes import FLOATS, Type
-from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES, PACKED_DTYPES
+from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES
 
 NEVER_FOLDED = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -60,6 +60,7 @@ class Folder:
         weight = any(fact.weight for fact in given if fact.numbers is None)
         results = [constant_fact(*row, weight) for row in zip(names, tensors, [kind.dtype for kind in types])]
         if owner is not None:
+            results[0].notes = owner.notes if len(names) == 1 else None
             owner.folded = owner.folded or {}
             if all(fact is owner or fact.numbers is not None for fact in given):
                 owner.folded[key] = results
@@ -70,8 +71,6 @@ def _allowed(operation: Operation, given: list[Fact], weights: list[Fact], types
     if not operation.standard or operation.name in NEVER_FOLDED:
         return False
     if not all(kind.is_static() and kind.dtype in BITS and not kind.wrappers for kind in types):
-        return False
-    if operation.name == "CastLike" and types[0].dtype in PACKED_DTYPES:
         return False
     # Folding one of a weight's readers would untie it from the others.
     if weights and (operation.name in KEEP_WEIGHTS or any(fact.pinned for fact in weights)):
@@ -106,4 +105,4 @@ def _run(operation: Operation, inputs: Sequence[Fact | None]) -> list[torch.Tens
 def _tensor(fact: Fact) -> torch.Tensor:
     if fact.tensor is not None:
         return fact.tensor
-    return torch.tensor(known_values(fact), dtype=HOLDING_DTYPES[fact.type.dtype])
+    return torch.tensor(known_values(fact), dtype=HOLDING_DTYPES[fact.type.dtype]).reshape(fact.type.shape)

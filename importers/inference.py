@@ -40,7 +40,7 @@ _RANKS = {
 _LIKE_INPUT = {
     *("Attention", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "GroupQueryAttention", "MatMulNBits"),
     *("RotaryEmbedding", "SimplifiedLayerNormalization", "SkipLayerNormalization", "LayerNormalization"),
-    "SkipSimplifiedLayerNormalization",
+    *("SkipSimplifiedLayerNormalization", "DynamicQuantizeMatMul", "FusedConv", "BiasSoftmax"),
 }
 
 
@@ -97,19 +97,19 @@ def numbers(operation: Operation, inputs: Inputs) -> arithmetic.Numbers | None:
     return arithmetic.evaluate(name, [fact and fact.numbers for fact in inputs], operation.values)
 
 
-def known_values(fact: Fact) -> arithmetic.Numbers | None:
+def known_values(fact: Fact) -> list[Any] | None:
     """The elements of a value that is the same for every input, be it a constant or made of fixed sizes."""
     if fact.numbers is None:
         return None
     items = [item.known if type(item) is Number else item for item in arithmetic.as_list(fact.numbers)]
     if any(item is None or type(item) is str for item in items):
         return None
-    return items if type(fact.numbers) is list else items[0]
+    return items
 
 
 def _data(fact: Fact, floats: bool) -> tuple[Any, ...] | None:
     if (values := known_values(fact)) is not None:
-        return tuple(arithmetic.as_list(values))
+        return tuple(values)
     if floats and fact.tensor is not None and fact.tensor.numel() <= arithmetic.LONGEST:
         return tuple(fact.tensor.flatten().tolist())
     return None
@@ -168,6 +168,8 @@ def _completed(kind: Type, index: int, operation: Operation, inputs: list[Type |
     name = operation.standard
     if operation.schema is None:
         like = index == 0 and operation.name in _LIKE_INPUT and operation.domain in ("", "com.microsoft")
+        if operation.name == "DynamicQuantizeLSTM":
+            return Type(TensorProto.FLOAT, (None,) * _RANKS["LSTM"][min(index, 2)])
         return inputs[0].rank_only() if like and inputs and inputs[0] else kind
     if not kind.dtype:
         kind = kind._replace(dtype=_constrained_dtype(operation, index, inputs))
@@ -191,8 +193,9 @@ def _constrained_dtype(operation: Operation, index: int, inputs: list[Type | Non
 def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
     """Fill in the sizes of a target shape that is only partly known."""
     source, target = inputs[0], inputs[-1]
-    if source is None or target is None or type(target.numbers) is not list:
+    if source is None or target is None or len(arithmetic.shape_of(target.numbers)) != 1:
         return kind
+    assert target.numbers is not None
     copies = operation.name == "Reshape" and not operation.values.get("allowzero")
     copied = dict(enumerate(source.type.shape or ())) if copies else {}
     sizes = list(kind.shape or [None] * len(target.numbers))

@@ -43,8 +43,12 @@ def calculate(target: str, *args: Any) -> Any:
         if settled and target in _COMPARISONS and args[0].natural:
             return function(0, args[1])
     values = [arg.known if type(arg) is Number else arg for arg in args]
-    if target in _COMPARISONS and type(values[0]) is str and values[0] == values[1]:
-        return function(0, 0)
+    if (
+        (target in _COMPARISONS or target == "operator.mod")
+        and type(values[0]) is str
+        and values[0] == values[1]
+    ):
+        return function(1, 1)
     static = not any(value is None or type(value) is str for value in values)
     natural = target in _KEEP_SIGN and all(map(is_natural, args))
     recorder = numbers[0].recorder

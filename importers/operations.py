@@ -11,8 +11,9 @@ from onnx import AttributeProto, helper
 
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers import valuetypes
-from roundtrip.importers.facts import Operation
+from roundtrip.importers.facts import Fact, Operation
 from roundtrip.onnxfile import OnnxFile
+from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 
 READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda item: item.i,
@@ -23,6 +24,7 @@ READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.STRINGS: lambda item: [text.decode(errors="surrogateescape") for text in item.strings],
     AttributeProto.TYPE_PROTO: lambda item: valuetypes.from_proto(item.tp).dtype,
 }
+SEE_PACKED_TYPES = frozenset({"QuantizeLinear", "GatherBlockQuantized", "CastLike", "BitCast"})
 
 
 class Operations:
@@ -34,6 +36,7 @@ class Operations:
         key = (domain, name, opset, outputs, *[item.SerializeToString() for item in protos])
         if key not in self._known:
             schema = schema_of(domain, name, opset)
+            protos = list({item.name: item for item in protos}.values())
             everything = {item.name: item for item in (*_defaults(domain, name, opset), *protos)}
             attributes = [self._attribute(name, item) for item in everything.values()]
             given = settings(domain, name, opset, attributes)
@@ -76,6 +79,24 @@ def _default_values(domain: str, name: str, opset: int) -> dict[str, Any]:
     return {
         item.name: READERS[item.type](item) for item in _defaults(domain, name, opset) if item.type in READERS
     }
+
+
+def for_packed_types(operator: str, inputs: Sequence[Fact | None]) -> list[AttributeProto]:
+    """Types of under 8 bits are held in wider ones, so a rule has to be told of them by attributes."""
+    packed = {
+        index: fact.type.dtype
+        for index, fact in enumerate(inputs)
+        if fact and fact.type.dtype in PACKED_DTYPES
+    }
+    if operator == "QuantizeLinear" and 2 in packed:
+        return [helper.make_attribute("output_dtype", packed[2])]
+    # With no zero point, an unsigned table of 8 bits has one of 128, and a narrower one has 0.
+    signed = packed.get(0) in (onnx.TensorProto.INT4, onnx.TensorProto.INT2)
+    if operator == "GatherBlockQuantized" and 0 in packed and (signed or 3 in packed):
+        return [helper.make_attribute("bits", 8)]
+    if {"CastLike": 1, "BitCast": 0, "GatherBlockQuantized": 0}.get(operator) in packed:
+        raise UnsupportedError(f"torch cannot compute this {operator} with tensors of under 8 bits.")
+    return []
 
 
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -78,6 +78,9 @@ class Reader:
         stored |= {item.values.name: item for item in proto.sparse_initializer}
         wanted = {name: item for name, item in stored.items() if frame.caller or self.survey.reads[name]}
         frame.facts.update(self._constants(wanted, weight=True))
+        for info in proto.value_info:
+            if info.metadata_props and (fact := frame.facts.get(info.name)):
+                fact.notes = {item.key: item.value for item in info.metadata_props}
         self._nodes(proto.node, frame, release=proto is self.file.proto.graph)
         results = [frame.facts[item.name] for item in proto.output]
         if None in results:
@@ -154,6 +157,8 @@ class Reader:
         opset = frame.opsets.get(domain, 1)
         if not domain and operator in subgraphs.OPERATORS:
             return subgraphs.read(self, proto, frame, attributes, inputs, names)
+        if operator in operations.SEE_PACKED_TYPES:
+            attributes += operations.for_packed_types(operator, inputs)
         function = self.functions.get((proto.domain, operator, proto.overload)) if self.functions else None
         has_rule = find_rule(domain, operator, opset) is not None
         if function is None or (has_rule and not domain):
@@ -216,7 +221,9 @@ class Reader:
         """torch writes weights with equal values once, and reaches the others through Identity."""
         if fact is None or fact.tensor is None or not fact.weight or self.survey.reads[source] <= 1:
             return fact
-        return constant_fact(name, fact.tensor.clone(), fact.type.dtype, weight=True)
+        # It also does that for the second call of one module, and then has no name for the weight.
+        tensor = fact.tensor if name.startswith("onnx::") else fact.tensor.clone()
+        return constant_fact(name, tensor, fact.type.dtype, weight=True)
 
     def _constant(self, name: str, proto: Stored) -> Fact:
         if (

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
 from roundtrip.errors import FileError
-from roundtrip.importers import arithmetic, inference
+from roundtrip.importers import inference
 from roundtrip.importers.facts import Fact, Operation
 from roundtrip.importers.valuetypes import Type
 
@@ -39,7 +39,7 @@ def read(
     if operation.name == "If":
         condition = inputs[0] and inference.known_values(inputs[0])
         if condition is not None:
-            taken = "then_branch" if all(arithmetic.as_list(condition)) else "else_branch"
+            taken = "then_branch" if all(condition) else "else_branch"
             return _enough(reader.body(bodies[taken], frame.inner(frame.nodes)), proto, names)
         graphs, types = _branches(reader, frame, bodies)
     else:

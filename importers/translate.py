@@ -16,18 +16,21 @@ from roundtrip.importers.recognised import RECOGNISED, constant
 from roundtrip.importers.recorder import Recorder
 from roundtrip.importers.standins import Known, Opaque, StandIn, stand_in
 from roundtrip.importers.valuetypes import FLOATS, Dim
-from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
 from roundtrip.program.graph import Attr, Ref
 
-# Runtimes fuse these with their neighbours, so a saved model has to have the very same nodes.
-_QUANTISED = (
+# A saved model needs these very nodes: runtimes fuse quantised ones, and an empty list or None has no type.
+_KEPT = (
     "QuantizeLinear",
     "DequantizeLinear",
     "DynamicQuantizeLinear",
     "MatMulInteger",
     "ConvInteger",
     "QLinear",
+    "SequenceEmpty",
+    "Optional",
 )
+_FIRST_WITH_SEQUENCES = 11
 
 
 class Translator:
@@ -52,7 +55,17 @@ class Translator:
                 raise UnsupportedError(
                     f"cannot load the {node.op_type} node {node.name!r}: {error}"
                 ) from None
-        return inputs, [self.item(value) for value in graph.outputs]
+        return inputs, [self.whole(self.item(value), value) for value in graph.outputs]
+
+    def whole(self, item: Any, value: ir.Value | None) -> Any:
+        """A sequence as one value, for where it leaves the rules' sight."""
+        if type(item) is not list or value is None or type(value.type) is not ir.SequenceType:
+            return item
+        ref = self.recorder.ref()
+        empty = {} if item else {"dtype": int(value.dtype or ir.DataType.FLOAT)}
+        operator = "SequenceConstruct" if item else "SequenceEmpty"
+        self.recorder.emit(ref, "onnx_op", [operator, *item], {"opset": _FIRST_WITH_SEQUENCES, **empty})
+        return Opaque(ref)
 
     def fresh(self, values: Iterable[ir.Value]) -> tuple[Ref, ...]:
         """New references for values that a call or a function's parameters will give."""
@@ -147,8 +160,6 @@ class Translator:
 
     def _by_rule(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any] | None:
         """The rule's results. If it cannot be traced, one call of `onnx_op` defines the node's outputs."""
-        if node.op_type == "CastLike" and node.outputs[0].dtype in PACKED_DTYPES:
-            raise UnsupportedError("torch cannot compute with tensors of under 8 bits.")
         bound, settings = self._bind(node)
         arguments = [*map(_as_numbers, inputs, node.inputs, bound.numbers), *inputs[len(bound.numbers) :]]
         if _is_traced(node) and not any(type(item) is Opaque for item in inputs):
@@ -163,7 +174,9 @@ class Translator:
                     raise
                 except Exception:  # A stand-in can make a rule fail in any way that a tensor would not.
                     pass
-        self._call_rule(node, bound, settings, arguments)
+        # With no schema to say what type a number had, it has to stay a tensor.
+        given = inputs if node.domain else arguments
+        self._call_rule(node, bound, settings, [self.whole(*pair) for pair in zip(given, node.inputs)])
         return None
 
     def _call_rule(self, node: ir.Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
@@ -182,22 +195,24 @@ class Translator:
         keywords: dict[str, Any] = {"opset": node.version}
         keywords |= {"domain": node.domain} if node.domain else {}
         keywords |= {"outputs": len(node.outputs)} if len(node.outputs) > 1 else {}
+        settings = {name: self._attribute(item) for name, item in settings.items()}
         refs = self.fresh(node.outputs)
         self.recorder.emit(
             refs if len(refs) > 1 else refs[0], "onnx_op", [node.op_type, *arguments], keywords | settings
         )
 
+    def _attribute(self, item: Any) -> Any:
+        """A tensor is spelt out: it is part of the node, not a weight."""
+        if not isinstance(item, torch.Tensor):
+            return item
+        ref = self.recorder.ref()
+        self.recorder.emit(ref, "torch.tensor", [item.tolist()], {"dtype": item.dtype})
+        return ref
+
     def _bind(self, node: ir.Node) -> tuple[Bound, dict[str, Any]]:
         attributes = list(node.attributes.values())
-        packed = node.op_type == "QuantizeLinear" and node.outputs[0].dtype in PACKED_DTYPES
-        if packed:  # The zero point is held in a wider dtype, so it no longer says which one is meant.
-            attributes.append(ir.AttrInt64("output_dtype", node.outputs[0].dtype or 0))
         # Nodes with equal attributes share the objects, and the graph keeps them alive.
-        key = (
-            node
-            if packed
-            else (node.domain, node.op_type, node.version, len(node.outputs), *map(id, attributes))
-        )
+        key = (node.domain, node.op_type, node.version, len(node.outputs), *map(id, attributes))
         if key not in self._bound:
             operator = node.domain, node.op_type, node.version or 1
             settings = operations.settings(*operator, attributes)
@@ -221,8 +236,7 @@ def main_dtype(graph: ir.Graph) -> torch.dtype | None:
 
 def _is_traced(node: ir.Node) -> bool:
     """A custom operator stays whole, as its runtime has a kernel for it."""
-    standard = not node.domain and operations.schema_of("", node.op_type, node.version or 1) is not None
-    return standard and not node.op_type.startswith(_QUANTISED)
+    return not node.domain and not node.op_type.startswith(_KEPT)
 
 
 def _fits(result: Any, value: ir.Value) -> bool:

@@ -68,7 +68,7 @@ class Inputs:
 
     def stand_ins(self, tracer: Tracer) -> tuple[dict[str, Any], list[Value]]:
         shapes = (tuple(map(tracer.sizes.simplify, shape)) for shape in self.dims()[0])
-        values = [Value(spec.dtype, shape) for spec, shape in zip(self.specs, shapes)]
+        values = [Value(spec.dtype, shape, wrappers=spec.wrappers) for spec, shape in zip(self.specs, shapes)]
         queue = map(tracer.stand_in, values)
         if self.objects is None:
             return from_tree(

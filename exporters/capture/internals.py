@@ -8,17 +8,24 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops import utils as higher_order
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.scan import scan_op
+from torch._higher_order_ops.while_loop import while_loop_op
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode"]
+__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode", "pytree"]
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_modes = torch._C.DisableTorchFunction
+COND, WHILE_LOOP, SCAN = cond_op, while_loop_op, scan_op
+CONTROL_FLOW_COMPILER = higher_order, "_hop_compile_and_call"
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -36,6 +43,12 @@ class Environment(ShapeEnv):
     def declare(self, symbol: sympy.Symbol, hint: int) -> None:
         self.backed_var_to_val[symbol] = sympy.Integer(hint)
         self.var_to_range[symbol] = ValueRanges(1 if symbol.is_positive else -int_oo, int_oo)
+
+    def unknown_size(self) -> torch.SymInt:
+        with self.ignore_fresh_unbacked_symbols():
+            size: torch.SymInt = self.create_unbacked_symint()
+        self.var_to_range[size.node.expr] = ValueRanges(0, int_oo)
+        return size
 
     def proves(self, condition: Any) -> bool | None:
         answer = self._maybe_evaluate_static(condition)

@@ -165,7 +165,9 @@ class Tracer(TorchFunctionMode):
     def alias(self, item: Any) -> Any:
         """A new stand-in for the same tensor, so that each of its names can be told apart."""
         old = self.value(item)
-        new = Value(old.dtype, old.shape, old.expr, base=None if old.shape is None else old)
+        new = Value(
+            old.dtype, old.shape, old.expr, base=None if old.shape is None else old, wrappers=old.wrappers
+        )
         new.step = self.add(ALIAS, (old,), {}, new)
         return self.stand_in(new)
 

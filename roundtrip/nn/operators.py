@@ -1,10 +1,13 @@
 """Running an ONNX operator that has no short spelling in torch."""
 
+import inspect
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
+
+from roundtrip.errors import UnsupportedError
 
 
 def onnx_op(
@@ -27,3 +30,20 @@ def onnx_op(
     with next(elsewhere, nullcontext()):
         results = bind(domain, operator, opset, attributes, outputs)(*inputs)
     return results[0] if outputs == 1 else results
+
+
+def same_meaning(operator: str, attributes: dict[str, Any], opset: int, other: int) -> bool:
+    """Whether a standard operator with these attributes computes the same at both opsets."""
+    if opset == other:
+        return True
+    from roundtrip.importers.binding import bind
+
+    def meaning(version: int) -> Any:
+        bound = bind("", operator, version, attributes, 1)
+        defaults = {name: item.default for name, item in inspect.signature(bound.function).parameters.items()}
+        return bound.function, defaults | bound.keywords
+
+    try:
+        return bool(meaning(opset) == meaning(other))
+    except UnsupportedError:
+        return False
