@@ -14,7 +14,7 @@ from roundtrip.loading import load
 from roundtrip.observing import tensors_in
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import TensorSpec
-from roundtrip.transplanting.matching import Attempt, Guesses, Mismatch, Source
+from roundtrip.transplanting.matching import Attempt, Guesses, Source
 from roundtrip.transplanting.uses import Use, Watcher, state_of, tolerance
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -32,7 +32,7 @@ def load_weights(existing: nn.Module, source: onnxfile.Source, example: Any) -> 
         example: As for `save`, with varied values rather than zeros. Both models run on it.
 
     Returns:
-        The names of the parameters that stay as they were: the example does not reach them, and the file
+        The names of the parameters that stay as they were: the outputs do not depend on them, and the file
         has none of that name.
 
     Raises:
@@ -93,30 +93,22 @@ def _search(
     guesses, furthest, patience, reason = Guesses(), -1, _PATIENCE, ""
     while True:
         attempt = Attempt(model, file, guesses)
-        try:
-            _check(Watcher(model, attempt.handle).run(*_copy(arguments)), expected)
-        except Mismatch as mismatch:
-            if len(attempt.assigned) > furthest:
-                furthest, patience, reason = len(attempt.assigned), _PATIENCE, str(mismatch)
-            patience -= 1
-            if not patience or not guesses.advance():
-                raise _refusal(reason) from None
-        else:
+        outputs = Watcher(model, attempt.handle).run(*_copy(arguments))
+        if all(any(_agree(output, wanted) for output in outputs) for wanted in expected):
             return attempt.assigned
-
-
-def _check(outputs: list[Tensor], expected: list[Tensor]) -> None:
-    for index, wanted in enumerate(expected):
-        if not any(_agree(output, wanted) for output in outputs):
-            raise Mismatch(f"its layers fit, but the file's output {index} is not among the model's")
+        reached, why = attempt.obstacle or (len(attempt.assigned), "its layers fit, but the outputs differ")
+        if reached > furthest:
+            furthest, patience, reason = reached, _PATIENCE, why
+        patience -= 1
+        if not patience or not guesses.advance():
+            raise _refusal(reason)
 
 
 def _agree(output: Tensor, wanted: Tensor) -> bool:
     if output.shape != wanted.shape or not wanted.numel():
         return output.shape == wanted.shape
-    allowed = max(tolerance(output.dtype), tolerance(wanted.dtype)) * float(
-        wanted.abs().nan_to_num(0, 0, 0).max() if wanted.is_floating_point() else 0
-    )
+    largest = float(wanted.abs().nan_to_num(0, 0, 0).max()) if wanted.is_floating_point() else 0
+    allowed = max(tolerance(output.dtype), tolerance(wanted.dtype)) * largest
     return output.to(wanted.dtype).allclose(wanted, rtol=0, atol=allowed, equal_nan=True)
 
 

@@ -35,17 +35,23 @@ class Guesses:
 
     def __init__(self) -> None:
         self._taken: list[tuple[int, int]] = []
-        self._next = 0
+        self._next, self._stopped = 0, False
 
     def choose(self, options: Sequence[Option]) -> Option:
+        if self._stopped:
+            return options[0]
         if self._next == len(self._taken):
             self._taken.append((0, len(options)))
         self._next += 1
         return options[min(self._taken[self._next - 1][0], len(options) - 1)]
 
+    def stop(self) -> None:
+        """Take the first option from here on: if this run fails, an earlier guess is to blame."""
+        self._stopped = True
+
     def advance(self) -> bool:
         """Change the latest guess that has an alternative. False if none has."""
-        self._next = 0
+        self._next, self._stopped = 0, False
         while self._taken:
             index, count = self._taken.pop()
             if index + 1 < count:
@@ -59,6 +65,9 @@ class Attempt:
 
     def __init__(self, model: nn.Module, source: Source, guesses: Guesses) -> None:
         self.assigned: dict[str, Tensor] = {}
+        # How many tensors were assigned before the first one that could not be, and why it could not.
+        self.obstacle: tuple[int, str] | None = None
+        self._given: dict[str, Tensor] = {}
         self._model, self._source, self._guesses = model, source, guesses
         self._own = state_of(model)
         self._free_uses = list(source.uses)
@@ -67,23 +76,37 @@ class Attempt:
         self._spare: str | None = None
 
     def handle(self, use: Use) -> dict[str, Tensor]:
-        if wanted := {key: name for key, name in use.weights.items() if name not in self.assigned}:
-            alike = [other for other in self._free_uses if self._fits(use, other)]
-            same = [other for other in alike if _same_input(use, other)]
-            spare, self._spare = self._spare, None
-            if same:
-                same.sort(
-                    key=lambda other: -_likeness(*(next(iter(u.weights.values())) for u in (use, other)))
-                )
-                self._take_layer(wanted, self._guesses.choose(same), use)
-            elif use.function == "batch_norm":
-                self._pass_through(wanted, spare)
-            elif alike and use.input and use.function not in ("add", "sub", "mul", "div", "cat"):
-                raise Mismatch(f"no layer of the file sees the input that {_listed(wanted)} does")
-            else:
-                for name in wanted.values():
-                    self._take_tensor(name, use)
-        return self.assigned
+        wanted = {key: name for key, name in use.weights.items() if name not in self._given}
+        try:
+            if wanted:
+                self._match(wanted, use)
+        except Mismatch as mismatch:
+            # The file may have left the layer out, as its result is not used. If it is, the NaNs will show.
+            self.obstacle = self.obstacle or (len(self.assigned), str(mismatch))
+            self._guesses.stop()
+            for name in set(wanted.values()) - self._given.keys():
+                own = self._own[name]
+                self._given[name] = torch.full_like(own, torch.nan) if own.is_floating_point() else own
+        return self._given
+
+    def _match(self, wanted: dict[Any, str], use: Use) -> None:
+        first = next(iter(wanted.values()))
+        if use.input and use.input.marks.isnan().any():
+            raise Mismatch(f"`{first}` is given NaN")
+        alike = [other for other in self._free_uses if self._fits(use, other)]
+        # Exporters compute some inputs beforehand.
+        same = [other for other in alike if _same_input(use, other)] or [u for u in alike if not u.input]
+        spare, self._spare = self._spare, None
+        if same:
+            same.sort(key=lambda other: -max(_likeness(first, name) for name in other.weights.values()))
+            self._take_layer(wanted, self._guesses.choose(same), use)
+        elif use.function == "batch_norm":
+            self._pass_through(wanted, spare)
+        elif alike and use.input and use.function not in ("add", "sub", "mul", "div", "cat"):
+            raise Mismatch(f"no layer of the file sees the input that `{first}` does")
+        else:
+            for name in wanted.values():
+                self._take_tensor(name, use)
 
     def _fits(self, use: Use, other: Use) -> bool:
         shared = use.weights.keys() & other.weights.keys()
@@ -148,7 +171,7 @@ class Attempt:
         self._assign(name, tensor)
 
     def _assign(self, name: str, tensor: Tensor) -> None:
-        self.assigned[name] = tensor.detach().to(self._own[name])
+        self.assigned[name] = self._given[name] = tensor.detach().to(self._own[name])
 
 
 def _same_input(use: Use, other: Use) -> bool:

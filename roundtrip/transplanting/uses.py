@@ -28,9 +28,10 @@ class Fingerprint:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Fingerprint":
-        sizes = tensor.flatten().abs().float().nan_to_num(0, 0, 0)
+        sizes = tensor.flatten().to(torch.cfloat if tensor.is_complex() else torch.float).abs()
+        sizes = sizes.nan_to_num(torch.nan, posinf=0)
         largest = sizes.topk(min(_MARKS, len(sizes))).values.cpu()
-        total = sizes.square().sum(dtype=torch.float32).sqrt().cpu()
+        total = sizes.square().sum().sqrt().cpu()
         marks = torch.cat([largest, largest.new_zeros(_MARKS - len(largest)), total[None]])
         return cls(marks, tolerance(tensor.dtype))
 
