@@ -1,5 +1,6 @@
 """The model to be saved, and what can be known of it before it runs."""
 
+import functools
 import inspect
 import types
 from collections.abc import Callable
@@ -84,7 +85,7 @@ def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:
         elif isinstance(item, tuple | list | dict):
             for index, part in enumerate(leaves(item, nn.Module)):
                 adopt(f"{name}_{index}", part)
-        elif hasattr(item, "func"):
+        elif isinstance(item, functools.partial):
             adopt(name, item.func)
             adopt(name, [item.args, item.keywords])
 
