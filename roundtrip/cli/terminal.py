@@ -18,7 +18,9 @@ DIFFERENT, FAILED = 1, 2
 
 
 def say(text: object, *, error: bool = False) -> None:
-    print("\n".join(map(printable, str(text).split("\n"))), file=sys.stderr if error else sys.stdout)
+    print(
+        "\n".join(map(printable, str(text).split("\n"))), file=sys.stderr if error else sys.stdout, flush=True
+    )
 
 
 def say_json(data: Any) -> None:

@@ -1,5 +1,9 @@
 """`roundtrip view`."""
 
+import logging
+import re
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -42,8 +46,13 @@ def _serve(file: str, port: int, browser: bool) -> None:
     except ImportError as error:
         message = "netron needs `pip install 'onnx-roundtrip[view]'`. `-o model.svg` works without it."
         raise roundtrip.RoundtripError(message) from error
-    with onnxfile.read(file) as opened:
-        path = str(opened.path)
-    host, port = netron.start(path, (_LOOPBACK, port), browse=browser)
-    say(f"netron is at http://{host}:{port}. Press Ctrl+C to stop.")
-    netron.wait()
+    with tempfile.TemporaryDirectory() as folder:
+        # netron serves all that is in the model's folder, follows no link out of it, and puts its name in HTML.
+        with onnxfile.read(file) as opened:
+            if opened.path is None:
+                raise typer.BadParameter("netron needs a file, and not a stream.")
+            copy = shutil.copyfile(opened.path, Path(folder, re.sub(r"[^\w.-]", "_", opened.path.name)))
+        logging.getLogger("netron").setLevel(logging.WARNING)
+        host, port = netron.start(str(copy), (_LOOPBACK, port), browse=browser)
+        say(f"netron is at http://{host}:{port}. Press Ctrl+C to stop.")
+        netron.wait()

@@ -13,6 +13,7 @@ _WIDTHS = (
 )
 _NOTABLE = {"stride": "stride", "dilation": "dilation", "groups": "groups", "num_heads": "heads"}
 _MOST_OPERATIONS = 6
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def kind_of(scope: Scope) -> str:
@@ -24,7 +25,7 @@ def title_of(scope: Scope) -> str:
     words = [kind_of(scope)]
     words += [f"{settings[a]}→{settings[b]}" for a, b in _WIDTHS if a in settings and b in settings]
     if kernel := settings.get("kernel_size"):
-        words.append(_size(kernel))
+        words.append(_size(kernel) if _TIMES in _size(kernel) else f"kernel {_size(kernel)}")
     for name, word in _NOTABLE.items():
         value = settings.get(name)
         if isinstance(value, tuple | list) and len(set(value)) == 1:
@@ -35,7 +36,7 @@ def title_of(scope: Scope) -> str:
 
 
 def _size(value: Any) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    return _TIMES.join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
 def operation_name(target: str) -> str:

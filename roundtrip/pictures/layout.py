@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean
 
 from roundtrip.pictures.boxes import Box
@@ -48,7 +48,12 @@ def lay_out(boxes: Sequence[Box], sizes: Mapping[Box, tuple[float, float]]) -> L
         for slot in row:
             slot.x, slot.top = slot.x - left, top
         top += max(slot.height for slot in row) + ROW_GAP
-    return Layout(rows, max(row[-1].x + row[-1].width / 2 for row in rows), top - ROW_GAP)
+    width = max(row[-1].x + row[-1].width / 2 for row in rows)
+    # The lines outside a module meet it in the middle.
+    for row in (rows[0], rows[-1]):
+        if len(row) == 1 and row[0].box and row[0].box.kind == "port":
+            row[0].x = width / 2
+    return Layout(rows, width, top - ROW_GAP)
 
 
 def _depths(boxes: Sequence[Box]) -> dict[Box, int]:
@@ -102,7 +107,7 @@ def _pull(row: list[Slot], neighbours: list[list[Slot]]) -> None:
 
 def _spread(row: list[Slot], wishes: list[float]) -> None:
     """The positions nearest to the wishes at which nothing overlaps, by pooling adjacent violators."""
-    steps = [(left.width + right.width) / 2 + COLUMN_GAP for left, right in zip(row, row[1:])]
+    steps = [(left.width + right.width) / 2 + COLUMN_GAP for left, right in pairwise(row)]
     offsets = [0.0, *accumulate(steps)]
     pools: list[tuple[float, float, int]] = []
     for slot, wish, offset in zip(row, wishes, offsets):
