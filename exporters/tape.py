@@ -94,6 +94,8 @@ class Call:
     kwargs: dict[str, Tree] = field(default_factory=dict)
     line: str = ""
     borrowed: dict[Any, Value | None] = field(default_factory=dict)
+    # Whether hooks change what it takes or gives. Their steps are then among its own.
+    hooked: bool = False
 
 
 @dataclass

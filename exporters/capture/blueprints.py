@@ -64,11 +64,13 @@ def _keep_eval(subject: Subject, kept: list[str]) -> dict[str, list[str]]:
     for path in kept:
         names = path.split(".") if path else []
         above = (".".join(names[:depth]) for depth in range(len(names), -1, -1))
-        owner = next(
-            (outer for outer in above if type(subject.modules[outer]).train is not nn.Module.train), ""
-        )
+        owner = next((outer for outer in above if _overrides_train(subject.modules[outer])), "")
         found[owner].append(path.removeprefix(owner).lstrip("."))
     return found
+
+
+def _overrides_train(module: nn.Module) -> bool:
+    return getattr(module.train, "__func__", None) is not nn.Module.train
 
 
 def _with_forms(blueprint: Blueprint, scoping: Scoping, visits: list[Visit]) -> Blueprint:

@@ -34,6 +34,9 @@ class Captured:
     pinned: list[str]
     # Each module, by the path that the tape knows it under.
     modules: dict[str, nn.Module]
+    # What `draw_blueprints` was given beside the runs, for drawing them again after an edit.
+    dropped: set[Step]
+    kept_eval: list[str]
 
 
 def capture(
@@ -171,8 +174,9 @@ class _Capture:
         trees = self.inputs.with_specs(specs).trees
         program.interface = replace(self.known, inputs=trees, outputs=tuple(outputs), training=trains)
         tape = Tape(first.root, first.inputs, leaves(first.root.result, Value), sizes.hints)
+        training = self.runs[1].root if self.runs[1:] else None
         return Captured(
-            program, tape, self.runs[1].root if self.runs[1:] else None, pinned, self.subject.modules
+            program, tape, training, pinned, self.subject.modules, self.dropped, self.runs[-1].kept_eval
         )
 
     def _tidy(self, run: Run) -> None:

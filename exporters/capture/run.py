@@ -111,7 +111,10 @@ class Run:
             frame = self.tracer.frame
             if frame.module is not module or len(self.tracer.frames) == 1:
                 return self._enter(module, forward, args, kwargs)
+            # Hooks are the model's own code, but what they surround may be a stock layer.
+            outside, frame.call.stock = frame.call.stock, self.subject.is_stock(frame.call.path)
             result = forward(*args, **kwargs)
+            frame.call.stock = outside
             self._inner[frame.call] = (args, kwargs, result)
             return result
 
@@ -148,9 +151,8 @@ class Run:
                 module._backward_hooks, module._backward_pre_hooks = {}, {}
             result = run(*args, **kwargs)
             with internals.without_modes():
-                call.stock = stock and (
-                    not hooked or self._hooks_only_watch(call, module, args, kwargs, result)
-                )
+                call.hooked = hooked and not self._hooks_only_watch(call, module, args, kwargs, result)
+                call.stock = stock and not call.hooked
                 result = self._renamed(result, set(leaves(call.arguments, Value)))
                 call.result = self._result(result, is_root)
             return result
