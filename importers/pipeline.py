@@ -2,6 +2,7 @@
 
 import torch
 
+from roundtrip.importers.dequantize import dequantize as to_float
 from roundtrip.importers.flat import flat_program
 from roundtrip.importers.nest import nest
 from roundtrip.importers.prepare import prepare
@@ -16,6 +17,8 @@ def import_program(
 ) -> Program:
     """What the file's nodes compute, as layers and torch calls with their tensors on `device`."""
     model = prepare(file, device)
+    if dequantize:
+        to_float(model)
     recognise(model)
     flat = flat_program(model, file.proto)
     program = nest(flat)

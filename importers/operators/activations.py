@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import MICROSOFT, as_type, expect
+from roundtrip.importers.operators.options import MICROSOFT, as_type, expect, whole, widened
 from roundtrip.importers.registry import imports
 
 # Those that recurrent and fused operators name, each with the defaults of the settings that it takes.
@@ -90,7 +90,19 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @imports("GeGLU")
 def geglu(gate: Tensor, x: Tensor, *, approximate: str) -> Tensor:
-    return gelu(gate, approximate=approximate) * x
+    # Both forms avoid `1 + erf` and `1 + tanh`, which lose their digits for a negative gate.
+    expect("approximate", approximate, ("none", "tanh"))
+    real = widened(gate)
+    if approximate == "tanh":
+        share = torch.sigmoid((real + 0.044715 * real**3) * math.sqrt(8 / math.pi))
+    else:
+        share = torch.erfc(real * -math.sqrt(0.5)) / 2
+    return as_type(real * share * x, x.dtype)
+
+
+@imports("Tanh")
+def tanh(x: Tensor) -> Tensor:
+    return torch.tanh(x)
 
 
 @imports("Sigmoid")
@@ -151,7 +163,19 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @imports("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    return torch.log_softmax(x, axis)
+    if x.dtype == torch.float64:
+        return precise_log_softmax(x, axis)
+    return as_type(torch.log_softmax(widened(x), axis), x.dtype)
+
+
+@whole
+def precise_log_softmax(x: Tensor, axis: int) -> Tensor:
+    """`torch.log_softmax` rounds the logarithm of a probability near 1 to zero. This keeps its digits."""
+    if not x.numel():
+        return x
+    largest, place = widened(x).max(axis, keepdim=True)
+    shifted = x - largest
+    return as_type(shifted - shifted.exp().scatter(axis, place, 0).sum(axis, keepdim=True).log1p(), x.dtype)
 
 
 @imports("Hardmax", since=13)

@@ -1,14 +1,16 @@
 """Convolutions, and Col2Im."""
 
+import itertools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import along, expect
+from roundtrip.importers.operators.options import along, as_type, expect, whole, widened
 from roundtrip.importers.operators.sliding import Ints, Window, for_rank, is_same, pad_sides, unusual
 from roundtrip.importers.registry import imports
 
@@ -80,6 +82,7 @@ def _cropped_to(window: Window, x: Tensor, extras: list[int], shape: Ints, auto_
 
 
 @imports("DeformConv")
+@whole
 def deform_conv(
     x: Tensor,
     weight: Tensor,
@@ -95,31 +98,39 @@ def deform_conv(
     strides: Ints,
 ) -> Tensor:
     window = Window.of(kernel_shape or weight.shape[2:], pads, strides, dilations)
-    expect("the number of spatial axes", window.rank, (2, 3))
-    (batch, channels, *sizes), places, taps = x.shape, offset.shape[2:], math.prod(window.kernel)
-    shifts = offset.reshape(batch * offset_group, taps, window.rank, math.prod(places))
-    origins = _tap_coordinates(window, list(places), x.device)
-    grid = torch.stack(
-        [(2 * (shifts[:, :, i] + origins[i]) + 1) / n - 1 for i, n in enumerate(sizes)][::-1], -1
-    )
-    images = x.reshape(batch * offset_group, channels // offset_group, *sizes)
-    columns = F.grid_sample(images, grid if window.rank == 2 else grid[:, None], align_corners=False)
-    columns = columns.reshape(*images.shape[:2], taps, math.prod(places))
+    places, taps = offset.shape[2:], math.prod(window.kernel)
+    # Each of these is (batch, offset groups, ...), and ends with an axis of every tap at every place.
+    shifts = widened(offset).unflatten(1, (offset_group, taps, window.rank)).movedim(3, 0).flatten(3)
+    coordinates = [shift + origin for shift, origin in zip(shifts, _tap_coordinates(window, list(places), x))]
+    columns = _interpolated(x.unflatten(1, (offset_group, -1)), coordinates)
     if mask is not None:
-        columns = columns * mask.reshape(batch * offset_group, 1, taps, math.prod(places))
-    columns = columns.reshape(batch, channels * taps, math.prod(places))
+        columns = columns * mask.unflatten(1, (offset_group, 1, taps)).flatten(3)
+    columns = columns.unflatten(3, (taps, -1)).flatten(1, 3)
     return F.conv1d(columns, weight.flatten(1)[..., None], bias, groups=group).unflatten(2, places)
 
 
-def _tap_coordinates(window: Window, places: list[int], device: torch.device) -> list[Tensor]:
-    """For each axis, where in the input each tap of the kernel falls at each place: (taps, places)."""
-    ranges = [torch.arange(size, device=device) for size in window.kernel + places]
-    grids = torch.meshgrid(*ranges, indexing="ij")
+def _tap_coordinates(window: Window, places: list[int], x: Tensor) -> list[Tensor]:
+    """For each axis, where in the input each tap of the kernel falls at each place."""
+    grids = torch.meshgrid([torch.arange(n, device=x.device) for n in window.kernel + places], indexing="ij")
     axes = zip(grids, grids[window.rank :], window.dilations, window.strides, window.before)
     return [
-        (tap * dilation + place * stride - before).reshape(math.prod(window.kernel), math.prod(places))
-        for tap, place, dilation, stride, before in axes
+        (tap * dilation + place * stride - before).flatten() for tap, place, dilation, stride, before in axes
     ]
+
+
+def _interpolated(images: Tensor, coordinates: list[Tensor]) -> Tensor:
+    """Linear interpolation with zeros outside. Unlike `F.grid_sample`, it is exact at whole coordinates."""
+    total: Any = 0
+    for corner in itertools.product((0, 1), repeat=len(coordinates)):
+        index: Any = 0
+        weight: Any = 1
+        for side, place, size in zip(corner, coordinates, images.shape[3:]):
+            pixel, fraction = place.floor().long() + side, place - place.floor()
+            weight = weight * (fraction if side else 1 - fraction) * ((pixel >= 0) & (pixel < size))
+            index = index * size + pixel.clamp(0, size - 1)
+        values = images.flatten(3).gather(3, index[:, :, None].expand(-1, -1, images.shape[2], -1))
+        total = total + values * weight[:, :, None]
+    return as_type(total, images.dtype)
 
 
 @imports("Col2Im")
@@ -139,6 +150,7 @@ def col2im(
 
 
 @imports("CausalConvWithState")
+@whole
 def causal_conv_with_state(
     x: Tensor,
     weight: Tensor,
@@ -152,5 +164,7 @@ def causal_conv_with_state(
     if weight.ndim != 3:
         raise UnsupportedError("the weight must have one spatial axis.")
     history = F.pad(x, ((weight.shape[2] - 1) * dilation, 0)) if past is None else torch.cat([past, x], 2)
-    y = F.conv1d(history, weight, bias, dilation=dilation, groups=weight.shape[0])
+    # torch refuses a convolution with no output, so an empty sequence gets one step that is then dropped.
+    padded = history if x.shape[2] else F.pad(history, (0, 1))
+    y = F.conv1d(padded, weight, bias, dilation=dilation, groups=weight.shape[0])[:, :, : x.shape[2]]
     return y if activation == "none" else F.silu(y), history[:, :, x.shape[2] :]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.importers.operators.convolutions import conv
-from roundtrip.importers.operators.options import MICROSOFT, absent, as_type, expect, whole
+from roundtrip.importers.operators.options import MICROSOFT, absent, as_type, expect
 from roundtrip.importers.operators.quantisation import block_weight, quantize, quantize_dynamically, spread
 from roundtrip.importers.operators.sliding import Ints, channels_back, channels_first
 from roundtrip.importers.registry import imports
@@ -20,7 +20,6 @@ _EXACT_TERMS = 2**24 // 255**2
 
 
 @imports("MatMulInteger")
-@whole
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
@@ -62,7 +61,6 @@ def _by_column(values: Tensor) -> Tensor:
 
 
 @imports("MatMulIntegerToFloat", domain=MICROSOFT)
-@whole
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -77,7 +75,6 @@ def matmul_integer_to_float(
 
 
 @imports("DynamicQuantizeMatMul", domain=MICROSOFT)
-@whole
 def dynamic_quantize_matmul(
     x: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -86,7 +83,6 @@ def dynamic_quantize_matmul(
 
 
 @imports("QLinearMatMul")
-@whole
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -102,7 +98,6 @@ def qlinear_matmul(
 
 
 @imports("QGemm", domain=MICROSOFT)
-@whole
 def qgemm(
     a: Tensor,
     a_scale: Tensor,
@@ -128,7 +123,6 @@ def _requantize(sums: Tensor, ratio: Tensor, zero: Tensor | None, axis: int = 1)
 
 
 @imports("ConvInteger")
-@whole
 def conv_integer(
     x: Tensor,
     weight: Tensor,
@@ -150,7 +144,6 @@ def conv_integer(
 
 @imports("QLinearConv")
 @imports("QLinearConv", domain=MICROSOFT)
-@whole
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,
@@ -186,7 +179,6 @@ def _centred(x: Tensor, zero: Tensor | None, axis: int, dtype: torch.dtype = tor
 
 
 @imports("MatMulNBits", domain=MICROSOFT)
-@whole
 def matmul_nbits(
     x: Tensor,
     packed: Tensor,

@@ -1,11 +1,11 @@
 """Losses."""
 
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from roundtrip.importers.operators.activations import precise_log_softmax
 from roundtrip.importers.operators.options import as_type, expect
 from roundtrip.importers.registry import imports
 
@@ -14,7 +14,9 @@ from roundtrip.importers.registry import imports
 def nll_loss(
     x: Tensor, labels: Tensor, weight: Tensor | None = None, *, ignore_index: int | None, reduction: str
 ) -> Tensor:
-    return F.nll_loss(x, as_type(labels, torch.int64), weight, **_settings(ignore_index, reduction))
+    expect("reduction", reduction, ("none", "sum", "mean"))
+    ignored = -100 if ignore_index is None else ignore_index
+    return F.nll_loss(x, as_type(labels, torch.int64), weight, ignore_index=ignored, reduction=reduction)
 
 
 @imports("SoftmaxCrossEntropyLoss")
@@ -25,14 +27,6 @@ def cross_entropy(
     *,
     ignore_index: int | None,
     reduction: str,
-    outputs: int,
-) -> Tensor | tuple[Tensor, Tensor]:
-    if outputs == 1:
-        return F.cross_entropy(x, as_type(labels, torch.int64), weight, **_settings(ignore_index, reduction))
-    logs = torch.log_softmax(x, 1)
+) -> tuple[Tensor, Tensor]:
+    logs = precise_log_softmax(x, 1)
     return nll_loss(logs, labels, weight, ignore_index=ignore_index, reduction=reduction), logs
-
-
-def _settings(ignore_index: int | None, reduction: str) -> dict[str, Any]:
-    expect("reduction", reduction, ("none", "sum", "mean"))
-    return {"reduction": reduction} | ({} if ignore_index is None else {"ignore_index": ignore_index})

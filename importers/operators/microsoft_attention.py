@@ -19,12 +19,11 @@ from roundtrip.importers.operators.attention import (
     rotate,
     split_heads,
 )
-from roundtrip.importers.operators.options import MICROSOFT, absent, expect, whole
+from roundtrip.importers.operators.options import MICROSOFT, absent, expect
 from roundtrip.importers.registry import imports
 
 
 @imports("Attention", domain=MICROSOFT)
-@whole
 def self_attention(
     x: Tensor,
     weight: Tensor,
@@ -89,7 +88,6 @@ def _padding_bias(bias: Tensor | None, mask: Tensor | None, key: Tensor, penalty
 
 
 @imports("MultiHeadAttention", domain=MICROSOFT)
-@whole
 def multi_head_attention(
     query: Tensor,
     key: Tensor | None = None,
@@ -134,7 +132,6 @@ def multi_head_attention(
 
 
 @imports("GroupQueryAttention", domain=MICROSOFT)
-@whole
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,
@@ -210,7 +207,6 @@ def _cached(past: Tensor | None, new: Tensor, places: Tensor, total: int) -> Ten
 
 
 @imports("RotaryEmbedding", domain=MICROSOFT)
-@whole
 def rotary_embedding(
     x: Tensor,
     position_ids: Tensor,

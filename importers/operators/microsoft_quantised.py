@@ -11,7 +11,7 @@ from roundtrip.importers.operators.activations import softmax, softmax_over_tail
 from roundtrip.importers.operators.integer_products import dynamic_quantize_matmul, matmul_integer_to_float
 from roundtrip.importers.operators.microsoft_attention import attend_to_projection
 from roundtrip.importers.operators.microsoft_fused import embed_layer_norm
-from roundtrip.importers.operators.options import MICROSOFT, expect, whole
+from roundtrip.importers.operators.options import MICROSOFT, expect
 from roundtrip.importers.operators.pooling import average_pool, global_average_pool, max_pool
 from roundtrip.importers.operators.quantisation import dequantize, quantize
 from roundtrip.importers.operators.sliding import Ints, channels_back, channels_first
@@ -106,7 +106,6 @@ def nhwc_max_pool(
 
 
 @imports("QAttention", domain=MICROSOFT)
-@whole
 def qattention(
     x: Tensor,
     weight: Tensor,
@@ -135,7 +134,6 @@ def qattention(
 
 
 @imports("QEmbedLayerNormalization", domain=MICROSOFT)
-@whole
 def qembed_layer_norm(
     ids: Tensor, segments: Tensor | None, *inputs: Tensor, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
@@ -150,7 +148,6 @@ def qembed_layer_norm(
 
 
 @imports("DynamicQuantizeLSTM", domain=MICROSOFT)
-@whole
 def dynamic_quantize_lstm(
     x: Tensor,
     w: Tensor,

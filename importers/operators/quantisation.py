@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, whole, widened
+from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, widened
 from roundtrip.importers.operators.types import convert, torch_dtype
 from roundtrip.importers.registry import imports
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy, to_numpy
@@ -16,7 +16,6 @@ from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy, to_numpy
 
 @imports("QuantizeLinear")
 @imports("QuantizeLinear", domain=MICROSOFT)
-@whole
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -50,7 +49,6 @@ def quantize(
 
 @imports("DequantizeLinear")
 @imports("DequantizeLinear", domain=MICROSOFT)
-@whole
 def dequantize(
     x: Tensor,
     scale: Tensor,
@@ -75,7 +73,6 @@ def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
 
 
 @imports("DynamicQuantizeLinear")
-@whole
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = widened(x.detach() if x.numel() else x.new_zeros(1)).aminmax()
     low = low.clamp(max=0)
@@ -86,7 +83,6 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @imports("DequantizePacked")
-@whole
 def dequantize_packed(x: Tensor, *, format: str, output_dtype: int, shape: list[int]) -> Tensor:
     # The formats are defined by codebooks that ship with onnx, and bytes have no gradient to lose.
     from onnx.reference import ReferenceEvaluator
@@ -124,7 +120,6 @@ def block_weight(
 
 
 @imports("GatherBlockQuantized", domain=MICROSOFT)
-@whole
 def gather_block_quantized(
     table: Tensor,
     indices: Tensor,
@@ -140,13 +135,29 @@ def gather_block_quantized(
     expect("quantize_axis", quantize_axis % table.ndim, range(1, table.ndim))
     inside = (indices >= -len(table)) & (indices < len(table))
     rows = (indices * inside).flatten()
-    stored, scale = table[rows], scales.expand(len(table), *scales.shape[1:])[rows]
-    zero = None if zeros is None else zeros[rows]
-    if table.dtype == torch.uint8:
-        stored = unpack(stored, bits)
-        zero = torch.full_like(scale, 2 ** (bits - 1)) if zero is None else unpack(zero, bits)
-        zero = zero[..., : scale.shape[-1]]
-    y = dequantize(
-        stored, scale, zero, axis=quantize_axis, block_size=block_size or stored.shape[quantize_axis]
+    chosen = (
+        table[rows],
+        scales.expand(len(table), *scales.shape[1:])[rows],
+        None if zeros is None else zeros[rows],
     )
+    y = dequantize_table(*chosen, bits=bits, block_size=block_size, quantize_axis=quantize_axis)
     return y.masked_fill(~along(inside.flatten(), 0, y.ndim), 0).reshape(*indices.shape, *y.shape[1:])
+
+
+def dequantize_table(
+    table: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """The values that GatherBlockQuantized stores."""
+    if table.dtype == torch.uint8:
+        table = unpack(table, bits)
+        zeros = torch.full_like(scales, 2 ** (bits - 1)) if zeros is None else unpack(zeros, bits)
+        zeros = zeros[..., : scales.shape[-1]]
+    return dequantize(
+        table, scales, zeros, axis=quantize_axis, block_size=block_size or table.shape[quantize_axis]
+    )

@@ -16,15 +16,23 @@ from roundtrip.onnxfile.dtypes import TORCH_DTYPES
 def dft(
     x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int
 ) -> Tensor:
+    # In float32, the terms that should cancel are left with the rounding error of the largest.
+    y = _transform(
+        x.double() if x.is_cpu else widened(x), length, -2 if axis is None else axis, inverse, onesided
+    )
+    return as_type(y, x.dtype)
+
+
+def _transform(x: Tensor, length: int | None, axis: int, inverse: int, onesided: int) -> Tensor:
     expect("the size of the last axis", x.shape[-1], (1,) if onesided and not inverse else (1, 2))
-    axis = (-2 if axis is None else axis) % x.ndim
-    real = widened(x)
-    signal = real[..., 0] if x.shape[-1] == 1 else torch.complex(real[..., 0], real[..., 1])
-    transforms = [[torch.fft.fft, torch.fft.rfft], [torch.fft.ifft, torch.fft.irfft]]
+    signal = x[..., 0] if x.shape[-1] == 1 else torch.complex(x[..., 0], x[..., 1])
+    function = [[torch.fft.fft, torch.fft.rfft], [torch.fft.ifft, torch.fft.irfft]][bool(inverse)][
+        bool(onesided)
+    ]
     # Some FFT libraries refuse an empty batch, and the meta device knows the shape without one.
-    y = transforms[bool(inverse)][bool(onesided)](signal if x.numel() else signal.to("meta"), length, axis)
+    y: Tensor = function(signal if x.numel() else signal.to("meta"), length, axis % x.ndim)
     y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y[..., None]
-    return as_type(y, x.dtype) if x.numel() else x.new_zeros(y.shape)
+    return y if x.numel() else x.new_zeros(y.shape)
 
 
 @imports("STFT")
@@ -35,9 +43,8 @@ def stft(
     length = length or (x.shape[1] if window is None else window.shape[0])
     frames = widened(x if x.ndim == 3 else x[..., None]).unfold(1, length, step).mT
     frames = frames if window is None else frames * window[:, None]
-    if onesided and frames.shape[-1] == 2:
-        return as_type(dft(frames, onesided=0)[:, :, : length // 2 + 1], x.dtype)
-    return as_type(dft(frames, onesided=onesided), x.dtype)
+    y = _transform(frames, None, -2, inverse=0, onesided=onesided and frames.shape[-1] == 1)
+    return as_type(y[:, :, : length // 2 + 1] if onesided else y, x.dtype)
 
 
 @imports("HannWindow")
