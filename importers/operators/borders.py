@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.importers.operators.axes import at, is_literal
-from roundtrip.importers.operators.options import expect
+from roundtrip.importers.operators.options import expect, whole
+from roundtrip.importers.operators.types import is_float8
 from roundtrip.importers.registry import imports
 
 # The amounts before and after, by axis counted from the end.
@@ -55,6 +56,10 @@ def _amounts(borders: Borders, axes: int) -> tuple[int, ...]:
 
 def _pad_with_value(x: Tensor, borders: Borders, value: float | None) -> Tensor:
     amounts = _amounts(borders, -min(borders))
+    if all(type(amount) is int for amount in amounts) and min(amounts) < 0 < max(amounts):
+        # torch crops first, and so cannot crop into the new border.
+        grown = {axis: (max(before, 0), max(after, 0)) for axis, (before, after) in borders.items()}
+        return F.pad(_pad_with_value(x, grown, value), tuple(min(amount, 0) for amount in amounts))
     if not value:
         return F.pad(x, amounts)
     # `F.pad` passes its value as a double, which does not hold every 64-bit integer.
@@ -71,9 +76,10 @@ def _torch_can_copy(x: Tensor, borders: Borders) -> bool:
         for axis, border in borders.items()
     )
     filled = not any(is_literal(size, 0) for size in x.shape)
-    return fits and filled and x.dtype.is_floating_point and x.dtype.itemsize > 1
+    return fits and filled and x.dtype.is_floating_point and not is_float8(x.dtype)
 
 
+@whole
 def _pad_with_copies(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
     # A negative amount crops, and that comes first.
     if min(before, after) < 0:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from roundtrip.importers.operators.axes import is_literal
+from roundtrip.importers.operators.options import whole
 from roundtrip.importers.operators.types import torch_dtype
 from roundtrip.importers.registry import imports
 
@@ -33,6 +34,7 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
 
 
 @imports("EyeLike")
+@whole
 def eye_like(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
     return torch.ones_like(x, dtype=torch.bool).triu(k).tril(k).to(_dtype_or(dtype, x))
 

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from roundtrip.importers.operators.options import expect
+from roundtrip.importers.operators.options import expect, whole
 from roundtrip.importers.operators.unsigned import (
     WIDE_UNSIGNED,
     divide_64,
@@ -38,7 +38,7 @@ def _comparison(function: Binary) -> Binary:
 # torch has these under the same names.
 _PLAIN = (
     "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p "
-    "Reciprocal Round Sin Sinh Sqrt Tan Tanh"
+    "Reciprocal Round Sin Sinh Sqrt Tan"
 )
 for _name in _PLAIN.split():
     imports(_name)(_unary(getattr(torch, _name.lower())))
@@ -110,6 +110,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 @imports("BitShift")
+@whole
 def shift(x: Tensor, by: Tensor, *, direction: str) -> Tensor:
     expect("direction", direction, ("LEFT", "RIGHT"))
     if direction == "LEFT":

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from roundtrip.importers.operators.axes import at, positions
-from roundtrip.importers.operators.options import as_type, expect
+from roundtrip.importers.operators.options import as_type, expect, whole
+from roundtrip.importers.operators.types import is_float8
 from roundtrip.importers.operators.unsigned import ordered, selecting, signed, wrapping
 from roundtrip.importers.registry import imports
 
@@ -22,6 +23,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 
 
 @imports("GatherND")
+@whole
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batches = [positions(indices, axis, indices.ndim - 1) for axis in range(batch_dims)]
     return x[*batches, *_coordinates(indices)]
@@ -64,6 +66,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 
 @imports("TensorScatter")
+@whole
 def update_cache(cache: Tensor, update: Tensor, starts: Tensor | None, *, axis: int, mode: str) -> Tensor:
     expect("mode", mode, ("linear", "circular"))
     places = positions(update, axis % cache.ndim, cache.ndim)
@@ -71,12 +74,13 @@ def update_cache(cache: Tensor, update: Tensor, starts: Tensor | None, *, axis: 
         places = places + starts.view(-1, *[1] * (cache.ndim - 1))
     if mode == "circular":
         places = places % cache.shape[axis]
-    if cache.dtype.is_floating_point and cache.dtype.itemsize == 1:
+    if is_float8(cache.dtype):
         return cache.float().scatter(axis, places.expand_as(update), update.float()).to(cache.dtype)
     return cache.scatter(axis, places.expand_as(update), update)
 
 
 @imports("ReverseSequence")
+@whole
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
     steps = positions(x, time_axis, x.ndim)
     lengths = lengths.view(-1, *[1] * (x.ndim - batch_axis - 1))
@@ -84,6 +88,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: 
 
 
 @imports("Compress")
+@whole
 def compress(x: Tensor, condition: Tensor, *, axis: int | None) -> Tensor:
     kept = condition.nonzero().flatten()
     return x.flatten()[kept] if axis is None else x.index_select(axis, kept)
@@ -103,25 +108,34 @@ def triangle(x: Tensor, k: int | None, *, upper: int) -> Tensor:
 
 @imports("OneHot", since=11)
 def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor:
-    return one_hot_of_naturals(_from_front(indices, depth), depth, values, axis=axis)
+    return _one_hot(_from_front(indices, depth), depth, values, axis)
 
 
 @imports("OneHot")
 def one_hot_of_naturals(indices: Tensor, depth: int, values: Tensor, *, axis: int) -> Tensor:
     # Before opset 11, a negative index is out of range and sets nothing.
-    hot = as_type(indices, torch.int64).unsqueeze(-1) == torch.arange(depth, device=indices.device)
+    return _one_hot(as_type(indices, torch.int64), depth, values, axis)
+
+
+def _one_hot(indices: Tensor, depth: int, values: Tensor, axis: int) -> Tensor:
+    hot = indices.unsqueeze(-1) == torch.arange(depth, device=indices.device)
     return torch.where(hot if axis == -1 else hot.movedim(-1, axis), values[1], values[0])
 
 
 @imports("TopK")
+@whole
 @selecting
 def top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
-    # Of equal values ONNX wants the first, which `topk` does not promise. Any order suits `sorted=0`.
-    values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
+    # Any order suits `sorted=0`. One more than asked for shows whether the last place is tied.
+    values, indices = x.topk(min(k + 1, x.shape[axis]), axis, bool(largest))
+    if x.is_meta or (values.diff(dim=axis) == 0).any() or values.isinf().any():
+        # Of equal values ONNX wants the first, which `topk` does not promise.
+        values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
 
 
 @imports("Unique")
+@whole
 def unique(x: Tensor, *, axis: int | None, sorted: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     along, x = (0, x.flatten()) if axis is None else (axis, x)
     inverse = _ranks(ordered(x.detach()).movedim(along, 0))

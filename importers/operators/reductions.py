@@ -30,15 +30,19 @@ def reduces(operator: str) -> Callable[[Function], Function]:
 
 
 def _over(function: Callable[..., Tensor], x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    """Call a torch reduction without spelling out defaults. It keeps its input's type."""
-    result = function(x, dim=dims if len(dims) > 1 else dims[0], **({"keepdim": True} if keepdim else {}))
-    return result if x.dtype.is_floating_point else result.to(x.dtype)
+    """Call a torch reduction without spelling out defaults."""
+    return function(x, dim=dims if len(dims) > 1 else dims[0], **({"keepdim": True} if keepdim else {}))
+
+
+def _typed_like(result: Tensor, x: Tensor) -> Tensor:
+    """torch adds and multiplies narrow integers in int64, and leaves the result there."""
+    return result if x.dtype.is_floating_point or x.dtype == torch.int64 else result.to(x.dtype)
 
 
 @reduces("ReduceSum")
 @wrapping
 def total(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    return _over(torch.sum, x, dims, keepdim)
+    return _typed_like(_over(torch.sum, x, dims, keepdim), x)
 
 
 @reduces("ReduceMean")
@@ -52,9 +56,10 @@ def mean(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 @reduces("ReduceProd")
 @wrapping
 def product(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    result = x
     for dim in sorted(of_one_sign(dims, x), key=abs, reverse=True):
-        x = _over(torch.prod, x, [dim], keepdim)
-    return x
+        result = _over(torch.prod, result, [dim], keepdim)
+    return _typed_like(result, x)
 
 
 @reduces("ReduceMax")
@@ -87,8 +92,9 @@ def l1_norm(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 
 
 @reduces("ReduceSumSquare")
+@wrapping
 def sum_of_squares(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    return total(x * x, dims, keepdim)
+    return _typed_like(_over(torch.sum, x * x, dims, keepdim), x)
 
 
 @reduces("ReduceL2")
@@ -98,7 +104,7 @@ def l2_norm(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 
 @reduces("ReduceLogSum")
 def log_sum(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-    return _in_floats(lambda x: total(x, dims, keepdim).log(), x)
+    return _in_floats(lambda x: _over(torch.sum, x, dims, keepdim).log(), x)
 
 
 @reduces("ReduceLogSumExp")
@@ -107,7 +113,10 @@ def log_sum_exp(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 
 
 def _in_floats(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return function(x) if x.dtype.is_floating_point else function(x.double()).to(x.dtype)
+    """Integers need floats, and a sum of halves can overflow where its root or logarithm does not."""
+    if x.dtype in (torch.float32, torch.float64):
+        return function(x)
+    return function(x.float() if x.dtype.is_floating_point else x.double()).to(x.dtype)
 
 
 @imports("ArgMax")
@@ -122,8 +131,8 @@ def arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) 
 
 def _place_of(function: Callable[..., Tensor], x: Tensor, axis: int, keepdim: bool, last: int) -> Tensor:
     if last:
-        return x.shape[axis] - 1 - function(x.flip(axis), axis, keepdim=keepdim)
-    return function(x, axis, keepdim=keepdim)
+        return x.shape[axis] - 1 - _over(function, x.flip(axis), [axis], keepdim)
+    return _over(function, x, [axis], keepdim)
 
 
 @imports("CumSum")
@@ -143,9 +152,10 @@ def _running(
 ) -> Tensor:
     if reverse:
         return _running(function, neutral, x.flip(axis), axis, exclusive, 0).flip(axis)
+    terms = x
     if exclusive:
-        x = torch.cat([torch.full_like(at(x, {axis: slice(1)}), neutral), at(x, {axis: slice(-1)})], axis)
-    return function(x, axis, dtype=x.dtype) if x.dtype == torch.int32 else function(x, axis)
+        terms = torch.cat([torch.full_like(at(x, {axis: slice(1)}), neutral), at(x, {axis: slice(-1)})], axis)
+    return _typed_like(function(terms, axis), x)
 
 
 @imports("LogCumSumExp")

@@ -9,11 +9,10 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import expect
+from roundtrip.importers.operators.options import expect, whole
 from roundtrip.importers.registry import imports
 
 _UNSIGNED_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, *_UNSIGNED_ZERO)
 # Halfway from the largest float8_e4m3fn to the next step.
 _E4M3_OVERFLOW = 464
 # From which mantissa in [0.5, 1) on each mode rounds to the higher power of two.
@@ -34,9 +33,18 @@ def convert(x: Tensor, dtype: torch.dtype, saturate: int = 1, round_mode: str = 
     """`x.to(dtype)`, with ONNX's treatment of what does not fit an 8-bit float."""
     if x.dtype == dtype:
         return x
+    return _to_float8(x, dtype, saturate, round_mode) if is_float8(dtype) else x.to(dtype)
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+@whole
+def _to_float8(x: Tensor, dtype: torch.dtype, saturate: int, round_mode: str) -> Tensor:
     if dtype == torch.float8_e8m0fnu:
         return _to_power_of_two(x.double(), saturate, round_mode)
-    if dtype in _FLOAT8 and saturate:
+    if saturate:
         largest = torch.finfo(dtype).max
         x = x.float().clamp(-largest, largest)
     elif dtype == torch.float8_e4m3fn:
@@ -83,6 +91,7 @@ def _convert_before_24(x: Tensor, dtype: torch.dtype, saturate: int) -> Tensor:
 
 
 @imports("BitCast", since=26)
+@whole
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = torch_dtype(to)
     if dtype.itemsize != x.dtype.itemsize:

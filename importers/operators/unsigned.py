@@ -7,20 +7,27 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from roundtrip.importers.operators.options import whole
 from roundtrip.importers.registry import Function
 
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _SIGN_BIT = -(2**63)
 
 
+@whole
+def _as_int64(x: Tensor) -> Tensor:
+    # Traced, the detour would end up in saved files.
+    return x.long()
+
+
 def signed(x: Tensor) -> Tensor:
     """The same numbers, modulo 2**64, in a type that torch computes with."""
-    return x.long() if x.dtype in WIDE_UNSIGNED else x
+    return _as_int64(x) if x.dtype in WIDE_UNSIGNED else x
 
 
 def ordered(x: Tensor) -> Tensor:
     """Numbers in the same order, in a type that torch compares."""
-    return x.long() ^ _SIGN_BIT if x.dtype == torch.uint64 else signed(x)
+    return _as_int64(x) ^ _SIGN_BIT if x.dtype == torch.uint64 else signed(x)
 
 
 def wrapping(rule: Function) -> Function:

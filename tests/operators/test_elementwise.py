@@ -9,7 +9,7 @@ from tests.operators.runner import check, make_node, run_judge, run_reference, r
 
 UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Erf Exp Expm1 Floor Identity "
-    "Log Log1p Neg Not Reciprocal Round Sign Sin Sinh Sqrt Tan Tanh"
+    "Log Log1p Neg Not Reciprocal Round Sign Sin Sinh Sqrt Tan"
 )
 BINARY = (
     "Add And BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual Less LessOrEqual Mul Or Sub Xor"

@@ -1,11 +1,12 @@
 import numpy as np
 
-from tests.operators.drawing import each_revision, is_float
+from tests.operators.drawing import each_revision, formula, is_float
 from tests.operators.runner import run_judge, run_reference
 
 KINDS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
-# What comes before and after the sum. On integers, onnxruntime rounds each term, and onnx.reference fails.
-OF_INTEGERS = {
+# What comes before and after the sum. On integers, onnxruntime rounds each term, and onnx.reference
+# fails, as it does on a bfloat16 scalar.
+FORMULAS = {
     "ReduceLogSum": (np.positive, np.log),
     "ReduceLogSumExp": (np.exp, np.log),
     "ReduceSumSquare": (np.square, np.positive),
@@ -26,12 +27,13 @@ def test_reduce(case):
     over = tuple(axes) if axes else () if flags.get("noop_with_empty_axes") else None
 
     def by_specification(x, *_):
-        before, after = OF_INTEGERS[case.operator]
+        before, after = FORMULAS[case.operator]
         return np.asarray(after(np.sum(before(x.astype("f8")), over, keepdims=flags["keepdims"]))).astype(
             dtype
         )
 
-    judge = formula(by_specification) if case.operator in OF_INTEGERS and not is_float(dtype) else run_judge
+    unrunnable = not is_float(dtype) or dtype.name == "bfloat16"
+    judge = formula(by_specification) if case.operator in FORMULAS and unrunnable else run_judge
     case.check(x, moved={"axes": axes}, judge=judge, **flags)
 
 
