@@ -9,10 +9,12 @@ from roundtrip.errors import RoundtripError, RoundtripWarning
 if TYPE_CHECKING:
     from roundtrip import edit, nn, testing
     from roundtrip.comparing import compare
+    from roundtrip.exporters.lower.registry import exports
     from roundtrip.importers.registry import imports
     from roundtrip.loading import load
     from roundtrip.pictures import picture
     from roundtrip.saving import save, to_onnx
+    from roundtrip.sharding import load_shards
     from roundtrip.summarising import summary
     from roundtrip.tracing import trace
     from roundtrip.transplanting import load_weights
@@ -24,8 +26,10 @@ __all__ = [
     "RoundtripWarning",
     "compare",
     "edit",
+    "exports",
     "imports",
     "load",
+    "load_shards",
     "load_weights",
     "nn",
     "picture",
@@ -44,8 +48,10 @@ if not (Path(__file__).parent / "importers").is_dir():
 # Names load on first use, so that the command line answers --help without importing torch.
 _HOMES = {
     "compare": "comparing",
+    "exports": "exporters.lower.registry",
     "imports": "importers.registry",
     "load": "loading",
+    "load_shards": "sharding",
     "load_weights": "transplanting",
     "picture": "pictures",
     "save": "saving",

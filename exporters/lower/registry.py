@@ -16,8 +16,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from typing import Any, TypeVar
 
+from roundtrip.errors import ExportError
 from roundtrip.program import functions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -73,6 +75,9 @@ def exports(*targets: str | Callable[..., Any]) -> Callable[[Function], Function
     ...     return op.Mul(x, 2)
     """
 
+    # The built-in rules come first, so that a user's replace them.
+    import_module("roundtrip.exporters.rules")
+
     def register(function: Function) -> Function:
         for target in targets:
             RULES[target if isinstance(target, str) else _name(target)] = Rule(function)
@@ -84,7 +89,15 @@ def exports(*targets: str | Callable[..., Any]) -> Callable[[Function], Function
 def _name(function: Callable[..., Any]) -> str:
     if name := functions.name_of(function):
         return name
-    raise TypeError(f"{function!r} is neither a torch function nor a custom operator.")
+    # What `torch.library.custom_op` returns stands in front of the operator.
+    operator = getattr(function, "_opoverload", None) or getattr(function, "default", function)
+    name = functions.operator_name(operator)
+    if name is None or name.count(".") != 3:
+        raise ExportError(f"{function!r} is not a torch function. Make it a `torch.library.custom_op`.")
+    if operator._schema.is_mutable:
+        raise ExportError(f"`{name}` changes its arguments. Have it return new tensors.")
+    functions.register(name)
+    return name
 
 
 def out_of_place(target: str) -> str:
@@ -101,4 +114,5 @@ def find_rule(target: str) -> Rule | None:
     if match := re.fullmatch(r"Tensor\.__(r(?!shift|eversed))?(\w+)__", plain):
         rule = RULES.get(f"operator.{_OPERATORS.get(match[2], match[2])}")
         return Rule(rule.function, reflected=True) if rule and match[1] else rule
-    return RULES.get(plain.replace("Tensor.", "torch."))
+    function = plain.replace("Tensor.", "torch.")
+    return RULES.get(function) or RULES.get(function.removesuffix("_copy"))

@@ -40,17 +40,21 @@ _UNSAFE = re.compile(
 _SAFE = frozenset({"Tensor.requires_grad_", "torch.gradient"})
 _PRIVATE = ("_weight_norm", "_pack_padded_sequence", "_pad_packed_sequence", "_shape_as_tensor")
 
-_registered: dict[str, Function] = {}
+# The operators under `torch.ops` that graphs may call, where this process has defined them.
+_operators = {f"torch.ops.torchvision.{name}" for name in ("nms", "roi_align", "roi_pool", "deform_conv2d")}
 
 
-def register(name: str, function: Function) -> None:
-    """Let graphs call a function that this process brought, such as a custom operator."""
-    _registered[name] = function
+def register(name: str) -> None:
+    """Let graphs call a custom operator, named as in `torch.ops.library.name`."""
+    _operators.add(name)
 
 
 def resolve(name: str) -> Function | None:
     """The function of that name, or None if the table has none."""
-    return _table().get(name) or _registered.get(name)
+    if name in _operators:
+        library, item = name.split(".")[2:]
+        return getattr(getattr(torch.ops, library), item, None)
+    return _table().get(name)
 
 
 def name_of(function: Function) -> str | None:
@@ -58,7 +62,15 @@ def name_of(function: Function) -> str | None:
     if isinstance(descriptor := getattr(function, "__self__", None), GetSetDescriptorType):
         name = f"Tensor.{descriptor.__name__}"
         return name if function.__name__ == "__get__" and name in _table() else None
-    return _names().get(function) or next((k for k, v in _registered.items() if v is function), None)
+    if name := operator_name(function):
+        return name if name in _operators else None
+    return _names().get(function)
+
+
+def operator_name(function: Function) -> str | None:
+    """The full name of an operator from `torch.ops`, or None for any other function."""
+    is_operator = type(function).__module__ == torch.ops.__module__
+    return f"torch.ops.{function}".removesuffix(".default") if is_operator else None
 
 
 def is_property(name: str) -> bool:

@@ -37,13 +37,13 @@ def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def export(model, *inputs, opset=DEFAULT_OPSET, free=True, fallback=False):
+def export(model, *inputs, opset=DEFAULT_OPSET, free=True, fallback=False, shapes=None):
     """With `free`, every axis is free that can be."""
 
     def refuse(op, step, arguments, reason):
         raise NoRule(f"{step.target}: {reason}")
 
-    shapes = None if free else [tuple(x.shape) for x in tensors(inputs)]
+    shapes = shapes if free else [tuple(x.shape) for x in tensors(inputs)]
     rules_only = contextlib.nullcontext() if fallback else mock.patch.object(engine, "export_alone", refuse)
     with rules_only, warnings.catch_warnings(action="ignore", category=roundtrip.RoundtripWarning):
         proto = roundtrip.to_onnx(model, inputs, shapes=shapes, opset=opset)
