@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from roundtrip.importers.registry import imports
     from roundtrip.loading import load
     from roundtrip.pictures import picture
+    from roundtrip.publishing import to_source
     from roundtrip.saving import save, to_onnx
     from roundtrip.sharding import load_shards
     from roundtrip.summarising import summary
@@ -37,6 +38,7 @@ __all__ = [
     "summary",
     "testing",
     "to_onnx",
+    "to_source",
     "trace",
     "verify",
 ]
@@ -57,6 +59,7 @@ _HOMES = {
     "save": "saving",
     "summary": "summarising",
     "to_onnx": "saving",
+    "to_source": "publishing",
     "trace": "tracing",
     "verify": "verifying",
 }

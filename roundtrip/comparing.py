@@ -1,6 +1,7 @@
 """`compare`."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from roundtrip.codegen.expressions import tree_source
 from roundtrip.errors import RoundtripError
 from roundtrip.loading import load
 from roundtrip.onnxfile import Source
-from roundtrip.program.classes import recipe_of
+from roundtrip.program.classes import is_current
 from roundtrip.program.describe import describe
 from roundtrip.program.encoding import encode_blueprint, same
 from roundtrip.program.interface import interface_of
@@ -33,10 +34,11 @@ def compare(a: nn.Module | Source, b: nn.Module | Source) -> list[str]:
     ['bias: requires_grad is True against False']
     """
     models = [item if isinstance(item, nn.Module) else load(item) for item in (a, b)]
-    programs = [describe(model) for model in models]
+    scopes: dict[nn.Module, Scope] = {}
+    programs = [describe(model, scopes) for model in models]
     differences = list(_Comparison().scopes("", programs[0].root, programs[1].root))
     alike = not any(isinstance(difference, _Structural) for difference in differences)
-    return differences + (list(_behaviour(models, programs)) if alike else [])
+    return differences + (list(_behaviour(models, programs, scopes)) if alike else [])
 
 
 class _Structural(str):
@@ -114,15 +116,14 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.element_size() > 8 else tensor).view(words)
 
 
-def _behaviour(models: list[nn.Module], programs: list[Program]) -> Iterator[str]:
+def _behaviour(
+    models: list[nn.Module], programs: list[Program], scopes: dict[nn.Module, Scope]
+) -> Iterator[str]:
     """Compare the `forward`s: as they were generated if that settles it, and else as traced."""
     known = interface_of(models[0]) or interface_of(models[1])
-    custom = [
-        type(m) for model in models for m in model.modules() if not type(m).__module__.startswith("torch.nn.")
-    ]
     if known is None:
         return
-    if all(map(recipe_of, custom)) and not any(_forwards(*programs)):
+    if all(starmap(is_current, scopes.items())) and not any(_forwards(*programs)):
         yield from _constants(*programs)
         return
     from roundtrip.exporters.capture import capture

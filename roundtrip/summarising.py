@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.scoping import calls_in
 from roundtrip.exporters.tape import Value
 from roundtrip.program.graph import leaves
-from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import TensorSpec
 from roundtrip.tables import shape_text, table
 
@@ -69,10 +69,13 @@ def summary(model: nn.Module, example: Any = None) -> Summary:
 
 
 def _shapes(model: nn.Module, example: Any) -> dict[str, list[Any]]:
-    known = interface_of(model)
-    if example is None and (known is None or any(s.shape is None for s in leaves(known.inputs, TensorSpec))):
-        return {}
-    captured = capture(model, [] if example is None else [example], training=False)
+    try:
+        captured = capture(model, [] if example is None else [example], training=False)
+    except ExportError:
+        # Its signature alone does not say which sizes it runs at.
+        if example is None:
+            return {}
+        raise
     assert captured.program.interface is not None
     names: dict[Any, Any] = {}
     for value, spec in zip(captured.tape.inputs, leaves(captured.program.interface.inputs, TensorSpec)):

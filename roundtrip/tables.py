@@ -2,10 +2,12 @@
 
 from collections.abc import Container, Sequence
 
+from roundtrip.printing import printable
+
 
 def table(header: list[str], rows: list[list[str]], right: Container[int] = ()) -> str:
     """Columns in `right` are aligned right. Control characters in names from a file are shown, not obeyed."""
-    lines = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in (header, *rows)]
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join(
         "  ".join(

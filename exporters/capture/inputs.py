@@ -115,7 +115,9 @@ def candidates(
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
-    for guess in _GUESSES if any(spec.example is None for spec in specs) else [0]:
+    # Some files declare a free batch, yet run only with a batch of 1.
+    guesses = [(batch, size) for batch in (2, 1) for size in _GUESSES]
+    for guess in guesses if any(spec.example is None for spec in specs) else guesses[:1]:
         yield inputs.with_specs(_with_sizes(specs, guess))
 
 
@@ -232,11 +234,11 @@ def _declare(spec: TensorSpec, shape: Shape, exact: bool) -> TensorSpec:
     return replace(spec, shape=tuple(shape), example=sizes if fits else None)
 
 
-def _with_sizes(specs: list[TensorSpec], guess: int) -> list[TensorSpec]:
+def _with_sizes(specs: list[TensorSpec], guess: tuple[int, int]) -> list[TensorSpec]:
     named = {d: n for spec in specs for d, n in zip(spec.shape or (), spec.example or ()) if type(d) is str}
 
     def size(axis: int, dim: Any) -> int:
-        guessed = guess if axis else 2
+        guessed = guess[axis > 0]
         return dim if type(dim) is int else named.setdefault(dim, guessed) if dim else guessed
 
     return [

@@ -16,11 +16,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.functions import FloorDiv, Max, Min
+from torch.utils._sympy.functions import FloorDiv, Max, Min, TruncToInt
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode", "pytree"]
+__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode", "TruncToInt", "pytree"]
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_modes = torch._C.DisableTorchFunction

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
+import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
+from torch.nn.utils.rnn import pad_packed_sequence
 
 from roundtrip.errors import CallError
 from roundtrip.exporters.capture.frames import keeps_conditions, own_frame
@@ -129,6 +131,8 @@ class Numbers:
         if (proven := self.sizes.environment.proves(condition)) is not None:
             return proven
         if (taken := self.sizes.hint(condition)) is None:
+            if any(frame.f_code is pad_packed_sequence.__code__ for frame, _ in traceback.walk_stack(None)):
+                return False  # It only checks that `total_length` is long enough.
             raise self.tracer.refusal(
                 "it branches on a number that depends on a tensor's values", BRANCH_ADVICE
             )
@@ -140,6 +144,8 @@ class Numbers:
         elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
             self.sizes.pin(condition, Pin(f"{self.tracer.where()} tests for that very size"))
         else:
+            if not {"min", "max"}.isdisjoint(own_frame().f_code.co_names):
+                self.note_forcing()
             holds = test if taken else self._opposite(test)
             self.guards.append(
                 Guard(condition, self.tracer.add("require", (self.tracer.tree(holds),), {}, None))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import sys
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -177,6 +177,8 @@ def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     """A plain Python value can be given only for tensors that are the same in every run."""
     if function.__name__ == "__bool__" and _never_holds(tracer.tree(args[0])):
         return False
+    if function.__name__ == "__bool__" and tracer.frame.call.stock and _looks_for_a_shortcut():
+        return False
     real = []
     for arg in args:
         if isinstance(arg, torch.Tensor):
@@ -199,16 +201,14 @@ def _never_holds(value: Value) -> bool:
     )
 
 
+def _looks_for_a_shortcut() -> bool:
+    """torch's transformer layers test whether a mask is causal, and give the same result if it is not."""
+    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in traceback.walk_stack(None))
+
+
 def _unknown(tracer: Tracer, name: str) -> Any:
-    if tracer.frame.call.stock:
-        # A stock layer comes back whole. It reads values to count batches, or to find a shortcut.
-        if name == "__float__" and tracer.frame.call.training:
-            return 1.0
-        frame = sys._getframe()
-        while frame.f_back and "modules" not in frame.f_code.co_filename:
-            frame = frame.f_back
-        if frame.f_code.co_name == "_detect_is_causal_mask":
-            return False
+    if name == "__float__" and tracer.frame.call.stock and tracer.frame.call.training:
+        return 1.0  # BatchNorm counts its batches. It comes back whole, so any count will do.
     if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
         raise tracer.refusal("it branches on a tensor's values", BRANCH_ADVICE)
     tracer.numbers.note_forcing()

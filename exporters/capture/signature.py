@@ -36,7 +36,7 @@ def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[lis
                 )
             if pin and not pin.by_layer:
                 news.append(f"axis {axis} of `{spec.name}` is fixed at {size}: {pin.reason}")
-            if reads_sizes and not (pin and pin.by_layer) and (position, axis) not in inputs.decided:
+            if not pin.by_layer if pin else reads_sizes and (position, axis) not in inputs.decided:
                 enforced.add(axis)
             shape[axis] = size
         specs.append(replace(spec, shape=tuple(shape), enforced=tuple(sorted(enforced))))

@@ -35,6 +35,7 @@ from roundtrip.program.graph import LITERAL_TYPES, Region, Tree, leaves, map_tre
 EXTENSIONS: dict[Any, Callable[..., Any]] = {}
 
 _IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)\w+|setitem)__$")
+_LAYER_CALLS = re.compile(r"F\.(linear|conv|\w+_norm)|\w+\.(matmul|mm|addmm)")
 _RESHAPES_IN_PLACE = ("Tensor.squeeze_", "Tensor.unsqueeze_", "Tensor.transpose_", "Tensor.t_")
 
 
@@ -218,8 +219,9 @@ class Tracer(TorchFunctionMode):
     def where(self) -> str:
         return f"{self.frame} at {line_of(own_frame())}"
 
-    def need(self) -> Pin:
-        return Pin(f"{self.where()} needs that size", by_layer=self.frame.call.stock)
+    def need(self, target: str = "") -> Pin:
+        by_layer = self.frame.call.stock or _LAYER_CALLS.match(target) is not None
+        return Pin(f"{self.where()} needs that size", by_layer)
 
     def refusal(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
         source = source or own_frame()
@@ -238,7 +240,7 @@ class Tracer(TorchFunctionMode):
             )
 
     def _infer(self, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
-        return self.kernels.infer(name, function, args, kwargs, self.need)
+        return self.kernels.infer(name, function, args, kwargs, lambda: self.need(name))
 
     def _values(self, shapes: Tree, arguments: list[Value], written: Value | None) -> Tree:
         tensors = [value for value in arguments if value.shape is not None]

@@ -28,6 +28,8 @@ class _Statement:
     needs: list[Ref]
     nested: dict[Ref, _Statement] = field(default_factory=dict)
     width: int = 0
+    # Whether it is a layer whose result only the next statement reads.
+    passing: bool = False
 
 
 def body_lines(form: Form, lists: dict[str, int]) -> list[str]:
@@ -152,6 +154,9 @@ class _Writer:
                         at = statement.needs.index(ref)
                         statement.needs[at : at + 1] = inner.needs
                         statement.width += inner.width
+            if statements and isinstance(last := statements[-1].item, Node) and type(last.out) is Ref:
+                is_next = statement.needs[:1] == [last.out] and self.uses[last.out] == 1
+                statements[-1].passing = is_next and isinstance(last.target, Attr | Member)
             statements.append(statement)
         return statements
 
@@ -196,11 +201,11 @@ class _Writer:
             body = self.block(block.nodes, block.output, set(block.inputs), "return {}")
             lines += [f"def {name}({inputs}):", *indent(body)]
         source = self._call(statement)
-        hint = self._name_for(statement, dying)
+        hint = self._name_for(statement, dying, statement.passing)
         spare += [self.names[ref] for ref in dying]
         return lines + (self.unpack(node.out, source, spare, hint) or [source])
 
-    def _name_for(self, statement: _Statement, dying: list[Ref]) -> str:
+    def _name_for(self, statement: _Statement, dying: list[Ref], passing: bool) -> str:
         """Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value."""
         node = statement.item
         assert isinstance(node, Node)
@@ -208,16 +213,16 @@ class _Writer:
         is_method = isinstance(node.target, str) and node.target.startswith("Tensor.")
         is_method &= node.target not in BINARY and node.target not in _QUESTIONS
         if is_method and subject in statement.nested:
-            return self._name_for(statement.nested[subject], dying)
+            return self._name_for(statement.nested[subject], dying, passing)
         for ref in dying if node.target in BINARY else [subject] if subject in dying else []:
             name = self.names[ref]
             is_stream = name in self.parameters or name.startswith("out")
-            if is_method or (
-                is_stream and node.target not in _QUESTIONS and not name.endswith(("ids", "mask"))
-            ):
-                if not isinstance(node.target, Attr) or self.uses[ref] == 1 or node.target.path[-1].isdigit():
-                    return name
-        return _hint(node)
+            is_stream &= node.target not in _QUESTIONS and not name.endswith(("ids", "mask"))
+            # The last of several layers on one input is named like the others: `value = self.value(x)`.
+            is_one_of_many = isinstance(node.target, Attr) and self.uses[ref] > 1 and not passing
+            if is_method or (is_stream and not is_one_of_many):
+                return name
+        return "out" if passing and node.target not in _QUESTIONS else _hint(node)
 
     def _loop(self, loop: Loop, dying: list[Ref]) -> list[str]:
         lines = []

@@ -4,6 +4,7 @@ from collections import OrderedDict, namedtuple
 from functools import cache
 from typing import Any
 
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 
@@ -37,6 +38,9 @@ def named_tuple(name: str, fields: dict[str, Any]) -> Any:
 
 @cache
 def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    # Recurrent layers know a packed sequence by its class.
+    if (name, fields) == (PackedSequence.__name__, PackedSequence._fields):
+        return PackedSequence
     made: Any = namedtuple(name, fields)  # type: ignore[misc]
     made.__reduce__ = lambda self: (named_tuple, (name, self._asdict()))
     return made

@@ -89,6 +89,19 @@ def recipe_of(cls: type) -> Recipe | None:
     return vars(cls).get("_recipe")
 
 
+def is_current(module: nn.Module, scope: Scope) -> bool:
+    """Whether the scope that `describe` gave says all that the module does, with no need to trace it."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    if "forward" in vars(module) or not all(isinstance(hook, checks.FixedSizes) for hook in hooks):
+        return False
+    if (recipe := recipe_of(type(module))) is None:
+        return scope.blueprint is None
+    return all(
+        isinstance(items := scope.find(p), Scope) and len(items.children) == n
+        for p, n in recipe.lists.items()
+    )
+
+
 def generate(recipe: Recipe) -> type[nn.Module]:
     name = recipe.blueprint.name
     source = "\n".join(["class Generated(Base):", *indent(recipe.methods() or ["pass"]), ""])

@@ -29,6 +29,8 @@ def add_record(
     entries = {}
     for name, tensor in tensors.items():
         entry = entries[name] = _entry(tensor, permutations.get(name))
+        if name in permutations:
+            stored[name] = tensor.detach().permute(permutations[name])
         if name in inside:
             offset = tensor.storage_offset() - tensors[inside[name]].storage_offset()
             entry["view"] = [inside[name], list(tensor.shape), list(tensor.stride()), offset]

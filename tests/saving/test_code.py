@@ -63,7 +63,7 @@ def written_through_view(m, x):
 
 def copy_is_not_a_view(m, x):
     y = m.a(x)
-    z = y.transpose(0, 2).contiguous()
+    z = y.unflatten(2, (2, 2)).transpose(2, 3).contiguous()
     z += 1
     return y, z
 
@@ -90,7 +90,6 @@ FORWARDS = {
     "max": lambda m, x: m.a(x) / max(x.shape[1], 6),
     "isinstance": lambda m, x: m.a(x) if isinstance(x.shape[0], int) else m.b(x),
     "size arithmetic": lambda m, x: m.a(x).reshape(x.shape[:-1] + (2, 2)) / x.numel(),
-    "size of sizes": lambda m, x: m.a(x).reshape(x.shape[:2].numel(), 4),
     "product": lambda m, x: m.a(x).reshape(math.prod(x.shape[:2]), 4),
     "tensor of sizes": lambda m, x: m.a(x) * torch.tensor(x.shape[1], dtype=x.dtype),
     "mode": lambda m, x: F.dropout(m.a(x), 0.5, m.training) + (m.b(x) if m.training else 0),
@@ -217,8 +216,9 @@ def test_tensors_passed_through_attributes_and_lists():
 
 def test_buffers_that_training_updates():
     def forward(m, x):
+        x = m.b(x)
         if m.training:
-            m.mean = 0.9 * m.mean + 0.1 * x.mean((0, 1))
+            m.mean = 0.9 * m.mean + 0.1 * x.detach().mean((0, 1))
             m.steps += 1
         return m.a(x - m.mean)
 

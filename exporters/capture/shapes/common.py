@@ -38,6 +38,15 @@ def itself(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta:
     return replace(x, base=0)
 
 
+@shapes("torch.tensor", "torch.as_tensor")
+def from_sizes(s: Shaper, data: Any, dtype: torch.dtype | None = None, **options: Any) -> Meta | None:
+    items = data if isinstance(data, tuple | list) else [data]
+    if not items or not all(isinstance(dim_of(item), int | float | sympy.Expr) for item in items):
+        return None
+    samples = [torch.ones((), dtype=item.dtype).item() if type(item) is Meta else item for item in items]
+    return Meta(dtype or torch.tensor(samples).dtype, (len(items),) if items is data else ())
+
+
 @shapes("F.batch_norm")
 def batch_norm(s: Shaper, x: Meta, mean: Any, variance: Any, **settings: Any) -> Meta | None:
     channels = mean or settings.get("weight")
@@ -99,6 +108,11 @@ def conv(
 def pool(
     rank: int, s: Shaper, x: Meta, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> Any:
+    if per_axis(kernel, rank) == list(x.shape[-rank:]) and not any(per_axis(padding, rank)):
+        return adaptive_pool(rank, s, x, 1)
+    # Any other free kernel size has no ONNX form: the fake kernel pins it.
+    if not all(isinstance(size, int) for size in per_axis(kernel, rank)):
+        return None
     sizes = _windows(s, x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil)
     return Meta(x.dtype, (*x.shape[:-rank], *sizes)) if sizes and len(x.shape) - rank in (1, 2) else None
 
@@ -127,9 +141,7 @@ def avg_pool(
     *_: Any,
     **__: Any,
 ) -> Any:
-    # A free kernel size has no ONNX form: the fake kernel pins it.
-    fixed = all(isinstance(size, int) for size in per_axis(kernel_size, rank))
-    return pool(rank, s, x, kernel_size, stride, padding, 1, ceil_mode) if fixed else None
+    return pool(rank, s, x, kernel_size, stride, padding, 1, ceil_mode)
 
 
 def adaptive_pool(rank: int, s: Shaper, x: Meta, size: Any) -> Meta | None:
@@ -158,6 +170,8 @@ def reshape(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
     if (shape := dims_of(sizes)) is None or shape.count(-1) > 1:
         return None
     total, given = math.prod(x.shape), math.prod(dim for dim in shape if dim != -1)
+    if s.hint(total) is None or s.hint(given) is None:
+        return Meta(x.dtype, tuple(_rest(s, total, given) if dim == -1 else dim for dim in shape), 0)
     if not s.hint(total) or not s.hint(given) or s.hint(given) < 0 or s.hint(total) % s.hint(given):
         return None
     ratio = sympy.sympify(total) / given
@@ -167,6 +181,11 @@ def reshape(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
     elif not s.match(above, below):
         return None
     return Meta(x.dtype, tuple(shape), 0)
+
+
+def _rest(s: Shaper, total: Dim, given: Dim) -> Dim:
+    ratio = sympy.sympify(total) / given if given != 0 else sympy.nan
+    return plain(ratio) if ratio.is_integer else s.unknown()
 
 
 @shapes(*both("flatten"))

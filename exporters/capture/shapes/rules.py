@@ -26,13 +26,15 @@ class Meta:
 class Shaper:
     def __init__(self, sizes: Sizes) -> None:
         self.hint = sizes.hint
+        self.unknown = lambda: plain(sizes.environment.unknown_size())
         self.equalities: list[tuple[Dim, Dim]] = []
 
     def match(self, a: Dim, b: Dim) -> bool:
         """Whether two sizes are equal in the example. If so, they are taken to be equal always."""
-        if a == b:
+        # Nothing can be learnt of a size that depends on data, and the call itself will check it.
+        if a == b or self.hint(a) is None or self.hint(b) is None:
             return True
-        if self.hint(a) is None or self.hint(a) != self.hint(b):
+        if self.hint(a) != self.hint(b):
             return False
         self.equalities.append((a, b))
         return True
@@ -43,6 +45,8 @@ class Shaper:
         for x, y in zip((1,) * (rank - len(a)) + tuple(a), (1,) * (rank - len(b)) + tuple(b)):
             if x == 1 or y == 1:
                 shape.append(y if x == 1 else x)
+            elif x != y and None in (self.hint(x), self.hint(y)) and int not in (type(x), type(y)):
+                shape.append(self.unknown())  # Either may turn out to be 1.
             elif self.match(x, y):
                 shape.append(y if isinstance(y, int) else x)
             else:

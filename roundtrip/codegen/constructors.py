@@ -1,0 +1,246 @@
+"""The classes of a standalone model. What differs among a class's instances becomes its parameters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.codegen.expressions import tree_source
+from roundtrip.codegen.names import RESERVED, identifier, is_identifier
+from roundtrip.codegen.statements import indent
+from roundtrip.program import layers
+from roundtrip.program.classes import is_list, recipe_for
+from roundtrip.program.describe import describe
+from roundtrip.program.encoding import same
+from roundtrip.program.graph import Attr
+from roundtrip.program.scope import Scope
+
+_WIDTH = 100
+# What a standalone file defines beside its classes.
+OWN_NAMES = RESERVED | {"Fused", "Path", "load", "load_file", "with_members", "Tensor", "Any", "np"}
+
+
+@dataclass(frozen=True)
+class Make:
+    """A call, or brackets, with each argument under its keyword, or under None if it goes by position."""
+
+    opening: str
+    arguments: tuple[tuple[str | None, Expression], ...] = ()
+    closing: str = ")"
+
+
+Expression = Make | str
+
+
+@dataclass
+class _Class:
+    name: str
+    layer: str
+    methods: list[str]
+    scopes: list[Scope] = field(default_factory=list)
+    # Each parameter of `__init__`, and what each scope passes for it.
+    parameters: dict[str, list[Expression]] = field(default_factory=dict)
+
+
+class Constructors:
+    def __init__(self, root: Scope) -> None:
+        # Shared modules and tied weights are made once, under their first path.
+        self.owners: dict[int, tuple[Scope, str]] = {}
+        self._classes: dict[Any, _Class] = {}
+        self._class_of: dict[Scope, _Class] = {}
+        self._fresh: dict[str, Scope] = {}
+        self._taken = set(OWN_NAMES)
+        self._claim(root)
+        self._group(root)
+        self.sources = [self._class_source(cls) for cls in self._classes.values()]
+        self.root = self._expression(root)
+
+    def _claim(self, scope: Scope) -> None:
+        for name, item in (scope.tensors() | scope.children).items():
+            if item is not None and id(item) not in self.owners:
+                self.owners[id(item)] = scope, name
+                if isinstance(item, Scope):
+                    self._claim(item)
+
+    def _owned(self, scope: Scope) -> dict[str, Any]:
+        items = scope.parameters | scope.buffers | scope.constants | scope.children
+        return {
+            name: item if self.owners.get(id(item)) == (scope, name) else None for name, item in items.items()
+        }
+
+    def _group(self, scope: Scope) -> int:
+        """Sort scopes into classes. Returns the height, which keeps a class from holding itself."""
+        below = [self._group(item) for item in self._owned(scope).values() if isinstance(item, Scope)]
+        height = 1 + max(below, default=0)
+        if scope.blueprint is not None:
+            methods = recipe_for(scope).methods()
+            members = None if is_list(scope) else tuple(self._owned(scope))
+            key = (scope.blueprint.name, scope.layer, tuple(methods), members, height)
+            if key not in self._classes:
+                self._taken.add(name := identifier(scope.blueprint.name, self._taken))
+                self._classes[key] = _Class(name, scope.layer, methods)
+                self._classes = dict(sorted(self._classes.items(), key=lambda pair: pair[0][-1]))
+            self._class_of[scope] = self._classes[key]
+            self._classes[key].scopes.append(scope)
+        return height
+
+    def _class_source(self, cls: _Class) -> list[str]:
+        bases = [Make("super().__init__(", self._base_arguments(scope)) for scope in cls.scopes]
+        if cls.layer in layers.LISTS and len({len(base.arguments) for base in bases}) > 1:
+            cls.parameters["modules"] = [Make("[", base.arguments, "]") for base in bases]
+            body = ["super().__init__(*modules)"]
+        else:
+            body = lines_of(self._merge(cls, "settings", bases))
+        members = [self._members(scope) for scope in cls.scopes]
+        for name in dict.fromkeys(name for found in members for name in found):
+            value = self._merge(cls, name, [found.get(name, "None") for found in members])
+            plain = is_identifier(name)
+            setter = Make("setattr(", ((None, "self"), (None, tree_source(name)), (None, value)))
+            body += lines_of(value, f"self.{name} = ") if plain else lines_of(setter)
+        header = lines_of(Make("def __init__(", tuple((None, p) for p in ("self", *cls.parameters)), "):"))
+        return [
+            f"class {cls.name}({_class_name(cls.layer)}):",
+            *indent([*header, *indent(body), *cls.methods]),
+        ]
+
+    def _merge(self, cls: _Class, hint: str, twins: list[Any]) -> Expression:
+        first = twins[0]
+        if all(twin == first for twin in twins):
+            return first  # type: ignore[no-any-return]
+        outlines = {
+            isinstance(t, Make) and (t.opening, t.closing, *(key for key, _ in t.arguments)) for t in twins
+        }
+        if len(outlines) == 1 and isinstance(first, Make):
+            columns = zip(first.arguments, zip(*(twin.arguments for twin in twins)))
+            merged = [
+                (key, self._merge(cls, key or hint, [item for _, item in column]))
+                for (key, _), column in columns
+            ]
+            return Make(first.opening, tuple(merged), first.closing)
+        # Equal settings share a parameter. Equal modules must stay two objects.
+        name = next(
+            (n for n, passed in cls.parameters.items() if passed == twins and _are_plain(twins)), None
+        )
+        name = name or identifier(hint, {*cls.parameters, *self._taken})
+        cls.parameters[name] = twins
+        return name
+
+    def _expression(self, item: Any, persistent: bool | None = None) -> Expression:
+        if item is None:
+            return "None"
+        if isinstance(item, torch.Tensor):
+            return _tensor(item, persistent)
+        if cls := self._class_of.get(item):
+            at = cls.scopes.index(item)
+            return Make(f"{cls.name}(", tuple((name, passed[at]) for name, passed in cls.parameters.items()))
+        made = Make(f"{_class_name(item.layer)}(", self._base_arguments(item))
+        if not (members := self._members(item)):
+            return made
+        table = Make("{", tuple((f"{tree_source(name)}: ", value) for name, value in members.items()), "}")
+        return Make("with_members(", ((None, made), (None, table)))
+
+    def _base_arguments(self, scope: Scope) -> tuple[tuple[str | None, Expression], ...]:
+        owned = self._owned(scope)
+        if is_list(scope):
+            items = tuple((None, self._expression(owned[name])) for name in scope.children)
+            if len(items) > 2 and len(set(items)) == 1:
+                repeated = Make("[", items[:1], f" for _ in range({len(items)})]")
+                return ((None if scope.layer == "ModuleList" else "*", repeated),)
+            return ((None, Make("[", items, "]")),) if scope.layer == "ModuleList" else items
+        declared = layers.parameters_of(scope.layer)
+        return tuple(
+            (name, self._expression(owned[item.path]) if type(item) is Attr else tree_source(item))
+            for name, item in scope.settings.items()
+            if name not in declared or not _is_default(item, declared[name].default)
+        )
+
+    def _members(self, scope: Scope) -> dict[str, Expression]:
+        """What a scope has, beyond what its base's constructor gives it."""
+        key = repr((scope.layer, scope.settings))
+        if key not in self._fresh:
+            made = layers.construct(layers.LAYERS[scope.layer], scope.settings, lambda _: nn.Identity())
+            self._fresh[key] = describe(made).root
+        fresh, owned = self._fresh[key], self._owned(scope)
+        given = {item.path for item in scope.settings.values() if type(item) is Attr}
+        given |= set(scope.children) if is_list(scope) else set()
+        members: dict[str, Expression] = {name: "None" for name in fresh.tensors() if name not in owned}
+        for name, item in owned.items():
+            if name in scope.children:
+                has = name in given or (name in fresh.children and _alike(fresh.children[name], item))
+            else:
+                has = name in fresh.tensors() or (item is None and name in fresh.parameters | fresh.buffers)
+            if not has:
+                is_buffer = name in scope.buffers
+                if item is None and name in scope.tensors():
+                    item = scope.tensors()[name]  # A tie: `load` replaces it.
+                item = (
+                    nn.Parameter(item, False)
+                    if name in scope.parameters and type(item) is torch.Tensor
+                    else item
+                )
+                members[name] = self._expression(
+                    item, name not in scope.non_persistent if is_buffer else None
+                )
+        return members | {name: tree_source(item) for name, item in scope.attributes.items()}
+
+
+def lines_of(expression: Expression, before: str = "", after: str = "", room: int = _WIDTH - 8) -> list[str]:
+    """On one line if that fits, and else an argument a line."""
+    text = f"{before}{_flat(expression)}{after}"
+    if isinstance(expression, str) or len(text) <= room:
+        return [text]
+    comma = "" if expression.closing.startswith(" for") else ","
+    inner = [
+        line for key, item in expression.arguments for line in lines_of(item, _label(key), comma, room - 4)
+    ]
+    closing = (
+        [f"    {expression.closing[1:-1]}", f"]{after}"] if not comma else [f"{expression.closing}{after}"]
+    )
+    return [f"{before}{expression.opening}", *indent(inner), *closing]
+
+
+def _flat(expression: Expression) -> str:
+    if isinstance(expression, str):
+        return expression
+    inner = ", ".join(f"{_label(key)}{_flat(item)}" for key, item in expression.arguments)
+    return f"{expression.opening}{inner}{expression.closing}"
+
+
+def _label(key: str | None) -> str:
+    return "" if key is None else f"{key}=" if key.isidentifier() else key
+
+
+def _class_name(layer: str) -> str:
+    special = {"Fused": "Fused", "NonDynamicallyQuantizableLinear": f"nn.modules.linear.{layer}"}
+    return special.get(layer, f"nn.{layer}")
+
+
+def _tensor(tensor: torch.Tensor, persistent: bool | None) -> Expression:
+    """A place for it. `load` brings the values and the dtype."""
+    empty = Make("torch.empty(", ((None, tree_source(tuple(tensor.shape))),))
+    if persistent is not None:
+        return Make("nn.Buffer(", ((None, empty), *(() if persistent else (("persistent", "False"),))))
+    return Make("nn.Parameter(", ((None, empty),)) if isinstance(tensor, nn.Parameter) else empty
+
+
+def _is_default(item: Any, default: Any) -> bool:
+    # A layer turns `stride=1` into a tuple by itself.
+    items = item if type(item) is tuple and type(default) is int and item else [item]
+    return type(default) in (bool, int, float, str, type(None)) and all(same(part, default) for part in items)
+
+
+def _are_plain(twins: list[Expression]) -> bool:
+    return all(isinstance(twin, str) for twin in twins)
+
+
+def _alike(fresh: Scope | None, child: Scope | None) -> bool:
+    if fresh is None or child is None:
+        return fresh is child
+    kinds = [
+        (s.layer, s.settings, s.attributes, s.blueprint, list(s.children), list(s.tensors()))
+        for s in (fresh, child)
+    ]
+    return kinds[0] == kinds[1] and all(map(_alike, fresh.children.values(), child.children.values()))

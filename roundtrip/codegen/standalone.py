@@ -1,0 +1,145 @@
+"""A whole `model.py`."""
+
+import ast
+import sys
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from roundtrip.codegen.bundling import IMPORTS, Bundle
+from roundtrip.codegen.constructors import OWN_NAMES, Constructors, lines_of
+from roundtrip.codegen.expressions import tree_source
+from roundtrip.codegen.statements import indent
+from roundtrip.nn import Fused
+from roundtrip.nn.checks import FixedSizes
+from roundtrip.program.classes import RUNTIME
+from roundtrip.program.graph import Node, walk
+from roundtrip.program.interface import fixed_sizes
+from roundtrip.program.scope import Program, join
+from roundtrip.record.memory import overlaps, unusual_strides
+
+WEIGHTS = "weights.safetensors"
+
+_HEADER = '"""A PyTorch model. `load()` returns it with its weights, in eval mode."""'
+_ONNX_OP = '''def onnx_op(operator, /, *inputs, opset, domain="", outputs=1, **attributes):
+    """Run an ONNX operator that has no short spelling in torch."""
+    rule = OPERATORS[domain, operator, opset, outputs, *sorted(attributes)]
+    results = replace(rule, keywords=rule.keywords | attributes)(*inputs)
+    return results[0] if outputs == 1 else results'''
+
+
+def with_members(module: Any, members: dict[str, Any]) -> Any:
+    for name, member in members.items():
+        setattr(module, name, member)
+    return module
+
+
+def member_at(model: Any, path: str) -> Any:
+    for name in path.split(".") if path else ():
+        model = getattr(model, name)
+    return model
+
+
+def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
+    constructors = Constructors(program.root)
+    parts = [
+        "\n".join(lines) for lines in (*constructors.sources, _load_lines(program, constructors, tensors))
+    ]
+    used = {node.id for node in ast.walk(ast.parse("\n".join(parts))) if isinstance(node, ast.Name)}
+    helpers = RUNTIME | {item.__name__: item for item in (Fused, FixedSizes, with_members, member_at)}
+    classes = {lines[0].split()[1].partition("(")[0] for lines in constructors.sources}
+    bundle = Bundle({*OWN_NAMES, *classes, *helpers}, helpers)
+    bundle.imports |= {line for name, line in IMPORTS.items() if name in used}
+    for name in sorted(used & helpers.keys() - {"onnx_op"}):
+        bundle.add(helpers[name])
+    nodes = [
+        n for _, s in program.root.walk() if s.blueprint for f in s.blueprint.forms for n in walk(f.nodes)
+    ]
+    if foreign := {
+        n.target for n in nodes if isinstance(n.target, str) and n.target.startswith("torch.ops.torchvision")
+    }:
+        bundle.imports.add(f"import torchvision  # noqa: F401 - registers {min(foreign)}")
+    if operators := [node for node in nodes if node.target == "onnx_op"]:
+        bundle.definitions += [_operator_table(operators, bundle), _ONNX_OP]
+    # A subclass of `Fused` needs it first. The rest is needed only when the model runs.
+    early = [text for text in bundle.definitions if text.startswith("class Fused")]
+    late = [text for text in bundle.definitions if text not in early]
+    return "\n\n\n".join([f"{_HEADER}\n\n{_import_block(bundle.imports)}", *early, *parts, *late]) + "\n"
+
+
+def _load_lines(program: Program, constructors: Constructors, tensors: dict[str, torch.Tensor]) -> list[str]:
+    lines = lines_of(constructors.root, "model = ")
+    paths = {scope: path for path, scope in program.root.walk()}
+    for scope, path in paths.items():
+        for name, item in (scope.tensors() | scope.children).items():
+            owner, first = constructors.owners.get(id(item), (scope, name))
+            if (owner, first) != (scope, name):
+                home = _at(join(paths[owner], first))
+                lines.append(f"with_members({_at(path)}, {{{tree_source(name)}: {home}}})")
+    frozen = [
+        name for name, t in tensors.items() if isinstance(t, torch.nn.Parameter) and not t.requires_grad
+    ]
+    if frozen:
+        lines += ["for name in [", *indent([f"{tree_source(name)}," for name in frozen]), "]:"]
+        lines += ["    member_at(model, name).requires_grad = False"]
+    lines += [
+        f"for name, tensor in load_file(Path(__file__).with_name({tree_source(WEIGHTS)})).items():",
+        "    member_at(model, name).data = tensor.clone()",
+    ]
+    for name, tensor in tensors.items():
+        if strides := unusual_strides(tensor):
+            laid_out = f"tensor.new_empty_strided(tensor.shape, {tuple(strides)}).copy_(tensor.data)"
+            lines += [f"tensor = {_at(name)}", f"tensor.data = {laid_out}"]
+    for name, outer in overlaps(tensors).items():
+        tensor = tensors[name]
+        geometry = (
+            tuple(tensor.shape),
+            tensor.stride(),
+            tensor.storage_offset() - tensors[outer].storage_offset(),
+        )
+        lines.append(f"{_at(name)}.data = {_at(outer)}.data.as_strided{geometry}")
+    if program.interface and (rules := fixed_sizes(program.interface)):
+        lines.append(f"model.register_forward_pre_hook(FixedSizes({tree_source(rules)}), with_kwargs=True)")
+    return ["def load():", *indent([*lines, "return model.eval()"])]
+
+
+def _at(path: str) -> str:
+    return f"member_at(model, {tree_source(path)})" if path else "model"
+
+
+def _operator_table(nodes: list[Node], bundle: Bundle) -> str:
+    """Each operator's rule, bound now, so that the file needs neither onnx nor our table."""
+    from roundtrip.importers.binding import Bound, bind
+
+    bundle.imports.add("from dataclasses import replace")
+    rows = {}
+    for node in nodes:
+        attributes = dict(node.kwargs)
+        domain, opset, outputs = (
+            attributes.pop("domain", ""),
+            attributes.pop("opset"),
+            attributes.pop("outputs", 1),
+        )
+        bound = bind(domain, node.args[0], opset, attributes, outputs)
+        fixed = {name: item for name, item in bound.keywords.items() if name not in attributes}
+        kinds = ", ".join(kind.__name__ if isinstance(kind, type) else str(kind) for kind in bound.numbers)
+        rule = f"{bundle.add(bound.function)}, {tree_source(fixed)}, [{kinds}], {outputs}, {bound.required}"
+        rows[tree_source((domain, node.args[0], opset, outputs, *sorted(attributes)))] = (
+            f"{bundle.add(Bound)}({rule})"
+        )
+    return "\n".join(["OPERATORS = {", *indent([f"{key}: {rule}," for key, rule in rows.items()]), "}"])
+
+
+def _import_block(imports: set[str]) -> str:
+    """In the order that isort and ruff want."""
+    members: dict[str, list[str]] = defaultdict(list)
+    for line in imports:
+        if line.startswith("from "):
+            members[line.split()[1]].append(line.partition(" import ")[2])
+    lines = sorted(line for line in imports if line.startswith("import "))
+    for module, names in sorted(members.items()):
+        names.sort(key=lambda name: (not name.isupper(), not name[0].isupper(), name.lower()))
+        lines.append(f"from {module} import {', '.join(names)}")
+    standard = [line for line in lines if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
+    return "\n\n".join("\n".join(group) for group in (standard, [x for x in lines if x not in standard]))

@@ -1,0 +1,52 @@
+"""`to_source`."""
+
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import nn
+
+from roundtrip.codegen.standalone import WEIGHTS, model_source
+from roundtrip.errors import FileError
+from roundtrip.program.classes import is_current
+from roundtrip.program.describe import describe
+from roundtrip.record.memory import overlaps
+from roundtrip.record.writing import named_tensors
+
+
+def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = None) -> Path:
+    """Write `model.py` and `weights.safetensors`, which need torch and safetensors but not roundtrip.
+
+    `load()` in `model.py` returns the model. One that was not loaded from a file needs an example.
+    Returns the path of `model.py`.
+
+    >>> model = roundtrip.load(roundtrip.to_onnx(nn.Linear(4, 2), torch.randn(3, 4)))
+    >>> "nn.Linear(in_features=4, out_features=2)" in roundtrip.to_source(model, "linear").read_text()
+    True
+    """
+    scopes: dict[nn.Module, Any] = {}
+    program = describe(model, scopes)
+    if example is not None or not all(is_current(module, scope) for module, scope in scopes.items()):
+        from roundtrip.exporters.capture import capture
+
+        program = capture(model, [] if example is None else [example]).program
+    tensors = named_tensors(program.root)
+    source = model_source(program, tensors)
+    inside = overlaps(tensors)
+    folder = Path(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Both files are whole before either replaces an old one.
+        with TemporaryDirectory(dir=folder) as scratch:
+            Path(scratch, "model.py").write_text(source, encoding="utf-8")
+            stored = {
+                name: tensor.detach().contiguous() for name, tensor in tensors.items() if name not in inside
+            }
+            save_file(stored, Path(scratch, WEIGHTS))
+            for name in (WEIGHTS, "model.py"):
+                Path(scratch, name).replace(folder / name)
+    except OSError as error:
+        raise FileError(f"cannot write to {folder}: {error.strerror}.") from error
+    return folder / "model.py"
