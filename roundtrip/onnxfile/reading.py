@@ -22,18 +22,21 @@ from roundtrip.onnxfile.text import check_text
 
 Device = str | torch.device
 
-_NEED_DECODING = {*PACKED_DTYPES, TensorProto.BOOL}
+_PART_BYTES = 2 << 20
 # Tied weights can share their bytes, but a small file must not ask for them without end.
 _MOST_SHARERS = 4
 
 
 @contextmanager
-def read(source: Source) -> Iterator["OnnxFile"]:
+def read(source: "Source | OnnxFile") -> Iterator["OnnxFile"]:
     """Open a model and check it, without reading its weights.
 
     >>> with read("m.onnx") as file:
     ...     weights = file.tensors(file.proto.graph.initializer)
     """
+    if isinstance(source, OnnxFile):
+        yield source
+        return
     name = describe(source)
     with ExitStack() as stack:
         with blaming(f"read {name}"):
@@ -47,6 +50,8 @@ class OnnxFile:
     def __init__(self, name: str, opened: Opened) -> None:
         self.name = name
         self.path = opened.path
+        # Each meta tensor that was handed out, with what it stands for and the order of its axes.
+        self.unread: list[tuple[torch.Tensor, AnyTensor, Sequence[int] | None]] = []
         self._find_data = opened.find_data
         self._storages: dict[str, Storage] = {wire.SAME_FILE: opened.storage}
         self._claimed_bytes: Counter[str] = Counter()
@@ -77,13 +82,31 @@ class OnnxFile:
             fill(transfers)
         return results
 
+    def part(self, proto: AnyTensor, window: Sequence[slice]) -> torch.Tensor:
+        """`tensor(proto)[window]`, given a slice for each axis. Rows outside it are not read."""
+        if not (isinstance(proto, TensorProto) and _is_plain(proto)):
+            return self.tensor(proto)[tuple(window)]
+        extent, dims, dtype = extent_of(proto), proto.dims[:], _dtype(proto)
+        spans = [range(size)[cut] for size, cut in zip(dims, window)]
+        result = torch.empty(list(map(len, spans)), dtype=dtype, device="cpu")
+        row_bytes = extent.length // dims[0]
+        offset = extent.offset + spans[0].start * row_bytes
+        with blaming(f"read {self.name}"):
+            for block in result.split(max(_PART_BYTES // row_bytes, 1)) if result.numel() else ():
+                rows = block.new_empty([len(block), *dims[1:]])
+                fill([Transfer(self._storage(extent), offset, rows)])
+                block.copy_(rows[:, *window[1:]])
+                offset += rows.nbytes
+        return result
+
     def _start(
         self, proto: AnyTensor, axes: Sequence[int] | None, device: torch.device, transfers: list[Transfer]
     ) -> torch.Tensor:
         """The result, which is either complete or left for `transfers` to fill."""
         if device.type == "meta":
-            return _allocate(proto, axes, device)[0]
-        if isinstance(proto, TensorProto) and _is_external(proto) and proto.data_type not in _NEED_DECODING:
+            self.unread.append((_allocate(proto, axes, device)[0], proto, axes))
+            return self.unread[-1][0]
+        if isinstance(proto, TensorProto) and _is_plain(proto):
             extent = extent_of(proto)
             storage = self._storage(extent)
             result, stored = _allocate(proto, axes, device)
@@ -170,6 +193,11 @@ def _parse(opened: Opened) -> ModelProto:
 
 def _is_external(proto: TensorProto) -> bool:
     return proto.data_location == TensorProto.EXTERNAL
+
+
+def _is_plain(proto: TensorProto) -> bool:
+    """Whether its stored bytes are the tensor's own."""
+    return _is_external(proto) and proto.data_type not in (*PACKED_DTYPES, TensorProto.BOOL)
 
 
 def _make_inline(proto: TensorProto, data: bytes) -> None:
