@@ -3,5 +3,6 @@
 from roundtrip.nn.checks import require
 from roundtrip.nn.control import cond, loop, scan
 from roundtrip.nn.operators import onnx_op
+from roundtrip.nn.softmax import precise_log_softmax
 
-__all__ = ["cond", "loop", "onnx_op", "require", "scan"]
+__all__ = ["cond", "loop", "onnx_op", "precise_log_softmax", "require", "scan"]
