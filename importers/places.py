@@ -61,8 +61,10 @@ def same_module(one: ir.Value, other: ir.Value) -> bool:
 def restore_name(value: ir.Value) -> None:
     """torch's dynamo exporter names a folded constant after an operation, but notes what it came from."""
     if source := value.metadata_props.get("pkg.onnxscript.optimizer.folded_from"):
-        named = re.findall(r"'([^']*\.[^']*)'", source)
-        value.name = named[0] if len(named) == 1 else f"val_{zlib.crc32(source.encode())}"
+        names = re.findall(r"'(?!val_\d+')([^', ]+)'", source)
+        dotted = [name for name in names if "." in name]
+        value.name = dotted[0] if len(dotted) == 1 else f"val_{zlib.crc32(source.encode())}"
+        value.meta["weight"] &= bool(names)
 
 
 @lru_cache(maxsize=4096)

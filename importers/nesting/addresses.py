@@ -4,26 +4,21 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-import torch
-
+from roundtrip.importers.nesting.sameness import identity, is_numbered, is_uniform, memory
 from roundtrip.importers.nesting.steps import Step
 from roundtrip.importers.places import Path, split_path
 from roundtrip.importers.recognised import Flat, Layer
+from roundtrip.program.scope import Scope
 
 # What a module may do around its layer, and still be that layer.
 _LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Pad", "Identity"})
-
-
-def memory(tensor: torch.Tensor) -> Any:
-    """Equal for two views of the same numbers in the same order."""
-    strides = tuple(step for step, size in zip(tensor.stride(), tensor.shape) if size > 1)
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides, tensor.dtype
 
 
 def find_addresses(steps: list[Step], flat: Flat) -> dict[str, Path]:
     """Give each step that has a place its path, and return the paths of the layers that the file names."""
     for step in steps:
         step.path = step.place.path if step.place else step.path
+    _rejoin_copies(steps, flat)
     _drop_call_numbers([step for step in steps if step.place and step.place.kind == "calls"], flat)
     scoped = [step for step in steps if step.place and step.place.kind == "scopes"]
     addresses = _by_weight_name(steps, flat)
@@ -34,6 +29,24 @@ def find_addresses(steps: list[Step], flat: Flat) -> dict[str, Path]:
     addresses |= _by_scope(steps, addresses)
     _drop_empty_scopes(scoped)
     return addresses
+
+
+def _rejoin_copies(steps: list[Step], flat: Flat) -> None:
+    """Exporters transpose a layer's weight anew for each of its calls."""
+    firsts: dict[Any, Scope] = {}
+    for step in steps:
+        for name, scope in step.layers.items() if step.place and step.place.kind != "scopes" else ():
+            names = flat.layers[name].file_names.values() if name in flat.layers else ()
+            path = re.sub(r"_\d+$", "", ".".join(step.path or ()))
+            key = (path, scope.layer, repr(scope.settings), *("" if is_numbered(t) else t for t in names))
+            first = firsts.setdefault(key, scope)
+            pairs = list(zip(first.tensors().values(), scope.tensors().values()))
+            if (
+                first is not scope
+                and all(not a.is_meta and a.equal(b) for a, b in pairs)
+                and not all(is_uniform(a) for a, _ in pairs)
+            ):
+                scope.parameters = dict(first.parameters)
 
 
 def _drop_call_numbers(steps: list[Step], flat: Flat) -> None:
@@ -132,15 +145,3 @@ def _by_scope(steps: list[Step], named: dict[str, Path]) -> dict[str, Path]:
             alone = path not in parents and not others
         found |= dict.fromkeys(layers if alone else (), path)
     return found
-
-
-def identity(scope: Any) -> Any:
-    """Equal for two layers that are the same one, found at two of its calls."""
-    held = scope.parameters | {
-        name: item for name, item in scope.buffers.items() if item is not None and item.ndim
-    }
-    return (
-        scope.layer,
-        repr(scope.settings),
-        tuple(memory(item) for item in held.values() if item is not None),
-    )

@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 
-from roundtrip.importers.nesting.addresses import identity, memory
+from roundtrip.importers.nesting.sameness import identity, is_numbered, is_uniform, memory
 from roundtrip.importers.nesting.steps import Step
 from roundtrip.importers.nesting.tree import Module, fresh_name, layer_name
 from roundtrip.importers.places import Path, split_path
 from roundtrip.importers.recognised import Flat
 from roundtrip.program.scope import join
-
-_NUMBERED = re.compile(r"onnx::.*|val_\d+|\d*|.*_output_\d+|.*:\d+")
 
 
 def add_layers(root: Module, steps: list[Step], addresses: dict[str, Path], flat: Flat) -> dict[str, Module]:
@@ -51,14 +49,9 @@ def _suggested_name(name: str, flat: Flat) -> str:
     return layer_name(scope.layer) if scope else name
 
 
-def _is_uniform(tensor: torch.Tensor) -> bool:
-    flat = tensor.flatten()
-    return not tensor.is_meta and bool((flat[:8] == flat[:1]).all() and (flat == flat[:1]).all())
-
-
 def tie_and_untie(steps: list[Step], placed: dict[str, Module], flat: Flat) -> None:
     """Exporters store equal weights once. Only those that were one parameter stay one tensor."""
-    users: defaultdict[Any, list[tuple[Step, str, torch.Tensor, Any]]] = defaultdict(list)
+    users: defaultdict[Any, list[tuple[Step, str, Any, Any]]] = defaultdict(list)
     for step, name, module in _each_layer(steps, placed):
         names = flat.layers[name].file_names if name in flat.layers else {}
         weights = [memory(item) for item in list(module.scope.parameters.values())[:1] if item is not None]
@@ -71,13 +64,13 @@ def tie_and_untie(steps: list[Step], placed: dict[str, Module], flat: Flat) -> N
                     if step.sources and other.sources:
                         tied = not step.sources.isdisjoint(other.sources)
                     else:
-                        tied = text == names.get(role) and not _is_uniform(tensor)
+                        tied = text == names.get(role) and not is_uniform(tensor)
                     if tied and weights == other_weights:
                         held[role] = shared
                         break
                 else:
                     held[role] = tensor.clone() if others else tensor
-                    others.append((step, names.get(role, ""), held[role], weights))  # type: ignore[arg-type]
+                    others.append((step, names.get(role, ""), held[role], weights))
     _tie_transposed_tables(steps, placed, flat)
 
 
@@ -87,8 +80,9 @@ def _each_layer(steps: list[Step], placed: dict[str, Module]) -> Iterator[tuple[
 
 
 def _tie_transposed_tables(steps: list[Step], placed: dict[str, Module], flat: Flat) -> None:
-    """An output layer that is tied to the embedding is written as a transposed copy with no name."""
+    """An output layer tied to the embedding is written as a transposed copy with no name of its own."""
     layers = [(name, module.scope) for _, name, module in _each_layer(steps, placed)]
+    texts = Counter(flat.layers[name].file_names.get("weight") for name, _ in layers if name in flat.layers)
     tables = {
         t.shape: t
         for _, scope in layers[::-1]
@@ -99,8 +93,13 @@ def _tie_transposed_tables(steps: list[Step], placed: dict[str, Module], flat: F
         weight = scope.parameters.get("weight") if scope.layer == "Linear" else None
         if weight is None or (table := tables.get(weight.shape)) is None or table is weight or table.is_meta:
             continue
-        unnamed = _NUMBERED.fullmatch(flat.layers[name].file_names.get("weight", ""))
-        if unnamed and weight[0].equal(table[0]) and weight.equal(table) and not _is_uniform(table):
+        text = flat.layers[name].file_names["weight"]
+        if (
+            (is_numbered(text) or texts[text] > 1)
+            and weight[0].equal(table[0])
+            and weight.equal(table)
+            and not is_uniform(table)
+        ):
             scope.parameters["weight"] = table
 
 
@@ -126,26 +125,26 @@ class Tensors:
         text = self._flat.file_names.get(name, "")
         path = split_path(text)[:-1]
         known = self._named and path and path[0] in self._root.children
-        return path if known and "." in text and not _NUMBERED.fullmatch(text) else None
+        return path if known and "." in text and not is_numbered(text) else None
 
     def path(self, name: str, reader: Path) -> str:
         """The dotted path by which a module reads a tensor. The tree's names have to be settled."""
         tensor, home = self._all[name], self.home(name)
         learnt = name in self._flat.program.root.parameters
-        if (owner := self._of_layers.get(memory(tensor))) and not _is_uniform(tensor):
+        if (owner := self._of_layers.get(memory(tensor))) and not is_uniform(tensor):
             return join(owner[0].path, owner[1])
         related = home is not None and all(a == b for a, b in zip(home, reader))
-        module = self._root.at(reader if home is None or (not related and _is_uniform(tensor)) else home)
+        module = self._root.at(reader if home is None or (not related and is_uniform(tensor)) else home)
         if (name, module) not in self._homes:
             again = memory(tensor) in self._first or memory(tensor) in self._of_layers
             twin = self._first.setdefault(memory(tensor), name) != name
-            apart = learnt and again and (twin or _is_uniform(tensor))
+            apart = learnt and again and (twin or is_uniform(tensor))
             self._homes[name, module] = self._add(module, name, tensor.clone() if apart else tensor, learnt)
         return self._homes[name, module]
 
     def _add(self, module: Module, name: str, tensor: torch.Tensor, learnt: bool) -> str:
         text = self._flat.file_names.get(name, "")
-        plain = self.home(name) is not None or (text.isidentifier() and not _NUMBERED.fullmatch(text))
+        plain = self.home(name) is not None or (text.isidentifier() and not is_numbered(text))
         wanted = split_path(text)[-1] if plain else "weight" if learnt else "constant"
         taken = self._taken.get(module) or self._taken.setdefault(module, module.reserved())
         taken.add(label := fresh_name(wanted, taken, max(self._numbers[module, wanted], 1)))

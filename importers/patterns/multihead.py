@@ -49,11 +49,10 @@ def multihead(node: ir.Node) -> Replacement | None:
     if not out or not out.file_names["weight"].endswith("out_proj.weight") or not node.inputs[0]:
         return None
     attended, merging = chain_to(node.inputs[0])
-    core = attended.producer()
-    unflatten = next((reader for reader in node.outputs[0].consumers() if reader.op_type == "Reshape"), None)
+    core, unflatten = attended.producer(), only_reader(node.outputs[0])
     attention = core and core.meta.get("rule")
     require(isinstance(attention, Attention) and attention.scale is None, "it does not project attention")
-    require(unflatten, "the rows are not set apart again")
+    require(unflatten and unflatten.op_type == "Reshape", "the rows are not set apart again")
     assert core and unflatten and isinstance(attention, Attention)
     projections = []
     for source, chain in map(chain_to, filter(None, core.inputs[:3])):
@@ -69,7 +68,6 @@ def multihead(node: ir.Node) -> Replacement | None:
     nodes = [*filter(None, (value.producer() for value in values)), unflatten]
     for value in values:
         _read_sizes_elsewhere(value, [p.x for p in projections])
-    nodes += _size_readers(values, set(nodes))
 
     inputs = [p.x for p in projections]
     sources, after = [parts(x, swapped).get("x") for x in inputs], only_reader(y)
@@ -87,7 +85,7 @@ def multihead(node: ir.Node) -> Replacement | None:
         whole = (batch, heads, length, others) if rank == 4 else (batch * heads, length, others)
         return made(q, k, v, attn_mask=mask.expand(*whole).flatten(0, -3), need_weights=False)[0]
 
-    return Replacement(rule, [*inputs, *filter(None, core.inputs[3:])], [y], nodes)
+    return Replacement(rule, [*inputs, *filter(None, core.inputs[3:])], [y], nodes).with_size_readers()
 
 
 def _check_layouts(
@@ -193,21 +191,11 @@ def _read_sizes_elsewhere(value: Value, inputs: list[Value]) -> None:
         ):
             continue
         size = dims(value)[int(index)]
-        if x := next((x for x in inputs if size in dims(x)), None):
+        if isinstance(size, int) and not node.outputs[0].is_graph_output():
+            node.outputs[0].replace_all_uses_with(make_constant(None, torch.tensor(size), weight=False))
+        elif x := next((x for x in inputs if size in dims(x)), None):
             shape = ir.Node("", "Shape", [x], version=node.version, name=node.name)
             shape.outputs[0].type, shape.outputs[0].shape = ir.TensorType(ir.DataType.INT64), ir.Shape([3])
             node.graph.insert_before(node, shape)
             node.replace_input_with(0, shape.outputs[0])
             node.replace_input_with(1, make_constant(None, torch.tensor(dims(x).index(size)), weight=False))
-
-
-def _size_readers(values: list[Value], inside: set[ir.Node]) -> list[ir.Node]:
-    """The nodes that do arithmetic on these values' sizes."""
-    pending = [node for value in values for node in value.consumers() if node.op_type == "Shape"]
-    found: dict[ir.Node, None] = {}
-    while pending:
-        node = pending.pop()
-        if node not in found and node not in inside and len(dims(node.outputs[0])) < 2:
-            found[node] = None
-            pending += node.outputs[0].consumers()
-    return list(found)

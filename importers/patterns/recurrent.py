@@ -130,9 +130,16 @@ def _start(stack: list[_Level], state: int) -> list[Value]:
         for value, at in zip(values, range(0, step * len(stack), step))
     ]
     whole = cuts[0].get("whole")
-    if whole and dims(whole)[:1] == (step * len(stack),) and all(cut == cuts[0] for cut in cuts):
+    if whole and all(cut == cuts[0] for cut in cuts) and _is_all_of(whole, values[0], stack):
         return [whole]
     return list(filter(None, values))
+
+
+def _is_all_of(whole: Value, part: Value | None, stack: list[_Level]) -> bool:
+    """Whether the layers' slices leave nothing over. They cannot if torch's own layer cut them."""
+    place, cutter = place_of(stack[0].node), part and part.producer()
+    own = place and place.kind != "scopes" and place.path and cutter and place_of(cutter) == place
+    return bool(own) or dims(whole)[:1] == (stack[0].directions * len(stack),)
 
 
 def _in_torch_order(weight: Weight, kind: str) -> list[Tensor]:
@@ -226,7 +233,7 @@ def recurrent(x: Value, w: Weight, y: Seen, given: Any) -> Replacement:
         return tuple(results) if len(results) > 1 else results[0]
 
     inputs = [source if source and batch_first else x, *(value for start in starts for value in start)]
-    return Replacement(rule, inputs, [*[y] * wants_y, *finals], nodes)
+    return Replacement(rule, inputs, [*[y] * wants_y, *finals], nodes).with_size_readers()
 
 
 def _lstm_cell(x: Term, h: Term, c: Term, the: Any) -> Term:

@@ -26,6 +26,7 @@ from roundtrip.program.scope import Scope
 
 Rule = Callable[..., Any]
 Seen = Annotated[ir.Value, "seen"]
+_MOST_SIZE_READERS = 300
 
 
 class Mismatch(Exception):
@@ -46,10 +47,22 @@ class Replacement:
     outputs: Sequence[ir.Value]
     nodes: Sequence[ir.Node] = ()
 
+    def with_size_readers(self) -> "Replacement":
+        """Add the nodes that compute something from the sizes of the values on the way."""
+        inside = dict.fromkeys(self.nodes)
+        values = [value for node in inside for value in node.outputs if value not in self.outputs]
+        pending = [node for value in values for node in value.consumers() if node.op_type == "Shape"]
+        while pending and len(inside) < len(self.nodes) + _MOST_SIZE_READERS:
+            if (node := pending.pop()) not in inside:
+                inside[node] = None
+                pending += [reader for value in node.outputs for reader in value.consumers()]
+        self.nodes = list(inside)
+        return self
+
     def is_closed(self) -> bool:
         """Whether nothing else reads what the nodes compute on the way."""
         inside = set(self.nodes)
-        return not any(
+        return inside.isdisjoint(value.producer() for value in self.inputs) and not any(
             value.is_graph_output() or any(use.node not in inside for use in value.uses())
             for node in inside
             for value in node.outputs

@@ -55,7 +55,8 @@ def same_dims(one: tuple[Dim, ...], other: tuple[Dim, ...]) -> bool:
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
+    """The one node that reads a value's elements. Others may read its shape."""
+    readers = [node for node in value.consumers() if node.op_type != "Shape"]
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
 
 

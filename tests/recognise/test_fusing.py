@@ -1,0 +1,99 @@
+"""Fusing and unfusing, on any Program."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import roundtrip
+from roundtrip.nn import Fused
+from tests.recognise.judging import exported, kinds, load_and_check
+
+
+class QuickGELU(nn.Module):
+    def forward(self, x):
+        return x * torch.sigmoid(1.702 * x)
+
+
+class Model(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.relu, self.prelu, self.quick = nn.ReLU(inplace=True), nn.PReLU(4), QuickGELU()
+        self.ends = nn.Sequential(nn.Linear(4, 4), nn.Identity())
+        self.begins = nn.Sequential(nn.Tanh(), nn.Linear(4, 4), nn.Identity(), nn.SiLU())
+        self.body = body
+
+    def forward(self, x):
+        return BODIES[self.body][0](self, x)
+
+
+# What the model does, and how many layers can be fused. `begins` always has one.
+BODIES = {
+    "function": (lambda m, x: m.b(F.leaky_relu(m.a(x), 0.3)).sigmoid(), 3),
+    "shared module": (lambda m, x: m.relu(m.relu(m.b(m.relu(m.a(x)))) - x), 3),
+    "with weights": (lambda m, x: m.prelu(m.a(x)), 2),
+    "custom": (lambda m, x: m.quick(m.a(x)), 2),
+    "across modules": (lambda m, x: m.begins(m.ends(x)), 2),
+    "called twice": (lambda m, x: m.relu(m.a(m.relu(m.a(x)))), 2),
+    "weight read too": (lambda m, x: m.relu(m.a(x)) @ m.a.weight, 2),
+    "reached into": (lambda m, x: m.begins[3](m.begins[2](m.begins[1](x))), 1),
+    "read by two": (lambda m, x: (y := m.a(x)).tanh() + y, 1),
+    "followed once": (lambda m, x: m.a(m.relu(m.a(x))), 1),
+    "two activations": (lambda m, x: m.a(m.relu(m.a(x))).tanh(), 1),
+    "ends twice": (lambda m, x: m.ends(m.relu(m.ends(x))), 1),
+    "changed in place": (lambda m, x: ((y := m.a(x)), y.relu_())[0], 1),
+    "train mode differs": (lambda m, x: m.a(x).relu() if m.training else m.a(x), 1),
+    "no grad": (lambda m, x: torch.no_grad()(m.a)(x).tanh() + m.b(x), 1),
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_fusing_and_unfusing_change_no_output(body):
+    model, x = Model(body), torch.randn(3, 4)
+    fused = roundtrip.load(roundtrip.to_onnx(model, x), fuse=True)
+    unfused = roundtrip.load(roundtrip.to_onnx(fused), fuse=False)
+    assert (kinds(fused)["Fused"], kinds(unfused)["Fused"]) == (BODIES[body][1], 0)
+    assert {key for key in unfused.state_dict() if "a_act" not in key} >= set(model.state_dict()) - {
+        "prelu.weight"
+    }
+    for training in (False, True):
+        for other in (fused, unfused):
+            assert torch.equal(other.train(training)(x), model.train(training)(x))
+
+
+LAYERS = st.sampled_from(
+    [lambda: nn.Linear(4, 4), lambda: nn.LayerNorm(4), nn.ReLU, nn.PReLU, nn.GELU, nn.Identity, QuickGELU]
+).map(lambda make: make())
+TREES = st.recursive(
+    LAYERS,
+    lambda parts: (
+        st.lists(parts, min_size=1, max_size=4).map(lambda items: nn.Sequential(*items))
+        | st.builds(Fused, parts, parts)
+    ),
+    max_leaves=8,
+)
+
+
+@given(model=TREES, fuse=st.booleans())
+def test_any_chain_keeps_its_outputs_and_weights(model, fuse):
+    x = torch.randn(3, 4)
+    loaded = roundtrip.load(roundtrip.to_onnx(model, x), fuse=fuse)
+    assert torch.equal(loaded(x), model(x))
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    assert fuse or not kinds(loaded)["Fused"]
+
+
+def test_a_list_keeps_its_indices():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)), torch.randn(3, 4)
+    fused = load_and_check(exported(model, x), x)
+    assert [type(layer) for layer in fused] == [Fused, nn.Identity, nn.Linear]
+    unfused = roundtrip.load(roundtrip.to_onnx(fused), fuse=False)
+    assert [type(layer) for layer in unfused] == [nn.Linear, nn.ReLU, nn.Linear]
+
+
+def test_stock_layers_keep_their_children():
+    model, x = nn.TransformerEncoderLayer(4, 2, 8, activation=nn.GELU()).eval(), torch.randn(3, 2, 4)
+    assert roundtrip.compare(roundtrip.load(roundtrip.to_onnx(model, x), fuse=True), model) == []

@@ -1,0 +1,96 @@
+"""`load_weights`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import roundtrip
+from tests.recognise.judging import exported, perturbed, without_names
+
+
+class Attention(nn.Module):
+    """With three layers of one shape on one input, run in a given order."""
+
+    def __init__(self, order):
+        super().__init__()
+        self.order = order
+        self.layers = nn.ModuleDict({name: nn.Linear(6, 6) for name in "qkvo"})
+
+    def forward(self, x):
+        done = {name: self.layers[name](x) for name in self.order}
+        return self.layers.o((done["q"] @ done["k"].transpose(1, 2)).softmax(-1) @ done["v"])
+
+
+class ByHand(nn.Module):
+    """A LayerNorm and a square Linear, with the weight the other way round."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.ones(1, 6)), nn.Parameter(torch.zeros(6))
+        self.w, self.b = nn.Parameter(torch.zeros(6, 6)), nn.Parameter(torch.zeros(6))
+
+    def forward(self, x):
+        x = (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+        return (x * self.gain + self.shift) @ self.w + self.b
+
+
+def convolutional():
+    first = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.BatchNorm2d(4)
+    return nn.Sequential(
+        *first, nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4, affine=False), nn.Flatten(), nn.Linear(16, 2)
+    )
+
+
+PAIRS = {
+    "folded norms": (convolutional, convolutional, (2, 3, 6, 6)),
+    "another order": (lambda: Attention("qkv"), lambda: Attention("vkq"), (2, 5, 6)),
+    "another spelling": (lambda: nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6)), ByHand, (2, 5, 6)),
+    "transformer": (lambda: nn.Sequential(nn.TransformerEncoderLayer(6, 2, 6)),) * 2 + ((2, 5, 6),),
+    "recurrent": (lambda: nn.GRU(6, 3, bidirectional=True),) * 2 + ((2, 5, 6),),
+}
+
+
+@pytest.mark.parametrize("writer", [lambda *given: without_names(exported(*given)), roundtrip.to_onnx])
+@pytest.mark.parametrize("pair", PAIRS)
+def test_outputs_agree_on_other_inputs(pair, writer):
+    make_original, make_own, shape = PAIRS[pair]
+    original, own, x = perturbed(make_original()), make_own(), torch.randn(shape)
+    parameters = list(own.parameters())
+    assert roundtrip.load_weights(own, writer(original, x), x) == []
+    assert own.training and all(a is b for a, b in zip(parameters, own.parameters()))
+    other = torch.randn(shape)
+    torch.testing.assert_close(own.eval()(other), original(other))
+
+
+def test_layers_that_the_file_left_out_are_reported():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.unread, self.fc = nn.Linear(3, 5, bias=False), nn.Linear(3, 2)
+
+        def forward(self, x):
+            return (self.unread(x), self.fc(x))[1]
+
+    original, own, x = Model(), Model(), torch.randn(4, 3)
+    assert roundtrip.load_weights(own, exported(original, x), {"x": x}) == ["unread.weight"]
+    assert torch.equal(own.fc.weight, original.fc.weight)
+
+
+@pytest.mark.parametrize(
+    ("at", "layer", "reason"),
+    [
+        (2, nn.Tanh(), "`4.weight`|`3.running_mean`"),
+        (7, nn.Linear(16, 3), "`7.weight`"),
+        (8, nn.Tanh(), "outputs differ"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_left_as_it_was(at, layer, reason):
+    x = torch.randn(2, 3, 6, 6)
+    layers = [*convolutional(), nn.Identity()]
+    own = nn.Sequential(*layers[:at], layer, *layers[at + 1 :])
+    before = copy.deepcopy(own.state_dict())
+    with pytest.raises(roundtrip.RoundtripError, match=reason):
+        roundtrip.load_weights(own, exported(perturbed(convolutional()), x), x)
+    torch.testing.assert_close(own.state_dict(), before, rtol=0, atol=0)
