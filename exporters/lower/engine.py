@@ -15,6 +15,7 @@ from roundtrip.exporters.lower.builder import Builder, is_small
 from roundtrip.exporters.lower.fallback import export_alone
 from roundtrip.exporters.lower.memory import Memory
 from roundtrip.exporters.lower.numbers import Number
+from roundtrip.exporters.lower.parts import complex_rule
 from roundtrip.exporters.lower.python import compute
 from roundtrip.exporters.lower.registry import find_rule
 from roundtrip.exporters.lower.values import TooOld, Value, stored_type
@@ -121,12 +122,11 @@ class Engine:
             arguments = map_tree(partial(self._autocast, expected[0].dtype), arguments)
         op.result = result
         reason: Exception | None = None
-        rule = find_rule(step.target)
-        # Rules know nothing of complex tensors, which ONNX holds with one more axis.
         is_complex = any(x.dtype.is_complex for x in leaves((step.args, step.kwargs, result), tape.Value))
+        rule = complex_rule(step) if is_complex else find_rule(step.target)
         if not is_complex and (folded := self._fold(step, arguments, expected)):
             return self._conform(folded, expected)
-        if rule and not is_complex:
+        if rule:
             try:
                 return self._conform(rule(op, *arguments[0], **arguments[1]), expected)
             except NotImplementedError as error:

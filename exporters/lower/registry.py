@@ -107,12 +107,12 @@ def out_of_place(target: str) -> str:
     return target if target.startswith("operator.") else target.removesuffix("_")
 
 
-def find_rule(target: str) -> Rule | None:
+def find_rule(target: str, rules: dict[str, Rule] = RULES) -> Rule | None:
     plain = out_of_place(target)
-    if rule := RULES.get(target) or RULES.get(plain):
+    if rule := rules.get(target) or rules.get(plain):
         return rule
     if match := re.fullmatch(r"Tensor\.__(r(?!shift|eversed))?(\w+)__", plain):
-        rule = RULES.get(f"operator.{_OPERATORS.get(match[2], match[2])}")
+        rule = rules.get(f"operator.{_OPERATORS.get(match[2], match[2])}")
         return Rule(rule.function, reflected=True) if rule and match[1] else rule
     function = plain.replace("Tensor.", "torch.")
-    return RULES.get(function) or RULES.get(function.removesuffix("_copy"))
+    return rules.get(function) or rules.get(function.removesuffix("_copy"))

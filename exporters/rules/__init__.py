@@ -5,6 +5,7 @@ from roundtrip.exporters.rules import (  # noqa: F401
     adaptive_pooling,
     arithmetic,
     attention,
+    complex_numbers,
     control,
     creation,
     distances,
@@ -30,6 +31,7 @@ from roundtrip.exporters.rules import (  # noqa: F401
     scattering,
     shapes,
     sorting,
+    spectral,
     substitutes,
     vision,
 )

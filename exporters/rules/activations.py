@@ -71,7 +71,8 @@ def gelu(op: Builder, x: Value, approximate: str = "none") -> Value:
 
 @exports("F.silu")
 def silu(op: Builder, x: Value) -> Value:
-    return op.Swish(x) if op.has("Swish") else op.Mul(x, op.Sigmoid(x))
+    # Not Swish, which onnxruntime cannot load at every opset that has it.
+    return op.Mul(x, op.Sigmoid(x))
 
 
 @exports("F.mish")

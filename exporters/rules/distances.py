@@ -1,30 +1,12 @@
 """Distances between vectors, and scaling them to unit length."""
 
-import math
-
-import torch
-
 from roundtrip.exporters.lower.builder import Builder, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.spatial import Sizes, per_axis
-
-
-def length(op: Builder, x: Value, p: float, dim: Sizes, keepdim: bool = True) -> Value:
-    x = op.cast(x, torch.promote_types(x.dtype, torch.float32))
-    if x.rank == 0:
-        return length(op, op.unsqueeze(x, 0), p, 0, False)
-    along = {"axes": per_axis(dim, 1), "keepdims": int(keepdim)}
-    if p in (1, 2):
-        return op.node(f"ReduceL{int(p)}", x, **along)
-    if math.isinf(p):
-        return op.node("ReduceMax" if p > 0 else "ReduceMin", op.Abs(x), **along)
-    if p == 0:
-        return op.ReduceSum(op.cast(op.cast(x, torch.bool), x.dtype), **along)
-    return op.Pow(op.ReduceSum(op.Pow(op.Abs(x), op.cast(p, x.dtype)), **along), op.cast(1 / p, x.dtype))
+from roundtrip.exporters.rules.reductions import length
 
 
 @exports("F.normalize")
-def normalize(op: Builder, x: Value, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Value:
+def normalize(op: Builder, x: Value, p: float = 2.0, dim: int | list[int] = 1, eps: float = 1e-12) -> Value:
     norm = length(op, x, p, dim)
     return op.Div(op.cast(x, norm.dtype), op.Clip(norm, eps))
 

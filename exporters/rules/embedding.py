@@ -6,7 +6,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Number, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.distances import length
+from roundtrip.exporters.rules.reductions import length
 from roundtrip.exporters.rules.spatial import trailing
 
 

@@ -10,7 +10,7 @@ from roundtrip.exporters.rules.spatial import Sizes, batched, per_axis
 
 @exports("F.linear")
 def linear(op: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    if x.rank == weight.rank == 2 and x.dtype.is_floating_point and (bias or op.opset >= 11):
+    if x.rank == weight.rank == 2 and not x.loose and x.dtype.is_floating_point and (bias or op.opset >= 11):
         return op.Gemm(x, weight, bias, transB=1)
     return affine(op, x, op.transpose(weight, 0, -1), bias)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from roundtrip.exporters.lower.builder import Builder, Size, Value
+from roundtrip.exporters.lower.builder import END, Builder, Size, Value
 from roundtrip.exporters.lower.numbers import is_natural
 from roundtrip.exporters.lower.registry import exports
 
@@ -32,7 +32,8 @@ def constant_pad_nd(op: Builder, x: Value, sizes: Sequence[Size], value: float =
 def _cropped(op: Builder, x: Value, before: list[Size], after: list[Size]) -> Value:
     for axis, (first, last) in enumerate(zip(before, after)):
         if not (is_natural(first) and is_natural(last)):
-            x = op.slice(x, axis, op.greatest(-first, 0), op.size(x, axis) + op.least(last, 0))
+            stop = (min(last, 0) or END) if isinstance(last, int) else op.size(x, axis) + op.least(last, 0)
+            x = op.slice(x, axis, op.greatest(-first, 0), stop)
     return x
 
 

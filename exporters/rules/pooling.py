@@ -144,5 +144,4 @@ def max_unpool(
     sizes = output_size[-axes:] if output_size else [(n - 1) * s + (k - 2 * p) for n, k, s, p in spans]
     indices, x = (op.reshape(item, [*outer, op.product(inner)]) for item in (indices, x))
     zeros = op.full([*outer, op.product(sizes)], 0, x.dtype)
-    scatter = "ScatterElements" if op.has("ScatterElements") else "Scatter"
-    return op.reshape(op.node(scatter, zeros, op.cast(indices, torch.int64), x, axis=-1), [*outer, *sizes])
+    return op.reshape(op.ScatterElements(zeros, op.cast(indices, torch.int64), x, axis=-1), [*outer, *sizes])

@@ -46,10 +46,11 @@ def roi_align(
 @exports("torch.ops.torchvision.roi_pool")
 def roi_pool(
     op: Builder, x: Value, rois: Value, spatial_scale: float, pooled_height: int, pooled_width: int
-) -> tuple[Value, None]:
-    # The second result serves only the backward pass.
+) -> tuple[Value, Value]:
     shape = [pooled_height, pooled_width]
-    return op.MaxRoiPool(x, rois, pooled_shape=shape, spatial_scale=float(spatial_scale)), None
+    pooled = op.MaxRoiPool(x, rois, pooled_shape=shape, spatial_scale=float(spatial_scale))
+    # The second result serves only the backward pass, so no node computes it.
+    return pooled, Value(torch.int32, pooled.known_shape)
 
 
 @exports("torch.ops.torchvision.deform_conv2d")

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, export, images, perturbed, pick, run
+from tests.export.judge import NEWEST, drawn, pick, run
+from tests.export.nn.helpers import agrees, export, images, perturbed
 
 
 @drawn(9, 11, 12, 14, 18, 20, 24, NEWEST)

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, perturbed, pick
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, perturbed
 
 # Batch, queries and keys.
 SIZES = [(2, 3, 4), (3, 6, 2), (1, 1, 1)]

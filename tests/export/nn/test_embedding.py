@@ -2,7 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, perturbed, pick
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, perturbed
 
 
 @drawn(7, NEWEST)

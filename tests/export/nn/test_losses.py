@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, pick
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 

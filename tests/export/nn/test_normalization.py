@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, images, perturbed, pick
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, images, perturbed
 
 
 @drawn(7, 9, 15, NEWEST)

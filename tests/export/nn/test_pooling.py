@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import roundtrip
-from tests.export.nn.helpers import NEWEST, agrees, drawn, export, images, ints, pick, runnable
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, export, images, ints, runnable
 
 
 def window(data, axes):
@@ -30,7 +31,12 @@ def test_max_pool(data, opset):
 
 @drawn(10, 22)
 def test_dilated_max_pool(data, opset):
-    settings = window(data, 2) | {"dilation": 2, "ceil_mode": pick(data, True, False)}
+    settings = window(data, 2) | {
+        "kernel_size": ints(data, 2, 4, 2),
+        "padding": 1,
+        "dilation": 2,
+        "ceil_mode": pick(data, True, False),
+    }
     layer = nn.MaxPool2d(**settings | ({"stride": 2} if opset < 22 else {}), return_indices=True)
     agrees(layer, images(data, 2, low=7), opset)
 
@@ -79,7 +85,7 @@ def test_unpool(data, opset):
     agrees(there_and_back, examples if sized else [x.repeat(1, 1, *[2] * axes) for x in examples], opset)
 
 
-@drawn(7, 11, 13, 18)
+@drawn(9, 11, 13, 18)
 def test_adaptive_pool(data, opset):
     axes = pick(data, 1, 2, 3)
     size = pick(data, ints(data, 1, 7, axes), 1, 2, (3, None, 1)[:axes])

@@ -1,7 +1,8 @@
 import torch
 import torch.nn.functional as F
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, images, ints, pick, runnable
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, images, ints, runnable
 
 
 @drawn(7, 11, 19, NEWEST)

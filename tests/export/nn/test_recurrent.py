@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, pick
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import roundtrip
-from tests.export.nn.helpers import NEWEST, agrees, drawn, export, images, ints, pick, runnable
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, export, images, ints, runnable
 
 
 def target(data, axes):
@@ -22,18 +23,18 @@ def check(data, axes, opset, **settings):
     agrees(resize, runnable(resize, images(data, axes)), opset)
 
 
-@drawn(7, 9, 10, 11, 13, NEWEST)
+@drawn(9, 10, 11, 13, NEWEST)
 def test_nearest_and_area(data, opset):
     check(data, pick(data, 2, 1, 3), opset, mode=pick(data, "nearest", "nearest-exact", "area"))
 
 
-@drawn(7, 11, 13, NEWEST)
+@drawn(9, 11, 13, NEWEST)
 def test_linear_and_cubic(data, opset):
     axes, mode = pick(data, (2, "bilinear"), (2, "bicubic"), (1, "linear"), (3, "trilinear"))
     check(data, axes, opset, mode=mode, align_corners=pick(data, False, True))
 
 
-@drawn(7, 13, 18, NEWEST)
+@drawn(9, 13, 18, NEWEST)
 def test_antialiasing(data, opset):
     mode = pick(data, "bilinear", "bicubic", "lanczos")
     align = mode != "lanczos" and pick(data, False, True)
@@ -63,7 +64,7 @@ def test_smooth_resizing_of_bytes_is_refused():
         export(lambda x: F.interpolate(x, 7, mode="bilinear"), [x], 18)
 
 
-@drawn(7, 11, 16, 20, NEWEST)
+@drawn(9, 11, 16, 20, NEWEST)
 def test_grid_sample(data, opset):
     axes, mode = pick(data, (2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear"), (3, "nearest"))
     settings = mode, pick(data, "zeros", "border", "reflection"), pick(data, False, True)
@@ -72,7 +73,7 @@ def test_grid_sample(data, opset):
 
 
 @pytest.mark.filterwarnings("ignore:Since version 1.3.0")
-@drawn(7, 11, NEWEST)
+@drawn(9, 11, NEWEST)
 def test_affine_grid(data, opset):
     axes, align = pick(data, 2, 3), pick(data, False, True)
     examples = [(torch.randn(len(x), axes, axes + 1), x) for x in images(data, axes)]

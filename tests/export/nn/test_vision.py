@@ -1,7 +1,8 @@
 import torch
 from torchvision import ops
 
-from tests.export.nn.helpers import NEWEST, agrees, drawn, images, ints, pick
+from tests.export.judge import NEWEST, drawn, pick
+from tests.export.nn.helpers import agrees, images, ints
 
 
 def boxes(count, extent=12):
@@ -32,7 +33,7 @@ def test_region_pooling(data, opset):
     agrees(both, [(x, regions(x)) for x in images(data, 2)], opset)
 
 
-@drawn(7, 13, 19, NEWEST)
+@drawn(9, 13, 19, NEWEST)
 def test_deformable_convolution(data, opset):
     kernel, groups, masked = ints(data, 1, 3, 2), pick(data, 1, 2), pick(data, True, False)
     settings = ints(data, 1, 2, 2), ints(data, 0, 1, 2), ints(data, 1, 2, 2)

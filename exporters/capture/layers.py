@@ -1,0 +1,77 @@
+"""Layers that tracing alone would get wrong, mostly because their sizes depend on data."""
+
+import traceback
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from roundtrip.exporters.capture import patches
+from roundtrip.exporters.capture.run import EXTRA_PATCHES
+from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
+from roundtrip.exporters.capture.unknowns import record, unknown_size
+from roundtrip.exporters.tape import ALIAS, Dim, Value
+
+_PACK = "torch._pack_padded_sequence"
+
+
+def _pack(tracer: Tracer, x: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+    shape, rows, steps = _shape(tracer, x), unknown_size(tracer), unknown_size(tracer)
+    tracer.sizes.equate(shape[0 if batch_first else 1], _shape(tracer, lengths)[0], tracer.need())
+    results = Value(x.dtype, (rows, *shape[2:])), Value(torch.int64, (steps,))
+    return record(tracer, _PACK, tracer.tree((x, lengths, batch_first)), {}, results)
+
+
+def _pad(tracer: Tracer, data: torch.Tensor, batch_sizes: torch.Tensor, *settings: Any) -> Any:
+    batch_first, _, total = tracer.tree(settings)
+    batch, steps = _batch(tracer, batch_sizes), total.expr if type(total) is Value else total
+    outer = (batch, steps) if batch_first else (steps, batch)
+    results = Value(data.dtype, (*outer, *_shape(tracer, data)[1:])), Value(torch.int64, (batch,))
+    return record(
+        tracer, "torch._pad_packed_sequence", tracer.tree((data, batch_sizes, *settings)), {}, results
+    )
+
+
+def _getitem(tracer: Tracer, x: torch.Tensor, index: Any) -> Any:
+    item = tracer.call(torch.Tensor.__getitem__, (x, index), {})
+    if tracer.frame.call.stock and isinstance(tracer.frame.module, nn.RNNBase) and x.dtype == torch.int64:
+        # A recurrent layer takes `batch_sizes[0]` for the size of its state.
+        return tracer.numbers.number(int, _batch(tracer, x), "Tensor.item", item)
+    return item
+
+
+def _one_hot(tracer: Tracer, tensor: torch.Tensor, num_classes: Any = -1) -> Any:
+    count = tracer.tree(num_classes)
+    classes = count.expr if type(count) is Value else unknown_size(tracer) if count == -1 else count
+    result = Value(torch.int64, (*_shape(tracer, tensor), classes))
+    args = (tracer.value(tensor),) if count == -1 else (tracer.value(tensor), count)
+    return record(tracer, "F.one_hot", args, {}, [result], single=True)
+
+
+def _l1_loss(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    # torch forgets to hand over `weight`, which is still in its frame.
+    caller = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is F.l1_loss.__code__)
+    return tracer.call(F.l1_loss, args, kwargs | {"weight": caller.f_locals["weight"]})
+
+
+def _shape(tracer: Tracer, x: torch.Tensor) -> tuple[Dim, ...]:
+    return tracer.value(x).shape or ()
+
+
+def _batch(tracer: Tracer, batch_sizes: torch.Tensor) -> Dim:
+    """How many sequences were packed."""
+    step = tracer.value(batch_sizes).step
+    while step and step.target == ALIAS:
+        step = step.args[0].step
+    if step is None or step.target != _PACK:
+        raise tracer.refusal(
+            "it is given a packed sequence",
+            "Pass the padded batch and its lengths, and pack them in `forward`.",
+        )
+    return step.args[1].shape[0]
+
+
+EXTENSIONS.update({torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _pad})
+EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, F.one_hot: _one_hot, F.l1_loss: _l1_loss})
+EXTRA_PATCHES.append(lambda tracer: patches.keeping_sizes_free(vars(nn.modules.rnn)))
