@@ -10,7 +10,7 @@ from roundtrip.exporters.capture.frames import raised_on_purpose
 from roundtrip.exporters.capture.kernels import KernelError
 from roundtrip.exporters.capture.numbers import Guard
 from roundtrip.exporters.capture.run import Run
-from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate
+from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate, input_of
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
 from roundtrip.program.graph import map_tree
@@ -57,7 +57,14 @@ def settle(run: Run, trace_at: Callable[[Sizes], Run]) -> set[Step]:
                 new = probe.tracer.numbers.guards
                 queue += [(g, witness) for g in new if sympy.Not(g.condition) not in harmless | looked]
             break
-        if differs:
+        if differs and _relates_inputs(condition, sizes):
+            # `if mask.shape[1] < ids.shape[1]: pad` needs the axes to keep in step, not to be fixed.
+            a, b, *more = sizes.axes_of(condition)
+            if not more and sizes.hints[a] == sizes.hints[b]:
+                sizes.tied |= {a, b}
+                sizes.equate(a, b, Pin(_place(guard)))
+                return set()
+        elif differs:
             reason = (
                 f"has more than {PROBES} branches on it"
                 if budget < 0
@@ -66,6 +73,16 @@ def settle(run: Run, trace_at: Callable[[Sizes], Run]) -> set[Step]:
             sizes.pin(condition, Pin(f"{_place(guard)} {reason}", by_branch=True))
             return set()
     return {guard.step for guard in guards if guard.condition in harmless}
+
+
+def _relates_inputs(condition: Any, sizes: Sizes) -> bool:
+    """Whether it compares the sizes of several inputs, and the example has them just equal."""
+    if len({input_of(symbol) for symbol in sizes.axes_of(condition)}) < 2 or not isinstance(
+        condition, sympy.Rel
+    ):
+        return False
+    gap = sympy.expand(condition.lhs - condition.rhs)
+    return sizes.hint(gap) == 0 and all(abs(gap.coeff(symbol)) == 1 for symbol in gap.free_symbols)
 
 
 def _place(guard: Guard) -> str:

@@ -115,8 +115,8 @@ def candidates(
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
-    # Some files declare a free batch, yet run only with a batch of 1.
-    guesses = [(batch, size) for batch in (2, 1) for size in _GUESSES]
+    # A batch may be on a later axis too, and some files that declare a free one run only with 1.
+    guesses = [(batch or size, size) for batch in (2, None, 1) for size in _GUESSES]
     for guess in guesses if any(spec.example is None for spec in specs) else guesses[:1]:
         yield inputs.with_specs(_with_sizes(specs, guess))
 

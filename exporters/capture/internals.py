@@ -1,5 +1,7 @@
 """Every private part of torch that capture stands on."""
 
+import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -60,8 +62,14 @@ class Environment(ShapeEnv):
 
     @contextmanager
     def faking(self) -> Iterator[None]:
-        with self._mode, enable_python_dispatcher(), self.ignore_fresh_unbacked_symbols():
-            yield
+        # A kernel that fails is an answer here, and no cause for a traceback in the log.
+        log, thread = logging.getLogger(FakeTensor.__module__), threading.get_ident()
+        log.addFilter(from_others := lambda record: record.thread != thread)
+        try:
+            with self._mode, enable_python_dispatcher(), self.ignore_fresh_unbacked_symbols():
+                yield
+        finally:
+            log.removeFilter(from_others)
 
 
 def storageless(cls: type, shape: list[int], dtype: torch.dtype) -> Any:

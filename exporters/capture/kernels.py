@@ -37,7 +37,7 @@ class Kernels:
         key = (name, self._key(args), self._key(kwargs), autocast)
         if (outcome := self._outcomes.get(key)) is None:
             args, kwargs = map_tree(self._meta, (args, kwargs))
-            shaper = Shaper(self.sizes)
+            shaper = Shaper(self.sizes, name, function)
             outcome = _Outcome(
                 None if autocast else _apply_rule(name, shaper, args, kwargs), shaper.equalities
             )
@@ -71,10 +71,10 @@ class Kernels:
     def _run(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
         """Run it at the example's sizes, and find out which of their coincidences it depends on."""
         if name == "Tensor.__getitem__":
-            args = sliced_first(Shaper(self.sizes), *args)
+            args = sliced_first(Shaper(self.sizes, name, function), *args)
         # Strides are not tracked, so a view that the real tensor allows must not fail here.
         if name == "Tensor.view" and not leaves((args, kwargs), torch.dtype):
-            function, kwargs = torch.Tensor.reshape, {"shape": size for size in kwargs.values()}
+            function, kwargs = torch.Tensor.reshape, {"shape": kwargs["size"]} if kwargs else {}
         try:
             result, held, forced = self._fake(function, args, kwargs, frozenset())
         except Exception as error:
@@ -138,7 +138,7 @@ class Kernels:
 def _apply_rule(name: str, shaper: Shaper, args: Tree, kwargs: Tree) -> Tree:
     try:
         return SHAPE_RULES[name](shaper, *args, **kwargs) if name in SHAPE_RULES else None
-    except (TypeError, IndexError, AttributeError):
+    except (TypeError, IndexError, AttributeError, RuntimeError):
         return None  # Another overload, or a wrong call: torch itself knows which.
 
 

@@ -27,7 +27,11 @@ def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
     kind = type(item)
     if kind in LITERAL_TYPES or kind is Value or kind is Body:
         return item
-    if isinstance(item, torch.Tensor | TracedNumber):
+    if kind is dict and all(type(key) in LITERAL_TYPES for key in item):
+        return {key: to_tree(part, leaf, other) for key, part in item.items()}
+    if kind is tuple:
+        return tuple([to_tree(part, leaf, other) for part in item])
+    if isinstance(item, (torch.Tensor, TracedNumber)):
         return leaf(item)
     if isinstance(item, tuple | list | range):
         items = [to_tree(part, leaf, other) for part in item]

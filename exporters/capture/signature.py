@@ -24,7 +24,8 @@ def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[lis
             size = sizes.simplify(dim)
             if not isinstance(size, int):
                 name = shape[axis] or names.get(size) or axis_name(spec.name, axis, taken)
-                shape[axis] = name
+                shape[axis] = name = names.get(size, name) if dim in sizes.tied else name
+                enforced |= {axis} if dim in sizes.tied else set()
                 taken.add(names.setdefault(size, str(name)))
                 continue
             # An axis that had to equal a pinned one is pinned for the same reason.

@@ -29,6 +29,8 @@ class Sizes:
         # A pinned symbol's size, or the earlier symbol that it has to equal.
         self.settled: dict[sympy.Symbol, Dim] = {}
         self.pins: dict[sympy.Symbol, Pin] = {}
+        # Axes that a branch in the model's code needs to be equal.
+        self.tied: set[sympy.Symbol] = set()
         # Expressions that this trace has found equal to simpler ones.
         self.equal: dict[Dim, Dim] = {}
         # Symbols for numbers that went through a tensor, and the axes that each depends on.
@@ -87,7 +89,14 @@ class Sizes:
         a, b = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
         if a == b or self.hint(a) is None or self.hint(b) is None:
             return a
-        if isinstance(a, int):
+        if (
+            not isinstance(a, int)
+            and (ratio := (b / a).as_numer_denom()) != (b, a)
+            and all(r.is_Symbol for r in ratio)
+        ):
+            # `4 * batch` against `4 * other_batch`.
+            self.equate(*ratio, why)
+        elif isinstance(a, int):
             # `x[:, :4]` has 4 columns at any larger size too, and so pins nothing.
             for symbol in b.free_symbols:
                 if evaluate(b, self.hints | {symbol: 4 * self.hints[symbol] + 7}) != a:
@@ -105,6 +114,10 @@ class Sizes:
 
 def axis_symbol(position: int, axis: int) -> sympy.Symbol:
     return sympy.Symbol(f"s{position:04}{axis:02}", integer=True, positive=True)
+
+
+def input_of(symbol: sympy.Symbol) -> int:
+    return int(symbol.name[1:5])
 
 
 def evaluate(expression: Any, hints: dict[sympy.Symbol, int]) -> Any:

@@ -12,6 +12,7 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import ExportError
+from roundtrip.exporters.capture.unwrapping import unwrapped
 from roundtrip.nn.checks import FixedSizes
 from roundtrip.program.describe import describe
 from roundtrip.program.graph import leaves
@@ -64,7 +65,7 @@ class Subject:
 def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:
     """A plain function becomes a module, with the layers and parameters that it closes over in it."""
     if isinstance(model, nn.Module):
-        return model
+        return unwrapped(model)
     if not callable(model):
         raise ExportError(f"cannot save a `{type(model).__name__}`. Pass an `nn.Module` or a function.")
     module = type(getattr(model, "__name__", "function").strip("<>"), (nn.Module,), {})()

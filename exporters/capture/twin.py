@@ -1,7 +1,8 @@
-"""A copy of a model's modules for tracing to run in and change. It shares the tensors, which stay as they are."""
+"""A copy of a model's modules, for tracing to run in and change. It shares the model's tensors."""
 
 import functools
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import nn
 from roundtrip.exporters.capture.objects import copied
 from roundtrip.program.graph import LITERAL_TYPES, leaves
 from roundtrip.program.layers import MODULE_STATE
+
+_CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
 
 class Twin:
@@ -39,8 +42,8 @@ class Twin:
     def _copy(self, item: Any) -> Any:
         if type(item) in LITERAL_TYPES:
             return item
-        if isinstance(item, dict | list | set) and not item and not hasattr(item, "default_factory"):
-            return item.copy()
+        if type(item) in _CONTAINERS and not item:
+            return type(item)()
         return copied(item, self._swap, objects=False)
 
     def _swap(self, item: Any) -> Any:

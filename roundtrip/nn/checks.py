@@ -62,16 +62,23 @@ def matches(value: Any, pattern: Any) -> bool:
 class FixedSizes:
     """A forward pre-hook that refuses other sizes on the axes whose size is baked into `forward`."""
 
-    def __init__(self, rules: list[tuple[int, str, tuple[Any, ...], int, int]]) -> None:
-        # The argument's position and name, the keys down to the tensor, the axis and its size.
+    def __init__(self, rules: list[tuple[int, str, tuple[Any, ...], int, int | str]]) -> None:
+        # The argument's position and name, the keys down to the tensor, the axis, and its size or its name.
         self.rules = rules
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        named: dict[str, int] = {}
         for position, name, keys, axis, size in self.rules:
             value = args[position] if position < len(args) else kwargs.get(name)
             for key in keys:
                 value = None if value is None else fields_of(value)[key]
-            if isinstance(value, torch.Tensor) and (value.ndim <= axis or value.shape[axis] != size):
+            if not isinstance(value, torch.Tensor) or value.ndim <= axis:
+                continue
+            if isinstance(size, str) and named.setdefault(size, value.shape[axis]) != value.shape[axis]:
+                raise CallError(
+                    f"`{name}` has shape {tuple(value.shape)}, but axis {axis} has to be {named[size]}."
+                )
+            if isinstance(size, int) and value.shape[axis] != size:
                 raise CallError(
                     f"`{name}` has shape {tuple(value.shape)}, but the model was saved with axis {axis} "
                     f"fixed at {size}. Save the original with it free, or use `roundtrip.edit.set_shapes`."

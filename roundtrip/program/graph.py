@@ -109,8 +109,21 @@ def map_tree(function: Callable[[Any], Any], tree: Tree) -> Tree:
 def leaves(tree: Tree, kind: type[Leaf]) -> list[Leaf]:
     """The leaves of one type, in order."""
     found: list[Leaf] = []
-    map_tree(lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None, tree)
+    _gather((tree,), kind, found)
     return found
+
+
+def _gather(items: Iterable[Tree], kind: type, found: list[Any]) -> None:
+    for item in items:
+        container = type(item)
+        if container is tuple or container is list:
+            _gather(item, kind, found)
+        elif container is dict or container is Struct:
+            _gather((item if container is dict else item.fields).values(), kind, found)
+        elif container is slice:
+            _gather((item.start, item.stop, item.step), kind, found)
+        elif isinstance(item, kind):
+            found.append(item)
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

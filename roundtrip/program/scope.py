@@ -81,7 +81,7 @@ class TensorSpec:
     shape: tuple[int | str | None, ...] | None
     # Sizes that the model is known to run at, if any are.
     example: tuple[int, ...] | None = None
-    # Fixed axes whose size is baked into `forward`. A loaded model refuses other sizes on these.
+    # Axes that `forward` relies on to be of their fixed size, or equal to the others of their name.
     enforced: tuple[int, ...] = ()
     # What holds the tensor, outermost first.
     wrappers: tuple[Literal["sequence", "optional"], ...] = ()

@@ -88,7 +88,7 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
             outer, *geometry = entry["view"]
             tensor = data[outer].as_strided(*geometry).detach()
         else:
-            tensor = torch.tensor(entry["count"], device=device) if "count" in entry else data[name].detach()
+            tensor = torch.tensor(entry["count"]).to(device) if "count" in entry else data[name].detach()
         trains = entry.get("requires_grad", False)
         tensors[name] = (
             nn.Parameter(tensor, trains) if entry.get("parameter") else tensor.requires_grad_(trains)

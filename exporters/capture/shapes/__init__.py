@@ -3,8 +3,8 @@
 A rule returns None where it is not sure, and the fake kernel decides.
 """
 
-from roundtrip.exporters.capture.shapes import common, layers
+from roundtrip.exporters.capture.shapes import arithmetic, common, layers
 from roundtrip.exporters.capture.shapes.indexing import sliced_first
 from roundtrip.exporters.capture.shapes.rules import SHAPE_RULES, Meta, Shaper
 
-__all__ = ["SHAPE_RULES", "Meta", "Shaper", "common", "layers", "sliced_first"]
+__all__ = ["SHAPE_RULES", "Meta", "Shaper", "arithmetic", "common", "layers", "sliced_first"]

@@ -1,4 +1,4 @@
-"""The result shapes of layers, arithmetic and views."""
+"""The result shapes of layers and views."""
 
 import math
 from dataclasses import replace
@@ -21,6 +21,7 @@ from roundtrip.exporters.capture.shapes.rules import (
 )
 from roundtrip.exporters.capture.sizes import plain
 from roundtrip.exporters.tape import Dim
+from roundtrip.program.graph import leaves
 
 _ACTIVATIONS = "relu relu6 gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu selu celu softplus"
 
@@ -36,15 +37,6 @@ def same(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta | None:
 @shapes("Tensor.contiguous", "Tensor.detach", "Tensor.data", "Tensor.cpu", "Tensor.cuda")
 def itself(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta:
     return replace(x, base=0)
-
-
-@shapes("torch.tensor", "torch.as_tensor")
-def from_sizes(s: Shaper, data: Any, dtype: torch.dtype | None = None, **options: Any) -> Meta | None:
-    items = data if isinstance(data, tuple | list) else [data]
-    if not items or not all(isinstance(dim_of(item), int | float | sympy.Expr) for item in items):
-        return None
-    samples = [torch.ones((), dtype=item.dtype).item() if type(item) is Meta else item for item in items]
-    return Meta(dtype or torch.tensor(samples).dtype, (len(items),) if items is data else ())
 
 
 @shapes("F.batch_norm")
@@ -155,16 +147,6 @@ for _rank in (1, 2, 3):
     shapes(f"F.adaptive_avg_pool{_rank}d")(partial(adaptive_pool, _rank))
 
 
-@shapes(*both("add sub mul div pow"), "Tensor.__rsub__", "Tensor.__rtruediv__", "Tensor.__pow__")
-def arithmetic(s: Shaper, x: Meta, y: Any) -> Meta | None:
-    if x.shape is None or not x.dtype.is_floating_point:
-        return None
-    if type(y) in (int, float) or y.shape is None:
-        return x
-    shape = s.broadcast(x.shape, y.shape) if x.dtype == y.dtype else None
-    return None if shape is None else Meta(x.dtype, shape)
-
-
 @shapes("Tensor.view", *both("reshape"))
 def reshape(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
     if (shape := dims_of(sizes)) is None or shape.count(-1) > 1:
@@ -217,9 +199,32 @@ def unsqueeze(s: Shaper, x: Meta, dim: int) -> Meta:
     return Meta(x.dtype, (*x.shape[:at], 1, *x.shape[at:]), 0)
 
 
+@shapes("Tensor.expand")
+def expand(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
+    if (wanted := dims_of(sizes)) is None or (new := len(wanted) - len(x.shape)) < 0 or -1 in wanted[:new]:
+        return None
+    shape = [old if size == -1 else size for old, size in zip(x.shape, wanted[new:])]
+    fits = all(old == 1 or s.match(old, size) for old, size in zip(x.shape, shape))
+    return Meta(x.dtype, (*wanted[:new], *shape), 0) if fits else None
+
+
+@shapes(*both("split chunk unbind"))
+def pieces(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Any:
+    axis = kwargs.get("dim", args[-1] if len(args) > (s.name[-6:] != "unbind") else 0)
+    if type(x.shape[axis]) is not int or leaves((args, kwargs), Meta):
+        return None
+    marks = [size if at == axis % len(x.shape) else 1 for at, size in enumerate(x.shape)]
+    parts = s.function(torch.empty(1).expand(marks), *args, **kwargs)
+    before, after = x.shape[: axis % len(x.shape)], x.shape[axis % len(x.shape) + 1 :]
+    cut = slice(len(before), len(before) + (parts[0].ndim == len(x.shape)))
+    return tuple(Meta(x.dtype, (*before, *part.shape[cut], *after), 0) for part in parts)
+
+
 @shapes("torch.cat", "torch.concat")
 def cat(s: Shaper, tensors: Any, dim: int = 0) -> Meta | None:
-    first = tensors[0]
+    # torch passes over an empty vector, whatever the others' rank.
+    first = next((x for x in tensors if x.shape != (0,)), tensors[0])
+    tensors = [x for x in tensors if x.shape != (0,) or x.dtype != first.dtype]
     if any(x.dtype != first.dtype or len(x.shape) != len(first.shape) for x in tensors):
         return None
     shape, axis = list(first.shape), range(len(first.shape))[dim]

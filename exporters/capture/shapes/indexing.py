@@ -15,6 +15,13 @@ from roundtrip.exporters.tape import Dim
 @shapes("Tensor.__getitem__")
 def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
     items = list(index) if type(index) is tuple else [index]
+    if len(items) <= len(x.shape) and all(
+        type(i) is Meta and i.shape and i.dtype == torch.int64 for i in items
+    ):
+        picked: Any = ()
+        for item in items:
+            picked = s.broadcast(picked, item.shape)
+        return Meta(x.dtype, (*picked, *x.shape[len(items) :]))
     if not all(i is None or i is ... or type(i) in (int, slice) or dim_of(i) is not i for i in items):
         return None
     x, items = sliced_first(s, x, tuple(items))

@@ -24,7 +24,10 @@ class Meta:
 
 
 class Shaper:
-    def __init__(self, sizes: Sizes) -> None:
+    """What a rule may ask about the call and its sizes."""
+
+    def __init__(self, sizes: Sizes, name: str, function: Callable[..., Any]) -> None:
+        self.name, self.function = name, function
         self.hint = sizes.hint
         self.unknown = lambda: plain(sizes.environment.unknown_size())
         self.equalities: list[tuple[Dim, Dim]] = []
