@@ -1,0 +1,191 @@
+"""One change of sizes throughout a model: planning it, explaining a refusal, and making it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roundtrip.edit.channels.axes import NEW, Axis, Obstacle
+from roundtrip.edit.channels.importance import Importance, best
+from roundtrip.edit.channels.sizing import Sizing
+from roundtrip.edit.channels.ties import RULES, Layer, Ties
+from roundtrip.edit.channels.weights import is_affected, resized
+from roundtrip.edit.draft import Draft
+from roundtrip.edit.refusals import Refused, listed
+from roundtrip.edit.tapes import function_of, places, tensors_of
+from roundtrip.exporters.tape import Step, Value
+
+# Beside rearrangements, these leave a channel of zeros at zero.
+_KEEP_ZERO = frozenset({"alias", "mul", "div", "add", "sub", "neg", "to", "contiguous", "dropout", "float"})
+
+
+class Change:
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.ties = Ties(draft.roots, draft.sizes)
+        self.sizing = Sizing(self.ties)
+        self._settings = self._read_settings()
+        self._asked: list[Axis] = []
+
+    def reach(self, axis: Axis, size: int) -> bool:
+        """Plan for an axis to have a size, if it can."""
+        self._asked.append(axis)
+        return self.sizing.reach(axis, size)
+
+    def want(self, axis: Axis, size: int, start: Step | None) -> None:
+        """The same, but it refuses. The chain of layers in a refusal begins at `start`."""
+        if not self.reach(axis, size):
+            raise self.refusal(axis, size, start)
+
+    def thin(self, axis: Axis, ratio: float) -> None:
+        self._asked.append(axis)
+        self.sizing.thin(axis, ratio)
+
+    def keep(self, layer: Layer, kept: Sequence[int], size: int) -> None:
+        """Plan for a layer to have these of its channels in this order, and then new ones."""
+        axis = layer.output.find()
+        if len(set(kept)) < len(kept) or not all(type(at) is int and 0 <= at < axis.size for at in kept):
+            raise Refused(f"`keep` needs distinct channels from 0 to {axis.size - 1}", "Correct the list.")
+        if len(kept) > size:
+            raise Refused(f"`keep` has {len(kept)} channels", f"Ask for at least {len(kept)}.")
+        self.want(axis, size, layer.step)
+        wish = torch.tensor([*kept, *[NEW] * (size - len(kept))])
+        if axis.kind == "free" and axis.groups == 1 and not axis.obstacle:
+            axis.plan = wish
+            return
+        marks: dict[Axis, Any] = defaultdict(int)
+        for atom, share in axis.spread(torch.isin(torch.arange(axis.size), wish).float()):
+            marks[atom] += share
+        # The wish says how its size is shared out. Failing that, the closest one has the planned sizes.
+        for sizes in ({a: int(m.count_nonzero()) for a, m in marks.items()}, {a: a.wanted for a in marks}):
+            for atom in marks:
+                atom.wanted = atom.size if atom.obstacle else sizes[atom]
+            if all(map(self.sizing.allows, marks)):
+                for atom, scores in marks.items():
+                    atom.plan = None if atom.obstacle else best(scores, atom.wanted, atom.groups)
+                if torch.equal(axis.index(), wish):
+                    return
+        closest = [at for at in axis.index().tolist() if at != NEW]
+        raise self._refusal(self.sizing.obstacle(axis, size), axis, layer.step, f"Try keep={closest}.")
+
+    def refusal(self, axis: Axis, size: int, start: Step | None) -> Refused:
+        sizes = [] if axis.is_pinned else self.sizing.nearest(axis, size)
+        advice = f"Try {' or '.join(map(str, sizes))}." if sizes else f"That axis has to stay at {axis.size}."
+        return self._refusal(self.sizing.obstacle(axis, size), axis, start, advice)
+
+    def make(self) -> None:
+        """Keep the most important channels of each axis that has no plan yet, and change the model."""
+        importance = Importance(self.ties)
+        for atom in {atom: None for axis in self._asked for atom in axis.atoms()}:
+            if atom.plan is None and atom.wanted != atom.size:
+                scores = importance(atom) if atom.wanted < atom.size else torch.ones(atom.size)
+                atom.plan = best(scores, atom.wanted, atom.groups)
+        for planner in self.ties.planners:
+            planner(importance)
+        self._note_mixers(
+            [(step, axis) for step, axis, *pair in self.ties.products if not self._silence(axis, *pair)]
+        )
+        self._replace_weights()
+        modules = self.draft.captured.modules
+        for (path, old), (_, new) in zip(self._settings, self._read_settings()):
+            state = vars(modules[path])
+            state |= {name: item for name, item in new.items() if name in state and item != old[name]}
+        for step, axes, rewritten in self.ties.rewrites:
+            if any(axis.new_size() != axis.size for axis in axes):
+                step.target, step.args, step.kwargs = rewritten()
+                self.draft.is_rewritten = True
+
+    def _read_settings(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(path, {name: read() for name, read in own.items()}) for path, own in self.ties.settings]
+
+    def _replace_weights(self) -> None:
+        new: dict[int, Tensor] = {}
+        for key, weight in self.ties.weights.items():
+            if is_affected(weight):
+                new[key] = resized(weight, self.ties.roles)
+                for value in weight.values:
+                    value.tensor = new[key]
+        homeless = dict(new)
+        for module in self.draft.model.modules():
+            homes: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
+            for home in homes:
+                for name, item in home.items():
+                    if id(item) in new:
+                        home[name] = new[id(item)]
+                        homeless.pop(id(item), None)
+            if isinstance(module, nn.RNNBase):
+                module._init_flat_weights()
+        # Only a new `forward` can use these: the old one finds them in a list, a closure or a global.
+        self.draft.homeless |= {id(tensor) for tensor in homeless.values()}
+        self.draft.is_rewritten |= bool(homeless)
+
+    def _silence(self, axis: Axis, a: Value, b: Value) -> bool:
+        """Have one side of an inner product be zero in new channels. It learns from the other."""
+        if axis.new_size() <= axis.size:
+            return True
+        sides = [self._makers(value, set(axis.atoms())) for value in (a, b)]
+        for mine, theirs in (sides[::-1], sides):
+            if mine and not mine & (theirs or set()):
+                for own in (own for weight in mine for own in self.ties[weight]):
+                    if self.ties.roles.get(own) == "makes":
+                        self.ties.roles[own] = "shifts"
+                return True
+        return False
+
+    def _makers(self, value: Value, atoms: set[Axis]) -> set[Value] | None:
+        """The weights that make these channels of a value, if zeros there would arrive as zeros."""
+        layers = {layer.step: layer.weight for layer in self.ties.layers}
+        found, stack = set(), [value]
+        while stack:
+            step = stack.pop().step
+            if step in layers:
+                found.add(layers[step])
+            elif step is not None:
+                name = function_of(step)
+                if name not in _KEEP_ZERO and not RULES.get(name, print).__module__.endswith("shape_rules"):
+                    return None
+                given = tensors_of((step.args, step.kwargs))
+                stack += [v for v in given if v not in self.ties.sources and self._carries(v, atoms)]
+        return found
+
+    def _carries(self, value: Value, atoms: set[Axis]) -> bool:
+        return any(atom in atoms for axis in self.ties[value] for atom in axis.atoms())
+
+    def _note_mixers(self, others: list[tuple[Step, Axis]]) -> None:
+        grown = [step for step, axis in (*self.ties.mixers, *others) if axis.new_size() > axis.size]
+        if paths := list(dict.fromkeys(step.path or "forward" for step in grown)):
+            more = f" and {len(paths) - 1} more" if paths[1:] else ""
+            self.draft.account.notes.append(
+                f"the new channels are mixed with the old in {listed(paths[:1])}{more}"
+            )
+
+    def _refusal(self, obstacle: Obstacle, axis: Axis, start: Step | None, advice: str) -> Refused:
+        step = obstacle.step
+        culprit = f"`{step.path}`" if step and step.path else "The model"
+        reason = obstacle.reason or f"calls `{step and step.target}`, which needs that axis as it is"
+        paths = self._chain(set(axis.atoms()), start, step) if start else []
+        return Refused(f"{culprit} {reason}", advice, " -> ".join(paths) if paths[1:] else "")
+
+    def _chain(self, atoms: set[Axis], start: Step, end: Step | None) -> list[str]:
+        """The modules on the shortest way between two steps, or to an input, along these channels."""
+        touched: dict[Step, list[Value]] = {}
+        users: dict[Value, list[Step | None]] = defaultdict(list)
+        for root in self.draft.roots:
+            for step in (place.step for place in places(root) if isinstance(place.step, Step)):
+                given = tensors_of((step.args, step.kwargs, step.result))
+                touched[step] = [value for value in given if self._carries(value, atoms)]
+                for value in touched[step]:
+                    users[value] += [step, None] if value in self.draft.captured.tape.inputs else [step]
+        came_from: dict[Step | None, Step | None] = {start: None}
+        for step in (queue := [start]):
+            for other in (other for value in touched.get(step, ()) for other in users.pop(value, ())):
+                if other not in came_from:
+                    came_from[other] = step
+                    queue += [other] if other else []
+        way = [end.path if end else "(input)"]
+        while earlier := came_from.get(end) if end is not start else None:
+            way.append(earlier.path)
+            end = earlier
+        return [path for path in dict.fromkeys(reversed(way)) if path]

@@ -1,0 +1,202 @@
+"""`cut` and `tap`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.codegen.names import identifier
+from roundtrip.edit.account import Account
+from roundtrip.edit.draft import Draft, as_list, editing
+from roundtrip.edit.liveness import ENTRY, has_effect, remove_unused
+from roundtrip.edit.refusals import Refused, listed
+from roundtrip.edit.tapes import Place, derive, places, substitute, tensors_of, writers_of
+from roundtrip.exporters.tape import ALIAS, Call, Step, Value
+from roundtrip.program.graph import Struct, Tree, leaves
+from roundtrip.program.scope import TensorSpec
+
+
+def cut(
+    model: nn.Module,
+    *,
+    start: str | None = None,
+    end: str | Sequence[str] | None = None,
+    example: Any = None,
+    dry_run: bool = False,
+) -> Account:
+    """Keep the part from one module to another, both included. Unused weights and inputs go.
+
+    Args:
+        start: The module whose input becomes the model's first.
+        end: The module whose output becomes the model's. With a list, the model returns a tuple.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> account = roundtrip.edit.cut(model, end="1", example=torch.randn(3, 4))
+    >>> model(torch.randn(3, 4)).shape
+    torch.Size([3, 8])
+    """
+    ends = [] if end is None else as_list(end)
+    sides = [*([f"from `{start}`"] if start else []), *([f"to {listed(ends)}"] if ends else [])]
+    with editing(model, " ".join(["cut", *sides]), example, dry_run) as draft:
+        if not sides:
+            raise Refused("It needs a place to cut at", "Give `start=`, `end=` or both.")
+        if ends:
+            _cut_end(draft, ends, isinstance(end, str))
+        if start:
+            _cut_start(draft, start)
+    return draft.account
+
+
+def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
+    opened: set[Call] = set()
+    for root in draft.roots:
+        tape = places(root)
+        found = [_place_of(draft, path, tape, last=True) for path in paths]
+        place = final = max(found, key=tape.index)
+        while place.caller:
+            del place.steps[place.steps.index(place.step) + 1 :]
+            place = place.caller
+        values = [_result_at(place, tape[: tape.index(final) + 1]) for place in found]
+        for caller in final.callers():
+            caller.result = values[found.index(final)]
+            caller.stock &= isinstance(draft.captured.modules[caller.path], nn.Sequential)
+        root.result = values[0] if alone else tuple(values)
+        _let_out([place for place in found if place is not final])
+        opened.update(caller for place in found for caller in place.callers())
+    draft.interface = replace(draft.interface, outputs=_named_outputs(draft, paths, ()))
+    remove_unused(draft, opened)
+    draft.finish("End at another module.")
+
+
+def _cut_start(draft: Draft, path: str) -> None:
+    opened: set[Call] = set()
+    entries = []
+    for root in draft.roots:
+        tape = places(root)
+        place = _place_of(draft, path, tape, last=False)
+        if not (given := tensors_of(place.step.arguments)[:1]):
+            raise Refused(f"`{path}` takes no tensor", "Start at another module.")
+        while (source := given[-1].step) and source.target == ALIAS:
+            given.append(source.args[0])
+        entries.append(new := Value(given[0].dtype, given[0].shape))
+        opened.update(place.callers())
+        before = tape[: tape.index(place) + 1 - len(places(place.step))]
+        for earlier in before:
+            if has_effect(earlier.step) and earlier.caller and earlier.caller.step in opened:
+                earlier.steps.remove(earlier.step)
+        stand_ins = dict.fromkeys(given, new) | _sizes_from(new, root, tape, before)
+        outer = [p for p in before if isinstance(p.step, Step) and p.caller and p.caller.step in opened]
+        arguments = root.arguments
+        substitute(outer + tape[len(before) :], stand_ins)
+        root.arguments = arguments
+        for caller in place.callers():
+            if caller is root or new not in tensors_of(caller.arguments):
+                caller.arguments = {ENTRY: new} | caller.arguments
+    spec = _spec_of(draft, entries[0])
+    draft.interface = replace(draft.interface, inputs={ENTRY: spec} | draft.interface.inputs)
+    remove_unused(draft, opened)
+    draft.finish("Start at another module.")
+
+
+def _sizes_from(new: Value, root: Call, tape: list[Place], before: list[Place]) -> dict[Value, Value]:
+    """Read from the new input the sizes that it has too, so that they keep nothing before it alive."""
+    shape, first = new.shape or (), Place(root.steps[0], root.steps, tape[-1])
+    sizes = {
+        dim: derive(first, "Tensor.size", new, axis, like=Value(torch.int64, None, dim), after=False)
+        for axis, dim in enumerate(shape)
+        if type(dim) is not int
+    }
+    early = {*tensors_of(root.arguments), *tensors_of([place.step.result for place in before])}
+    return {
+        step.result: sizes[step.result.expr]
+        for step in (place.step for place in tape if isinstance(place.step, Step))
+        if step.target == "Tensor.size" and step.args[0] in early and step.result.expr in sizes
+    }
+
+
+def tap(
+    model: nn.Module, path: str | Sequence[str], *, example: Any = None, dry_run: bool = False
+) -> Account:
+    """Add the outputs of inner modules to the model's own.
+
+    A tensor or a tuple becomes a longer tuple, and a dict gets more keys.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> account = roundtrip.edit.tap(model, "1", example=torch.randn(3, 4))
+    >>> logits, hidden = model(torch.randn(3, 4))
+    """
+    paths = as_list(path)
+    with editing(model, f"tap {listed(paths)}", example, dry_run) as draft:
+        outputs = _named_outputs(draft, paths, draft.interface.outputs)
+        for root in draft.roots:
+            tape = places(root)
+            found = [_place_of(draft, path, tape, last=True) for path in paths]
+            values = [_result_at(place, tape) for place in found]
+            _let_out(found)
+            names = [spec.name for spec in outputs[-len(paths) :]]
+            root.result = _extended(root.result, dict(zip(names, values)))
+        draft.interface = replace(draft.interface, outputs=outputs)
+        draft.is_rewritten = True
+        draft.finish("Tap another module.")
+    return draft.account
+
+
+def _extended(result: Tree, new: dict[str, Value]) -> Tree:
+    if isinstance(result, Struct):
+        return replace(result, fields=result.fields | new)
+    if isinstance(result, dict):
+        return result | new
+    return (*(result if isinstance(result, tuple | list) else [result]), *new.values())
+
+
+def _place_of(draft: Draft, path: str, tape: list[Place], last: bool) -> Place:
+    """A module's first or last call. A list that is never called stands for its members."""
+    module = draft.inner(path)
+    for modules in ([module], module.children()):
+        found = sorted((p for inner in modules for p in draft.calls_of(inner, tape)), key=tape.index)
+        if found:
+            place = found[-1 if last else 0]
+            if place.caller and place.steps is not place.caller.step.steps:
+                raise Refused(f"`{path}` runs only inside a branch or a loop", "Name a module outside it.")
+            return place
+    raise Refused(f"`{path}` does not run in both modes", "Name a module that does.")
+
+
+def _result_at(place: Place, tape: list[Place]) -> Value:
+    """The first tensor that a call gives, as it is before anything overwrites it."""
+    if not (results := tensors_of(place.step.result)):
+        raise Refused(f"`{place.step.path}` gives no tensor", "Name another module.")
+    if writers_of(results[0], tape[tape.index(place) + 1 :]):
+        return derive(place, "Tensor.clone", results[0], like=results[0], after=True)
+    return results[0]
+
+
+def _let_out(found: list[Place]) -> None:
+    """Only a generated `forward` can return a value beside its result."""
+    for place in found:
+        for caller in place.callers():
+            caller.stock = False
+
+
+def _named_outputs(draft: Draft, paths: list[str], old: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+    specs = [*leaves(draft.interface.inputs, TensorSpec), *old]
+    count = len(specs) - len(old)
+    for path in paths:
+        specs.append(
+            replace(specs[0], name=identifier(path, [spec.name for spec in specs]), shape=None, wrappers=())
+        )
+    return tuple(specs[count:])
+
+
+def _spec_of(draft: Draft, value: Value) -> TensorSpec:
+    tape = draft.captured.tape
+    known = zip(tape.inputs, leaves(draft.interface.inputs, TensorSpec))
+    names = {dim: label for old, spec in known for dim, label in zip(old.shape or (), spec.shape or ())}
+    shape = tuple(dim if type(dim) is int else names.get(dim) for dim in value.shape or ())
+    sizes = draft.sizes.shape(value)
+    fixed = tuple(axis for axis, dim in enumerate(shape) if type(dim) is int)
+    baked = any(spec.enforced for spec in leaves(draft.interface.inputs, TensorSpec))
+    name = identifier("features", [spec.name for spec in leaves(draft.interface.inputs, TensorSpec)])
+    return TensorSpec(name, value.dtype, shape, sizes, fixed if baked else ())

@@ -1,0 +1,127 @@
+"""Removing what a cut model no longer needs: steps, arguments, inputs, modules and weights."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from roundtrip.codegen.names import identifier
+from roundtrip.edit import tree
+from roundtrip.edit.draft import Draft
+from roundtrip.edit.tapes import places, reads_of
+from roundtrip.exporters.capture.replay import root_of
+from roundtrip.exporters.tape import Call, Step, Value
+from roundtrip.program import functions
+from roundtrip.program.graph import Tree, leaves, map_tree
+from roundtrip.program.layers import CONTAINERS, stock_base
+
+# The name of a new first argument, until it is known which of the old ones stay.
+ENTRY = ""
+
+
+def has_effect(step: Step | Call) -> bool:
+    """Whether a step is there to check a size or to update a buffer."""
+    if isinstance(step, Call):
+        return False
+    is_statement = step.target in ("require", functions.ASSIGN)
+    return is_statement or (step.writes is not None and root_of(step.writes).tensor is not None)
+
+
+def remove_unused(draft: Draft, opened: set[Call]) -> None:
+    """Only the `opened` calls lose steps. Any other stays whole, or goes."""
+    sweeps = [_Sweep(draft, root, opened) for root in draft.roots]
+    # An input that only one mode reads stays in both.
+    unread = set.intersection(*(sweep.unread(root) for sweep, root in zip(sweeps, draft.roots)))
+    draft.interface = replace(
+        draft.interface, inputs=_without(draft.interface.inputs, unread, draft.roots[0].stock)
+    )
+    for root in draft.roots:
+        root.arguments = _without(root.arguments, unread, root.stock)
+    modules = draft.captured.modules
+    steps = [place.step for root in draft.roots for place in places(root)]
+    used = {id(modules[step.path]) for step in steps if isinstance(step, Call)}
+    whole = {modules[step.path] for step in steps if isinstance(step, Call) and step not in opened}
+    used |= {id(value.tensor) for step in steps for value in (*reads_of(step), *leaves(step.result, Value))}
+    _clear(draft, draft.model, used, whole)
+    draft.is_rewritten = True
+
+
+class _Sweep:
+    def __init__(self, draft: Draft, root: Call, opened: set[Call]) -> None:
+        self.modules, self.opened = draft.captured.modules, opened
+        self.live: set[Value] = set()
+        self.memory: set[Value] = set()
+        self._need(leaves(root.result, Value))
+        self._visit(root)
+
+    def unread(self, call: Call) -> set[str]:
+        read = {value for place in places(call)[:-1] for value in reads_of(place.step)}
+        read.update(leaves(call.result, Value))
+        given = {name: leaves(item, Value) for name, item in call.arguments.items()}
+        return {name for name, values in given.items() if values and read.isdisjoint(values)}
+
+    def _need(self, values: list[Value]) -> None:
+        self.live.update(values)
+        self.memory.update(map(root_of, values))
+
+    def _visit(self, call: Call) -> None:
+        kept = [step for step in reversed(call.steps) if self._keeps(step)]
+        if len(kept) < len(call.steps) and not isinstance(self.modules[call.path], nn.Sequential):
+            call.stock = False
+        call.steps[:] = reversed(kept)
+
+    def _keeps(self, step: Step | Call) -> bool:
+        if isinstance(step, Call) and step in self.opened:
+            step.result = map_tree(
+                lambda v: v if type(v) is not Value or v in self.live else None, step.result
+            )
+            self._visit(step)
+            step.arguments = _without(step.arguments, self.unread(step), True)
+            step.args, step.kwargs = tuple(step.arguments.values()), {}
+            self._need(reads_of(step) if step.steps else [])
+            return bool(step.steps)
+        parts = [place.step for place in places(step)]
+        made = leaves([part.result for part in parts], Value)
+        written = [root_of(part.writes) for part in parts if isinstance(part, Step) and part.writes]
+        # A module's own buffers are no reason to keep it.
+        is_read = self.live.intersection(made) or any(v in self.memory and v.tensor is None for v in written)
+        if is_read or has_effect(step):
+            self._need([value for part in parts for value in reads_of(part)])
+            return True
+        return False
+
+
+def _without(arguments: dict[str, Tree], unread: set[str], reuses_name: bool) -> dict[str, Tree]:
+    kept = {name: item for name, item in arguments.items() if name not in unread}
+    first = next((name for name in arguments if name != ENTRY), "")
+    entry = first if reuses_name and first in unread else identifier("features", kept)
+    return {entry if name == ENTRY else name: item for name, item in kept.items()}
+
+
+def _clear(draft: Draft, module: nn.Module, used: set[int], whole: set[nn.Module]) -> bool:
+    """Take the unused parts out of a module. Returns whether anything in it is used."""
+    if module in whole:
+        return True
+    homes: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+    children = {
+        name: _clear(draft, child, used, whole)
+        for name, child in module._modules.items()
+        if child is not None
+    }
+    own = [id(tensor) in used for home in homes for tensor in home.values() if tensor is not None]
+    if id(module) not in used and not any(own) and not any(children.values()):
+        return False
+    gone = {name for name, is_used in children.items() if not is_used}
+    if stock_base(type(module)) not in CONTAINERS:
+        # A stock layer has to keep its form.
+        module._modules.update({name: nn.Identity().train(module.training) for name in gone})
+    elif gone or not all(own):
+        tree.remove(module, gone)
+        for home in homes:
+            for name in [
+                name for name, tensor in home.items() if tensor is not None and id(tensor) not in used
+            ]:
+                del home[name]
+        # Its own code may ask after what has gone.
+        draft.drawn.pop(module, None)
+    return True

@@ -1,0 +1,124 @@
+"""Modules that an edit brings into a model, and their calls on its tapes."""
+
+import inspect
+import re
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from roundtrip.edit.draft import Draft
+from roundtrip.edit.refusals import Refused, cause_of
+from roundtrip.edit.tapes import Place, tensors_of
+from roundtrip.errors import ExportError
+from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.parameters import by_name
+from roundtrip.exporters.tape import Call, Dim, Value
+from roundtrip.program.graph import Tree, leaves, map_tree
+from roundtrip.program.scope import Interface, TensorSpec
+
+# These make a tensor of their own, and do not need it for their gradient.
+_SPARE_RESULT = re.compile(r"F\.(linear|conv.*|.*_norm)|.*\.(add|mul)")
+
+
+class Newcomer:
+    """It takes the mode, device and float type of the place where it goes."""
+
+    def __init__(self, draft: Draft, module: Any, neighbour: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise Refused(f"{module!r:.60} is no module", "Give an instance of `nn.Module`.")
+        if any(inner is draft.model for inner in module.modules()):
+            raise Refused("The new module holds the model itself", "Give it a copy.")
+        if draft.captured and draft.drawn.get(module):
+            raise Refused("The new module is in the model already", "Give a `copy.deepcopy` of it.")
+        self.draft, self.module = draft, module
+        self.path = draft.adopt(module)
+        module.train(neighbour.training)
+        weights = (p for m in (neighbour, draft.model) for p in m.parameters() if p.is_floating_point())
+        if (like := next(weights, None)) is not None:
+            module.to(like.device, like.dtype)
+        # Whether later steps may write into its result.
+        self.may_be_overwritten = False
+        self._results: dict[str, Tree] = {}
+
+    def call(self, x: Value, neighbour: Call) -> tuple[Call, tuple[Dim, ...]]:
+        """A call on `x` whose result has the shape of `x` for now, and the shape that it really has.
+
+        A module that needs more, such as a transformer's block, gets the rest as its neighbour does.
+        """
+        args, kwargs = ((x,), {}) if self._takes((x,), {}) else ((x, *neighbour.args[1:]), neighbour.kwargs)
+        call = Call(self.path, neighbour.training, {}, neighbour.state, stock=True, args=args, kwargs=kwargs)
+        real = self._trace(call)
+        first = tensors_of(real)[0]
+        call.result = map_tree(lambda leaf: Value(x.dtype, x.shape) if leaf is first else None, real)
+        return call, first.shape or ()
+
+    def take_over(self, call: Call, place: Place) -> list[tuple[Value, tuple[Dim, ...]]]:
+        """Make another module's call its own. Returns each old result with the shape that it will have."""
+        if not self._takes(call.args, call.kwargs):
+            call.args, call.kwargs = tuple(tensors_of(call.arguments)[:1]), {}
+            self._recode(place)
+        call.path, call.steps, call.stock, call.hooked = self.path, [], True, False
+        self._fit_input(call, tensors_of([*place.callers()][-1].arguments))
+        real = self._trace(call)
+        old, new = tensors_of(call.result), tensors_of(real)
+        if (type(real) is Value) != (type(call.result) is Value):
+            call.result = map_tree(lambda leaf: old[0] if leaf is new[0] else None, real)
+            self._recode(place)
+        return [(before, after.shape or ()) for before, after in zip(old, new)]
+
+    def _recode(self, place: Place) -> None:
+        """The caller has to call it in another way than the old module."""
+        self.draft.is_rewritten = True
+        for caller in list(place.callers())[:1]:
+            caller.stock = False
+
+    def _fit_input(self, call: Call, inputs: list[Value]) -> None:
+        """A first layer with another number of input channels changes the model's input."""
+        first = next(m for m in self.module.modules() if not m._modules)
+        x = next(iter(call.args), None)
+        if x not in inputs or not isinstance(first, nn.modules.conv._ConvNd | nn.Linear):
+            return
+        is_linear = isinstance(first, nn.Linear)
+        axis, size = (len(x.shape) - 1, first.in_features) if is_linear else (1, first.in_channels)
+        spec = leaves(self.draft.interface.inputs, TensorSpec)[inputs.index(x)]
+
+        def changed(shape: Any) -> Any:
+            return (*shape[:axis], size, *shape[axis + 1 :])
+
+        new = replace(spec, shape=changed(spec.shape), example=changed(spec.example))
+        trees = map_tree(lambda leaf: new if leaf is spec else leaf, self.draft.interface.inputs)
+        self.draft.interface = replace(self.draft.interface, inputs=trees)
+        x.shape = changed(x.shape)
+
+    def _takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            inspect.signature(self.module.forward).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def _trace(self, call: Call) -> Tree:
+        """What it returns at the example's sizes."""
+        size = self.draft.sizes.size
+
+        def spec(leaf: Any) -> Any:
+            if type(leaf) is not Value:
+                return leaf
+            if leaf.shape is None:
+                return size(leaf.expr)
+            sizes = tuple(map(size, leaf.shape))
+            return TensorSpec("x", leaf.dtype, sizes, sizes)
+
+        call.arguments = by_name(self.module, call.args, call.kwargs)
+        inputs = map_tree(spec, call.arguments)
+        if (key := repr(inputs)) not in self._results:
+            try:
+                tape = capture(self.module, training=False, interface=Interface(inputs)).tape
+            except ExportError as error:
+                shapes = " and ".join(str(spec.shape) for spec in leaves(inputs, TensorSpec))
+                obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
+                raise Refused(obstacle, f"Give one that takes {shapes}.") from error
+            self._results[key], last = tape.root.result, tape.outputs[0].step
+            self.may_be_overwritten = last is not None and bool(_SPARE_RESULT.fullmatch(last.target))
+        return self._results[key]

@@ -1,0 +1,22 @@
+"""How an edit says no."""
+
+from collections.abc import Iterable
+
+from roundtrip.errors import ExportError
+
+
+class Refused(Exception):
+    """Why an edit cannot be made, the layers that lead to the obstacle, and the way forward."""
+
+    def __init__(self, obstacle: str, advice: str, chain: str = "") -> None:
+        self.obstacle, self.advice, self.chain = obstacle, advice, chain
+
+
+def cause_of(error: ExportError) -> str:
+    """The first line of a refusal to trace, which speaks of saving."""
+    return str(error).splitlines()[0].removeprefix("cannot save ").rstrip(".")
+
+
+def listed(names: Iterable[str], word: str = "and") -> str:
+    *most, last = [f"`{name}`" for name in names]
+    return f"{', '.join(most)} {word} {last}" if most else last

@@ -1,0 +1,123 @@
+"""Looking things up on a tape, and changing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from roundtrip.exporters.capture.replay import root_of
+from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
+from roundtrip.program.graph import Tree, leaves, map_tree
+
+
+@dataclass(eq=False)
+class Place:
+    """A step or a module call, the list that it is in, and the place of the call around it."""
+
+    step: Any
+    steps: list[Step | Call]
+    caller: Place | None
+
+    def callers(self) -> Iterator[Call]:
+        """From the innermost to the root."""
+        place = self.caller
+        while place:
+            yield place.step
+            place = place.caller
+
+    def add(self, step: Step | Call, *, after: bool) -> None:
+        self.steps.insert(self.steps.index(self.step) + after, step)
+
+
+def places(root: Step | Call) -> list[Place]:
+    """Everything on a tape in the order in which it ends, so a call comes after its own steps."""
+    found: list[Place] = []
+
+    def visit(steps: list[Step | Call], caller: Place | None) -> None:
+        for step in steps:
+            place = Place(step, steps, caller)
+            if isinstance(step, Call):
+                visit(step.steps, place)
+            else:
+                for body in bodies_of(step):
+                    visit(body.steps, caller)
+            found.append(place)
+
+    visit([root], None)
+    return found
+
+
+def is_within(path: str, outer: str) -> bool:
+    return not outer or f"{path}.".startswith(f"{outer}.")
+
+
+def bodies_of(step: Step) -> list[Body]:
+    return [item for item in step.args if type(item) is Body]
+
+
+def tensors_of(tree: Tree) -> list[Value]:
+    return [value for value in leaves(tree, Value) if value.shape is not None]
+
+
+def reads_of(step: Step | Call) -> list[Value]:
+    """What a step takes. For a call: what it is given, not what its steps take."""
+    given = step.arguments if isinstance(step, Call) else (step.args, step.kwargs)
+    outputs = [] if isinstance(step, Call) else [body.output for body in bodies_of(step)]
+    return leaves((given, step.borrowed, outputs), Value)
+
+
+def function_of(step: Step) -> str:
+    """`add` for `torch.add`, `Tensor.add_` and `Tensor.__add__`."""
+    return _bare(step.target)
+
+
+@cache
+def _bare(target: str) -> str:
+    return target.rpartition(".")[2].strip("_")
+
+
+def sizes_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The entries of `(2, 3)`, `((2, 3),)` or `size=(2, 3)`."""
+    return leaves((args, dict(kwargs)), object)
+
+
+def substitute(later: list[Place], new: Mapping[Value, Value]) -> None:
+    """Have these steps and calls take and hand on other values."""
+
+    def swap(tree: Tree) -> Tree:
+        return map_tree(lambda leaf: new.get(leaf, leaf) if type(leaf) is Value else leaf, tree)
+
+    for place in later:
+        step = place.step
+        step.args, step.kwargs, step.borrowed = swap((step.args, step.kwargs, step.borrowed))
+        if isinstance(step, Call):
+            step.arguments, step.result = swap((step.arguments, step.result))
+        else:
+            step.writes = swap(step.writes)
+            for value in leaves(step.result, Value):
+                value.base = swap(value.base)
+            for body in bodies_of(step):
+                body.output = swap(body.output)
+
+
+def writers_of(value: Value, later: list[Place]) -> list[Place]:
+    """The steps that change a value in place."""
+    root = root_of(value)
+    return [p for p in later if isinstance(p.step, Step) and p.step.writes and root_of(p.step.writes) is root]
+
+
+def derive(place: Place, target: str, *args: Any, like: Value, after: bool) -> Value:
+    """Put a new step beside a place. Its result has the type and shape of another value."""
+    result = Value(like.dtype, like.shape, like.expr)
+    path = place.caller.step.path if place.caller else ""
+    result.step = Step(target, args, {}, result, state=place.step.state, path=path)
+    place.add(result.step, after=after)
+    return result
+
+
+def unaliased(value: Any) -> Any:
+    while type(value) is Value and value.step is not None and value.step.target == ALIAS:
+        value = value.step.args[0]
+    return value

@@ -1,0 +1,63 @@
+"""A tape's shapes as plain numbers, and what a step would give at other ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from roundtrip.edit.refusals import Refused
+from roundtrip.edit.tapes import tensors_of
+from roundtrip.exporters.capture.kernels import KernelError, Kernels, Named
+from roundtrip.exporters.capture.shapes import Meta
+from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate
+from roundtrip.exporters.tape import ALIAS, Dim, Step, Value
+from roundtrip.program import functions
+from roundtrip.program.graph import leaves, map_tree
+
+Shape = tuple[int, ...]
+
+# Stands for a size that depends on data. Being prime, it lines up with nothing by chance.
+_UNKNOWN = 7919
+
+
+class TypicalSizes:
+    def __init__(self, hints: dict[Any, int]) -> None:
+        # At size 1, a free axis would look as if it were there for broadcasting.
+        self._hints = {symbol: max(size, 2) for symbol, size in hints.items()}
+        self._known: dict[Dim, Any] = {}
+        self._kernels = Kernels(Sizes({}))
+
+    def size(self, dim: Dim) -> Any:
+        if type(dim) is int:
+            return dim
+        if dim not in self._known:
+            symbols = getattr(dim, "free_symbols", None)
+            self._known[dim] = (
+                evaluate(dim, dict.fromkeys(symbols, _UNKNOWN) | self._hints) if symbols else dim
+            )
+        return self._known[dim]
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(map(self.size, value.shape or ()))
+
+    def rerun(self, step: Step, shapes: Mapping[Value, Shape]) -> dict[Value, Shape]:
+        """The shapes of a step's results, if some of its arguments had these."""
+
+        def plain(leaf: Any) -> Any:
+            if type(leaf) is not Value:
+                return leaf
+            if leaf.shape is None:
+                return self.size(leaf.expr)
+            return Value(leaf.dtype, shapes.get(leaf) or self.shape(leaf))
+
+        args, kwargs = map_tree(plain, (step.args, step.kwargs))
+        if step.target == ALIAS or step.writes:
+            return dict.fromkeys(tensors_of(step.result), plain(step.writes or step.args[0]).shape)
+        try:
+            found = self._kernels.infer(
+                step.target, functions.resolve(step.target), args, kwargs, lambda: Pin("")
+            )
+        except KernelError as error:
+            obstacle = f"`{step.path or 'forward'}` does not take the new sizes: {str(error).splitlines()[0]}"
+            raise Refused(obstacle.rstrip("."), "Leave that size as it is.") from error
+        metas = leaves(found.items if type(found) is Named else found, Meta)
+        results = zip(leaves(step.result, Value), metas)
+        return {value: tuple(map(self.size, meta.shape)) for value, meta in results if meta.shape is not None}
