@@ -58,13 +58,15 @@ def same_module(one: ir.Value, other: ir.Value) -> bool:
     return not first or not second or "scopes" in (first.kind, second.kind) or first.path == second.path
 
 
-def restore_name(value: ir.Value) -> None:
+def restore_names(graph: ir.Graph) -> None:
     """torch's dynamo exporter names a folded constant after an operation, but notes what it came from."""
-    if source := value.metadata_props.get("pkg.onnxscript.optimizer.folded_from"):
-        names = re.findall(r"'(?!val_\d+')([^', ]+)'", source)
-        dotted = [name for name in names if "." in name]
-        value.name = dotted[0] if len(dotted) == 1 else f"val_{zlib.crc32(source.encode())}"
-        value.meta["weight"] &= bool(names)
+    computed = {value.name for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
+    for value in {value for node in graph for value in node.inputs if value and "weight" in value.meta}:
+        if source := value.metadata_props.pop("pkg.onnxscript.optimizer.folded_from", None):
+            names = set(re.findall(r"'(?!val_\d+')([^', ]+)'", source)) - computed
+            dotted = [name for name in names if "." in name]
+            value.name = dotted[0] if len(dotted) == 1 else f"val_{zlib.crc32(source.encode())}"
+            value.meta["weight"] &= bool(names)
 
 
 @lru_cache(maxsize=4096)

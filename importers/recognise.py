@@ -9,7 +9,7 @@ import onnx_ir as ir
 from roundtrip.importers.patterns import PATTERNS
 from roundtrip.importers.patterns.multihead import multihead
 from roundtrip.importers.patterns.table import Mismatch, Pattern, Replacement
-from roundtrip.importers.places import common_place, restore_name
+from roundtrip.importers.places import common_place, restore_names
 from roundtrip.importers.recognised import RECOGNISED
 
 
@@ -26,8 +26,7 @@ def _recognise_in(graph: ir.Graph) -> None:
         if pattern.formula.possible(operators):
             for root in pattern.formula.roots():
                 by_root[root].append(pattern)
-    for value in {value for node in graph for value in node.inputs if value and not value.producer()}:
-        restore_name(value)
+    restore_names(graph)
     in_order = True
     # Last to first, so that a formula is seen whole before any part of it.
     for node in list(graph)[::-1]:

@@ -151,6 +151,13 @@ def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings
 
 
 def _own(weight: Weight) -> torch.Tensor:
-    alone = len(weight.value.uses()) == 1
-    require(alone or weight.tensor.is_contiguous(), "a rearranged copy would no longer be the same weight")
-    return weight.tensor.contiguous()
+    """The weight as a layer holds it. Layers that share it get the same tensor."""
+    held = weight.value.meta.setdefault("held", {})
+    if weight.tensor.is_contiguous():
+        held[None] = None
+        return weight.tensor
+    order, readers = weight.tensor.stride(), {(use.node.op_type, use.idx) for use in weight.value.uses()}
+    require(len(readers) == 1 and held.keys() <= {order}, "a rearranged copy would not be the same weight")
+    if order not in held:
+        held[order] = weight.tensor.contiguous()
+    return held[order]  # type: ignore[no-any-return]
