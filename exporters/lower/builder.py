@@ -137,6 +137,9 @@ class Builder(NodeBuilder):
             target[free[0]] = -1
         return self.Reshape(x, target).declare(dims)
 
+    def flat(self, x: Value) -> Value:
+        return self.reshape(x, [self.numel(x)])
+
     def expand(self, x: Value, sizes: Sequence[Any]) -> Value:
         """Broadcast to these sizes."""
         dims = tuple(map(_dim, sizes))

@@ -109,7 +109,7 @@ class Memory:
         else:
             # Any other view says where its elements lie, when it is taken of their positions.
             positions = view.show(op.reshape(op.arange(op.numel(base)), op.sizes(base)))
-            flat = [op.reshape(x, [op.numel(x)]) for x in (base, positions, new)]
+            flat = [op.flat(x) for x in (base, positions, new)]
             result = op.reshape(op.ScatterElements(*flat), op.sizes(base))
         return result.declare(base.shape)
 

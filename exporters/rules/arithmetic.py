@@ -98,8 +98,18 @@ def power(op: Builder, x: Operand, exponent: Operand) -> Value:
     a, b = in_result_dtype(op, x, exponent)
     if a.dtype.is_floating_point:
         return op.Pow(a, b)
-    # Small integers wrap round.
-    return op.Mul(a, a) if exponent == 2 else op.Pow(op.cast(a, torch.int64), op.cast(b, torch.int64))
+    if isinstance(exponent, int) and exponent > 0:
+        # onnxruntime's Pow takes integers through doubles.
+        if exponent == 1:
+            return a
+        even = power(op, op.Mul(a, a), exponent // 2)
+        return op.Mul(even, a) if exponent % 2 else even
+    return op.Pow(op.cast(a, torch.int64), op.cast(b, torch.int64))
+
+
+@exports("torch.ldexp")
+def ldexp(op: Builder, x: Value, other: Value) -> Value:
+    return mul(op, x, power(op, 2, other))
 
 
 def _extreme(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
@@ -164,7 +174,12 @@ def lerp(op: Builder, x: Value, end: Value, weight: Operand) -> Value:
 
 @exports("torch.hypot")
 def hypot(op: Builder, x: Value, other: Value) -> Value:
-    return op.Sqrt(op.Add(mul(op, x, x), mul(op, other, other)))
+    # Squaring the operands themselves could overflow.
+    a, b = (op.Abs(y) for y in in_result_dtype(op, x, other))
+    high = maximum(op, a, b)
+    ratio = op.Div(minimum(op, a, b), high)
+    length = op.Where(op.Greater(high, 0), op.Mul(high, op.Sqrt(op.Add(op.Mul(ratio, ratio), 1))), high)
+    return op.Where(op.Or(op.IsInf(a), op.IsInf(b)), math.inf, length)
 
 
 def is_negative(op: Builder, x: Value) -> Value:

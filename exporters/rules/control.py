@@ -13,38 +13,47 @@ Body = Callable[..., Sequence[Value]]
 
 @exports("cond")
 def cond(op: Builder, condition: Value, then: Body, otherwise: Body) -> list[Value]:
-    branches = {"then_branch": op.subgraph(then), "else_branch": op.subgraph(otherwise)}
-    return _results(op, op.multi("If", len(op.result), op.cast(condition, torch.bool), **branches))
+    first, second = op.subgraph(then), op.subgraph(otherwise)
+    test = op.cast(condition, torch.bool)
+    results = op.multi("If", len(op.result), test, then_branch=first, else_branch=second)
+    return _finished(op, results, first.outputs, second.outputs)
 
 
 @exports("loop")
 def loop(
     op: Builder, body: Body, count: Value | None, keep_going: Value, *state: Value, empty: Any = ()
 ) -> list[Value]:
-    graph = op.subgraph(_marking(body), Value(torch.int64, ()), keep_going, *state)
-    return _results(op, op.multi("Loop", len(op.result), count, keep_going, *state, body=graph))
+    graph = op.subgraph(_flexible(body), Value(torch.int64, ()), keep_going, *state)
+    results = op.multi("Loop", len(op.result), count, keep_going, *state, body=graph)
+    return _finished(op, results, state, graph.outputs[1:])
 
 
 @exports("scan")
 def scan(op: Builder, body: Body, state: list[Value], inputs: list[Value], empty: Any = ()) -> list[Value]:
     if op.opset < 9:
         raise TooOld("Scan has a batch axis")
-    graph = op.subgraph(_marking(body), *state, *[Value(x.dtype, x.shape[1:]) for x in inputs])
-    return _results(
-        op, op.multi("Scan", len(op.result), *state, *inputs, body=graph, num_scan_inputs=len(inputs))
-    )
+    graph = op.subgraph(body, *state, *[Value(x.dtype, x.shape[1:]) for x in inputs])
+    return op.multi("Scan", len(op.result), *state, *inputs, body=graph, num_scan_inputs=len(inputs))
 
 
-def _marking(body: Body) -> Body:
-    def marked(*inputs: Value) -> Sequence[Value]:
-        for value in inputs:
-            value.loose = bool(value.wrappers)
-        return body(*inputs)
+def _flexible(body: Body) -> Body:
+    """A sequence's items have no one shape, and a scalar may come round again as a vector of one element."""
+
+    def marked(index: Value, *state: Value) -> Sequence[Value]:
+        ranks = [len(value.known_shape or ()) for value in state]
+        results = body(index, *state)
+        for value, rank, result in zip(state, ranks, results):
+            value.loose = bool(value.wrappers) or result.loose or not rank == value.rank == result.rank
+        return results
 
     return marked
 
 
-def _results(op: Builder, values: list[Value]) -> list[Value]:
-    for value, traced in zip(values, op.result):
-        value.wrappers, value.loose = traced.wrappers, bool(traced.wrappers)
-    return values
+def _finished(
+    op: Builder, results: list[Value], first: Sequence[Value], second: Sequence[Value]
+) -> list[Value]:
+    """The results, each of which is either of two values."""
+    for value, traced, a, b in zip(results, op.result, first, second):
+        value.wrappers = traced.wrappers
+        value.loose = bool(traced.wrappers) or a.loose or b.loose or a.rank != b.rank
+    return results

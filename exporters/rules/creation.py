@@ -27,7 +27,7 @@ def item(op: Builder, x: Value) -> Value:
 
 @exports("Tensor.tolist")
 def tolist(op: Builder, x: Value) -> list[Value]:
-    flat = op.reshape(x, [op.numel(x)])
+    flat = op.flat(x)
     return [op.Gather(flat, [index]) for index in range(flat.shape[0])]
 
 

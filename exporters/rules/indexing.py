@@ -31,12 +31,12 @@ def narrow(op: Builder, x: Value, dim: int, start: Any, length: Size) -> Value:
 
 @exports("torch.index_select")
 def index_select(op: Builder, x: Value, dim: int, index: Value) -> Value:
-    return op.Gather(x, op.reshape(index, [op.numel(index)]), axis=axis_of(x, dim))
+    return op.Gather(x, op.flat(index), axis=axis_of(x, dim))
 
 
 @exports("torch.take")
 def take_flat(op: Builder, x: Value, index: Value) -> Value:
-    return take(op, op.reshape(x, [op.numel(x)]), 0, index)
+    return take(op, op.flat(x), 0, index)
 
 
 @exports("torch.gather")
@@ -51,13 +51,13 @@ def gather(op: Builder, x: Value, dim: int, index: Value) -> Value:
     for other in range(x.rank):
         along = op.unsqueeze(op.arange(op.size(index, other)), *range(1, x.rank - other))
         places = op.Add(op.Mul(places, op.size(x, other)), index if other == axis else along)
-    return op.Gather(op.reshape(x, [op.numel(x)]), places)
+    return op.Gather(op.flat(x), places)
 
 
 @exports("torch.take_along_dim")
 def take_along_dim(op: Builder, x: Value, indices: Value, dim: int | None = None) -> Value:
     if dim is None:
-        return take_flat(op, x, op.reshape(indices, [op.numel(indices)]))
+        return take_flat(op, x, op.flat(indices))
     axis = axis_of(x, dim)
     sizes = [op.size(indices if x.shape[other] == 1 else x, other) for other in range(x.rank)]
     x, indices = (op.expand(y, [*sizes[:axis], op.size(y, axis), *sizes[axis + 1 :]]) for y in (x, indices))
@@ -74,5 +74,5 @@ def nonzero(op: Builder, x: Value, *, as_tuple: bool = False) -> Any:
 
 @exports("torch.masked_select")
 def masked_select(op: Builder, x: Value, mask: Value) -> Value:
-    x, mask = (op.reshape(y, [op.numel(y)]) for y in broadcast_tensors(op, x, mask))
+    x, mask = (op.flat(y) for y in broadcast_tensors(op, x, mask))
     return getitem(op, x, mask)

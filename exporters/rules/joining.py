@@ -7,7 +7,7 @@ from typing import Any
 
 from roundtrip.exporters.lower.builder import END, Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.shapes import axis_of, with_rank
+from roundtrip.exporters.rules.shapes import axis_of, meshgrid, with_rank
 
 
 @exports("torch.cat", "torch.concat", "torch.concatenate")
@@ -41,6 +41,23 @@ def dstack(op: Builder, tensors: Sequence[Value]) -> Value:
 @exports("torch.column_stack")
 def column_stack(op: Builder, tensors: Sequence[Value]) -> Value:
     return cat(op, [op.unsqueeze(x, *range(x.rank, 2)) for x in tensors], 1)
+
+
+@exports("torch.cartesian_prod")
+def cartesian_prod(op: Builder, *tensors: Value) -> Value:
+    return stack(op, [op.flat(x) for x in meshgrid(op, tensors)], 1) if tensors[1:] else tensors[0]
+
+
+@exports("torch.block_diag")
+def block_diag(op: Builder, *tensors: Value) -> Value:
+    blocks = [with_rank(op, x, 2) for x in tensors]
+
+    def cell(row: int, column: int) -> Value:
+        sizes = [op.size(blocks[row], 0), op.size(blocks[column], 1)]
+        return blocks[row] if row == column else op.full(sizes, 0, op.result.dtype)
+
+    places = range(len(blocks))
+    return cat(op, [cat(op, [cell(row, column) for column in places], 1) for row in places])
 
 
 @exports("torch.split_with_sizes")

@@ -102,7 +102,7 @@ def isin(
     invert: bool = False,
 ) -> Value:
     a, b = op.promote(elements, test_elements)
-    matches = op.cast(equal(op, op.unsqueeze(a, -1), op.reshape(b, [op.numel(b)])), torch.int64)
+    matches = op.cast(equal(op, op.unsqueeze(a, -1), op.flat(b)), torch.int64)
     found = op.cast(op.ReduceSum(matches, axes=[a.rank], keepdims=0), torch.bool)
     return op.Not(found) if invert else found
 

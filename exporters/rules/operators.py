@@ -3,13 +3,12 @@
 from typing import Any
 
 from roundtrip.exporters.lower.builder import Builder, Value
-from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.lower.registry import RULES, Rule
 from roundtrip.nn.operators import same_meaning
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 from roundtrip.program.graph import leaves
 
 
-@exports("onnx_op")
 def onnx_op(
     op: Builder,
     operator: str,
@@ -35,6 +34,16 @@ def onnx_op(
         for value in results:
             value.loose = bool(value.wrappers)
     return results
+
+
+class _Verbatim(Rule):
+    """Its keywords are ONNX's attributes, so none is respelt or dropped as torch's are."""
+
+    def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(op, *args, **kwargs)
+
+
+RULES["onnx_op"] = _Verbatim(onnx_op)
 
 
 def _contents(name: str, attribute: Any) -> Any:

@@ -69,6 +69,14 @@ def nanmean(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False, *, d
     return op.Div(nansum(op, x, dim, keepdim), total(op, op.Not(op.IsNaN(x)), dim, keepdim))
 
 
+@exports("Tensor.sum_to_size")
+def sum_to_size(op: Builder, x: Value, *sizes: Any, size: Any = None) -> Value:
+    target = listed(sizes, size)
+    padded = [1] * (x.rank - len(target)) + target
+    axes = [axis for axis in range(x.rank) if padded[axis] == 1]
+    return op.reshape(total(op, x, axes, True) if axes else x, target)
+
+
 @exports("torch.trace")
 def trace(op: Builder, x: Value) -> Value:
     return total(op, diagonal(op, x))
@@ -91,7 +99,7 @@ def all_(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Valu
 
 def _position(operator: str, op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or x.rank == 0:
-        found = op.node(operator, op.reshape(x, [op.numel(x)]), keepdims=0)
+        found = op.node(operator, op.flat(x), keepdims=0)
         return op.unsqueeze(found, *range(x.rank)) if keepdim else found
     return op.node(operator, x, axis=axis_of(x, dim), keepdims=int(keepdim))
 
@@ -187,7 +195,7 @@ def matrix_norm(
 ) -> Value:
     if ord in ("nuc", 2, -2):
         raise NotImplementedError("ONNX has no singular values")
-    if ord == "fro":
+    if ord == "fro" or 0 in x.shape:
         return vector_norm(op, x, 2, dim, keepdim)
     sums = vector_norm(op, x, 1, dim[abs(ord) != 1], True)
     return reduced("ReduceMax" if ord > 0 else "ReduceMin", op, sums, dim, keepdim)
@@ -201,6 +209,12 @@ def linalg_norm(
     if ord is not None and len(axes) == 2:
         return matrix_norm(op, x, ord, axes, keepdim)
     return norm(op, x, ord, dim, keepdim)
+
+
+@exports("torch.renorm")
+def renorm(op: Builder, x: Value, p: float, dim: int, maxnorm: float) -> Value:
+    norms = op.cast(length(op, x, p, [axis for axis in range(x.rank) if axis != dim % x.rank]), x.dtype)
+    return op.Mul(x, op.Where(op.Greater(norms, maxnorm), op.Div(maxnorm, op.Add(norms, 1e-7)), 1))
 
 
 @exports("torch.dist")

@@ -8,7 +8,7 @@ import torch
 from roundtrip.exporters.lower.builder import END, Builder, Operand, Size, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import floor_divide, scaled
-from roundtrip.exporters.rules.shapes import axis_of, broadcast_tensors, movedim
+from roundtrip.exporters.rules.shapes import axis_of, broadcast_tensors, diagonal, movedim
 from roundtrip.exporters.rules.subscripts import Subscript, from_start, sliced
 
 _REDUCTIONS = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul"}
@@ -104,9 +104,9 @@ def index_put(
     return setitem(op, x, tuple(index), values, "add" if accumulate else None)
 
 
-@exports("Tensor.put")
+@exports("torch.put")
 def put(op: Builder, x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
-    flat, index, source = (op.reshape(y, [op.numel(y)]) for y in (x, index, source))
+    flat, index, source = (op.flat(y) for y in (x, index, source))
     return op.reshape(index_put(op, flat, [index], source, accumulate), op.sizes(x))
 
 
@@ -120,6 +120,12 @@ def slice_scatter(
 @exports("torch.select_scatter")
 def select_scatter(op: Builder, x: Value, src: Value, dim: int, index: Size) -> Value:
     return setitem(op, x, (*[slice(None)] * axis_of(x, dim), index), src)
+
+
+@exports("torch.diagonal_scatter")
+def diagonal_scatter(op: Builder, x: Value, src: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    places = op.reshape(op.arange(op.numel(x)), op.sizes(x))
+    return put(op, x, diagonal(op, places, offset, dim1, dim2), src)
 
 
 @exports("torch.index_copy")
@@ -191,7 +197,7 @@ def scatter_reduce(
 @exports("torch.masked_scatter")
 def masked_scatter(op: Builder, x: Value, mask: Value, source: Value) -> Value:
     x, mask = broadcast_tensors(op, x, mask)
-    flat, mask, source = (op.reshape(y, [op.numel(y)]) for y in (x, mask, source))
+    flat, mask, source = (op.flat(y) for y in (x, mask, source))
     places = op.Squeeze(op.NonZero(mask), [0])
     return op.reshape(
         op.ScatterElements(flat, places, op.slice(source, 0, 0, op.size(places, 0))), op.sizes(x)

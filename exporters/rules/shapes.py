@@ -82,10 +82,8 @@ def unsqueeze(op: Builder, x: Value, dim: int) -> Value:
 
 
 @exports("torch.atleast_1d", "torch.atleast_2d", "torch.atleast_3d")
-def at_least(op: Builder, x: Value) -> Value:
-    if not isinstance(x, Value):
-        raise NotImplementedError("its rule takes one tensor")
-    return with_rank(op, x, len(op.result.shape))
+def at_least(op: Builder, *tensors: Any) -> list[Value]:
+    return [with_rank(op, x, len(y.shape)) for x, y in zip(listed(tensors), listed([op.result]))]
 
 
 def with_rank(op: Builder, x: Value, rank: int) -> Value:
@@ -166,7 +164,7 @@ def repeat_interleave(
 ) -> Value:
     if repeats is None:
         x, repeats = op.cast(op.arange(op.numel(x)), x.dtype), x
-    x = op.reshape(x, [op.numel(x)]) if dim is None else x
+    x = op.flat(x) if dim is None else x
     axis, sizes = axis_of(x, dim or 0), op.sizes(x)
     if type(repeats) is Value:
         ends = op.CumSum(op.expand(op.cast(repeats, torch.int64), [sizes[axis]]), 0)
@@ -208,7 +206,7 @@ def rot90(op: Builder, x: Value, k: int = 1, dims: Sequence[int] = (0, 1)) -> Va
 @exports("torch.roll")
 def roll(op: Builder, x: Value, shifts: Any, dims: Axes | None = None) -> Value:
     if dims is None or not listed([dims]):
-        return op.reshape(roll(op, op.reshape(x, [op.numel(x)]), shifts, 0), op.sizes(x))
+        return op.reshape(roll(op, op.flat(x), shifts, 0), op.sizes(x))
     for shift, axis in zip(listed([shifts]), listed([dims])):
         size = op.size(x, axis)
         if size != 0 and (cut := -shift % size) != 0:
@@ -245,6 +243,11 @@ def diag_embed(op: Builder, x: Value, offset: int = 0, dim1: int = -2, dim2: int
     places = op.arange(op.size(x, -1) + abs(offset))
     on_diagonal = op.Equal(op.unsqueeze(op.Add(places, offset), 1), places)
     return movedim(op, op.Where(on_diagonal, op.unsqueeze(rows, -1), 0), [-2, -1], [dim1, dim2])
+
+
+@exports("torch.diagflat")
+def diagflat(op: Builder, x: Value, offset: int = 0) -> Value:
+    return diag_embed(op, op.flat(x), offset)
 
 
 @exports("torch.diag")

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
+
 from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.reductions import count_nonzero
-from roundtrip.exporters.rules.shapes import axis_of
+from roundtrip.exporters.rules.shapes import axis_of, movedim
 
 
 @exports("torch.topk")
@@ -44,8 +46,29 @@ def kthvalue(op: Builder, x: Value, k: Size, dim: int = -1, keepdim: bool = Fals
 @exports("torch.median")
 def median(op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
-        return median(op, op.reshape(x, [op.numel(x)]), 0)[0]
+        return median(op, op.flat(x), 0)[0]
     return kthvalue(op, x, (op.size(x, dim) + 1) // 2 if x.rank else 1, dim, keepdim)
+
+
+@exports("torch.quantile")
+def quantile(
+    op: Builder, x: Value, q: Operand, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Value:
+    line, axis = (op.flat(x), 0) if dim is None or x.rank == 0 else (x, dim)
+    ordered = movedim(op, sort(op, line, axis)[0], axis, 0)
+    rank = op.Mul(op.cast(q, x.dtype), op.size(ordered, 0) - 1)
+
+    def at(rounding: str) -> Value:
+        return op.Gather(ordered, op.cast(op.node(rounding, rank), torch.int64))
+
+    if rounding := {"lower": "Floor", "higher": "Ceil", "nearest": "Round"}.get(interpolation):
+        result = at(rounding)
+    else:
+        fraction = op.unsqueeze(op.Sub(rank, op.Floor(rank)), *range(rank.rank, rank.rank + line.rank - 1))
+        gap = op.Sub(at("Ceil"), at("Floor"))
+        result = op.Add(at("Floor"), op.Mul(gap, fraction if interpolation == "linear" else 0.5))
+    kept = [] if not keepdim else range(x.rank) if line is not x or dim is None else [dim % x.rank]
+    return op.unsqueeze(result, *[rank.rank + axis for axis in kept])
 
 
 @exports("torch.searchsorted")
@@ -82,7 +105,7 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> list[Value]:
-    source = op.reshape(x, [op.numel(x)]) if dim is None else x
+    source = op.flat(x) if dim is None else x
     values, _, inverse, counts = op.multi("Unique", 4, source, axis=dim)
     if dim is None:
         inverse = op.reshape(inverse, op.sizes(x))

@@ -37,11 +37,12 @@ def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def refuse(op, step, arguments, reason):
+    raise NoRule(f"{step.target}: {reason}")
+
+
 def export(model, *inputs, opset=DEFAULT_OPSET, free=True, fallback=False, shapes=None):
     """With `free`, every axis is free that can be."""
-
-    def refuse(op, step, arguments, reason):
-        raise NoRule(f"{step.target}: {reason}")
 
     shapes = shapes if free else [tuple(x.shape) for x in tensors(inputs)]
     rules_only = contextlib.nullcontext() if fallback else mock.patch.object(engine, "export_alone", refuse)
@@ -51,18 +52,23 @@ def export(model, *inputs, opset=DEFAULT_OPSET, free=True, fallback=False, shape
     return proto
 
 
-def run(proto, *inputs):
+def session(proto):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-    feed = {spec.name: x.detach().numpy() for spec, x in zip(proto.graph.input, tensors(inputs))}
-    return [torch.as_tensor(output) for output in session.run(None, feed)]
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
 
 
-def agree(proto, model, inputs, tolerance=2e-5):
+def run(file, *inputs):
+    """`file` is a proto or a session."""
+    runner = session(file) if isinstance(file, onnx.ModelProto) else file
+    feed = {spec.name: x.detach().numpy() for spec, x in zip(runner.get_inputs(), tensors(inputs))}
+    return [torch.as_tensor(output) for output in runner.run(None, feed)]
+
+
+def agree(file, model, inputs, tolerance=2e-5):
     results = tree_leaves(model(*[x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]))
     expected = [torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None) for x in results]
-    torch.testing.assert_close(run(proto, *inputs), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(run(file, *inputs), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def check(model, *inputs, also=(), tolerance=2e-5, **options):

@@ -1,0 +1,177 @@
+"""Torch calls as text, by family. The letters are tensors, described in `arguments`."""
+
+import math
+
+import torch
+
+EXAMPLE = (4, 5)
+
+
+def arguments(rows, columns, seed):
+    generator = torch.Generator().manual_seed(seed)
+    shape = (rows, columns, 3)
+
+    def among(values, size=shape):
+        return torch.tensor(values)[torch.randint(len(values), size, generator=generator)]
+
+    return {
+        # Floats with no ties, a matrix and a vector.
+        "x": torch.randn(shape, generator=generator),
+        "y": torch.randn(shape, generator=generator),
+        "m": torch.randn(shape[1:], generator=generator),
+        "v": torch.randn(3, generator=generator),
+        # Floats with ties and halves, and those that need care.
+        "h": among([n / 2 for n in range(-7, 8)]),
+        "s": among([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -2.5]),
+        "t": among([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 0.1]),
+        # Integers, divisors and masks.
+        "i": among(range(-9, 10)),
+        "j": among([-4, -3, -1, 1, 2, 5]),
+        "p": among([True, False]),
+        "q": among([True, False]),
+        # Places on an axis of 3: any, counted from either end, and with no repeats.
+        "g": among(range(3)),
+        "k": among(range(-3, 3), (columns,)),
+        "u": torch.rand(shape, generator=generator).argsort(),
+    }
+
+
+FAMILIES = {
+    "arithmetic": """
+        x + y, 2 + x, x.add(i, alpha=3), p + q, x - 1, 1 - x, torch.rsub(x, y, alpha=2), i.sub(j)
+        x * y, p * q, i * 0.5, x / y, i / j, 2 / x, x.to(torch.int8) * 50
+        i // j, i % j, -7 // j, 7 % j, i.fmod(j), i.div(j, rounding_mode="trunc")
+        (i * 2**55 + 1) // j, (i * 2**55 + 1).fmod(j)
+        h // 2, h.div(j, rounding_mode="trunc")
+        h // 0.1, h // j, h % j, h.fmod(-1.5), h.div(0.3, rounding_mode="floor")
+        s // t, s % t
+        x**2, 2**x, x.abs() ** y, i**2, i ** j.abs(), i**0.5, x.float_power(2)
+        torch.maximum(x, v), torch.minimum(i, j), x.max(y), x.min(other=v), p.maximum(q)
+        s.maximum(t), s.minimum(t), s.fmax(t), s.fmin(t)
+        x.clamp(-0.5, 0.5), i.clamp(-2, 3), x.clamp(y, v), i.clamp(max=1.5), x.clamp(1, -1)
+        s.clamp(min=0), s.clamp_max(0), s.clamp_min(-1), s.clamp(-1, 1)
+        x.addcmul(y, v, value=2), x.addcdiv(y, v), x.lerp(y, 0.3), x.lerp(y, v), x.ldexp(j)
+        x.hypot(y), s.hypot(t), (x * 1e30).hypot(y), x.copysign(y), x.copysign(-0.0)
+        x.atan2(y), s.atan2(t), x.logaddexp(y), s.logaddexp(t), h.xlogy(t)
+        i << 3, i >> 1, i << j.abs(), i >> j.abs(), i >> 63, 1 << g
+    """,
+    "promotion": """
+        i.int() + i.sum(), i.int() + x.sum(), x.half() * x.sum(), i.to(torch.uint8) + i.to(torch.int8)
+        x.double() + y, p + 1, p * 1.5, i.int() * i.size(0), i * (i.size(0) / 2), x.half() * 1e-9 * 1e9
+        i > 0.5, i.int() == x.sum(), torch.where(p, i, x), torch.where(p, 1, 0.5), torch.cat([i, x])
+        i.short().sum(), p.sum(0), p.cumsum(0), i.sqrt(), i.sum(dtype=torch.float64), i.mean(dtype=x.dtype)
+    """,
+    "elementwise": """
+        x.abs(), -x, +x, i.neg(), h.sign(), i.sign(), x.square(), x.reciprocal(), x.sqrt(), x.rsqrt()
+        x.exp(), x.log(), x.log2(), x.log10(), x.exp2(), x.sigmoid(), x.deg2rad(), x.rad2deg()
+        x.sin(), x.cos(), (h / 3).tan(), x.asin(), x.acos(), x.atan(), x.sinh(), x.cosh(), x.tanh()
+        x.asinh(), x.acosh(), (h / 4).atanh(), x.erf(), x.erfc(), torch.special.ndtr(x), h.sinc()
+        (x * 1e-9).expm1() * 1e9, s.expm1(), (x * 1e-9).log1p() * 1e9, s.log1p()
+        h.floor(), h.ceil(), h.trunc(), h.frac(), h.round(), i.round(), (h * 10).round(decimals=-1)
+        (h / 4).logit(), h.logit(0.1), s.nan_to_num(), s.nan_to_num(1, 2, 3)
+    """,
+    "logic": """
+        h < 1, h > j, h <= 1, h >= j, h == 1, h != j, i == j, i < j, i >= j, p == q, p > q
+        s == t, s != t, s <= t, s >= t, s.isnan(), s.isinf(), s.isfinite(), s.isposinf(), s.isneginf()
+        p & q, p | q, p ^ q, ~p, ~i, h.logical_and(i), h.logical_or(p), h.logical_xor(i), h.logical_not()
+        i & j, i | 3, i ^ j
+        h.signbit(), i.isnan(), s.isclose(t, equal_nan=True), x.isclose(y, 0.5, 0.1), torch.isin(i, j)
+        torch.where(p, s, t), x.where(p, 0), p.where(q, ~p), x.masked_fill(p, -math.inf), h.heaviside(x)
+        x.tril(), x.triu(1), p.tril(-1), i.triu(i.size(0) - 3)
+    """,
+    "sizes": """
+        x.size(0) + x.size(1), x.size(0) - 9, 9 - x.size(1), x.numel(), -x.size(0), math.prod(x.shape)
+        (x.size(0) - 9) // 2, (x.size(0) - 9) % 4, x.size(1) // -2, x.size(1) % -3, 7 // x.size(0)
+        x / math.sqrt(x.size(1)), x * x.size(1) ** -0.5, x * (x.size(0) / x.size(1)), x.size(0) ** 2
+        math.ceil(x.size(0) / 3), math.floor(x.size(0) * 0.7), int(x.size(1) * -1.5), round(x.size(0) / 2)
+        max(x.size(0), x.size(1)), min(x.size(0), 3), abs(x.size(0) - 3), x * math.log2(x.size(1))
+        x * i.sum().item(), x + x.max().item(), x.size(0) * 1.5 // 2, torch._shape_as_tensor(x)
+        torch.zeros(g.sum().item()), i[0, 0].tolist()
+    """,
+    "creation": """
+        (x * 3).long(), x.double(), h.bool(), x.type_as(i), p.to(x), x.clone(), x.detach(), x.contiguous()
+        torch.zeros(x.shape), torch.ones(x.size(0), 2, dtype=torch.bool), torch.full((x.size(1),), x.size(0))
+        x.new_zeros(x.size(0)), i.new_ones(size=x.shape), x.new_full((2, x.size(1)), 3), torch.zeros(70, 70)
+        torch.zeros_like(i), torch.ones_like(p), torch.full_like(x, 2), torch.empty_like(x).fill_(x.sum())
+        x.new_empty(x.shape).copy_(v), torch.empty(x.shape).zero_(), m.clone().fill_diagonal_(2)
+        torch.tensor([x.size(0), 2]), torch.tensor(x.size(1)), x.new_tensor([[x.size(0)], [1]])
+        torch.arange(x.size(0)), torch.arange(1, x.size(1) + 1, 2), torch.arange(x.size(0), 0, -1)
+        torch.arange(0, x.size(1), 0.3), torch.arange(x.size(0), dtype=x.dtype), torch.arange(1, 9000, 2)
+        torch.linspace(-1, 1, x.size(1)), torch.linspace(0, x.size(0), 4), torch.logspace(0, 1, x.size(1))
+        torch.eye(x.size(0)), torch.eye(x.size(0), 3, dtype=torch.int32)
+    """,
+    "shapes": """
+        x.view(-1), x.view(x.size(0), -1), x.reshape(x.size(1), x.size(0), 3), x.view(-1, 3).view_as(x)
+        x.flatten(), x.flatten(1), x.flatten(0, 1), x.flatten(1).unflatten(1, (3, -1)), x.ravel()
+        x.unsqueeze(-1), x.unsqueeze(1).squeeze(1), v[None].squeeze(), torch.atleast_3d(m), x.squeeze(2)
+        x.permute(2, 0, 1), x.transpose(0, -1), m.t(), m.T, x.mT, x.movedim(0, -1), x.transpose(0, 1).mT
+        v.expand(x.size(0), -1), v.expand_as(x), x[:, :1].expand(-1, 2, -1), torch.broadcast_tensors(x, v)
+        torch.meshgrid(k, k[1:], indexing="ij"), torch.meshgrid(v, m[:, 0], indexing="xy")
+        x.repeat(2, 1, 1, 2), v.repeat(x.size(0)), x.tile(2), x.repeat_interleave(2, 1), x.sum_to_size(1, 3)
+        m.repeat_interleave(k.abs(), 0), torch.repeat_interleave(k.abs())
+        x.flip(0, -1), m.fliplr(), m.flipud(), x.rot90(), x.rot90(3, (1, 2))
+        x.roll(1, 0), x.roll((-7, 2), (1, 2)), x.roll(4), x.roll(x.size(0), 1)
+        x.unfold(2, 2, 1), x.flatten(1).unfold(1, 3, 2), x.diagonal(), x.diagonal(-1, 1, 2), m.diag(1)
+        x.diag_embed(), x.diag_embed(-1, 0, 2), v.diag(2), torch.linalg.diagonal(x), m.diagflat()
+    """,
+    "joining": """
+        torch.cat([x, y], 1), torch.cat([x, torch.tensor([]), y], dim=-1), torch.stack([x, y], -1)
+        torch.hstack([x, y]), torch.vstack([m, v]), torch.dstack([m, m]), torch.column_stack([m, k])
+        x.split(2, -1), torch.split(x, [1, 2], 2), x.split([1, x.size(0) - 1]), x.chunk(2, 2), x.unbind(-1)
+        torch.cat([x, y]).chunk(2), x.tensor_split(3, 1), x.tensor_split([1, 2]), x.dsplit(3), x.hsplit([1])
+        x.vsplit([1]), x.diff(), x.diff(2, 0, y, y), p.diff(), torch.block_diag(m, v, m)
+        torch.cartesian_prod(v, m[:, 0])
+    """,
+    "indexing": """
+        x[0], x[-1], x[:, -1, 1], x[..., None, 1:], x[1:, :-1], x[None, ..., 0], x[:, 3:1], x[True]
+        x[..., ::2], x[1::2, -3::2], x[x.size(0) // 2 :], x[:, x.size(1) - 1], x[..., k[0]]
+        x[..., k], x[..., [2, -1]], x[..., g], m[torch.arange(m.size(0)), k], x[0, :, k], x[[0, -1], :, [1, 2]]
+        x[p], x[p[..., 0]], x[:, p[0]], x[p[:, 0, 0], :, 1], x[p[..., 0], [1]], x.masked_select(p[0])
+        x.select(1, -1), x.narrow(2, 1, 2), x.narrow(1, -1, 1), x.index_select(-1, k.abs() % 3), x.take(k)
+        x.gather(2, g), x.gather(-1, g[:1, :, :2]), x.take_along_dim(g[:1], 2)
+        h.nonzero(), torch.where(p), i.nonzero(as_tuple=True)
+    """,
+    "scattering": """
+        put(x, at[0], 1), put(x, at[:, -1], v), put(x, at[1:, :, 1], y[1:, :, 0]), put(x, at[...], m)
+        put(x, at[:, 3:1], 0), put(x, at[-2:1], 0), put(x, at[None, :1, -1], v), put(i, at[..., 1:2], 2.5)
+        put(x, at[::2, :, 1:], 7), put(x, at[x.size(0) // 2 :], 0), put(x, at[..., k[0]], 0)
+        put(x, p, 0), put(x, p[..., 0], v), put(x, p, y[p]), put(x, at[:, p[0]], 1), put(p, q, True)
+        put(x, at[..., u[0, 0]], y), put(m, at[torch.arange(m.size(0)), k], 5), put(x, at[[0], :, [-1]], 2)
+        v.index_put((k,), m[:, 0], accumulate=True), m.index_put((k * 0, k), v[0], True), v.put(u[0, 0], v)
+        x.slice_scatter(y[..., ::2], 2, step=2), x.select_scatter(m, 0, -1), x.masked_scatter(p, y)
+        x.index_copy(2, u[0, 0], y), x.index_fill(2, k, 1), m.diagonal_scatter(m.diagonal() * 2)
+        x.index_add(2, g[0, 0], y, alpha=2), x.scatter_add(2, g, y), g.flatten().bincount(minlength=2)
+        x.scatter(2, u, y), x.scatter(-1, g[..., :1], 2), p.scatter(2, u[..., :2], q)
+        [x.scatter_reduce(2, g, y, how, include_self=False) for how in ("sum", "prod", "mean", "amax", "amin")]
+        i.scatter_reduce(2, g, j, "mean"), x.index_reduce(2, g[0, 0], y, "amax")
+    """,
+    "reductions": """
+        x.sum(), x.sum(-1), x.sum((0, 2), keepdim=True), torch.sum(input=x, axis=1), i.sum(0), j.prod(2)
+        x.mean(), x.mean([0, -1]), x.amax(1), i.amin((0, 1)), x.max(), x.max(1), h.min(-1, True), p.max(0)
+        h.argmax(), h.argmin(0), i.argmax(-1, keepdim=True), x.aminmax(dim=0), m.trace()
+        s.amax(1), s.min(), s.max(2), s.argmin(0)
+        p.any(), p.all(1), h.any(-1, True), h.count_nonzero(1), s.nansum(1), s.nanmean(0)
+        x[p].sum(), x[p].mean(), q[p].all(), q[p].any()
+        x.var(), x.std(-1), x.var(0, False, True), torch.var_mean(x, 2), torch.std_mean(x, correction=0)
+        x.logsumexp(1), (x * 200).logsumexp(-1), x.masked_fill(p, -math.inf).logsumexp(2)
+        x.norm(), x.norm(1, 0), x.norm(3, (0, 1), True), h.norm(0, 2), x.norm(math.inf), x.dist(y)
+        torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, -1, 2), torch.linalg.matrix_norm(x, 1)
+        torch.cdist(x, y), torch.cdist(m, m, 1), x.renorm(2, 0, 1.5)
+        x.cumsum(1), i.cumsum(-1), x.cumprod(0), x.logcumsumexp(1), h.cummax(1), i.cummin(0)
+    """,
+    "sorting": """
+        x.topk(2), x.topk(1, 0, largest=False), x.sort(), x.sort(1, descending=True), x.msort()
+        h.sort(dim=1, stable=True), i.argsort(dim=0, descending=True, stable=True), s.sort()[0]
+        x.kthvalue(2), x.median(), x.median(1, keepdim=True), x.quantile(0.3, 1), x.quantile(v.sigmoid())
+        torch.searchsorted(h.sort()[0], h), torch.bucketize(h, torch.arange(3.0), right=True)
+        i.unique(), h.unique(return_inverse=True, return_counts=True), g[0].unique(dim=0)
+    """,
+    "products": """
+        x @ v, x @ m.T, v @ v, m.mm(m.T), x.bmm(y.mT), m.mv(v), i @ j.mT, v.outer(m[:, 0]), x.inner(m)
+        v.addmm(m.T, m), v.addmm(m.T, m, beta=2, alpha=3), v.baddbmm(x.mT, y), v.addbmm(x.mT, y), m.addr(k, v)
+        torch.linalg.vecdot(x, y), torch.linalg.cross(x, y), x.cross(y, 2), m.kron(x), (m.T @ m).det()
+        torch.einsum("abc,adc->abd", x, y), torch.einsum("...c,bc", x, m), torch.einsum("abc->ca", x)
+        torch.einsum("abc,bc,c->a", x, m, v), torch.einsum("cc", m.T @ m), torch.einsum("b,c->cb", m[:, 0], v)
+        torch.einsum("abc,abc->c", x, y[:1]), torch.tensordot(x, m), torch.tensordot(x, y, ([0], [0]))
+    """,
+}
