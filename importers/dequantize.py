@@ -25,7 +25,7 @@ _QUANTISED_LAYERS = re.compile(
 
 
 def dequantize(model: ir.Model) -> None:
-    """Rewrite the model in place. Activations are no longer rounded, and inputs and outputs keep their types."""
+    """In place. Activations are no longer rounded. Its inputs and outputs keep their types."""
     floats = Floats()
     # Inner graphs read the outer ones' values, which have to be final by then.
     graphs = list(model.graphs())
@@ -43,7 +43,7 @@ def dequantize(model: ir.Model) -> None:
     if left:
         listed = ", ".join(f"{count} {name}" for name, count in left.items())
         raise UnsupportedError(
-            f"cannot dequantise these nodes, whose scales or weights are not where quantisers put them: {listed}. "
+            f"cannot find constant weights and their scales to dequantise these nodes: {listed}. "
             "Without `dequantize=True` they run as written."
         )
 

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, starmap, zip_longest
 from typing import Any
 
 import onnx
@@ -75,6 +75,8 @@ class Inference:
             operation.name == "Reshape"
         ):
             results[0] = _with_sizes(results[0], inputs, operation)
+        if operation.standard == "Expand" and len(inputs) == 2:
+            results[0] = _expanded(results[0], *inputs)
         return [self.named(kind) for kind in results]
 
 
@@ -207,6 +209,20 @@ def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
     if operation.name == "Reshape" and sizes.count(None) == 1 and source.type.shape is not None:
         sizes[sizes.index(None)] = _quotient(source.type.shape, [size for size in sizes if size is not None])
     return kind._replace(shape=tuple(sizes))
+
+
+def _expanded(kind: Type, source: Fact | None, target: Fact | None) -> Type:
+    if not source or not target or source.type.shape is None or target.numbers is None:
+        return kind
+    wanted = [item.known if type(item) is Number else item for item in arithmetic.as_list(target.numbers)]
+    pairs = zip_longest(reversed(source.type.shape), reversed(wanted), fillvalue=1)
+    return kind._replace(shape=tuple(starmap(_broadcast, pairs))[::-1])
+
+
+def _broadcast(a: Any, b: Any) -> Any:
+    if a == 1 or b == 1 or a == b:
+        return b if a == 1 else a
+    return a if type(a) is int else b if type(b) is int else None
 
 
 def _quotient(whole: Sequence[Dim | None], part: Sequence[Dim]) -> Dim | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
@@ -41,13 +41,58 @@ def read(
         if condition is not None:
             taken = "then_branch" if all(condition) else "else_branch"
             return _enough(reader.body(bodies[taken], frame.inner(frame.nodes)), proto, names)
-        graphs, types = _branches(reader, frame, bodies)
-    else:
-        read_body = _loop if operation.name == "Loop" else _scan
-        graph, types = read_body(
-            reader, frame, bodies["body"], [(fact and fact.type) or Type() for fact in inputs], operation
+        return _add(reader, proto, frame, operation, inputs, names, *_branches(reader, frame, bodies))
+    body, types = bodies["body"], [fact.type if fact else Type() for fact in inputs]
+    if operation.name == "Scan":
+        return _add(
+            reader, proto, frame, operation, inputs, names, *_scan(reader, frame, body, types, operation)
         )
-        graphs = {"body": graph}
+    # Paddle and TensorFlow pass weights round as state. Read from outside, they can become layers.
+    fixed = {index: fact for index in _unchanged(body, len(inputs)) if (fact := inputs[index])}
+    inner = frame.inner(frame.nodes)
+    inner.facts.update({body.input[index].name: fact for index, fact in fixed.items()})
+
+    def changing(items: Any, start: int) -> list[Any]:
+        return [item for index, item in enumerate(items, start) if index not in fixed]
+
+    if fixed and len(fixed) + 1 < len(body.output):
+        rest = {"input": changing(body.input, 0), "output": changing(body.output, 1)}
+        body = onnx.GraphProto(
+            name=body.name,
+            node=body.node,
+            initializer=body.initializer,
+            sparse_initializer=body.sparse_initializer,
+            **rest,
+        )
+    else:
+        fixed = {}
+    read_body = _loop(reader, inner, body, changing(types, 0))
+    results = _add(reader, proto, frame, operation, changing(inputs, 0), changing(names, 2), *read_body)
+    for index, fact in fixed.items():
+        results.insert(index - 2, fact)
+    return results
+
+
+def _unchanged(body: onnx.GraphProto, inputs: int) -> list[int]:
+    """The positions of the inputs that a loop's body gives back as they are."""
+    sources = {item.name: item.name for item in body.input}
+    for node in body.node:
+        if node.op_type == "Identity" and not node.domain and node.input and node.input[0] in sources:
+            sources.update(dict.fromkeys(node.output, sources[node.input[0]]))
+    pairs = enumerate(zip(body.input[2:inputs], body.output[1:]), 2)
+    return [index for index, (given, returned) in pairs if sources.get(returned.name) == given.name]
+
+
+def _add(
+    reader: Reader,
+    proto: onnx.NodeProto,
+    frame: Frame,
+    operation: Operation,
+    inputs: inference.Inputs,
+    names: list[str],
+    graphs: dict[str, ir.Graph],
+    types: list[Type],
+) -> list[Fact]:
     names = names + [""] * (len(types) - len(names))
     outputs = [reader.variable(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
     whole = replace(
@@ -101,16 +146,16 @@ def _repeated(
 
 
 def _loop(
-    reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type], operation: Operation
-) -> tuple[ir.Graph, list[Type]]:
+    reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type]
+) -> tuple[dict[str, ir.Graph], list[Type]]:
     condition = types[1] if types[1].dtype else Type(TensorProto.BOOL, ())
     graph, state, rest = _repeated(reader, frame, body, [_COUNTER], [condition, *types[2:]], [])
-    return graph, [*state[1:], *(_stacked(kind, 0) for kind in rest)]
+    return {"body": graph}, [*state[1:], *(_stacked(kind, 0) for kind in rest)]
 
 
 def _scan(
     reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type], operation: Operation
-) -> tuple[ir.Graph, list[Type]]:
+) -> tuple[dict[str, ir.Graph], list[Type]]:
     batched = operation.opset < 9
     if batched:
         types = [_sliced(kind, 0) for kind in types[1:]]
@@ -122,7 +167,7 @@ def _scan(
     graph, state, rest = _repeated(reader, frame, body, [], types[:-count], slices)
     axes = dict(enumerate(operation.values.get("scan_output_axes", ())))
     results = [*state, *(_stacked(kind, axes.get(index, 0)) for index, kind in enumerate(rest))]
-    return graph, [_stacked(kind, 0) for kind in results] if batched else results
+    return {"body": graph}, [_stacked(kind, 0) for kind in results] if batched else results
 
 
 def _sliced(kind: Type, axis: int) -> Type:

@@ -11,6 +11,8 @@ from roundtrip.importers.valuetypes import FLOATS
 _WITH_GRAPHS = frozenset({"If", "Loop", "Scan", "SequenceMap", "FlexAttention"})
 # The input that holds a target shape.
 _TARGETS = {"Reshape": 1, "Resize": 3}
+# Their other inputs may come from sizes that turn out to be fixed.
+_CUT = frozenset({"Slice", "Split"})
 _STAY = KEEP_WEIGHTS | NEVER_FOLDED | _WITH_GRAPHS
 
 
@@ -50,7 +52,7 @@ class Survey:
                 self._stored[node.output[0]] = node
                 continue
             read += inputs
-            if operator not in _STAY and constants.issuperset(inputs):
+            if operator not in _STAY and constants.issuperset(inputs[:1] if operator in _CUT else inputs):
                 constants.update(node.output[:])
             elif operator not in self._functions:
                 self.pinned.update(inputs)

@@ -39,10 +39,7 @@ def _capture(
     if results is None and inferred and ranked:
         results = [_as_traced(tracer, operator, arguments, attributes, value) for value in inferred]
     if results is None:
-        raise tracer.refusal(
-            f"the rank of the result of {operator} depends on a tensor's values",
-            "Give the file's inputs fixed shapes, so that it can be worked out.",
-        )
+        results = _by_sample(tracer, (operator, *arguments), keywords)
     return record(tracer, "onnx_op", (operator, *arguments), keywords, results, single=outputs == 1)
 
 
@@ -92,6 +89,28 @@ def _by_rule(tracer: Tracer, args: Tree, keywords: Tree, may_pin: bool) -> list[
         return None
     metas = found if type(found) is tuple else (found,)
     return [Value(meta.dtype, tuple(map(sizes.simplify, meta.shape))) for meta in metas]
+
+
+def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value]:
+    """The dtypes and ranks from running the rule on ones. Its sizes might be different for other data."""
+
+    def sample(leaf: Any) -> Any:
+        if type(leaf) is not Value or leaf.tensor is not None:
+            return leaf.tensor.cpu() if type(leaf) is Value and leaf.tensor is not None else leaf
+        if leaf.shape is None:
+            return tracer.sizes.hint(leaf.expr) or 1
+        return torch.ones([tracer.sizes.hint(dim) or 1 for dim in leaf.shape], dtype=leaf.dtype)
+
+    given, settings = map_tree(sample, (args, keywords))
+    if not settings.get("domain"):
+        raise tracer.refusal(
+            f"the rank of the result of {args[0]} depends on a tensor's values",
+            "Give the file's inputs fixed shapes, so that it can be worked out.",
+        )
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        found = onnx_op(*given, **settings)
+    tensors = found if type(found) is tuple else (found,)
+    return [Value(x.dtype, tuple(unknown_size(tracer) for _ in x.shape)) for x in tensors]
 
 
 def _as_traced(

@@ -25,6 +25,9 @@ def either(tracer: Tracer, a: Value, b: Value) -> Value | None:
     if "sequence" in a.wrappers + b.wrappers:
         # An empty sequence has no shape for its items yet.
         first, second = first or second, second or first
+    if set(first + second) <= {1}:
+        # Paddle mixes scalars with vectors of one element.
+        first = second = max(first, second)
     if a.dtype != b.dtype or len(first) != len(second):
         return None
     shape = [x if x == y else unknown_size(tracer) for x, y in zip(first, second)]

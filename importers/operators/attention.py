@@ -115,6 +115,10 @@ def attend(
 ) -> Tensor:
     given = {"attn_mask": mask, "is_causal": causal or None, "scale": scale, "enable_gqa": grouped or None}
     settings: dict[str, Any] = {name: item for name, item in given.items() if item is not None}
+    if query.dtype == torch.float16 and query.is_cpu:
+        # The CPU's kernel rounds the weights to float16 before it sums with them.
+        mask = mask if mask is None or mask.dtype == torch.bool else mask.float()
+        return attend(query.float(), key.float(), value.float(), mask, scale, grouped, causal).half()
     return F.scaled_dot_product_attention(query, key, value, **settings)
 
 

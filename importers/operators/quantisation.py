@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, widened
+from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, whole, widened
 from roundtrip.importers.operators.types import convert, torch_dtype
 from roundtrip.importers.registry import imports
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy, to_numpy
@@ -83,6 +83,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @imports("DequantizePacked")
+@whole
 def dequantize_packed(x: Tensor, *, format: str, output_dtype: int, shape: list[int]) -> Tensor:
     # The formats are defined by codebooks that ship with onnx, and bytes have no gradient to lose.
     from onnx.reference import ReferenceEvaluator

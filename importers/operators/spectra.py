@@ -16,11 +16,7 @@ from roundtrip.onnxfile.dtypes import TORCH_DTYPES
 def dft(
     x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int = 0, onesided: int
 ) -> Tensor:
-    # In float32, the terms that should cancel are left with the rounding error of the largest.
-    y = _transform(
-        x.double() if x.is_cpu else widened(x), length, -2 if axis is None else axis, inverse, onesided
-    )
-    return as_type(y, x.dtype)
+    return as_type(_transform(widened(x), length, -2 if axis is None else axis, inverse, onesided), x.dtype)
 
 
 def _transform(x: Tensor, length: int | None, axis: int, inverse: int, onesided: int) -> Tensor:

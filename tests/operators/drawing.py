@@ -3,10 +3,22 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import numpy_helper
 
-from tests.operators.runner import check, revisions
+import roundtrip
+from tests.operators.runner import (
+    assert_same,
+    make_model,
+    make_node,
+    revisions,
+    run_judge,
+    run_rule,
+    to_numpy,
+    to_torch,
+)
 
 _NUMBERS = "float double float16 bfloat16 int64 int32 int16 int8 uint8 uint16 uint32 uint64 bool"
 DTYPES = {
@@ -81,14 +93,43 @@ class Case:
     def indices(self, shape, size, dtype=np.int64):
         return np.asarray(self.random.integers(-size * (self.opset >= 11), size, shape), dtype)
 
-    def check(self, *inputs, moved=None, **attributes):
+    def check(self, *inputs, moved=None, outputs=1, judge=run_judge, **attributes):
         """`moved` has the lists that are attributes in older revisions and the next inputs in newer ones."""
         for name, values in (moved or {}).items():
             if name in self.schema.attributes:
                 attributes[name] = values or None
             else:
                 inputs += (None if values is None else ints(values),)
-        check(self.operator, list(inputs), self.opset, **attributes)
+        node = make_node(self.operator, inputs, outputs, **attributes)
+        model, feeds = make_model(node, inputs, self.opset)
+        expected = judge(model, feeds)
+        assert_same(run_rule(node, inputs, self.opset), expected)
+        self._vary(model.graph, feeds)
+        assert_same(_run_loaded(model, feeds), expected)
+
+    def _vary(self, graph, feeds):
+        """Rules are traced at load, so what is known then matters: make inputs constant, and sizes free."""
+        for value in list(graph.input):
+            form = self.pick("free", "constant", "fixed") if value.type.HasField("tensor_type") else "fixed"
+            if form == "constant":
+                graph.initializer.append(numpy_helper.from_array(feeds.pop(value.name), value.name))
+                graph.input.remove(value)
+            elif form == "free":
+                for axis, size in enumerate(value.type.tensor_type.shape.dim):
+                    size.dim_param = f"{value.name}_{axis}"
+
+
+def _run_loaded(model, feeds):
+    """The results of `load`, once they are seen to allow a backward pass."""
+    inputs = [to_torch(value) for value in feeds.values()]
+    floats = [
+        x.requires_grad_() for x in inputs if getattr(x, "dtype", None) in (torch.float32, torch.float64)
+    ]
+    results = roundtrip.load(model)(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    if floats and getattr(results[0], "requires_grad", False):
+        torch.autograd.grad(results[0].sum(), floats, allow_unused=True)
+    return [to_numpy(result) for result in results]
 
 
 def each_revision(*operators):

@@ -11,7 +11,7 @@ def merged(x):
 
 @each_revision("Attention")
 def test_attention(case):
-    # onnx.reference is the judge: onnxruntime has no windows, and refuses masks that it would have to broadcast.
+    # onnx.reference is the judge: onnxruntime has no windows, and takes fewer shapes of mask.
     heads, length, new, old = case.pick(4, 2, 1), case.integer(1, 3), case.integer(1, 4), case.pick(0, 2)
     inputs = [real(case, 2, 4, length, 8), real(case, 2, heads, new, 8), real(case, 2, heads, new, 6)]
     settings = case.flags("is_causal") | revised(
