@@ -53,7 +53,7 @@ def load_shards(
                     "options that `load` got, and give layers that were added or resized values of their own."
                 )
             if id(tensor) not in filled:
-                filled[id(tensor)] = _filled(tensor, partial(recorder.part, originals[path]), target)
+                filled[id(tensor)] = _filled(tensor, partial(recorder.read_part, originals[path]), target)
     for _, home, name, tensor in empty:
         home[name] = filled[id(tensor)]
 
@@ -68,17 +68,18 @@ def _slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, torch.T
 
 
 def _filled(
-    empty: torch.Tensor, read: Callable[[list[slice]], torch.Tensor], device: torch.device
+    empty: torch.Tensor, read: Callable[[list[slice], torch.Tensor], None], device: torch.device
 ) -> torch.Tensor:
     if isinstance(empty, DTensor):
         (chunk,) = empty.__create_chunk_list__()
         local = torch.empty_like(empty.to_local(), device=device)
-        local.copy_(read([slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes)]))
+        read([slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes)], local)
         result: torch.Tensor = DTensor.from_local(
             local, empty.device_mesh, empty.placements, shape=empty.shape, stride=empty.stride()
         )
     else:
-        result = torch.empty_like(empty, device=device).copy_(read([slice(None)] * empty.ndim))
+        result = torch.empty_like(empty, device=device)
+        read([slice(None)] * empty.ndim, result)
     return nn.Parameter(result, empty.requires_grad) if isinstance(empty, nn.Parameter) else result
 
 
@@ -106,13 +107,14 @@ class _Recorder(TorchDispatchMode):
         super().__exit__(*error)
         self.stored = {entry[0].untyped_storage(): entry for entry in self.file.unread}
 
-    def part(self, tensor: torch.Tensor, window: Sequence[slice]) -> torch.Tensor:
+    def read_part(self, tensor: torch.Tensor, window: Sequence[slice], target: torch.Tensor) -> None:
         if entry := self.stored.get(tensor.untyped_storage()):
             whole, proto, axes = entry
-            if (tensor.shape, tensor.stride()) == (whole.shape, whole.stride()):
-                axes = list(axes or range(whole.ndim))
-                return self.file.part(proto, [window[axes.index(a)] for a in sorted(axes)]).permute(axes)
-        return self.whole(tensor)[tuple(window)]
+            if (tensor.shape, tensor.stride(), tensor.dtype) == (whole.shape, whole.stride(), whole.dtype):
+                stored_order = [list(axes).index(axis) if axes else axis for axis in range(whole.ndim)]
+                self.file.read_part(proto, [window[at] for at in stored_order], target.permute(stored_order))
+                return
+        target.copy_(self.whole(tensor)[tuple(window)])
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:

@@ -6,13 +6,14 @@ import typer
 
 import roundtrip
 from roundtrip.cli.checking import check, diff
+from roundtrip.cli.editing import edit
 from roundtrip.cli.exporting import export, source
 from roundtrip.cli.inspecting import inspect
 from roundtrip.cli.terminal import PlainErrors
 from roundtrip.cli.viewing import view
 
 app = typer.Typer(cls=PlainErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (inspect, check, export, source, diff, view):
+for command in (inspect, check, export, edit, source, diff, view):
     app.command(no_args_is_help=True)(command)
 
 

@@ -22,7 +22,7 @@ from roundtrip.onnxfile.text import check_text
 
 Device = str | torch.device
 
-_PART_BYTES = 2 << 20
+_PART_BYTES = 1 << 20
 # Tied weights can share their bytes, but a small file must not ask for them without end.
 _MOST_SHARERS = 4
 
@@ -82,22 +82,21 @@ class OnnxFile:
             fill(transfers)
         return results
 
-    def part(self, proto: AnyTensor, window: Sequence[slice]) -> torch.Tensor:
-        """`tensor(proto)[window]`, given a slice for each axis. Rows outside it are not read."""
+    def read_part(self, proto: AnyTensor, window: Sequence[slice], target: torch.Tensor) -> None:
+        """`target.copy_(tensor(proto)[window])`, given a slice for each axis. Other rows are not read."""
         if not (isinstance(proto, TensorProto) and _is_plain(proto)):
-            return self.tensor(proto)[tuple(window)]
-        extent, dims, dtype = extent_of(proto), proto.dims[:], _dtype(proto)
-        spans = [range(size)[cut] for size, cut in zip(dims, window)]
-        result = torch.empty(list(map(len, spans)), dtype=dtype, device="cpu")
+            target.copy_(self.tensor(proto)[tuple(window)])
+            return
+        extent, dims = extent_of(proto), proto.dims[:]
         row_bytes = extent.length // dims[0]
-        offset = extent.offset + spans[0].start * row_bytes
+        offset = extent.offset + (window[0].start or 0) * row_bytes
+        buffer = torch.empty([max(_PART_BYTES // row_bytes, 1), *dims[1:]], dtype=_dtype(proto), device="cpu")
         with blaming(f"read {self.name}"):
-            for block in result.split(max(_PART_BYTES // row_bytes, 1)) if result.numel() else ():
-                rows = block.new_empty([len(block), *dims[1:]])
+            for block in target.split(len(buffer)) if target.numel() else ():
+                rows = buffer[: len(block)]
                 fill([Transfer(self._storage(extent), offset, rows)])
                 block.copy_(rows[:, *window[1:]])
                 offset += rows.nbytes
-        return result
 
     def _start(
         self, proto: AnyTensor, axes: Sequence[int] | None, device: torch.device, transfers: list[Transfer]

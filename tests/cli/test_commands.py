@@ -175,6 +175,8 @@ def test_export_from_a_package_or_an_instance():
         ("export script.py:Net out.onnx --shape a=1 --shape 2", "name each input"),
         ("export script.py:Net out.onnx --shape 1,3 --dtype Tensor", "not a dtype"),
         ("export script.py:Net out.onnx --shape 1,3 --weights m.onnx", "cannot use the weights"),
+        ("edit m.onnx out.onnx", "nothing to do"),
+        ("edit m.onnx out.onnx --drop nowhere", "nowhere"),
         ("view m.onnx -o m.png", ".svg"),
     ],
 )
@@ -201,6 +203,33 @@ def test_debug_lets_the_traceback_through():
 )
 def test_shapes_as_people_type_them(text, shape):
     assert parse_shape(text) == shape
+
+
+def shapes_in(file):
+    session = onnxruntime.InferenceSession(file)
+    return [value.shape for value in (*session.get_inputs(), *session.get_outputs())]
+
+
+@pytest.mark.parametrize(
+    ("options", "shapes", "parameters"),
+    [
+        ("--head 5", [["batch", 4], ["batch", 5]], 157),
+        ("--drop 2 --drop 3", [["batch", 4], ["batch", 2]], 58),
+        ("--start 2 --end 3", [["batch", 8], ["batch", 8]], 72),
+        ("--end 0 --end 4", [["batch", 4], ["batch", 8], ["batch", 2]], 130),
+        ("--prune 0.5 --shape features=1,4 --opset 11", [[1, 4], [1, 2]], 50),
+    ],
+)
+def test_edit(options, shapes, parameters):
+    run("edit m.onnx out.onnx", options)
+    assert shapes_in("out.onnx") == shapes
+    assert sum(weight.numel() for weight in roundtrip.load("out.onnx").parameters()) == parameters
+
+
+def test_a_dry_run_writes_nothing():
+    result = run_json("edit m.onnx out.onnx --head 5 --dry-run")
+    assert result["edits"][0]["changes"] == ["4: out_features 2 -> 5"]
+    assert result["output"] is None and not Path("out.onnx").exists()
 
 
 def test_source():

@@ -17,13 +17,14 @@ from tests.onnxfile.models import model_of, weight
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second, self.head = nn.Linear(65, 65), nn.Linear(65, 65), nn.Linear(65, 1)
+        self.first, self.second, self.head = nn.Linear(65, 65), nn.Linear(65, 65), nn.Linear(65, 3)
         self.second.weight = self.first.weight
+        self.gain = nn.Parameter(torch.rand(1))  # One rank gets none of it.
         self.register_buffer("shift", torch.randn(65), persistent=False)
         self.scale = torch.rand(65)
 
     def forward(self, x):
-        return self.head(self.second(self.first(x[:, None]).relu()) * self.scale + self.shift)
+        return self.head(self.second(self.first(x[:, None]).relu()) * self.scale + self.shift) * self.gain
 
 
 class Recurrent(nn.Module):
@@ -66,7 +67,9 @@ def test_parts_of_a_stored_tensor(monkeypatch):
     with read(model_of(initializers=[weight("w", 9, 8, 7)])) as file:
         (proto,) = file.proto.graph.initializer
         for window in itertools.product(cuts, repeat=3):
-            assert torch.equal(file.part(proto, window), file.tensor(proto)[window])
+            expected = file.tensor(proto)[window]
+            file.read_part(proto, window, found := torch.zeros(expected.shape))
+            assert torch.equal(found, expected)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import roundtrip
 
 def train(model, rank=0, ranks=1):
     """Each rank takes its part of the same batches. Returns its losses."""
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.002)
     losses = []
     for batch in torch.randn(3, 8, 65, generator=torch.Generator().manual_seed(0)):
         loss = model.train()(batch.chunk(ranks)[rank]).square().mean()
@@ -29,7 +29,11 @@ def train(model, rank=0, ranks=1):
 
 def sharded(path):
     model, mesh = roundtrip.load(path, device="meta"), init_device_mesh("cpu", (dist.get_world_size(),))
-    return fully_shard(model, mesh=mesh)
+    layers = list(model.children())
+    # A group, a module alone, and the root for the rest.
+    for part in (layers[:2], layers[2], model):
+        fully_shard(part, mesh=mesh)
+    return model
 
 
 def peak_bytes():
