@@ -1,5 +1,24 @@
-"""Hypothesis strategies for models and ONNX graphs, and the checks that they have to pass."""
+"""Checks that a model or a file survives the round trip, and Hypothesis strategies that make both.
 
-from roundtrip.testing.assertions import assert_roundtrip
+The assertions need nothing more. The strategies need `pip install onnx-roundtrip[testing]`.
+"""
 
-__all__ = ["assert_roundtrip"]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from roundtrip.testing.assertions import assert_imports, assert_roundtrip
+from roundtrip.testing.cases import Case, GraphCase, Layer
+
+if TYPE_CHECKING:
+    from roundtrip.testing.foreign import graphs
+    from roundtrip.testing.modules import models, opsets
+
+__all__ = ["Case", "GraphCase", "Layer", "assert_imports", "assert_roundtrip", "graphs", "models", "opsets"]
+
+_STRATEGIES = {"graphs": "foreign", "models": "modules", "opsets": "modules"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _STRATEGIES:
+        raise AttributeError(f"module 'roundtrip.testing' has no attribute {name!r}")
+    return getattr(import_module(f"roundtrip.testing.{_STRATEGIES[name]}"), name)

@@ -1,0 +1,63 @@
+"""onnxruntime, as the judge that we did not write."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+import onnxruntime
+from onnx import TensorProto
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
+from torch import Tensor
+
+from roundtrip.onnxfile.dtypes import from_numpy, to_numpy
+
+REFUSALS = (
+    errors.Fail,
+    errors.InvalidArgument,
+    errors.InvalidGraph,
+    errors.NotImplemented,
+    errors.RuntimeException,
+)
+# It has a kernel for these wherever it has any.
+_USUAL_TYPES = {TensorProto.UNDEFINED, TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL}
+
+
+class Runtime:
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        self.session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        names = [value.name for value in self.session.get_inputs()]
+        results = self.session.run(None, dict(zip(names, map(to_numpy, inputs), strict=True)))
+        return [from_numpy(part) for item in results for part in (item if isinstance(item, list) else [item])]
+
+
+def runtime_for(proto: onnx.ModelProto) -> Runtime | None:
+    """None if onnxruntime lacks a kernel for one of the rarer dtypes, or cannot be handed one."""
+    ends = {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
+    if TensorProto.BFLOAT16 in ends:
+        return None
+    try:
+        return Runtime(proto)
+    except errors.NotImplemented:
+        casts = {a.i for node in proto.graph.node for a in node.attribute if a.name == "to"}
+        if (ends | casts | {tensor.data_type for tensor in proto.graph.initializer}) <= _USUAL_TYPES:
+            raise
+        return None
+
+
+@cache
+def newest_opset() -> int:
+    def loads(opset: int) -> Any:
+        header = f'<ir_version: 8, opset_import: ["" : {opset}]>'
+        try:
+            return Runtime(onnx.parser.parse_model(header + "g (float x) => (float y) { y = Identity(x) }"))
+        except REFUSALS:
+            return None
+
+    return next(filter(loads, range(onnx.defs.onnx_opset_version(), 0, -1)))
