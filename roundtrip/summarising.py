@@ -7,10 +7,14 @@ from torch import nn
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.capturing import Captured
 from roundtrip.exporters.capture.scoping import calls_in
-from roundtrip.exporters.tape import Value
+from roundtrip.exporters.capture.subject import as_module
+from roundtrip.exporters.tape import Dim, Value
+from roundtrip.observing import observe
 from roundtrip.program.graph import leaves
-from roundtrip.program.scope import TensorSpec
+from roundtrip.program.scope import Program, TensorSpec
+from roundtrip.saving import Model
 from roundtrip.tables import shape_text, table
 
 
@@ -50,8 +54,10 @@ class Summary:
         return f"{table(['Layer', 'Type', 'Output', 'Parameters', 'Trains'], cells, right={3})}\n{totals}"
 
 
-def summary(model: nn.Module, example: Any = None) -> Summary:
+def summary(model: Model, example: Any = None) -> Summary:
     """The layers with their output shapes and parameters. Shapes need an example or a loaded model.
+
+    With an example they are its sizes, apart from a free batch. Without one, a free axis shows its name or ?.
 
     >>> roundtrip.summary(nn.Sequential(nn.Linear(4, 2)), torch.randn(3, 4))
     Layer    Type        Output      Parameters  Trains
@@ -59,33 +65,42 @@ def summary(model: nn.Module, example: Any = None) -> Summary:
     0        Linear      (batch, 2)          10  yes
     10 parameters, of which 10 train
     """
-    shapes = _shapes(model, example)
-    rows = []
-    for path, module in model.named_modules():
-        weights = list(module.parameters())
-        counts = sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
-        rows.append(Row(path, type(module).__name__, shapes.get(path, []), *counts))
-    return Summary(rows)
+    return Summary(survey(as_module(model), example)[0])
 
 
-def _shapes(model: nn.Module, example: Any) -> dict[str, list[Any]]:
+def survey(model: nn.Module, example: Any) -> tuple[list[Row], Program | None]:
+    """The rows of a summary, and the traced Program if the model can be traced."""
+    shapes: dict[str, list[Any]] = {}
     try:
         captured = capture(model, [] if example is None else [example], training=False)
+        program, shapes = captured.program, _traced_shapes(captured, with_sizes=example is not None)
     except ExportError:
-        # Its signature alone does not say which sizes it runs at.
-        if example is None:
-            return {}
-        raise
+        # A model that cannot be saved can still be run.
+        program = None
+        if example is not None:
+            shapes = {call.path: call.output_shapes for call in reversed(observe(model, example).calls)}
+    rows = []
+    for path, module in model.named_modules():
+        weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
+        counts = sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
+        rows.append(Row(path, type(module).__name__, shapes.get(path, []), *counts))
+    return rows, program
+
+
+def _traced_shapes(captured: Captured, with_sizes: bool) -> dict[str, list[Any]]:
     assert captured.program.interface is not None
-    names: dict[Any, Any] = {}
+    known: dict[Any, Any] = {}
     for value, spec in zip(captured.tape.inputs, leaves(captured.program.interface.inputs, TensorSpec)):
-        names = dict(zip(value.shape or (), spec.shape or ())) | names
+        known = dict(zip((value.shape or ())[: 1 if with_sizes else None], spec.shape or ())) | known
+
+    def size(dim: Dim) -> Any:
+        if type(dim) is not int and dim not in known:
+            found = dim.xreplace(captured.tape.hints) if with_sizes else dim
+            known[dim] = int(found) if isinstance(found, int) or found.is_Integer else None
+        return dim if type(dim) is int else known[dim]
+
     # The calls come last first, so the first of each module's stays.
     return {
-        call.path: [
-            tuple(dim if type(dim) is int else names.get(dim) for dim in value.shape)
-            for value in leaves(call.result, Value)
-            if value.shape is not None
-        ]
+        call.path: [tuple(map(size, x.shape)) for x in leaves(call.result, Value) if x.shape is not None]
         for call in calls_in(captured.tape.root)
     }

@@ -42,7 +42,7 @@ def check(
         errors = {output: finite(error) for output, error in report.errors.items()}
         steps.append({"step": name, **vars(report), "errors": errors})
         if not as_json:
-            say("\n".join([f"{'ok    ' if report.ok else 'FAILED'}  {title}", *_details(report)]))
+            say("\n          ".join([f"{'ok    ' if report.ok else 'FAILED'}  {title}", *report.details()]))
     ok = all(step["ok"] for step in steps)
     if as_json:
         say_json({"ok": ok, "steps": steps})
@@ -92,15 +92,6 @@ def _steps(
                 differences = roundtrip.compare(model, again)
             report = Report(not differences, problem="\n".join(differences[:_MOST_DIFFERENCES]) or None)
             yield "reload", "that export loads back identical", report
-
-
-def _details(report: "Report") -> list[str]:
-    lines = [f"{name}: largest difference {error:.3g}" for name, error in report.errors.items()]
-    lines += report.problem.splitlines() if report.problem else []
-    lines += [f"The first layer that diverges is `{report.first_divergence}`."] * bool(
-        report.first_divergence
-    )
-    return [f"          {line}" for line in lines]
 
 
 def diff(first: File, second: File, as_json: Json = False) -> None:

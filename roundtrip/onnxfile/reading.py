@@ -55,6 +55,7 @@ class OnnxFile:
         self._find_data = opened.find_data
         self._storages: dict[str, Storage] = {wire.SAME_FILE: opened.storage}
         self._claimed_bytes: Counter[str] = Counter()
+        self._extents: list[Extent] = []
         self._densified_bytes = 0
         self.proto = _parse(opened)
         check_structure(self.proto, self._check_tensor)
@@ -97,6 +98,12 @@ class OnnxFile:
                 fill([Transfer(self._storage(extent), offset, rows)])
                 block.copy_(rows[:, *window[1:]])
                 offset += rows.nbytes
+
+    def find_all_data(self) -> None:
+        """Check that all external data is there, without reading it. That of a hub file is fetched."""
+        with blaming(f"read {self.name}"):
+            for extent in self._extents:
+                self._storage(extent)
 
     def _start(
         self, proto: AnyTensor, axes: Sequence[int] | None, device: torch.device, transfers: list[Transfer]
@@ -166,6 +173,7 @@ class OnnxFile:
             check_inline(proto)
         else:
             extent = extent_of(proto)
+            self._extents.append(extent)
             self._claimed_bytes[extent.location] += extent.length
             if extent.length <= wire.INLINE_BYTES:
                 _make_inline(proto, self._bytes(extent))

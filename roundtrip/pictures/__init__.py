@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.subject import as_module
 from roundtrip.pictures.flow import Flow
 from roundtrip.pictures.svg import draw
 from roundtrip.program.describe import describe
-from roundtrip.summarising import summary
+from roundtrip.saving import Model
+from roundtrip.summarising import survey
 
 __all__ = ["Picture", "picture"]
 
@@ -29,7 +28,7 @@ class Picture:
         return self.svg
 
 
-def picture(model: nn.Module, example: Any = None, *, depth: int | None = None) -> Picture:
+def picture(model: Model, example: Any = None, *, depth: int | None = None) -> Picture:
     """Draw the modules and the data that flows between them, with shapes. Repeated blocks are drawn once.
 
     Args:
@@ -39,8 +38,7 @@ def picture(model: nn.Module, example: Any = None, *, depth: int | None = None) 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
     >>> roundtrip.picture(model, torch.randn(3, 4)).save("model.svg")
     """
-    rows = summary(model, example).rows
-    examples = [] if example is None else [example]
-    # Where there are shapes the model can be traced, which also sees the edits made since it was loaded.
-    program = capture(model, examples, training=False).program if rows[0].shapes else describe(model)
-    return Picture(draw(Flow(program, rows, depth).root()))
+    module = as_module(model)
+    # Tracing also sees the edits made since a model was loaded.
+    rows, traced = survey(module, example)
+    return Picture(draw(Flow(traced or describe(module), rows, depth).root()))

@@ -1,0 +1,77 @@
+"""Finding the first module whose result is nowhere in a file's run. Other tools keep no layer names."""
+
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import torch
+
+from roundtrip.observing import Observed, ObservedCall
+from roundtrip.verifying.closeness import error_overall, is_inexact
+
+_NEIGHBOURS = 6
+
+
+def first_divergence(run: Observed, values: Iterable[torch.Tensor], tolerance: float) -> str:
+    """The path of that module. The whole model goes by its class's name."""
+    is_absent = cache(_Index(values, tolerance).is_absent)
+    # A layer may have been folded into the next one, as a convolution is into its BatchNorm.
+    excused: set[torch.Tensor] = set()
+    culprit = run.ended[-1]
+    for call in reversed(run.ended):
+        verdicts = [x not in excused and is_absent(x) for x in call.outputs]
+        if any(verdicts):
+            culprit = call
+        elif call.is_leaf and any(verdict is False for verdict in verdicts):
+            excused.update(call.inputs)
+    culprit = _giver(culprit, is_absent)
+    return culprit.path or type(culprit.module).__name__
+
+
+def _giver(call: ObservedCall, is_absent: Callable[[torch.Tensor], bool | None]) -> ObservedCall:
+    """A module that is given wrong data is not to blame, but the one whose own code made that data."""
+    while call.caller and any(is_absent(x) for x in call.inputs[:1]):
+        call = call.caller
+    return call
+
+
+class _Index:
+    """Values by size, in the order of a statistic, so that a search need not try them all."""
+
+    def __init__(self, values: Iterable[torch.Tensor], tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.groups: dict[torch.Size | int, list[tuple[float, torch.Tensor]]] = defaultdict(list)
+        for value in filter(is_inexact, values):
+            entry = _statistic(value), value
+            self.groups[value.shape].append(entry)
+            self.groups[value.numel()].append(entry)
+        for group in self.groups.values():
+            group.sort(key=lambda entry: entry[0])
+
+    def is_absent(self, ours: torch.Tensor) -> bool | None:
+        """None if the file has nothing of its size to hold it against."""
+        if not is_inexact(ours) or ours.numel() not in self.groups:
+            return None
+        if any(error_overall(ours, theirs) <= self.tolerance for theirs in self._near(ours, ours.shape)):
+            return False
+        if ours.is_complex():
+            return True
+        # The file may have it in another layout, such as channels-last.
+        in_order = ours.double().flatten().sort().values
+        others = (x for x in self._near(ours, ours.numel()) if x.shape != ours.shape and not x.is_complex())
+        return all(
+            error_overall(in_order, x.double().flatten().sort().values) > self.tolerance for x in others
+        )
+
+    def _near(self, ours: torch.Tensor, key: torch.Size | int) -> list[torch.Tensor]:
+        group, statistic = self.groups.get(key, []), _statistic(ours)
+        at = bisect(group, statistic, key=lambda entry: entry[0])
+        near = group[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
+        return [value for _, value in sorted(near, key=lambda entry: abs(entry[0] - statistic))]
+
+
+def _statistic(tensor: torch.Tensor) -> float:
+    """It is the same in any layout, and tells a tensor from its negative."""
+    values = (tensor.abs() if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
+    return float((values + 2 * values.abs()).sum())
