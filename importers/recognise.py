@@ -20,22 +20,23 @@ def recognise(model: ir.Model) -> None:
 
 
 def _recognise_in(graph: ir.Graph) -> None:
-    operators = {node.op_type for node in graph}
+    nodes = list(graph)
+    operators = {node.op_type for node in nodes}
     by_root: defaultdict[str, list[Pattern]] = defaultdict(list)
     for pattern in PATTERNS:
         if pattern.formula.possible(operators):
-            for root in pattern.formula.roots():
+            for root in pattern.formula.roots:
                 by_root[root].append(pattern)
     restore_names(graph)
-    in_order = True
+    in_order, layers = True, []
     # Last to first, so that a formula is seen whole before any part of it.
-    for node in list(graph)[::-1]:
-        if node.graph is graph and not node.domain:
+    for node in reversed(nodes):
+        if node.op_type in by_root and node.graph is graph and not node.domain:
             found = (made for pattern in by_root[node.op_type] for made in pattern.replacements(node))
             if made := next((m for m in found if all(n.graph is graph for n in m.nodes)), None):
                 in_order &= all(value.producer() is node for value in made.outputs)
-                _replace(graph, node, made)
-    for node in list(graph):
+                layers.append(_replace(graph, node, made))
+    for node in reversed(layers):
         with suppress(Mismatch):
             if node.graph is graph and (made := multihead(node)) and made.is_closed():
                 _replace(graph, made.outputs[0].producer() or node, made)
@@ -43,15 +44,26 @@ def _recognise_in(graph: ir.Graph) -> None:
         graph.sort()
 
 
-def _replace(graph: ir.Graph, root: ir.Node, made: Replacement) -> None:
-    outputs = [ir.Value(name=old.name, type=old.type, shape=old.shape) for old in made.outputs]
-    node = ir.Node(RECOGNISED, root.op_type, made.inputs, outputs=outputs, name=root.name)
-    node.metadata_props.update(root.metadata_props)
-    node.meta.update(rule=made.rule, place=common_place(made.nodes))
-    graph.insert_after(root, node)
-    for old, new in zip(made.outputs, outputs):
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-    _remove_unread(graph, made.outputs)
+def _replace(graph: ir.Graph, root: ir.Node, made: Replacement) -> ir.Node:
+    place = common_place(made.nodes)
+    if tuple(made.outputs) == tuple(root.outputs):
+        # The usual case, and much cheaper than a new node.
+        node, unread = root, [value for value in root.inputs if value is not None]
+        node.domain = RECOGNISED
+        node.resize_inputs(len(made.inputs))
+        for index, value in enumerate(made.inputs):
+            if node.inputs[index] is not value:
+                node.replace_input_with(index, value)
+    else:
+        outputs = [ir.Value(name=old.name, type=old.type, shape=old.shape) for old in made.outputs]
+        node = ir.Node(RECOGNISED, root.op_type, made.inputs, outputs=outputs, name=root.name)
+        node.metadata_props.update(root.metadata_props)
+        graph.insert_after(root, node)
+        for old, new in zip(unread := list(made.outputs), outputs):
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+    node.meta.data.update(rule=made.rule, place=place)
+    _remove_unread(graph, unread)
+    return node
 
 
 def _remove_unread(graph: ir.Graph, values: Iterable[ir.Value]) -> None:

@@ -48,4 +48,4 @@ class Flat:
 
 def constant(value: ir.Value | None) -> torch.Tensor | None:
     """The tensor in an initializer, a Constant node or something folded from those, once prepared."""
-    return None if value is None else value.meta.get("tensor")
+    return None if value is None or value.producer() else value.meta.data.get("tensor")

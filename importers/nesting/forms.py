@@ -72,9 +72,17 @@ class Writer:
         filled: list[Node] = []
         for node in nodes:
             target: Any = node.target
-            filled += (
-                target.result if type(target) is Call else [with_blocks(replace(node, origin=None), inside)]
-            )
+            if type(target) is Call:
+                filled += target.result
+            else:
+                filled.append(
+                    with_blocks(Node(node.out, target, node.args, node.kwargs, node.region), inside)
+                )
+        if not any(
+            type(node.target) is Attr and node.target.path.rpartition(".")[0] != module.path
+            for node in filled
+        ):
+            return filled
         uses = Counter([ref for node in filled for ref in reads(node)] + leaves(output, Ref))
         chained: list[Node] = []
         for node in filled:

@@ -1,7 +1,5 @@
 """The module that each step runs in, where the file does not say or says too little."""
 
-from collections import defaultdict
-
 from roundtrip.importers.nesting.steps import Step
 from roundtrip.importers.places import Path, common_path
 from roundtrip.program.graph import Ref
@@ -15,11 +13,12 @@ def place_steps(steps: list[Step], addresses: dict[str, Path]) -> None:
             step.path = common_path(paths)
         while step.path and step.path in layers:
             step.path = step.path[:-1]
-    _follow_inputs(steps)
-    readers: defaultdict[Ref, list[Step]] = defaultdict(list)
+    if any(step.path is None for step in steps):
+        _follow_inputs(steps)
+    readers = readers_of(steps)
     hoisted: set[Step] = set()
     for step in reversed(steps):
-        own = [reader for ref in step.makes for reader in readers[ref]]
+        own = readers[step]
         if step.path is None:
             step.path = common_path(reader.path or () for reader in own)
         elif (
@@ -29,12 +28,21 @@ def place_steps(steps: list[Step], addresses: dict[str, Path]) -> None:
         ):
             step.path = path
             hoisted.add(step)
-        for ref in step.reads:
-            readers[ref].append(step)
     for step in steps:
-        step.path = common_path(
-            item.path or () for item in (step, *step.inner) if item.targets or item.layers
-        )
+        if step.inner:
+            inside = (item for item in (step, *step.inner) if item.targets or item.layers)
+            step.path = common_path(item.path or () for item in inside)
+
+
+def readers_of(steps: list[Step]) -> dict[Step, list[Step]]:
+    """The steps that read what each one makes."""
+    makers = {ref: step for step in steps for ref in step.makes}
+    readers: dict[Step, list[Step]] = {step: [] for step in steps}
+    for step in steps:
+        for ref in step.reads:
+            if ref in makers:
+                readers[makers[ref]].append(step)
+    return readers
 
 
 def _follow_inputs(steps: list[Step]) -> None:

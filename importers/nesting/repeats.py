@@ -1,126 +1,121 @@
-"""Blocks in a file with no names: stretches that one tensor enters and leaves, and that recur."""
+"""Blocks in a file with no names, from what recurs in it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Container
-from itertools import accumulate
+from collections import Counter
+from collections.abc import Container, Iterator
+from itertools import chain as joined
 from typing import Any
 
+from roundtrip.importers.nesting.placing import readers_of
+from roundtrip.importers.nesting.regions import Regions, Unit
 from roundtrip.importers.nesting.steps import Step
 from roundtrip.importers.nesting.tree import fresh_name
-from roundtrip.program.graph import Ref
+from roundtrip.importers.places import common_path
 
-Unit = list[Step]
-# A value that skips more layers than this goes to another part of the model, as in a U-Net.
-_LONGEST_SKIP = 14
 _LONGEST_PERIOD = 4
+# The most units that are one block without its shortcut, or that lead up to a block.
+_MOST_UNITS = 6
 
 
 def find_blocks(steps: list[Step], taken: Container[str]) -> None:
-    """Move the steps from the first recurring stretch to the last into lists of blocks."""
-    units = _merge_periods(_units(_segments(steps)))
-    counts = Counter(map(_outline, units))
-    recurring = [at for at, unit in enumerate(units) if _is_block(unit) and counts[_outline(unit)] > 1]
-    blocks: list[Unit] = []
-    for unit in units[recurring[0] : recurring[-1] + 1] if recurring else ():
-        if any(step.weighted for step in unit):
-            blocks.append([])
-        blocks[-1] += unit
-    chains = [chain for chain in _chains(blocks, steps) if len(chain) > 1]
-    for number, chain in enumerate(chains, 1):
-        name = fresh_name(f"stage{number}" if len(chains) > 1 else "blocks", taken)
-        for index, block in enumerate(chain):
-            for step in block:
-                step.path = (name, str(index))
+    """Move the steps of blocks into lists, and those of a lone block that recurs into a module."""
+    regions = Regions(steps)
+    chains = [_with_followers(units) for units in regions.chains()]
+    runs = [_merge_periods(blocks) for blocks in _blocks(chains, regions)]
+    counts = Counter(_layers(block) for blocks in runs for block in blocks)
+    lists = [blocks for blocks in runs if len(blocks) > 1]
+    for number, blocks in enumerate(lists, 1):
+        name = fresh_name(f"stage{number}" if len(lists) > 1 else "blocks", taken)
+        for index, block in enumerate(blocks):
+            _move(block, name, str(index))
+    lone = [blocks[0] for blocks in runs if len(blocks) == 1 and counts[_layers(blocks[0])] > 1]
+    for number, block in enumerate(lone, 1):
+        _move(block, fresh_name(f"block{number}", taken))
+    readers = readers_of(steps)
+    for step in reversed(steps):
+        if step.aside and len(path := common_path(r.path or () for r in readers[step])) > 1:
+            step.path = path
 
 
-def _chains(blocks: list[Unit], steps: list[Step]) -> list[list[Unit]]:
-    """Runs of blocks in which each one alone reads all that the one before gives."""
-    owners = {step: at for at, block in enumerate(blocks) for step in block}
-    makers = {ref: owners.get(step, -1) for step in steps if not step.aside for ref in step.makes}
-    readers, inputs = defaultdict(set), defaultdict(set)
-    for step in steps:
-        for ref in step.reads:
-            if ref in makers and makers[ref] != (at := owners.get(step, -1)):
-                readers[makers[ref]].add(at)
-                inputs[at].add(ref)
-    chains: list[list[Unit]] = []
-    for at, block in enumerate(blocks):
-        if not (at and readers[at - 1] == {at} and len(inputs[at]) == 1 >= len(inputs[at - 1])):
-            chains.append([])
-        chains[-1].append(block)
-    return chains
+def _move(block: Unit, *path: str) -> None:
+    for step in block:
+        step.path = path
 
 
-def _is_block(unit: Unit) -> bool:
-    return len(unit) > 1 and any(step.weighted for step in unit)
+def _layers(*units: Unit) -> tuple[Any, ...]:
+    """The weighted layers, less their sizes."""
+    scopes = [scope for unit in units for step in unit if step.weighted for scope in step.layers.values()]
+    return tuple((s.layer, max(s.settings.get("kernel_size", [1])) > 1) for s in scopes)
 
 
-def _kind(step: Step) -> str:
-    return next((scope.layer for scope in step.layers.values()), step.operator)
-
-
-def _outline(unit: Unit) -> Any:
-    """Blocks count as alike though one has a layer more, on its shortcut for instance."""
-    attends = any("attention" in target for step in unit for target in step.targets)
-    main = [step for step in unit if not step.aside] or unit
-    return _kind(main[0]), {_kind(step) for step in main} >= {"Add"}, _kind(main[-1]), attends
-
-
-def _segments(steps: list[Step]) -> list[Unit]:
-    """The steps, cut wherever one value carries everything on."""
-    layers_before = [0, *accumulate(step.weighted for step in steps)]
-    starts = {ref: at for at, step in enumerate(steps) if not step.aside for ref in step.makes}
-    ends: dict[Ref, int] = {}
-    for at, step in enumerate(steps):
-        for ref in step.reads:
-            if step.weighted:
-                starts.setdefault(ref, at - 1)
-            if ref in starts and layers_before[at] - layers_before[starts[ref] + 1] <= _LONGEST_SKIP:
-                ends[ref] = at
-    changes = [0] * (len(steps) + 1)
-    for ref, end in ends.items():
-        changes[starts[ref] + 1] += 1
-        changes[end + 1] -= 1
-    last_reader = {starts[ref]: ends[ref] for ref in ends}
-    segments: list[Unit] = []
-    inside = -1
-    for at, (step, live) in enumerate(zip(steps, accumulate(changes))):
-        if not segments or (live <= 1 and at > inside):
-            segments.append([])
-            inside = last_reader.get(at - 1, at)
-        segments[-1].append(step)
-    return segments
-
-
-def _units(segments: list[Unit]) -> list[Unit]:
-    """The segments, with each norm and activation joined to what it follows."""
-    units: list[Unit] = []
-    for segment in segments:
-        kind = _kind(segment[0])
-        follows = segment[0].layers and ("Norm" in kind or not (segment[0].weighted or "Pool" in kind))
-        if units and len(segment) == 1 and (follows or kind == "PReLU"):
-            units[-1] += segment
+def _with_followers(units: list[Unit]) -> list[Unit]:
+    """The units, with each norm and activation joined to what it follows."""
+    merged: list[Unit] = []
+    for unit in units:
+        kind = next((scope.layer for scope in unit[0].layers.values()), "")
+        follows = "Norm" in kind or kind == "PReLU" or (kind and not unit[0].weighted and "Pool" not in kind)
+        if merged and len(unit) == 1 and follows and not _is_last_norm(kind, merged[-1]):
+            merged[-1] += unit
         else:
-            units.append(segment)
-    return units
-
-
-def _merge_periods(units: list[Unit]) -> list[Unit]:
-    """Join units that take turns, such as attention and its feed-forward part."""
-    outlines = [_outline(unit) for unit in units]
-    merged, at = [], 0
-    while at < len(units):
-        period, rounds = 1, 1
-        for length in range(2, _LONGEST_PERIOD + 1):
-            turn, count = outlines[at : at + length], 1
-            if len(set(turn)) == length and all(
-                sum(s.weighted for s in u) > 1 for u in units[at : at + length]
-            ):
-                while outlines[at + count * length : at + (count + 1) * length] == turn:
-                    count += 1
-            if count > 1 and rounds == 1:
-                period, rounds = length, count
-        for _ in range(rounds):
-            merged.append([step for unit in units[at : at + period] for step in unit])
-            at += period
+            merged.append(unit)
     return merged
+
+
+def _is_last_norm(kind: str, unit: Unit) -> bool:
+    """Blocks that begin with their norm have one more after them all."""
+    return "Norm" in kind and len(unit) > 2 and any(s.layer == kind for s in unit[0].layers.values())
+
+
+def _blocks(chains: list[list[Unit]], regions: Regions) -> Iterator[list[Unit]]:
+    """Each chain's blocks. What comes before the first and after the last is a stem or a head."""
+
+    def branches(unit: Unit) -> bool:
+        # A product only gates: it is a part of a block.
+        joins = any(regions.is_join(step) and step.operator != "Mul" for step in unit)
+        return joins and len(unit) > 1 and any(step.weighted for step in unit)
+
+    known = {_layers(unit) for units in chains for unit in units if branches(unit)}
+    marked = [list(_cores(units, [*map(branches, units)], known)) for units in chains]
+    leads = {_layers(*lead) for cores in marked for lead, _ in cores[1:]}
+    for cores in marked:
+        if cores:
+            lead, core = cores[0]
+            tails = (lead[start:] for start in range(max(len(lead) - _MOST_UNITS, 0), len(lead)))
+            own = next((tail for tail in tails if _layers(tail[0]) and _layers(*tail) in leads), [])
+            cores[0] = own, core
+        yield [[*joined(*lead), *core] for lead, core in cores]
+
+
+def _cores(units: list[Unit], branching: list[bool], known: set[Any]) -> Iterator[tuple[list[Unit], Unit]]:
+    """What makes each block, after the units that lead up to it.
+
+    That is a unit with branches, or several that have such a unit's layers. In a network with no branches it
+    is any unit of several layers.
+    """
+    at = start = 0
+    while at < len(units):
+        size = int(branching[at] or (not known and len(_layers(units[at])) > 1))
+        for count in range(2, _MOST_UNITS + 1) if known and not size and _layers(units[at]) else ():
+            run = units[at : at + count]
+            if any(branching[at : at + count]):
+                break
+            if len(run) == count and _layers(run[-1]) and _layers(*run) in known:
+                size = count
+        if size:
+            yield units[start:at], [*joined(*units[at : at + size])]
+            start = at + size
+        at += size or 1
+
+
+def _outline(block: Unit) -> frozenset[str]:
+    """Blocks count as alike though one has a layer more, on its shortcut for instance."""
+    attends = {target for step in block for target in step.targets if "attention" in target}
+    return frozenset({scope.layer for step in block for scope in step.layers.values()} | attends)
+
+
+def _merge_periods(blocks: list[Unit]) -> list[Unit]:
+    """Join blocks that take turns throughout, such as attention and its feed-forward part."""
+    outlines = [_outline(block) for block in blocks]
+    for length in range(1, min(_LONGEST_PERIOD, len(blocks) // 2) + 1):
+        if len(blocks) % length == 0 and outlines[length:] == outlines[:-length]:
+            return [[*joined(*blocks[at : at + length])] for at in range(0, len(blocks), length)]
+    return blocks

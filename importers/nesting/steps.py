@@ -9,10 +9,11 @@ from typing import Any
 
 from roundtrip.importers.places import Path, Place, place_of
 from roundtrip.importers.recognised import Flat
-from roundtrip.program.graph import Attr, Block, Node, Ref, leaves, map_tree, reads, walk
+from roundtrip.program.graph import Attr, Block, Node, Ref, blocks_of, leaves, map_tree, reads, walk
 from roundtrip.program.scope import Scope
 
 _ARITHMETIC = re.compile(r"operator\.(?!setitem).*|math\..*|int|float|bool|abs|min|max|round")
+_PARAMETER = re.compile(r"%(p_\w+)")
 
 
 @dataclass(eq=False)
@@ -34,14 +35,12 @@ class Step:
     inner: list[Step] = field(default_factory=list)
     # Whether no layer with weights lies before it, as with masks and positions.
     aside: bool = True
-
-    @property
-    def weighted(self) -> bool:
-        return any(scope.tensors() for scope in self.layers.values())
+    # Whether one of its layers has weights.
+    weighted: bool = False
 
 
 def with_blocks(node: Node, function: Callable[[Block], Block]) -> Node:
-    if not isinstance(node.target, str) or "." in node.target:
+    if not blocks_of(node):
         return node
     return replace(node, args=map_tree(lambda a: function(a) if type(a) is Block else a, node.args))
 
@@ -54,10 +53,13 @@ def with_steps(nodes: Iterable[Node], steps: dict[Any, Step]) -> tuple[Node, ...
         if origin is None:
             step = Step(path=())
         elif (step := steps.get(origin)) is None:  # type: ignore[assignment]
-            sources = re.findall(r"%(p_\w+)", origin.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+            sources = _PARAMETER.findall(origin.metadata_props.get("pkg.torch.onnx.fx_node", ""))
             step = steps[origin] = Step(origin.op_type, place_of(origin), frozenset(sources))
-        node = with_blocks(node, lambda block: replace(block, nodes=with_steps(block.nodes, steps)))
-        return replace(node, origin=step)
+        node = Node(node.out, node.target, node.args, node.kwargs, node.region, step)
+        return with_blocks(node, inside)
+
+    def inside(block: Block) -> Block:
+        return replace(block, nodes=with_steps(block.nodes, steps))
 
     return tuple(map(convert, nodes))
 
@@ -83,16 +85,17 @@ def list_steps(nodes: Iterable[Node], sizes: dict[Ref, Node], flat: Flat) -> lis
         step: Step = node.origin
         steps.pop(step, None)
         steps[step] = None
+        blocks = blocks_of(node)
         step.reads += [ref for ref in reads(node) if ref not in sizes and ref not in step.makes]
         step.makes += leaves(node.out, Ref)
-        step.inner += [inner.origin for block in leaves(node.args, Block) for inner in block.nodes]
+        step.inner += [inner.origin for block in blocks for inner in block.nodes]
         if isinstance(node.target, str):
             step.targets.append(node.target)
-        outputs = [block.output for block in leaves(node.args, Block)]
-        for attr in leaves((node.target, node.args, node.kwargs, outputs), Attr):
+        for attr in leaves((node.target, *node.args, node.kwargs, [block.output for block in blocks]), Attr):
             name = attr.path.partition(".")[0]
             if child := flat.program.root.children.get(name):
                 step.layers[name] = child
+                step.weighted |= bool(child.tensors())
             else:
                 step.tensors.append(name)
         step.aside = not (step.weighted or step.inner) and learnt.isdisjoint(step.reads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 from torch import nn
 
@@ -16,6 +17,7 @@ from roundtrip.program.scope import Scope, join
 _TAKEN = frozenset({*dir(nn.Module()), "_recipe"})
 # A list's missing entries were folded away, or did nothing. More than this many, and it is no list.
 _MOST_GAPS = 16
+_INDEX = re.compile(r"0|[1-9]\d{0,6}", re.ASCII)
 
 
 @dataclass(eq=False)
@@ -28,6 +30,8 @@ class Module:
     kind: str = ""
     is_layer: bool = False
     has_steps: bool = False
+    # These two are known once it is settled.
+    is_list: bool = False
     path: str = ""
 
     def at(self, path: Path) -> Module:
@@ -47,16 +51,15 @@ class Module:
         for child in self.children.values():
             yield from child.walk()
 
-    @property
-    def is_list(self) -> bool:
-        numbered = all(re.fullmatch(r"0|[1-9]\d{0,6}", name, re.ASCII) for name in self.children)
-        if self.is_layer or not self.children or not numbered:
+    def _is_numbered(self) -> bool:
+        if self.is_layer or not self.children or not all(map(_INDEX.fullmatch, self.children)):
             return False
         return max(map(int, self.children)) < 2 * len(self.children) + _MOST_GAPS
 
     def settle(self, path: str = "") -> None:
         """Name the children, and put their scopes in this one."""
         self.path, scope = path, self.scope
+        self.is_list = self._is_numbered()
         if self.is_list:
             scope.layer = "ModuleList"
             for index in map(str, range(1 + max(map(int, self.children)))):
@@ -64,6 +67,8 @@ class Module:
                     self.children[index].scope if index in self.children else Scope("Identity")
                 )
             names = {name: name for name in self.children}
+        elif not self.children:
+            return
         else:
             taken = self.reserved()
             names = {name: name for name in self.children if _is_plain(name) and name not in taken}
@@ -98,6 +103,7 @@ def fresh_name(text: str, taken: Container[str], start: int = 1) -> str:
     return name
 
 
+@cache
 def layer_name(layer: str) -> str:
     """What people call an attribute of this class: `conv` for a Conv2d, `layer_norm` for a LayerNorm."""
     words = re.sub(r"\dd$|^Adaptive", "", layer).replace("LU", "lu").replace("RMS", "Rms")
@@ -110,11 +116,11 @@ def class_name(path: str, attends: bool) -> str:
     words = re.findall(r"[A-Za-z][a-z]*", name)
     if path.rpartition(".")[2].isdigit():
         last = words[-1].lower().removesuffix("s") if words else ""
-        words = (
-            [*words[:-1], last]
-            if last.endswith(("layer", "block", "stage"))
-            else [*words * (len(name) > 1), "block"]
-        )
+        if not last.endswith(("layer", "block", "stage")):
+            words = [*words * (len(name) > 1), "block"]
+        else:
+            # `layers.0` is a layer, but `layer1.0` is a part of one.
+            words = [*words[:-1], "block" if name[-1].isdigit() else last]
     if attends and not re.search("att|layer|block", name, re.IGNORECASE):
         words.append("attention")
     return "".join(word[0].upper() + word[1:] for word in words) or "Block"

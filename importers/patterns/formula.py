@@ -7,8 +7,9 @@ Div, Reciprocal or a small power, and however its constant factors were folded.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -19,6 +20,8 @@ from roundtrip.importers.recognised import constant
 
 # The most nodes that one product is spelt with.
 _LONGEST_PRODUCT = 6
+_PRODUCTS = frozenset({"Mul", "Div", "Reciprocal", "Pow"})
+_COMMUTATIVE = frozenset({"Add", "Mul", "Max", "Min", "Equal"})
 
 
 class Found(NamedTuple):
@@ -29,11 +32,10 @@ class Found(NamedTuple):
     # The highest rank among the constants that were read as plain numbers. They broadcast, too.
     rank: int = 0
 
-    def bind(self, name: str, item: Any) -> Iterator[Found]:
+    def bind(self, name: str, item: Any) -> Iterable[Found]:
         if name not in self.bound:
-            yield Found(self.bound | {name: item}, self.nodes, self.rank)
-        elif self.bound[name] == item:
-            yield self
+            return (Found(self.bound | {name: item}, self.nodes, self.rank),)
+        return (self,) if self.bound[name] == item else ()
 
     def having(self, node: ir.Node) -> Found:
         return Found(self.bound, (*self.nodes, node), self.rank)
@@ -43,13 +45,19 @@ class Found(NamedTuple):
 
 
 class Term:
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         """Each way in which the value is this term."""
         raise NotImplementedError
 
-    def roots(self) -> set[str]:
-        """The operators that a matching value can come from."""
-        return set()
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        """The operators that a matching value can come from. Empty if it can come from anywhere."""
+        return frozenset()
+
+    def may_be(self, value: ir.Value | None) -> bool:
+        """A quick look, which rules out most values."""
+        node = value and value.producer()
+        return not self.roots or (node is not None and node.op_type in self.roots)
 
     def possible(self, operators: set[str]) -> bool:
         """False if a graph of these operators cannot hold this term."""
@@ -92,23 +100,22 @@ class Variable(Term):
     kind: Any
     optional: bool
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
-        tensor = constant(value)
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         if value is None:
-            yield from [found] if self.optional else []
-        elif self.kind not in (Weight, float):
-            yield from found.bind(self.name, value)
-        elif tensor is not None and tensor.is_floating_point():
-            if self.kind is Weight and tensor.numel() and tensor.element_size() > 1:
-                yield from found.bind(self.name, value)
-            elif self.kind is float and (number := scalar(value)) is not None:
-                yield from found.reading(tensor).bind(self.name, number)
+            return (found,) if self.optional else ()
+        if self.kind is not Weight and self.kind is not float:
+            return found.bind(self.name, value)
+        if (tensor := constant(value)) is None or not tensor.is_floating_point():
+            return ()
+        if self.kind is Weight:
+            return found.bind(self.name, value) if tensor.numel() and tensor.element_size() > 1 else ()
+        return () if (number := scalar(value)) is None else found.reading(tensor).bind(self.name, number)
 
 
 class Anything(Term):
     """Any input, or none."""
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         yield found
 
 
@@ -116,7 +123,7 @@ class Anything(Term):
 class Number(Term):
     number: float
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         tensor, number = constant(value), scalar(value)
         if tensor is not None and number is not None and close(number, self.number, tensor.dtype):
             yield found.reading(tensor)
@@ -144,20 +151,21 @@ class Operator(Term):
     def __getitem__(self, output: int) -> Operator:
         return Operator(self.name, self.inputs, self.keywords, output)
 
-    def roots(self) -> set[str]:
-        return {self.name}
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        return frozenset({self.name})
 
     def possible(self, operators: set[str]) -> bool:
         return self.name in operators and all(item.possible(operators) for item in self.inputs)
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         node = value and value.producer()
         if not value or not node or node.op_type != self.name or node.domain or value.index() != self.output:
             return
         inputs = [*node.inputs, *[None] * (len(self.inputs) - len(node.inputs))][: len(self.inputs)]
-        orders = [inputs, inputs[::-1]] if self.name in ("Add", "Mul", "Max", "Min", "Equal") else [inputs]
-        if (settled := self._match_keywords(node, found.having(node))) is not None:
-            for order in orders:
+        for order in (inputs, inputs[::-1]) if self.name in _COMMUTATIVE else (inputs,):
+            fits = all(map(Term.may_be, self.inputs, order))
+            if fits and (settled := self._match_keywords(node, found.having(node))) is not None:
                 yield from _match_all(self.inputs, order, settled)
 
     def _match_keywords(self, node: ir.Node, found: Found | None) -> Found | None:
@@ -178,18 +186,17 @@ class Operator(Term):
         for name, wanted in self.keywords.items():
             item = given if name == "others" else given.get(name)
             if found is not None and isinstance(wanted, Variable):
-                found = next(found.bind(wanted.name, item), None)
+                found = next(iter(found.bind(wanted.name, item)), None)
             elif wanted is not ... and item != wanted:
                 return None
         return found
 
 
-def _match_all(terms: tuple[Term, ...], values: list[ir.Value | None], found: Found) -> Iterator[Found]:
-    if not terms:
-        yield found
-        return
-    for further in terms[0].match(values[0], found):
-        yield from _match_all(terms[1:], values[1:], further)
+def _match_all(terms: tuple[Term, ...], values: list[ir.Value | None], found: Found) -> Iterable[Found]:
+    if len(terms) == 1:
+        return terms[0].match(values[0], found)
+    firsts = terms[0].match(values[0], found)
+    return (whole for first in firsts for whole in _match_all(terms[1:], values[1:], first))
 
 
 @dataclass
@@ -204,13 +211,21 @@ class Product(Term):
         self._scale = free[0] if free else None
         self._terms = tuple(factor for factor in self.factors if factor[0] is not self._scale)
 
-    def roots(self) -> set[str]:
-        return {"Mul", "Div"}
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        if len(self._terms) > 1:
+            return _PRODUCTS
+        # Times 1, it needs no node of its own.
+        inner = self._terms[0][0].roots
+        return inner and inner | _PRODUCTS
 
     def possible(self, operators: set[str]) -> bool:
         return all(factor.possible(operators) for factor, _ in self._terms)
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+        makers = _factor_makers(value)
+        if any(factor.roots and factor.roots.isdisjoint(makers) for factor, _ in self._terms):
+            return
         for number, dtype, factors, further in _spread(((value, 1),), len(self._terms), found):
             if self._scale:
                 for scaled in further.bind(self._scale.name, number / self.number):
@@ -220,6 +235,20 @@ class Product(Term):
 
 
 Factors = tuple[tuple[ir.Value | None, int], ...]
+
+
+def _factor_makers(value: ir.Value | None) -> set[str]:
+    """The operators that a value, and everything that it is a product of, come from."""
+    if not value or not (root := value.producer()):
+        return set()
+    if "makers" not in (known := root.meta.data):
+        known["makers"], nodes = {root.op_type}, {root}
+        for _ in range(_LONGEST_PRODUCT):
+            inputs = [item for node in nodes if node.op_type in _PRODUCTS for item in node.inputs if item]
+            if not (nodes := {node for item in inputs if (node := item.producer())}):
+                break
+            known["makers"].update([node.op_type for node in nodes])
+    return known["makers"]  # type: ignore[no-any-return]
 
 
 def _spread(
@@ -244,7 +273,7 @@ def _spread(
 
 
 def _parts(node: ir.Node) -> Factors:
-    if node.domain or node.op_type not in ("Mul", "Div", "Reciprocal", "Pow"):
+    if node.domain or node.op_type not in _PRODUCTS:
         return ()
     if node.attributes and attributes(node) != defaults(node):
         return ()
@@ -256,7 +285,7 @@ def _parts(node: ir.Node) -> Factors:
     return ((node.inputs[0], 1),) * int(power)
 
 
-def _pair(terms: tuple[tuple[Term, int], ...], factors: Factors, found: Found) -> Iterator[Found]:
+def _pair(terms: tuple[tuple[Term, int], ...], factors: Factors, found: Found) -> Iterable[Found]:
     if not terms:
         yield found
         return
@@ -278,23 +307,27 @@ def _factors(item: Term | float) -> tuple[float, tuple[tuple[Term, int], ...]]:
 class Either(Term):
     choices: tuple[Term, ...]
 
-    def roots(self) -> set[str]:
-        return {root for choice in self.choices for root in choice.roots()}
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        each = [choice.roots for choice in self.choices]
+        return frozenset[str]().union(*each if all(each) else ())
 
     def possible(self, operators: set[str]) -> bool:
         return any(choice.possible(operators) for choice in self.choices)
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         for choice in self.choices:
-            yield from choice.match(value, found)
+            if choice.may_be(value):
+                yield from choice.match(value, found)
 
 
 @dataclass
 class Wrapper(Term):
     inner: Term
 
-    def roots(self) -> set[str]:
-        return self.inner.roots()
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        return self.inner.roots
 
     def possible(self, operators: set[str]) -> bool:
         return self.inner.possible(operators)
@@ -304,7 +337,7 @@ class Wrapper(Term):
 class Named(Wrapper):
     variable: Variable
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         for further in self.inner.match(value, found):
             yield from further.bind(self.variable.name, value)
 
@@ -313,7 +346,7 @@ class Named(Wrapper):
 class Shared(Wrapper):
     """A term that other nodes may read as well. It stays in the graph for them."""
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         for further in self.inner.match(value, found):
             yield Found(further.bound, found.nodes, found.rank)
 
@@ -324,7 +357,11 @@ class Behind(Wrapper):
 
     passes: Callable[[ir.Node], bool]
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterator[Found]:
+    @cached_property
+    def roots(self) -> frozenset[str]:
+        return frozenset()
+
+    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
         for _ in range(3):
             if not value or not (node := value.producer()) or node.domain or not self.passes(node):
                 break

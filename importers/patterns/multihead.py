@@ -1,6 +1,7 @@
 """nn.MultiheadAttention, from the projections and the attention that were already recognised in it."""
 
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -120,12 +121,14 @@ def _check_layouts(
     ]
     (length, batch), depth = starts[0], paths[0][-1][-1]
     require(batch * length * depth > 0 and width % depth == 0, "the heads do not divide the width")
-    heads, random = width // depth, np.random.default_rng(0)
+    heads, random = width // depth, Random(0)
     leading = (batch, heads) if len(paths[0][-1]) == 4 else (batch * heads,)
 
     def probes(count: int) -> tuple[list[Any], list[Any]]:
         """Some elements' indices, as attention sees them and as the projections do."""
-        b, h, at, d = (random.integers(size, size=_PROBES) for size in (batch, heads, count, depth))
+        b, h, at, d = (
+            np.array(random.choices(range(size), k=_PROBES)) for size in (batch, heads, count, depth)
+        )
         return [*np.unravel_index(b * heads + h, leading), at, d], [at, b, h * depth + d]
 
     for p, shapes, order in zip(projections, paths, (None, attention.order, None)):

@@ -1,7 +1,7 @@
 """What is known of a prepared graph's values and nodes."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
@@ -47,7 +47,9 @@ class Weight:
 
 def dims(value: ir.Value) -> tuple[Dim, ...]:
     """The sizes of a value's axes. Empty for a scalar, and if the rank is unknown."""
-    return tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape or ())
+    return (
+        tuple([dim if isinstance(dim, int) else dim.value for dim in value.shape.dims]) if value.shape else ()
+    )
 
 
 def same_dims(one: tuple[Dim, ...], other: tuple[Dim, ...]) -> bool:
@@ -68,6 +70,7 @@ def scalar(value: ir.Value | None) -> float | None:
     return float(tensor.item())
 
 
+@lru_cache(maxsize=256)
 def tidy(number: float) -> float:
     """The shortest decimal for a float32: the author wrote 1e-05, not 9.999999747378752e-06."""
     short = float(str(np.float32(number))) if abs(number) < 1e38 else number
@@ -97,5 +100,5 @@ def _schema(operator: str, opset: int | None) -> tuple[tuple[str, ...], dict[str
 
 def _plain(item: Any) -> Any:
     if isinstance(item, list | tuple):
-        return tuple(map(_plain, item))
+        return tuple([part.decode() if type(part) is bytes else part for part in item])
     return item.decode() if isinstance(item, bytes) else item
