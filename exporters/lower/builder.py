@@ -18,14 +18,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
+import sympy
 import torch
 
 from roundtrip.exporters.lower.inference import unknown_size
 from roundtrip.exporters.lower.nodes import NodeBuilder
-from roundtrip.exporters.lower.numbers import Number, Size
+from roundtrip.exporters.lower.numbers import Number, Size, is_float, is_natural
 from roundtrip.exporters.lower.values import TooOld, Value
 from roundtrip.exporters.tape import Dim
 
@@ -93,13 +94,39 @@ class Builder(NodeBuilder):
 
     def least(self, a: Any, b: Any) -> Any:
         """The smaller of two numbers."""
-        return self._extreme("Min", a, b) or min(a, b)
+        return self._extreme_number("Min", a, b) or min(a, b)
 
     def greatest(self, a: Any, b: Any) -> Any:
-        return self._extreme("Max", a, b) or max(a, b)
+        return self._extreme_number("Max", a, b) or max(a, b)
 
-    def _extreme(self, operator: str, a: Any, b: Any) -> Number | None:
-        return next((x.apply(operator, a, b) for x in (a, b) if isinstance(x, Number)), None)
+    def _extreme_number(self, operator: str, a: Any, b: Any) -> Number | None:
+        if not (isinstance(a, Number) or isinstance(b, Number)):
+            return None
+        dtype = torch.float64 if is_float(a) or is_float(b) else torch.int64
+        vector = self.extreme(operator, self.vector([a], dtype), self.vector([b], dtype), finite=True)
+        return Number(self, vector, natural=(any if operator == "Max" else all)(map(is_natural, (a, b))))
+
+    def extreme(self, operator: str, a: Value, b: Value, finite: bool = False) -> Value:
+        """Max or Min of two tensors of one dtype."""
+        if self.opset >= 12 or (self.opset >= 8 and a.dtype.is_floating_point):
+            return self.node(operator, a, b)
+        if finite or not a.dtype.is_floating_point:
+            # Until then they take no integers.
+            wins = self.Greater(a, b) if operator == "Max" else self.Less(a, b)
+            if self.has("Where"):
+                return self.Where(wins, a, b)
+            return self.Add(self.Mul(self.Sub(a, b), self.cast(wins, a.dtype)), b)
+        if a.shape != b.shape:
+            # Nor do they broadcast.
+            both = self.Add(a, b)
+            a, b = (self.Expand(x, self.Shape(both)).declare(both.shape) for x in (a, b))
+        return self.node(operator, a, b)
+
+    def example(self, dim: Dim) -> int | None:
+        """A size in the example, unless it depends on data."""
+        if type(dim) is int:
+            return dim
+        return int(dim.subs(self.hints)) if dim.free_symbols <= self.hints.keys() else None
 
     def declare(self, x: Value, shape: tuple[Dim, ...]) -> Value:
         """State a value's shape, and offer it as the place to read its free sizes from."""
@@ -109,8 +136,8 @@ class Builder(NodeBuilder):
         return x.declare(shape)
 
     def may_be_empty(self, dim: Dim) -> bool:
-        """Whether a size is 0 or depends on data."""
-        return dim == 0 if type(dim) is int else not dim.free_symbols <= self.axes
+        """Whether a size is 0, depends on data, or is that of a slice like `x[1:]`."""
+        return dim == 0 if type(dim) is int else not dim.free_symbols <= self.axes or _is_cut_to_nothing(dim)
 
     def reshape(self, x: Value, sizes: Sequence[Any], shape: Sequence[Dim] | None = None) -> Value:
         """As in torch, with one -1 allowed. `shape` is the result's, if the caller knows it."""
@@ -189,6 +216,15 @@ class Builder(NodeBuilder):
 def is_small(shape: Sequence[Dim]) -> bool:
     """Whether a constant of this shape is better stored than computed."""
     return all(type(dim) is int for dim in shape) and math.prod(shape) <= 4096
+
+
+@lru_cache(1024)
+def _is_cut_to_nothing(dim: Dim) -> bool:
+    is_clamped = any(type(part).__name__ in ("Max", "Min") for part in sympy.preorder_traversal(dim))
+    try:
+        return is_clamped and dim.xreplace(dict.fromkeys(dim.free_symbols, sympy.S.One)) == 0
+    except ZeroDivisionError:
+        return False
 
 
 def _kind(dtype: torch.dtype) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +20,7 @@ from roundtrip.exporters.lower.numbers import Number
 from roundtrip.exporters.lower.parts import complex_rule
 from roundtrip.exporters.lower.python import compute
 from roundtrip.exporters.lower.registry import find_rule
-from roundtrip.exporters.lower.values import TooOld, Value, stored_type
+from roundtrip.exporters.lower.values import Node, TooOld, Value, stored_type
 from roundtrip.program import functions
 from roundtrip.program.graph import Tree, leaves, map_tree
 from roundtrip.program.scope import TensorSpec
@@ -34,14 +36,27 @@ _NOT_FOLDED = re.compile(
 
 @dataclass
 class Refusal(Exception):
-    """A step has no ONNX form, for the reason in `__cause__`."""
+    """A step has no ONNX form."""
 
     step: tape.Step
+    reason: Exception
+
+    @property
+    def culprit(self) -> str:
+        layer = f"`{self.step.path}`" if self.step.path else "the model's `forward`"
+        return f"`{self.step.target}` in {layer}"
 
     def text(self, when: str, advice: str) -> str:
-        layer = f"`{self.step.path}`" if self.step.path else "the model's `forward`"
         line = f"\n  {self.step.line}" if self.step.line else ""
-        return f"cannot export `{self.step.target}` in {layer}{when}: {self.__cause__}.{line}\n{advice}"
+        return f"cannot export {self.culprit}{when}: {self.reason}.{line}\n{advice}"
+
+
+@contextmanager
+def _blaming(step: tape.Step | None) -> Iterator[None]:
+    try:
+        yield
+    except (TooOld, NotImplementedError) as reason:
+        raise Refusal(step or tape.Step("return", (), {}), reason) from reason
 
 
 class Engine:
@@ -50,6 +65,7 @@ class Engine:
         # The value of each weight that is read, and its tensor, by name.
         self.weights: dict[str, tuple[Value, torch.Tensor]] = {}
         self._memory = Memory(op)
+        self._refusals: dict[Node, Refusal] = {}
 
     def run_tape(self, run: tape.Tape, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
         op = self.op
@@ -66,7 +82,16 @@ class Engine:
         for spec in outputs:
             if spec.dtype.is_complex:
                 raise ExportError(f"the output `{spec.name}` is complex. Return `torch.view_as_real` of it.")
-        op.finish([op.cast(self._read(x), spec.dtype) for x, spec in zip(run.outputs, outputs, strict=True)])
+        results = []
+        for traced, spec in zip(run.outputs, outputs, strict=True):
+            with _blaming(traced.step):
+                results.append(op.cast(self._read(traced), spec.dtype))
+        op.finish(results)
+        if self._refusals:
+            readers = op.graph.prune()
+            for node, refusal in self._refusals.items():
+                if any(value in readers for value in node.outputs):
+                    raise refusal
 
     def _run(self, steps: list[tape.Step | tape.Call]) -> None:
         for step in tape.flat_steps(steps):
@@ -78,17 +103,18 @@ class Engine:
                 self._memory.alias(result, step.args[0])
                 continue
             self.op.path = step.path
-            try:
+            with _blaming(step):
                 self._step(step)
-            except (TooOld, NotImplementedError) as reason:
-                raise Refusal(step) from reason
 
     def _step(self, step: tape.Step) -> None:
         if self._memory.is_written_already(step):
             return
         # Reading a size may lower the steps that computed it, so this comes before anything else.
         arguments = map_tree(self._read, (step.args, step.kwargs))
-        values = self._call(step, arguments)
+        try:
+            values = self._call(step, arguments)
+        except (TooOld, NotImplementedError) as reason:
+            values = self._refused(step, reason)
         if step.writes is not None and not _reshapes_in_place(step):
             self._memory.write(step.writes, values[0])
         for index, (traced, value) in enumerate(zip(leaves(step.result, tape.Value), values)):
@@ -99,6 +125,17 @@ class Engine:
             else:
                 subscript = arguments[0][1:] if "getitem" in step.target else None
                 self._memory.view(traced, value, partial(self._view_again, step, arguments, index), subscript)
+
+    def _refused(self, step: tape.Step, reason: Exception) -> list[Value]:
+        """Stand-ins for a step's results. It is an error only if an output depends on them."""
+        expected = leaves(step.writes if step.result is None else step.result, tape.Value)
+        if any(x.shape is None or x.wrappers for x in expected):
+            raise reason
+        node = Node("", "", [], {}, step.path)
+        node.outputs = [Value(*stored_type(x), node=node) for x in expected]
+        self.op.graph.nodes.append(node)
+        self._refusals[node] = Refusal(step, reason)
+        return node.outputs
 
     def _view_again(self, step: tape.Step, arguments: Tree, index: int, base: Value) -> Value:
         """What a view shows of other contents."""
@@ -138,9 +175,7 @@ class Engine:
 
     def _fold(self, step: tape.Step, arguments: Tree, expected: list[tape.Value]) -> list[Value]:
         """Run a call that reads only constants."""
-        if any(value.constant is None for value in leaves(arguments, Value)) or _NOT_FOLDED.search(
-            step.target
-        ):
+        if any(x.constant is None for x in leaves(arguments, Value)) or _NOT_FOLDED.search(step.target):
             return []
         function = functions.resolve(step.target)
         if function is None or not all(x.shape is not None and is_small(x.shape) for x in expected):

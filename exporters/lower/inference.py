@@ -6,6 +6,7 @@ import onnx
 import sympy
 import torch
 
+from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type_proto
 from roundtrip.exporters.lower.schemas import Signature
 from roundtrip.exporters.lower.values import Node, Value
@@ -14,6 +15,19 @@ from roundtrip.onnxfile.dtypes import TORCH_DTYPES
 
 # A dtype, a shape with None for each unknown size, and wrappers.
 _Type = tuple[torch.dtype, tuple[Dim, ...] | None, tuple[str, ...]]
+
+
+# Versions for which ONNX infers no shape, or a wrong one: Slice keeps the name of a size that it cuts.
+_INFERRED_AS = {
+    ("LessOrEqual", 12): ("Less", 13),
+    ("GreaterOrEqual", 12): ("Greater", 13),
+    ("Slice", 10): ("Slice", 11),
+    ("NonMaxSuppression", 10): ("NonMaxSuppression", 11),
+}
+
+
+class InvalidNode(NotImplementedError, onnx.shape_inference.InferenceError):  # type: ignore[misc]
+    """ONNX rejects a node that a rule has asked for."""
 
 
 def unknown_size() -> Dim:
@@ -46,8 +60,10 @@ class Inference:
     def _infer(self, node: Node, signature: Signature, count: int) -> list[_Type]:
         names = [f"in{index}" if value else "" for index, value in enumerate(node.inputs)]
         inputs = {name: value for name, value in zip(names, node.inputs) if value}
+        if twin := _INFERRED_AS.get((node.operator, signature.schema.since_version)):
+            signature = schemas.signature(*twin) or signature
         proto = onnx.NodeProto(
-            op_type=node.operator,
+            op_type=signature.schema.name,
             domain=node.domain,
             input=names,
             output=[f"out{index}" for index in range(count)],
@@ -61,9 +77,13 @@ class Inference:
             for name, value in inputs.items()
         }
         data = {name: tensor_proto(x.constant) for name, x in inputs.items() if _is_small(x)}  # type: ignore[arg-type]
-        found = onnx.shape_inference.infer_node_outputs(
-            signature.schema, proto, types, data, None, self._opsets
-        )
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                signature.schema, proto, types, data, None, self._opsets
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            reason = str(error).partition("\n")[0].rstrip(". ")
+            raise InvalidNode(f"{node.operator} does not take its arguments ({reason})") from error
         sizes = {label: size for size, label in labels.items()}
         # Some old operators have no inference. Their outputs are of their first input's type.
         dtype = next((value.dtype for value in inputs.values()), torch.float32)

@@ -1,6 +1,7 @@
 """Lowers a whole tape, or says at which opset that would work."""
 
 from importlib import import_module
+from numbers import Integral
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import Builder
@@ -16,31 +17,26 @@ DEFAULT_OPSET = 20
 
 
 def lower(tape: Tape, input_specs: list[TensorSpec], output_specs: list[TensorSpec], opset: int) -> Lowered:
-    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
-        raise ExportError(f"cannot write opset {opset}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
+    if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise ExportError(f"cannot write opset {opset!r}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
     # The rules import this package.
     import_module("roundtrip.exporters.rules")
-
-    def run(version: int) -> Engine:
+    refusals: list[Refusal] = []
+    for version in range(opset, NEWEST_OPSET + 1):
         engine = Engine(Builder(version))
-        engine.run_tape(tape, input_specs, output_specs)
-        return engine
-
-    try:
-        engine = run(opset)
-    except Refusal as first:
-        refusal = first
-        for newer in range(opset + 1, NEWEST_OPSET + 1):
-            if not isinstance(refusal.__cause__, TooOld):
-                break
-            try:
-                run(newer)
-            except Refusal as error:
-                refusal = error
-            else:
-                raise ExportError(
-                    first.text(f" at opset {opset}", f"The lowest opset that works is {newer}.")
-                ) from None
-        advice = "Write it with other torch calls, or give it a rule with `roundtrip.exports`."
-        raise ExportError(refusal.text("", advice)) from refusal.__cause__
-    return serialise(engine.op, engine.weights, input_specs, output_specs)
+        try:
+            engine.run_tape(tape, input_specs, output_specs)
+        except Refusal as refusal:
+            refusals.append(refusal)
+            if isinstance(refusal.reason, TooOld):
+                continue
+            break
+        if not refusals:
+            return serialise(engine.op, engine.weights, input_specs, output_specs)
+        first, last = refusals[0], refusals[-1]
+        advice = f"The lowest opset that works is {version}."
+        if last.step is not first.step:
+            advice += f" It is {last.culprit} that needs it."
+        raise ExportError(first.text(f" at opset {opset}", advice))
+    advice = "Write it with other torch calls, or give it a rule with `roundtrip.exports`."
+    raise ExportError(refusals[-1].text("", advice)) from refusals[-1].reason

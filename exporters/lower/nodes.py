@@ -162,6 +162,9 @@ class NodeBuilder:
         source = x.node.inputs[0] if x.node and x.node.operator == "Cast" else None
         if source and source.dtype == dtype and x.dtype in schemas.wider(dtype)[:1]:
             return source
+        for end in (x.dtype, dtype):
+            if not schemas.can_cast(end, self.opset):
+                raise TooOld(f"there is no {end}")
         return self.Cast(x, to=ONNX_DTYPES[dtype])
 
     def _placed(

@@ -15,7 +15,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -39,12 +39,8 @@ class Rule:
     # For `2 - x`, which Python calls as `x.__rsub__(2)`.
     reflected: bool = False
 
-    @cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
-
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        parameters = self.signature.parameters
+        parameters = _signature(self.function).parameters
         keywords = {}
         for name, value in kwargs.items():
             if name in parameters:
@@ -54,11 +50,21 @@ class Rule:
             elif name not in _IGNORED:
                 keywords[_SPELLINGS.get(name, name)] = value
         args = args[::-1] if self.reflected else args
-        try:
-            self.signature.bind(op, *args, **keywords)
-        except TypeError as error:
-            raise NotImplementedError(str(error)) from None
+        if mismatch := _mismatch(self.function, len(args), tuple(keywords)):
+            raise NotImplementedError(f"its rule does not take these arguments ({mismatch})")
         return self.function(op, *args, **keywords)
+
+
+_signature = cache(inspect.signature)
+
+
+@cache
+def _mismatch(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> str | None:
+    try:
+        _signature(function).bind(*range(1 + count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 RULES: dict[str, Rule] = {}
@@ -76,7 +82,8 @@ def exports(*targets: str | Callable[..., Any]) -> Callable[[Function], Function
     """
 
     # The built-in rules come first, so that a user's replace them.
-    import_module("roundtrip.exporters.rules")
+    if not RULES:
+        import_module("roundtrip.exporters.rules")
 
     def register(function: Function) -> Function:
         for target in targets:

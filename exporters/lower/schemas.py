@@ -8,11 +8,11 @@ import onnx
 import torch
 
 from roundtrip.exporters.lower.values import TooOld
+from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
-_TYPE_NAMES = {torch.float32: "float", torch.float64: "double"}
 # Types that hold every value of the key, best first. Doubles hold integers up to 2**53.
 _WIDER = {
     torch.bool: (torch.uint8, torch.int32, torch.float32),
@@ -29,9 +29,9 @@ _WIDER = {
 # Types that ONNX allows and onnxruntime has no kernel for, where a wider one will do.
 _NO_KERNEL = {
     torch.bool: "Where Resize Upsample DepthToSpace SpaceToDepth Unique",
-    torch.uint8: "Einsum Trilu OneHot Unique",
-    torch.int8: "Einsum Trilu OneHot NonZero",
-    torch.int16: "Einsum Trilu OneHot NonZero ArgMax ArgMin Clip Max Min Pad Relu Where Resize Unique",
+    torch.uint8: "Einsum Trilu OneHot Unique Pow",
+    torch.int8: "Einsum Trilu OneHot NonZero Pow",
+    torch.int16: "Einsum Trilu OneHot NonZero ArgMax ArgMin Clip Max Min Pad Relu Where Resize Unique Pow",
     torch.int32: "Unique",
     torch.int64: "Relu",
 }
@@ -108,9 +108,18 @@ def working_dtype(operator: str, opset: int, variable: str, dtype: torch.dtype) 
     )
 
 
+@cache
+def can_cast(dtype: torch.dtype, opset: int) -> bool:
+    found = signature("Cast", opset)
+    return found is not None and _name(dtype) in found.allowed["T1"]
+
+
 def wider(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return _WIDER.get(dtype, ())
 
 
+@cache
 def _name(dtype: torch.dtype) -> str:
-    return f"tensor({_TYPE_NAMES.get(dtype) or str(dtype).removeprefix('torch.').replace('_', '')})"
+    if dtype not in ONNX_DTYPES:
+        raise NotImplementedError(f"ONNX has no {dtype}")
+    return f"tensor({onnx.TensorProto.DataType.Name(ONNX_DTYPES[dtype]).lower()})"

@@ -1,8 +1,8 @@
 """Drops what nothing reads, names the rest, and writes the protobuf messages."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
@@ -33,8 +33,7 @@ def serialise(
     inputs: list[TensorSpec],
     outputs: list[TensorSpec],
 ) -> Lowered:
-    readers: defaultdict[Value, list[Node]] = defaultdict(list)
-    _prune(op.graph, readers)
+    readers = op.graph.prune()
     writer = _Writer(op, inputs, outputs)
     lowered = Lowered(onnx.ModelProto(), {}, {})
     for name, (value, tensor) in weights.items():
@@ -51,20 +50,6 @@ def serialise(
         lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=ONNX_DTYPES[value.dtype])
     writer.write_model(lowered.proto, inputs, outputs)
     return lowered
-
-
-def _prune(graph: Graph, readers: defaultdict[Value, list[Node]]) -> None:
-    for value in graph.outputs:
-        readers[value].append(Node("output", "", [value], {}, ""))
-    live = []
-    for node in reversed(graph.nodes):
-        if any(value in readers for value in node.outputs):
-            live.append(node)
-            for value in filter(None, node.inputs):
-                readers[value].append(node)
-            for inner in node.graphs():
-                _prune(inner, readers)
-    graph.nodes = live[::-1]
 
 
 def _only_transpose(weight: Value, readers: dict[Value, list[Node]]) -> Node | None:
@@ -84,13 +69,20 @@ class _Writer:
         self._counts: Counter[str] = Counter()
         self._constants: list[onnx.TensorProto] = []
         self._domains = {""}
-        self._sizes: dict[Dim, str] = {}
+        self._sizes: dict[Dim, str | None] = {}
+        # A model repeats a few types and attributes many times.
+        self._types: dict[Any, onnx.TypeProto] = {}
+        self._settings: dict[Any, list[onnx.AttributeProto]] = {}
         for value, spec in zip(op.graph.inputs + op.graph.outputs, inputs + outputs):
             self.name(value, spec.name)
             for dim, label in zip(value.known_shape or (), spec.shape or ()):
                 if isinstance(label, str) and type(dim) is not int and label not in self._sizes.values():
                     self._sizes.setdefault(dim, label)
             self.taken.update(label for label in spec.shape or () if isinstance(label, str) and "/" in label)
+        # Runtimes would report an output's unnamed size under the name that it has inside.
+        for value in op.graph.outputs:
+            for dim in value.known_shape or ():
+                self._sizes.setdefault(dim, None)
 
     def name(self, value: Value, name: str) -> None:
         self._names[value] = name
@@ -114,6 +106,7 @@ class _Writer:
         )
 
     def _write_nodes(self, proto: onnx.GraphProto, graph: Graph) -> None:
+        outputs = set(graph.outputs)
         for node in graph.nodes:
             if node in self.omitted:
                 continue
@@ -122,16 +115,19 @@ class _Writer:
             for index, value in enumerate(node.outputs):
                 if value not in self._names:
                     self.name(value, self._fresh(f"{name}:{index}"))
-                    if value not in graph.outputs:
+                    if value not in outputs:
                         proto.value_info.add(name=self._names[value], type=self._type(value))
             self._domains.add(node.domain)
+            key = node.operator, node.domain, *[(k, type(v), v) for k, v in node.attributes.items()]
+            if key not in self._settings:
+                self._settings[key] = list(self._attributes(node, name))
             proto.node.add(
                 name=name,
                 op_type=node.operator,
                 domain=node.domain or None,
                 input=inputs,
                 output=[self._names[value] for value in node.outputs],
-                attribute=self._attributes(node, name),
+                attribute=self._settings[key],
             )
 
     def _attributes(self, node: Node, name: str) -> Iterator[onnx.AttributeProto]:
@@ -158,9 +154,12 @@ class _Writer:
         return self._names[value] if value else ""
 
     def _type(self, value: Value) -> onnx.TypeProto:
-        return type_proto(replace(value, known_shape=None) if value.loose else value, self._size_name)
+        key = value.dtype, None if value.loose else value.known_shape, value.wrappers
+        if key not in self._types:
+            self._types[key] = type_proto(Value(*key), self._size_name)
+        return self._types[key]
 
-    def _size_name(self, dim: Dim) -> str:
+    def _size_name(self, dim: Dim) -> str | None:
         # Numbered, since the symbols in an expression differ from one trace to the next.
         if dim not in self._sizes:
             self._sizes[dim] = self._fresh("/size")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +62,22 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+
+    def prune(self, readers: defaultdict[Value, list[Node]] | None = None) -> dict[Value, list[Node]]:
+        """Drop the nodes that no output depends on. Returns the readers of each value that is left."""
+        readers = defaultdict(list) if readers is None else readers
+        for value in self.outputs:
+            readers[value].append(Node("output", "", [value], {}, ""))
+        live = []
+        for node in reversed(self.nodes):
+            if any(value in readers for value in node.outputs):
+                live.append(node)
+                for value in filter(None, node.inputs):
+                    readers[value].append(node)
+                for inner in node.graphs():
+                    inner.prune(readers)
+        self.nodes = live[::-1]
+        return readers
 
 
 class TooOld(Exception):

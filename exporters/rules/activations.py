@@ -6,6 +6,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Value
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.arithmetic import clamp
 from roundtrip.exporters.rules.spatial import trailing
 
 
@@ -16,12 +17,12 @@ def relu(op: Builder, x: Value) -> Value:
 
 @exports("F.relu6")
 def relu6(op: Builder, x: Value) -> Value:
-    return op.Clip(x, 0, 6)
+    return clamp(op, x, 0, 6)
 
 
 @exports("F.hardtanh")
 def hardtanh(op: Builder, x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
-    return op.Clip(x, min_val, max_val)
+    return clamp(op, x, min_val, max_val)
 
 
 @exports("F.leaky_relu")

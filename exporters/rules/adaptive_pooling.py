@@ -66,6 +66,8 @@ def _changed(op: Builder, x: Value, targets: list[Size]) -> list[tuple[int, Size
 
 def _even(op: Builder, kind: str, x: Value, targets: list[Size]) -> Value | None:
     """Plain pooling, if all windows are alike."""
+    if x.rank - len(targets) not in (1, 2):
+        return None
     if all(target == 1 for target in targets):
         return batched(op, x, len(targets), lambda x: op.node(f"Global{kind}Pool", x))
     pairs = list(zip(x.shape[-len(targets) :], targets))

@@ -113,12 +113,7 @@ def ldexp(op: Builder, x: Value, other: Value) -> Value:
 
 
 def _extreme(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
-    a, b = in_result_dtype(op, x, other)
-    if op.opset < 8 and a.shape != b.shape:
-        # Max and Min cannot broadcast yet.
-        shape = op.Shape(op.Add(a, b))
-        a, b = op.Expand(a, shape), op.Expand(b, shape)
-    return op.node(operator, a, b)
+    return op.extreme(operator, *in_result_dtype(op, x, other))
 
 
 maximum = exports("torch.maximum")(partial(_extreme, "Max"))
@@ -141,7 +136,7 @@ def clamp(op: Builder, x: Value, min: Operand | None = None, max: Operand | None
     x = op.cast(x, op.result.dtype)
     # Clip makes infinities finite on a side with no bound, and passes over a bound that is NaN.
     is_plain = isinstance(min, int | float) and isinstance(max, int | float) and min <= max
-    if is_plain and (op.opset >= 12 or x.dtype == torch.float32):
+    if is_plain and (op.opset >= 12 or x.dtype in (torch.float32, torch.float16)):
         return op.Clip(x, min, max)
     x = x if min is None else maximum(op, x, min)
     return x if max is None else minimum(op, x, max)
@@ -205,7 +200,11 @@ def atan2(op: Builder, y: Value, other: Value) -> Value:
 
 @exports("torch.logaddexp")
 def logaddexp(op: Builder, x: Value, other: Value) -> Value:
-    high, low = maximum(op, x, other), minimum(op, x, other)
+    return log_of_sum(op, *in_result_dtype(op, x, other))
+
+
+def log_of_sum(op: Builder, a: Value, b: Value) -> Value:
+    high, low = op.extreme("Max", a, b), op.extreme("Min", a, b)
     return op.Where(op.IsInf(high), high, op.Add(high, op.Log1p(op.Exp(op.Sub(low, high)))))
 
 
@@ -233,5 +232,7 @@ def shift_right(op: Builder, x: Operand, other: Operand) -> Value:
 def _two_to(op: Builder, exponent: Operand, most: int = 64) -> Value:
     powers = [(2**n + 2**63) % 2**64 - 2**63 for n in range(most + 1)]
     if isinstance(exponent, Value):
-        return op.Gather(op.constant(powers), op.Min(op.cast(exponent, torch.int64), most))
+        return op.Gather(
+            op.constant(powers), op.extreme("Min", op.cast(exponent, torch.int64), op.constant(most))
+        )
     return op.constant(powers[min(int(exponent), most)])

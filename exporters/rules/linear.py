@@ -5,7 +5,7 @@ from typing import Any
 
 from roundtrip.exporters.lower.builder import Builder, Number, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.spatial import Sizes, batched, per_axis
+from roundtrip.exporters.rules.spatial import Sizes, batched, per_axis, trailing
 
 
 @exports("F.linear")
@@ -65,11 +65,19 @@ def conv_transpose(
 ) -> Value:
     axes = weight.rank - 2
     wanted = per_axis(output_padding, axes)
+    strides, pads = per_axis(stride, axes), per_axis(padding, axes)
     # `output_size=` makes the padding depend on free sizes: add the most there can be, then cut.
-    most = [max(pair) - 1 for pair in zip(per_axis(stride, axes), per_axis(dilation, axes))]
+    most = [max(pair) - 1 for pair in zip(strides, per_axis(dilation, axes))]
     added = [limit if isinstance(size, Number) else size for size, limit in zip(wanted, most)]
-    settings = {"group": groups, "pads": per_axis(padding, axes) * 2, "output_padding": added}
-    y = batched(op, x, axes, _kernel(op, "ConvTranspose", weight, bias, stride, dilation, **settings))
+    # onnxruntime adds less than a stride. More is had by cutting less off, and past that there is only bias.
+    inside = [min(size, step - 1) for size, step in zip(added, strides)]
+    ends = [pad + part - size for pad, part, size in zip(pads, inside, added)]
+    settings = {"group": groups, "pads": pads + [max(end, 0) for end in ends], "output_padding": inside}
+    early = bias if min(ends) >= 0 else None
+    y = batched(op, x, axes, _kernel(op, "ConvTranspose", weight, early, stride, dilation, **settings))
+    if min(ends) < 0:
+        y = op.Pad(y, [0] * (2 * y.rank - axes) + [max(-end, 0) for end in ends])
+        y = op.Add(y, trailing(op, bias, axes)) if bias else y
     for axis in range(-axes, 0):
         if isinstance(wanted[axis], Number):
             y = op.slice(y, axis, 0, op.size(y, axis) - added[axis] + wanted[axis])

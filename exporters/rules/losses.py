@@ -218,7 +218,7 @@ def triplet_margin(
     swap: bool = False,
 ) -> Value:
     near, far = (pairwise_distance(op, anchor, other, p, eps) for other in (positive, negative))
-    far = op.Min(far, pairwise_distance(op, positive, negative, p, eps)) if swap else far
+    far = op.extreme("Min", far, pairwise_distance(op, positive, negative, p, eps)) if swap else far
     return op.Relu(op.Sub(op.Add(near, margin), far))
 
 

@@ -8,7 +8,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.arithmetic import maximum, minimum
+from roundtrip.exporters.rules.arithmetic import log_of_sum, maximum, minimum
 from roundtrip.exporters.rules.shapes import Axes, axis_of, diagonal, listed
 from roundtrip.exporters.rules.substitutes import equal, running
 
@@ -224,6 +224,13 @@ def dist(op: Builder, x: Value, other: Value, p: float = 2) -> Value:
 
 @exports("torch.cdist")
 def cdist(op: Builder, x1: Value, x2: Value, p: float = 2.0, compute_mode: str = "") -> Value:
+    rows = [op.example(x.shape[-2]) for x in (x1, x2)]
+    is_large = compute_mode == "use_mm_for_euclid_dist" or any(n is None or n > 25 for n in rows)
+    if p == 2 and is_large and not compute_mode.startswith("donot"):
+        # As torch does at these sizes: all the differences at once would not fit in memory.
+        a, b = _accumulated(op, x1), op.transpose(_accumulated(op, x2), -2, -1)
+        squares = op.Add(op.ReduceSumSquare(a, axes=[-1]), op.ReduceSumSquare(b, axes=[-2]))
+        return op.Sqrt(op.Relu(op.Sub(squares, op.MatMul(op.Mul(a, 2), b))))
     return vector_norm(op, op.Sub(op.unsqueeze(x1, -2), op.unsqueeze(x2, -3)), p, -1)
 
 
@@ -239,15 +246,14 @@ def cumprod(op: Builder, x: Value, dim: int, *, dtype: Any = None) -> Value:
 
 @exports("torch.logcumsumexp")
 def logcumsumexp(op: Builder, x: Value, dim: int) -> Value:
-    return running(op, "ReduceLogSumExp", x, dim, -math.inf) if x.rank else x
+    return running(op, partial(log_of_sum, op), x, dim, -math.inf) if x.rank else x
 
 
 def _running_extreme(kind: str, op: Builder, x: Value, dim: int) -> tuple[Value, Value]:
     axis = axis_of(x, dim)
-    # The first element is in every prefix, so it can stand in for those that are not.
-    values = running(op, f"Reduce{kind}", x, axis, op.unsqueeze(op.slice(x, axis, 0, 1), axis))
+    values = running(op, partial(op.extreme, kind), x, axis)
     places = op.unsqueeze(op.arange(op.size(x, axis)), *range(1, x.rank - axis))
-    return values, running(op, "ReduceMax", op.Where(equal(op, x, values), places, 0), axis, 0)
+    return values, running(op, partial(op.extreme, "Max"), op.Where(equal(op, x, values), places, 0), axis)
 
 
 exports("torch.cummax")(partial(_running_extreme, "Max"))

@@ -95,4 +95,4 @@ def _inward(op: Builder, padding_mode: str, align_corners: bool, point: Value, s
         shifted = op.Sub(point, edge)
         laps = op.Floor(op.Add(op.Div(shifted, 2 * span), 0.5))
         point = op.Add(op.Abs(op.Sub(shifted, op.Mul(laps, 2 * span))), edge)
-    return op.Min(op.Relu(point), size - 1)
+    return op.extreme("Min", op.Relu(point), op.cast(size - 1, point.dtype))

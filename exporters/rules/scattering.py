@@ -123,7 +123,9 @@ def select_scatter(op: Builder, x: Value, src: Value, dim: int, index: Size) -> 
 
 
 @exports("torch.diagonal_scatter")
-def diagonal_scatter(op: Builder, x: Value, src: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+def diagonal_scatter(
+    op: Builder, x: Value, src: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
     places = op.reshape(op.arange(op.numel(x)), op.sizes(x))
     return put(op, x, diagonal(op, places, offset, dim1, dim2), src)
 

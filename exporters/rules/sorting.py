@@ -52,7 +52,13 @@ def median(op: Builder, x: Value, dim: int | None = None, keepdim: bool = False)
 
 @exports("torch.quantile")
 def quantile(
-    op: Builder, x: Value, q: Operand, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+    op: Builder,
+    x: Value,
+    q: Operand,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
 ) -> Value:
     line, axis = (op.flat(x), 0) if dim is None or x.rank == 0 else (x, dim)
     ordered = movedim(op, sort(op, line, axis)[0], axis, 0)

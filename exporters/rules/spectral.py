@@ -12,6 +12,7 @@ from roundtrip.exporters.lower.parts import Complex, exports_complex, split, sta
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.complex_numbers import as_complex
 from roundtrip.exporters.rules.padding import pad
+from roundtrip.exporters.rules.shapes import Axes, listed, roll
 from roundtrip.exporters.rules.spatial import trailing
 
 
@@ -55,6 +56,15 @@ def fft2(name: str, op: Builder, x: Any, s: Any = None, dim: Any = (-2, -1), nor
 for _name in ("fft", "ifft", "rfft", "irfft"):
     for _suffix, _rule in {"": fft, "2": fft2, "n": fftn}.items():
         exports_complex(f"torch.fft.{_name}{_suffix}")(partial(_rule, _name))
+
+
+def _shift(direction: int, op: Builder, x: Value, dim: Axes | None = None) -> Value:
+    axes = list(range(x.rank)) if dim is None else listed([dim])
+    return roll(op, x, [op.size(x, axis) // 2 * direction for axis in axes], axes) if axes else x
+
+
+exports("torch.fft.fftshift")(partial(_shift, 1))
+exports("torch.fft.ifftshift")(partial(_shift, -1))
 
 
 @exports("torch.stft")

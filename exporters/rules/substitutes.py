@@ -143,12 +143,33 @@ def scatter(
 
 @replaces("CumProd")
 def cumprod(op: Builder, x: Value, axis: int) -> Value:
-    return running(op, "ReduceProd", x, axis, 1)
+    return running(op, op.Mul, x, axis, 1)
 
 
-def running(op: Builder, reduction: str, x: Value, axis: int, neutral: Any) -> Value:
-    """For each position on an axis, the reduction of everything up to it."""
+@replaces("CumSum")
+def cumsum(op: Builder, x: Value, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
+    if reverse:
+        raise TooOld("there is no CumSum")
+    totals = running(op, op.Add, x, axis, 0)
+    return op.Sub(totals, x) if exclusive else totals
+
+
+def running(
+    op: Builder, combine: Callable[[Value, Value], Value], x: Value, axis: int, neutral: float | None = None
+) -> Value:
+    """For each position on an axis, everything up to it combined. With no `neutral`, repeats are harmless."""
     axis %= x.rank
-    positions = op.arange(op.size(x, axis))
-    seen = op.unsqueeze(op.LessOrEqual(positions, op.unsqueeze(positions, 1)), *range(2, x.rank - axis + 1))
-    return op.node(reduction, op.Where(seen, op.unsqueeze(x, axis), neutral), axes=[axis + 1], keepdims=0)
+    if type(length := x.shape[axis]) is int:
+        # Each round doubles the span that a position covers.
+        for span in (2**power for power in range(max(length - 1, 0).bit_length())):
+            longer = combine(op.slice(x, axis, 0, -span), op.slice(x, axis, span))
+            x = op.Concat(op.slice(x, axis, 0, span), longer, axis=axis).declare(x.shape)
+        return x
+    if op.opset < 9:
+        raise TooOld("Scan needs a batch axis")
+    rows = op.transpose(x, 0, axis)
+    start = op.Gather(rows, 0) if neutral is None else op.full(op.sizes(rows)[1:], neutral, x.dtype)
+    body = op.subgraph(lambda total, row: [combine(total, row)] * 2, start, start)
+    last, totals = op.multi("Scan", 2, start, rows, body=body, num_scan_inputs=1)
+    last.declare(start.shape)
+    return op.transpose(totals.declare(rows.shape), 0, axis)

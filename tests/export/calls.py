@@ -1,10 +1,14 @@
-"""Torch calls as text, by family. The letters are tensors, described in `arguments`."""
+"""Torch calls as text, by family. The letters are tensors, described in `arguments`; `z` is complex."""
 
 import math
 
 import torch
+from torch import nn
+from torch.nn.utils import rnn
 
-EXAMPLE = (4, 5)
+EXAMPLE = (7, 9)
+# The free axes, by their sizes in the example.
+LABELS = {7: "rows", 9: "columns", 15: "length"}
 
 
 def arguments(rows, columns, seed):
@@ -24,6 +28,7 @@ def arguments(rows, columns, seed):
         "h": among([n / 2 for n in range(-7, 8)]),
         "s": among([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -2.5]),
         "t": among([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, 0.1]),
+        "w": among([math.inf, -math.inf, 0.0, 1.0, -2.5]),
         # Integers, divisors and masks.
         "i": among(range(-9, 10)),
         "j": among([-4, -3, -1, 1, 2, 5]),
@@ -33,8 +38,48 @@ def arguments(rows, columns, seed):
         "g": among(range(3)),
         "k": among(range(-3, 3), (columns,)),
         "u": torch.rand(shape, generator=generator).argsort(),
+        # Channels over one, two and three axes, and a positive number for each channel.
+        "a": torch.randn(rows, 4, columns + 6, generator=generator),
+        "b": torch.randn(rows, 4, columns + 6, 6, generator=generator),
+        "c": torch.randn(rows, 4, columns + 6, 2, 3, generator=generator),
+        "e": torch.rand(4, generator=generator) + 0.5,
     }
 
+
+def put(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+def fill(*sizes):
+    """A weight."""
+    return torch.linspace(-1, 2, math.prod(sizes)).sin().view(sizes)
+
+
+def about(draws, mean):
+    """Whether many random numbers have that mean. Chance alone is ten deviations short of failing this."""
+    return (draws.float().mean() - mean).abs() < 0.1
+
+
+def noise(x, value=0.0):
+    return x.new_full((x.size(0), 10_000), value)
+
+
+def recurrent(kind, x):
+    layer = LAYERS[kind]
+    return layer(x[0]) if kind.endswith("Cell") else layer(x)
+
+
+def packed(x):
+    lengths = torch.arange(x.size(1), 0, -1).clamp(max=x.size(0))
+    return rnn.pad_packed_sequence(LAYERS["GRU"](rnn.pack_padded_sequence(x, lengths))[0])
+
+
+LAYERS = {kind: getattr(nn, kind)(3, 2) for name in ("LSTM", "GRU", "RNN") for kind in (name, f"{name}Cell")}
+LAYERS |= {f"relu{end}": getattr(nn, f"RNN{end}")(3, 2, nonlinearity="relu") for end in ("", "Cell")}
+HELPERS = {function.__name__: function for function in (put, fill, about, noise, recurrent, packed)}
+HELPERS |= {"real": torch.view_as_real, "attend": nn.MultiheadAttention(3, 3).eval()}
 
 FAMILIES = {
     "arithmetic": """
@@ -117,7 +162,7 @@ FAMILIES = {
     "joining": """
         torch.cat([x, y], 1), torch.cat([x, torch.tensor([]), y], dim=-1), torch.stack([x, y], -1)
         torch.hstack([x, y]), torch.vstack([m, v]), torch.dstack([m, m]), torch.column_stack([m, k])
-        x.split(2, -1), torch.split(x, [1, 2], 2), x.split([1, x.size(0) - 1]), x.chunk(2, 2), x.unbind(-1)
+        x.split(2, -1), x.split_with_sizes([2, 1], 2), torch.split(x, [1, 2], 2), x.split([1, x.size(0) - 1]), x.chunk(2, 2), x.unbind(-1)
         torch.cat([x, y]).chunk(2), x.tensor_split(3, 1), x.tensor_split([1, 2]), x.dsplit(3), x.hsplit([1])
         x.vsplit([1]), x.diff(), x.diff(2, 0, y, y), p.diff(), torch.block_diag(m, v, m)
         torch.cartesian_prod(v, m[:, 0])
@@ -149,7 +194,7 @@ FAMILIES = {
         x.sum(), x.sum(-1), x.sum((0, 2), keepdim=True), torch.sum(input=x, axis=1), i.sum(0), j.prod(2)
         x.mean(), x.mean([0, -1]), x.amax(1), i.amin((0, 1)), x.max(), x.max(1), h.min(-1, True), p.max(0)
         h.argmax(), h.argmin(0), i.argmax(-1, keepdim=True), x.aminmax(dim=0), m.trace()
-        s.amax(1), s.min(), s.max(2), s.argmin(0)
+        w.amax(1), w.min(), w.max(2), w.argmin(0)
         p.any(), p.all(1), h.any(-1, True), h.count_nonzero(1), s.nansum(1), s.nanmean(0)
         x[p].sum(), x[p].mean(), q[p].all(), q[p].any()
         x.var(), x.std(-1), x.var(0, False, True), torch.var_mean(x, 2), torch.std_mean(x, correction=0)
@@ -161,7 +206,7 @@ FAMILIES = {
     """,
     "sorting": """
         x.topk(2), x.topk(1, 0, largest=False), x.sort(), x.sort(1, descending=True), x.msort()
-        h.sort(dim=1, stable=True), i.argsort(dim=0, descending=True, stable=True), s.sort()[0]
+        h.sort(dim=1, stable=True), i.argsort(dim=0, descending=True, stable=True), w.sort()[0]
         x.kthvalue(2), x.median(), x.median(1, keepdim=True), x.quantile(0.3, 1), x.quantile(v.sigmoid())
         torch.searchsorted(h.sort()[0], h), torch.bucketize(h, torch.arange(3.0), right=True)
         i.unique(), h.unique(return_inverse=True, return_counts=True), g[0].unique(dim=0)
@@ -173,5 +218,82 @@ FAMILIES = {
         torch.einsum("abc,adc->abd", x, y), torch.einsum("...c,bc", x, m), torch.einsum("abc->ca", x)
         torch.einsum("abc,bc,c->a", x, m, v), torch.einsum("cc", m.T @ m), torch.einsum("b,c->cb", m[:, 0], v)
         torch.einsum("abc,abc->c", x, y[:1]), torch.tensordot(x, m), torch.tensordot(x, y, ([0], [0]))
+    """,
+    "activations": """
+        x.relu(), F.relu6(x * 5), F.hardtanh(x), F.leaky_relu(x), F.prelu(a, e), F.rrelu(x), F.elu(x)
+        F.selu(x), F.celu(x), F.gelu(x), F.silu(x), F.mish(x), F.hardsigmoid(x), F.hardswish(x), F.glu(a, 1)
+        F.softplus(x), F.logsigmoid(x), F.softsign(x), F.tanhshrink(x), F.softshrink(x), F.hardshrink(x)
+        F.threshold(x, 0.5, 2), x.softmax(1), x.log_softmax(0), F.softmin(x, 2), i.relu(), F.relu6(i)
+        F.dropout(x, training=False), torch.dropout(x, 0.5, False), F.dropout2d(b, training=False)
+        F.alpha_dropout(x), torch.feature_dropout(b, 0.5, False)
+    """,
+    "randomness": """
+        about(torch.rand(noise(x).shape), 0.5), about(torch.randn(99, 999), 0), x.new_zeros(1)
+        about(torch.rand_like(noise(x)), 0.5), about(torch.randn_like(noise(x)) ** 2 / 2, 0.5)
+        about(noise(x).uniform_(1, 2), 1.5), about(noise(x).normal_(2), 2), about(noise(x).exponential_(), 1)
+        about(torch.normal(noise(x, 3)), 3), about(noise(x, 0.2).bernoulli(), 0.2)
+        about(noise(x).bernoulli_(0.8), 0.8), about(torch.randint(1, 4, noise(x).shape), 2)
+        about(torch.randint_like(noise(x), 3), 1), torch.randperm(x.size(0)).sort()[0]
+        about(torch.multinomial(v * 0 + 1, 9000, True), 1), torch.multinomial(x[0].abs(), 3).sum(1)
+        F.gumbel_softmax(x).sum(-1), about(F.dropout(noise(x, 1)), 1)
+    """,
+    "layers": """
+        F.linear(x, m), F.linear(m, m, m[:, 0]), F.bilinear(x, y, fill(2, 3, 3))
+        F.conv1d(a, fill(2, 4, 3)), F.conv_transpose2d(b, fill(4, 2, 3, 3), stride=2)
+        torch.convolution(a, fill(4, 4, 3), e, [2], [1], [1], False, [0], 1), F.conv_tbc(x, fill(1, 3, 3), v)
+        F.embedding(g, fill(3, 2)), torch.embedding(fill(3, 2), g), F.embedding_bag(g[0], fill(3, 2))
+        F.one_hot(g, 3), F.scaled_dot_product_attention(x, y, y), attend(x, y, y)
+        F.batch_norm(b, e, e), torch.batch_norm(a, e, e, e, e, False, 0.1, 0.1, False), F.instance_norm(b)
+        F.group_norm(b, 2, e), F.layer_norm(x, [3], v), F.rms_norm(x, [3]), F.local_response_norm(b, 3)
+        torch._weight_norm(m, m[:, :1]), F.normalize(x), F.pairwise_distance(x, y), F.cosine_similarity(x, y)
+        F.pdist(m), torch.cdist(x, fill(30, 3)), torch.cdist(x, y + 9, compute_mode="use_mm_for_euclid_dist")
+        [recurrent(kind, x) for kind in ("LSTM", "GRU", "RNN", "relu")], packed(x)
+        [recurrent(kind, x) for kind in ("LSTMCell", "GRUCell", "RNNCell", "reluCell")]
+    """,
+    "pooling": """
+        F.max_pool1d(a, 2), F.max_pool2d(b, 3, 2, 1), F.max_pool3d(c, 2, ceil_mode=True)
+        F.avg_pool1d(a, 2), F.avg_pool2d(b, 3, 2, 1, True), F.avg_pool3d(c, 2)
+        F.lp_pool1d(a, 2, 2), F.lp_pool2d(b, 2, 2), F.lp_pool3d(c, 2, 2)
+        F.max_unpool1d(*F.max_pool1d(a, 2, return_indices=True), 2, output_size=a.shape)
+        F.max_unpool2d(*F.max_pool2d(b, 2, return_indices=True), 2, output_size=b.shape)
+        F.max_unpool3d(*F.max_pool3d(c, 2, return_indices=True), 2, output_size=c.shape)
+        F.adaptive_avg_pool1d(a, 3), F.adaptive_avg_pool2d(c, 1), F.adaptive_avg_pool3d(c, 2)
+        F.adaptive_max_pool1d(a, 3), F.adaptive_max_pool2d(b, 1), F.adaptive_max_pool3d(c, 2)
+        F.adaptive_max_pool1d(a, 3, True), F.adaptive_max_pool2d(b, 4, True), F.adaptive_max_pool3d(c, 1, True)
+    """,
+    "images": """
+        F.pad(b, (1, 2, 0, 1)), torch.constant_pad_nd(i, (1, -1), 3), F.pad(p, (1, 1)), F.pixel_shuffle(b, 2)
+        F.pixel_unshuffle(b[:, :, :6].expand(-1, -1, 6, -1), 2), F.channel_shuffle(b, 2)
+        F.fold(F.unfold(b, 2), b.shape[2:], 2), F.interpolate(b, (5, 8), mode="bilinear")
+        F.grid_sample(b, F.affine_grid(b[:, :2, 0, :3], b.shape))
+        ops.nms(torch.cat([m[:, :2], m[:, :2] + 2], 1), m[:, 2], 0.3)
+        ops.roi_align(b, F.pad(m.abs(), (2, 0)), 2), ops.roi_pool(b, F.pad(m.abs(), (2, 0)), 2)
+        ops.deform_conv2d(b, b[:, :2], fill(3, 4, 1, 1))
+    """,
+    "losses": """
+        F.l1_loss(x, y), F.mse_loss(x, y), F.huber_loss(x, y), F.smooth_l1_loss(x, y), F.kl_div(x, y.abs())
+        F.nll_loss(m, k % 3), F.cross_entropy(m, k % 3), F.multi_margin_loss(m, k % 3), F.soft_margin_loss(x, y)
+        F.binary_cross_entropy(x.sigmoid(), p.float()), F.binary_cross_entropy_with_logits(x, p.float())
+        F.multilabel_soft_margin_loss(m, m.sign()), F.poisson_nll_loss(x, y), F.margin_ranking_loss(x, y, h)
+        F.gaussian_nll_loss(x, y, h.exp()), F.hinge_embedding_loss(x, j), F.cosine_embedding_loss(m, m + 1, k)
+        F.triplet_margin_loss(x, y, h), F.triplet_margin_with_distance_loss(x, y, h)
+    """,
+    "complex": """
+        real(z.reshape(-1)), real(z.flatten(1).unflatten(1, (3, -1))), real(z.unsqueeze(0).squeeze(0))
+        real(z.permute(2, 0, 1).transpose(0, 1)), real(torch.cat([z, -z])), real(torch.stack([z, z.neg()]))
+        real(z.chunk(2, 2)[1]), real(z.split(1, 2)[1]), real(z.unbind(2)[1]), real(z.narrow(2, 1, 2)[0])
+        real(z.flip(0).roll(1, 1).clone().detach()), real(z.sum(0).mean(0)), real(z.contiguous().view(-1))
+        real(z[None].expand(2, -1, -1, -1).repeat(1, 1, 1, 2)), z.real, z.imag, real(z.conj() + z), z.angle()
+        real(torch.view_as_complex(b[..., :2])), real(torch.polar(x, y).exp()), z.abs(), real(z * z / (z - 9))
+        real(torch.fft.fftshift(z)), real(torch.fft.ifftshift(z, 1)), torch.fft.fftshift(x, (0, 2))
+        real(torch.fft.fft(x)), real(torch.fft.ifft(z)), real(torch.fft.rfft(x)), torch.fft.irfft(z)
+        real(torch.fft.fft2(x)), real(torch.fft.ifft2(z)), real(torch.fft.rfft2(x)), torch.fft.irfft2(z)
+        real(torch.fft.fftn(x)), real(torch.fft.ifftn(z)), real(torch.fft.rfftn(x)), torch.fft.irfftn(z)
+        torch.istft(torch.stft(a[:, 0], 4, return_complex=True), 4), torch.stft(a[0], 4, return_complex=False)
+    """,
+    "control": """
+        torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), onnx_op("Softsign", x, opset=13)
+        torch.while_loop(lambda n: n.sum() < 99, lambda n: (n * 2,), (x.abs() + 1,))
+        scan(lambda total, row: (total + row, total * row), y[0], x)
     """,
 }

@@ -1,32 +1,38 @@
 """Exports a function or module, and has onnxruntime agree with torch."""
 
 import contextlib
+import re
 import warnings
 from unittest import mock
 
 import onnx
 import onnxruntime
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import roundtrip
-from roundtrip.exporters.lower import DEFAULT_OPSET, engine
+from roundtrip.exporters.capture import capture
+from roundtrip.exporters.lower import DEFAULT_OPSET, engine, lower
+from roundtrip.onnxfile import assemble
+from roundtrip.program.graph import leaves
+from roundtrip.program.scope import TensorSpec
 
 # The newest opset that onnxruntime loads.
 NEWEST = 28
+# onnxruntime has no kernels for these operators' newest versions, which only take more types.
+_NOT_RUN_SINCE_22 = "Random|Multinomial|RoiAlign|MaxRoiPool"
+_ROUNDING = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class NoRule(Exception):
     """A call went to torch's exporter."""
 
 
-def drawn(*opsets):
-    """Run a test with a few drawn cases at each opset. It takes `data` and `opset`."""
-    share = settings(max_examples=max(settings().max_examples // 3, 1))
-    return lambda test: pytest.mark.parametrize("opset", opsets)(share(given(data=st.data())(test)))
+def drawn(test):
+    """Run a test on drawn cases. It takes `data`."""
+    return settings(max_examples=settings().max_examples * 2 // 3)(given(data=st.data())(test))
 
 
 def pick(data, *choices):
@@ -37,19 +43,77 @@ def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def refuse(op, step, arguments, reason):
-    raise NoRule(f"{step.target}: {reason}")
+def rules_only():
+    def refuse(op, step, arguments, reason):
+        raise NoRule(f"{step.target}: {reason}")
+
+    return mock.patch.object(engine, "export_alone", refuse)
 
 
-def export(model, *inputs, opset=DEFAULT_OPSET, free=True, fallback=False, shapes=None):
-    """With `free`, every axis is free that can be."""
-
-    shapes = shapes if free else [tuple(x.shape) for x in tensors(inputs)]
-    rules_only = contextlib.nullcontext() if fallback else mock.patch.object(engine, "export_alone", refuse)
-    with rules_only, warnings.catch_warnings(action="ignore", category=roundtrip.RoundtripWarning):
-        proto = roundtrip.to_onnx(model, inputs, shapes=shapes, opset=opset)
+def export(model, *inputs, opset=DEFAULT_OPSET, fallback=False, **options):
+    """The file from the public `to_onnx`. By default every axis is free that can be."""
+    rules = contextlib.nullcontext() if fallback else rules_only()
+    with rules, warnings.catch_warnings(action="ignore", category=roundtrip.RoundtripWarning):
+        proto = roundtrip.to_onnx(model, inputs, opset=opset, **options)
     onnx.checker.check_model(proto, full_check=True)
     return proto
+
+
+def lowered(captured, opset):
+    interface = captured.program.interface
+    with rules_only():
+        made = lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
+    weights = {name: x.detach() for name, x in made.tensors.items()}
+    weights |= {name: weights[name].permute(order) for name, order in made.permutations.items()}
+    return assemble(made.proto, weights)
+
+
+def forms(model, inputs, shapes, since):
+    """The graph at each opset where its nodes change, or the version of one of their operators.
+
+    Every opset from `since` on has to work. The first one that does not has to name the last that did.
+    """
+    captured, found = capture(model, [inputs], shapes), {}
+    for opset in range(NEWEST, 6, -1):
+        try:
+            proto = lowered(captured, opset)
+        except roundtrip.RoundtripError as error:
+            assert opset < since and f"that works is {opset + 1}." in str(error), error
+            break
+        versions = {
+            (operator, onnx.defs.get_schema(operator, opset).since_version)
+            for operator in set(operators(proto))
+        }
+        if not any(version == 22 and re.match(_NOT_RUN_SINCE_22, name) for name, version in versions):
+            found[proto.graph.SerializeToString(), frozenset(versions)] = opset, proto
+    for _, proto in found.values():
+        onnx.checker.check_model(proto, full_check=True)
+        assert_clean(proto.graph)
+    return dict(found.values())
+
+
+def operators(proto):
+    return [node.op_type for node in proto.graph.node]
+
+
+def assert_clean(graph):
+    """Everything is read, and has a name of its own, a type and a shape."""
+    read = {output.name for output in graph.output} | _reads(graph)
+    assert [node.name for node in graph.node if read.isdisjoint(node.output)] == []
+    assert [tensor.name for tensor in graph.initializer if tensor.name not in read] == []
+    assert len({node.name for node in graph.node}) == len(graph.node)
+    shaped = {x.name for x in [*graph.value_info, *graph.output] if x.type.tensor_type.HasField("shape")}
+    # The rank after a `squeeze()` depends on the free sizes.
+    if not any(
+        node.op_type == "Squeeze" and len(node.input) + len(node.attribute) == 1 for node in graph.node
+    ):
+        assert [name for node in graph.node for name in node.output if name not in shaped] == []
+    assert [node.name for node in graph.node if "Sequence" in node.op_type] == []
+
+
+def _reads(graph):
+    inner = [_reads(item.g) for node in graph.node for item in node.attribute if item.HasField("g")]
+    return {name for node in graph.node for name in node.input}.union(*inner)
 
 
 def session(proto):
@@ -65,15 +129,48 @@ def run(file, *inputs):
     return [torch.as_tensor(output) for output in runner.run(None, feed)]
 
 
-def agree(file, model, inputs, tolerance=2e-5):
-    results = tree_leaves(model(*[x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]))
-    expected = [torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None) for x in results]
-    torch.testing.assert_close(run(file, *inputs), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+def expected(model, inputs):
+    results = tree_leaves(model(*tree_map_only(torch.Tensor, torch.clone, inputs)))
+    return [
+        torch.as_tensor(x, dtype=torch.float64 if type(x) is float else None).detach()
+        for x in results
+        if x is not None
+    ]
 
 
-def check(model, *inputs, also=(), tolerance=2e-5, **options):
-    """`also` holds inputs of other sizes for the same file. Returns the file's operators."""
-    proto = export(model, *inputs, **options)
-    for example in (inputs, *also):
-        agree(proto, model, example if isinstance(example, tuple) else (example,), tolerance)
-    return [node.op_type for node in proto.graph.node]
+def assert_same(found, wanted, tolerance=2e-5, label=""):
+    for at, (a, b) in enumerate(zip(found, wanted, strict=True)):
+        limit = max(tolerance, _ROUNDING.get(b.dtype, 0)) if b.is_floating_point() else 0
+        if a.dtype != b.dtype or not torch.equal(a, b):
+            message = f"{label} output {at}: {{}}".format
+            torch.testing.assert_close(a, b, rtol=limit, atol=limit, equal_nan=True, msg=message)
+
+
+def agree(files, model, inputs, tolerance=2e-5):
+    """`files` is a proto or a session, or one for each opset."""
+    wanted = expected(model, inputs)
+    for opset, file in files.items() if isinstance(files, dict) else [(DEFAULT_OPSET, files)]:
+        assert_same(run(file, *inputs), wanted, tolerance, f"opset {opset},")
+
+
+def agrees(model, examples, since=7, tolerance=2e-5):
+    """Check each form of the graph on each example. The axes that differ among the examples are free.
+
+    Returns the operators at each opset.
+    """
+    calls = [example if isinstance(example, tuple) else (example,) for example in examples]
+    shapes = [
+        [
+            sizes[0] if len(set(sizes)) == 1 else "_".join(["n", *map(str, sizes)])
+            for sizes in zip(*[x.shape for x in twins])
+        ]
+        for twins in zip(*map(tensors, calls))
+    ]
+    protos = forms(model, calls[0], shapes, since)
+    runners = {opset: session(proto) for opset, proto in protos.items()}
+    for call in calls:
+        agree(runners, model, call, tolerance)
+    return {
+        opset: operators(protos[max(start for start in protos if start <= opset)])
+        for opset in range(min(protos), NEWEST + 1)
+    }

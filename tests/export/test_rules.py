@@ -1,88 +1,90 @@
-"""Every rule for a tensor call, at each opset where its nodes change, on drawn sizes and values."""
+"""Every rule, at each opset where its nodes change, on drawn sizes and values."""
 
 import math
 import re
 from unittest import mock
 
 import numpy as np
-import onnx
 import pytest
 import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._higher_order_ops.scan import scan
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
-from roundtrip.exporters.lower import DEFAULT_OPSET, engine, lower
-from roundtrip.exporters.lower.registry import RULES
-from roundtrip.program.graph import leaves
-from roundtrip.program.scope import TensorSpec
-from tests.export.calls import EXAMPLE, FAMILIES, arguments
-from tests.export.judge import NEWEST, agree, refuse, session
+from roundtrip.exporters.lower import DEFAULT_OPSET, nodes, parts
+from roundtrip.exporters.lower.registry import RULES, Rule
+from roundtrip.nn.functional import onnx_op
+from tests.export.calls import EXAMPLE, FAMILIES, HELPERS, LABELS, arguments
+from tests.export.judge import agree, forms, lowered, session
 
-CASES = [line.strip() for text in FAMILIES.values() for line in text.strip().splitlines()]
+CASES = {
+    f"{family}-{number}": line.strip()
+    for family, text in FAMILIES.items()
+    for number, line in enumerate(text.strip().splitlines())
+}
+NAMES = {"torch": torch, "F": torch.nn.functional, "ops": torchvision.ops, "math": math, "at": np.s_}
+NAMES |= {"scan": scan, "onnx_op": onnx_op, **HELPERS}
 
-
-def put(x, index, value):
-    x = x.clone()
-    x[index] = value
-    return x
-
-
-def forms(captured):
-    """The graph at each opset where a node, or the version of its operator, changes."""
-    interface = captured.program.interface
-    found, lowest = {}, None
-    for opset in range(NEWEST, 6, -1):
-        try:
-            lowered = lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
-        except ExportError as error:
-            assert lowest and lowest <= DEFAULT_OPSET and f"that works is {lowest}." in str(error), error
-            break
-        for stored in lowered.proto.graph.initializer:
-            if stored.name in lowered.tensors:
-                stored.raw_data = lowered.tensors[stored.name].numpy().tobytes()
-        nodes, lowest = lowered.proto.graph.node, opset
-        versions = [(node.op_type, onnx.defs.get_schema(node.op_type, opset).since_version) for node in nodes]
-        found[tuple(versions)] = lowered.proto
-    return list(found.values())
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-@pytest.mark.parametrize("free", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES)
-def test_agrees_with_onnxruntime(case, free):
+def prepared(case, free=True):
+    """The function that a line spells, the letters that it takes, its example and its shapes."""
+    case = re.sub(r"\bz\b", "torch.complex(x, y)", case)
     example = arguments(*EXAMPLE, seed=0)
-    names = sorted(set(re.findall(r"(?<![\w.\"])[a-z](?![\w(\"])", case)) & set(example))
-    function = eval(f"lambda {', '.join(names)}: ({case},)", {"torch": torch, "math": math, "put": put, "at": np.s_})
-    labels = dict(zip(EXAMPLE, ("rows", "columns"))) if free else {}
+    names = sorted(set(re.findall(r"(?<![\w.\"])[a-z](?![\w(\"=])", case)) & set(example))
+    labels = LABELS if free else {}
     shapes = [[labels.get(size, size) for size in example[name].shape] for name in names]
-    captured = capture(function, [tuple(example[name] for name in names)], shapes)
-    with mock.patch.object(engine, "export_alone", refuse):
-        protos = forms(captured)
-    for proto in protos:
-        onnx.checker.check_model(proto, full_check=True)
-    runners = [session(proto) for proto in protos]
+    function = eval(f"lambda {', '.join(names)}: ({case},)", NAMES)
+    return function, names, tuple(example[name] for name in names), shapes
+
+
+@pytest.mark.parametrize("free", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["free", "fixed"])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_agrees_with_onnxruntime(case, free):
+    function, names, example, shapes = prepared(case, free)
+    protos = forms(function, example, shapes, since=DEFAULT_OPSET)
+    runners = {opset: session(proto) for opset, proto in protos.items()}
 
     @given(st.tuples(st.integers(1, 6), st.integers(1, 6)) if free else st.just(EXAMPLE), st.integers(0, 999))
     def check(sizes, seed):
         drawn = arguments(*sizes, seed)
-        for runner in runners:
-            agree(runner, function, [drawn[name] for name in names], tolerance=1e-4)
+        agree(runners, function, [drawn[name] for name in names], tolerance=1e-4)
 
     check()
 
 
 def test_every_rule_has_a_case():
-    words = set(re.findall(r"[a-zA-Z_]\w*", " ".join(CASES)))
-    families = {*FAMILIES, "subscripts"}
-    names = {}
-    for target, rule in RULES.items():
-        function = getattr(rule.function, "func", rule.function)
-        if function.__module__.rpartition(".")[2] in families:
-            names.setdefault(rule.function, []).append(target)
+    """A rule counts when lowering a case runs it to its end."""
+    used, apply = set(), Rule.__call__
 
-    def is_called(target):
-        name = target.rpartition(".")[2]
-        return target.startswith("operator.") or name in words or f"{name}_" in words
+    def noting(function):
+        def noted(*args, **kwargs):
+            result = function(*args, **kwargs)
+            used.add(args[0].function if function is apply else function)
+            return result
 
-    assert [targets for targets in names.values() if not any(map(is_called, targets))] == []
+        return noted
+
+    substitutes = {operator: noting(function) for operator, function in nodes.SUBSTITUTES.items()}
+    with mock.patch.object(Rule, "__call__", noting(apply)), mock.patch.dict(nodes.SUBSTITUTES, substitutes):
+        for case in CASES.values():
+            function, _, example, shapes = prepared(case)
+            captured = capture(function, [example], shapes)
+            for opset in (DEFAULT_OPSET, 11, 9, 7):
+                try:
+                    lowered(captured, opset)
+                except ExportError:
+                    break
+    # A subclass has its own way of calling, and other tests register rules of their own.
+    rules = [(name, rule.function) for table in (RULES, parts._RULES) for name, rule in table.items()]
+    used |= {rule.function for name, rule in RULES.items() if type(rule) is not Rule and name in NAMES}
+    missing = {
+        function: name
+        for name, function in [*rules, *nodes.SUBSTITUTES.items()]
+        if function not in used and getattr(function, "func", function).__module__.startswith("roundtrip.")
+    }
+    assert sorted(missing.values()) == []

@@ -36,35 +36,9 @@ def runnable(model, examples):
     accepted = []
     for example in examples:
         try:
-            if all(x.numel() for x in judge.tensors(model(*_arguments(example)))):
+            if all(x.numel() for x in judge.tensors(model(example))):
                 accepted.append(example)
         except (RuntimeError, ValueError):
             pass
         assume(accepted)
     return accepted
-
-
-def export(model, examples, opset):
-    """The axes that differ between the examples are free, and all others fixed."""
-    calls = [_arguments(example) for example in examples]
-    shapes = [
-        [
-            sizes[0] if len(set(sizes)) == 1 else "_".join(["n", *map(str, sizes)])
-            for sizes in zip(*[x.shape for x in twins])
-        ]
-        for twins in zip(*map(judge.tensors, calls))
-    ]
-    return judge.export(model, *calls[0], opset=opset, shapes=shapes)
-
-
-def agrees(model, examples, opset, tolerance=2e-5):
-    """Returns the operators in the file."""
-    proto = export(model, examples, opset)
-    for example in examples:
-        expected = judge.tensors(model(*_arguments(example)))
-        judge.agree(proto, lambda *_, expected=expected: expected, _arguments(example), tolerance)
-    return [node.op_type for node in proto.graph.node]
-
-
-def _arguments(example):
-    return example if isinstance(example, tuple) else (example,)

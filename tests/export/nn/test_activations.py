@@ -4,12 +4,12 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.export.judge import NEWEST, drawn, pick, run
-from tests.export.nn.helpers import agrees, export, images, perturbed
+from tests.export.judge import agrees, drawn, export, pick, run
+from tests.export.nn.helpers import images, perturbed
 
 
-@drawn(9, 11, 12, 14, 18, 20, 24, NEWEST)
-def test_activations(data, opset):
+@drawn
+def test_activations(data):
     a = pick(data, 0.25, 1, 2.5)
 
     def all_of_them(x):
@@ -28,7 +28,7 @@ def test_activations(data, opset):
             F.glu(x, 1),
         ]
 
-    agrees(all_of_them, [x * pick(data, 1, 6) for x in images(data, pick(data, 0, 2), channels=4)], opset)
+    agrees(all_of_them, [x * pick(data, 1, 6) for x in images(data, pick(data, 0, 2), channels=4)], since=9)
 
 
 @pytest.mark.parametrize(
@@ -36,38 +36,37 @@ def test_activations(data, opset):
     [(F.celu, 12, "Celu"), (F.hardswish, 14, "HardSwish"), (F.mish, 18, "Mish"), (F.gelu, 20, "Gelu")],
 )
 def test_fused_operator_is_used_as_soon_as_it_exists(function, opset, operator):
-    assert agrees(lambda x: function(x), [torch.randn(5)], opset) == [operator]
+    assert agrees(lambda x: function(x), [torch.randn(5)])[opset] == [operator]
 
 
-@drawn(7, NEWEST)
-def test_prelu(data, opset):
-    agrees(perturbed(nn.PReLU(pick(data, 1, 2))), images(data, pick(data, 0, 1, 2)), opset)
+@drawn
+def test_prelu(data):
+    agrees(perturbed(nn.PReLU(pick(data, 1, 2))), images(data, pick(data, 0, 1, 2)))
 
 
-@drawn(7, 11, 13)
-def test_softmax(data, opset):
+@drawn
+def test_softmax(data):
     examples = images(data, pick(data, 0, 1, 2))
     dim = data.draw(st.integers(-examples[0].ndim, examples[0].ndim - 1))
     agrees(
         lambda x: (x.softmax(dim), F.log_softmax(x, dim, dtype=torch.float64), F.softmin(x, dim)),
         examples,
-        opset,
     )
 
 
 def test_dropout_leaves_no_node_in_eval_mode():
     layers = nn.Dropout(), nn.Dropout2d(), nn.AlphaDropout(), nn.FeatureAlphaDropout(), nn.ReLU()
-    assert agrees(nn.Sequential(*layers).eval(), [torch.randn(2, 3, 4, 4)], 7) == ["Relu"]
+    assert agrees(nn.Sequential(*layers).eval(), [torch.randn(2, 3, 4, 4)])[7] == ["Relu"]
 
 
 def test_dropout_that_is_always_on_still_drops():
     x = torch.ones(10_000)
-    (y,) = run(export(lambda x: F.dropout(x, 0.75), [x], 17), x)
+    (y,) = run(export(lambda x: F.dropout(x, 0.75), x), x)
     assert y.unique().tolist() == [0, 4]
     assert y.mean() == pytest.approx(1, abs=0.1)
 
 
 def test_gumbel_softmax_draws_with_the_given_odds():
     logits = torch.tensor([0.1, 0.2, 0.7]).log().expand(10_000, 3)
-    (y,) = run(export(lambda x: F.gumbel_softmax(x, hard=True), [logits], 17), logits)
+    (y,) = run(export(lambda x: F.gumbel_softmax(x, hard=True), logits), logits)
     assert y.mean(0).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.03)

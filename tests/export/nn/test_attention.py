@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.export.judge import NEWEST, drawn, pick
-from tests.export.nn.helpers import agrees, perturbed
+from tests.export.judge import agrees, drawn, pick
+from tests.export.nn.helpers import perturbed
 
 # Batch, queries and keys.
 SIZES = [(2, 3, 4), (3, 6, 2), (1, 1, 1)]
@@ -15,8 +15,8 @@ def as_bias(hidden):
     return torch.randn(hidden.shape).masked_fill(hidden, -math.inf)
 
 
-@drawn(9, 13, 23, NEWEST)
-def test_scaled_dot_product_attention(data, opset):
+@drawn
+def test_scaled_dot_product_attention(data):
     kind, heads = pick(data, "bool", "float", "causal", None), pick(data, 4, 2, 1)
     settings = {"is_causal": kind == "causal", "scale": pick(data, None, 0.3), "enable_gqa": heads < 4}
     examples = []
@@ -26,16 +26,16 @@ def test_scaled_dot_product_attention(data, opset):
         mask = {"bool": ~hidden, "float": as_bias(hidden)}.get(kind)
         key, value = torch.randn(batch, heads, keys, 8), torch.randn(batch, heads, keys, 5)
         examples.append((torch.randn(batch, 4, queries, 8), key, value, mask))
-    agrees(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask, **settings), examples, opset)
+    agrees(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask, **settings), examples, since=9)
 
 
 def test_attention_without_a_mask_at_the_oldest_opset():
     examples = [torch.randn(size) for size in SIZES]
-    agrees(lambda x: F.scaled_dot_product_attention(x, x, x), examples, 7)
+    agrees(lambda x: F.scaled_dot_product_attention(x, x, x), examples)
 
 
-@drawn(9, 11, 13, 18, NEWEST)
-def test_multi_head_attention(data, opset):
+@drawn
+def test_multi_head_attention(data):
     flags = {
         name: pick(data, False, True) for name in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")
     }
@@ -54,18 +54,20 @@ def test_multi_head_attention(data, opset):
         examples.append(
             (*inputs, padding, convert(pairs if mask_rank == 3 else pairs[0]) if mask_rank else None)
         )
-    agrees(lambda q, kv, padding, mask: layer(q, kv, kv, padding, attn_mask=mask, **options), examples, opset)
+    agrees(
+        lambda q, kv, padding, mask: layer(q, kv, kv, padding, attn_mask=mask, **options), examples, since=9
+    )
 
 
 def test_self_attention_projects_once_and_moves_no_batch_axis():
     layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     examples = [torch.randn(batch, length, 8) for batch, length, _ in SIZES]
-    operators = agrees(lambda x: layer(x, x, x, need_weights=False)[0], examples, 17)
-    assert (operators.count("MatMul"), operators.count("Transpose")) == (4, 4)
+    found = agrees(lambda x: layer(x, x, x, need_weights=False)[0], examples)[17]
+    assert (found.count("MatMul"), found.count("Transpose")) == (4, 4)
 
 
-@drawn(11, 20)
-def test_transformer(data, opset):
+@drawn
+def test_transformer(data):
     flags = {"norm_first": pick(data, False, True), "activation": pick(data, "relu", "gelu")}
     model = perturbed(nn.Transformer(8, 2, 1, 1, 16, **flags))
     examples = [
@@ -76,4 +78,4 @@ def test_transformer(data, opset):
         )
         for batch, n, m in SIZES
     ]
-    agrees(lambda a, b, mask: model(a, b, tgt_mask=mask, tgt_is_causal=True), examples, opset)
+    agrees(lambda a, b, mask: model(a, b, tgt_mask=mask, tgt_is_causal=True), examples, since=11)

@@ -2,14 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.export.judge import NEWEST, drawn, pick
-from tests.export.nn.helpers import agrees
+from tests.export.judge import agrees, drawn, pick
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
 
-@drawn(11, 13, NEWEST)
-def test_losses_between_tensors(data, opset):
+@drawn
+def test_losses_between_tensors(data):
     how = {"reduction": pick(data, "mean", "sum", "none")}
     flag, margin, weight = pick(data, False, True), pick(data, 1.0, 0.4), pick(data, None, torch.rand(4))
 
@@ -34,11 +33,11 @@ def test_losses_between_tensors(data, opset):
             F.gaussian_nll_loss(x, y, odds, full=flag, **how),
         )
 
-    agrees(all_of_them, [(torch.randn(n, 4), torch.randn(n, 4)) for n in (3, 5, 1)], opset)
+    agrees(all_of_them, [(torch.randn(n, 4), torch.randn(n, 4)) for n in (3, 5, 1)], since=11)
 
 
-@drawn(11, 13, NEWEST)
-def test_losses_over_classes(data, opset):
+@drawn
+def test_losses_over_classes(data):
     how = {"reduction": pick(data, "mean", "sum", "none"), "weight": pick(data, None, torch.rand(4))}
     smoothing, ignored, space = pick(data, 0.0, 0.2), pick(data, -100, 1), pick(data, (), (2, 3))
 
@@ -52,4 +51,4 @@ def test_losses_over_classes(data, opset):
 
     choices = torch.tensor([0, 2, 3, ignored])
     examples = [(torch.randn(n, 4, *space), choices[torch.randint(4, (n, *space))]) for n in (3, 8, 1)]
-    agrees(all_of_them, examples, opset)
+    agrees(all_of_them, examples, since=11)

@@ -1,64 +1,61 @@
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.export.judge import NEWEST, drawn, pick
-from tests.export.nn.helpers import agrees, images, perturbed
+from tests.export.judge import agrees, drawn, pick
+from tests.export.nn.helpers import images, perturbed
 
 
-@drawn(7, 9, 15, NEWEST)
-def test_batch_and_instance_norm(data, opset):
+@drawn
+def test_batch_and_instance_norm(data):
     axes, kind = pick(data, 1, 2, 3), pick(data, "Batch", "Instance")
     settings = {name: pick(data, True, False) for name in ("affine", "track_running_stats")}
     layer = getattr(nn, f"{kind}Norm{axes}d")(2, eps=pick(data, 1e-2, 0.3), **settings)
-    agrees(perturbed(layer), images(data, axes, low=2), opset)
+    agrees(perturbed(layer), images(data, axes, low=2))
 
 
 def test_batch_norm_stays_a_node():
     model = perturbed(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)))
-    assert agrees(model, [torch.randn(1, 2, 3, 3)], 17) == ["Conv", "BatchNormalization"]
+    assert agrees(model, [torch.randn(1, 2, 3, 3)])[17] == ["Conv", "BatchNormalization"]
 
 
-@drawn(7, 21)
-def test_group_norm(data, opset):
+@drawn
+def test_group_norm(data):
     layer = nn.GroupNorm(pick(data, 1, 2, 3), 6, eps=1e-2, affine=pick(data, True, False))
-    agrees(perturbed(layer), images(data, pick(data, 0, 1, 2), channels=6), opset)
+    agrees(perturbed(layer), images(data, pick(data, 0, 1, 2), channels=6))
 
 
-@drawn(7, 17, 23)
-def test_layer_and_rms_norm(data, opset):
+@drawn
+def test_layer_and_rms_norm(data):
     shape, affine = pick(data, (4,), (3, 4)), pick(data, True, False)
     layer = perturbed(nn.LayerNorm(shape, 1e-3, affine, bias=pick(data, True, False)))
     rms = perturbed(nn.RMSNorm(shape, pick(data, None, 0.1), affine))
     examples = [torch.randn(n, 3, 4) for n in (2, 5, 1)]
-    operators = agrees(lambda x: (layer(x), rms(x), F.layer_norm(x, x.shape)), examples, opset)
-    assert ("LayerNormalization" in operators) == (opset >= 17)
-    assert ("RMSNormalization" in operators) == (opset >= 23)
+    found = agrees(lambda x: (layer(x), rms(x), F.layer_norm(x, x.shape)), examples)
+    assert "LayerNormalization" in found[17] and "RMSNormalization" in found[23]
 
 
-@pytest.mark.parametrize("opset", [13, 23])
-def test_half_precision_norms_do_not_overflow(opset):
+def test_half_precision_norms_do_not_overflow():
     x = (torch.randn(2, 8) * 1000).half()
-    agrees(lambda x: (F.layer_norm(x, [8]), F.rms_norm(x, [8]), F.normalize(x)), [x], opset, tolerance=2e-3)
+    agrees(lambda x: (F.layer_norm(x, [8]), F.rms_norm(x, [8]), F.normalize(x)), [x], since=11)
 
 
-@drawn(7, NEWEST)
-def test_local_response_norm(data, opset):
+@drawn
+def test_local_response_norm(data):
     layer = nn.LocalResponseNorm(pick(data, 1, 2, 3, 4, 7), 0.5, pick(data, 0.75, 1), 2)
-    agrees(layer, images(data, pick(data, 2, 1, 3), channels=5), opset)
+    agrees(layer, images(data, pick(data, 2, 1, 3), channels=5))
 
 
-@drawn(7, 18)
-def test_weight_norm(data, opset):
+@drawn
+def test_weight_norm(data):
     layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2), dim=pick(data, 0, 1, 2, None))
-    agrees(perturbed(layer), images(data, 1, low=2), opset)
+    agrees(perturbed(layer), images(data, 1, low=2))
 
 
-@drawn(9, 13, 18)
-def test_lengths_and_distances(data, opset):
+@drawn
+def test_lengths_and_distances(data):
     p, dim = pick(data, 2, 1, 0, 3.5, math.inf), pick(data, 0, 1, -1)
 
     def all_of_them(x, y):
@@ -71,4 +68,4 @@ def test_lengths_and_distances(data, opset):
             cosines,
         )
 
-    agrees(all_of_them, [(torch.randn(n, 4), torch.randn(n, 4)) for n in (3, 5, 1)], opset)
+    agrees(all_of_them, [(torch.randn(n, 4), torch.randn(n, 4)) for n in (3, 5, 1)], since=9)

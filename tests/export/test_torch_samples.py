@@ -1,0 +1,114 @@
+"""torch's own samples for its operators and layers: each agrees with onnxruntime, or is refused.
+
+`SAMPLES` in the environment is how many to take of each operator and dtype.
+"""
+
+import os
+import re
+
+import pytest
+import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+import roundtrip
+from tests.export import judge
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+SAMPLES = int(os.environ.get("SAMPLES", 6))
+# Their results are left to chance, or to what was in memory.
+UNDEFINED = re.compile(
+    r"rand|^normal$|uniform|bernoulli|nomial|dropout|exponential|geometric|cauchy|log_normal|rrelu|empty"
+    r"|fractional|jiterator|lowrank"
+)
+# Of equal elements, torch may name any.
+TIED = re.compile(r"^(topk|sort|argsort|kthvalue|median|nanmedian|mode)$")
+
+
+def some(samples):
+    samples = list(samples)
+    return samples[:: len(samples) // SAMPLES + 1]
+
+
+def real(tree):
+    return tree_map_only(
+        torch.Tensor, lambda x: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x, tree
+    )
+
+
+def resized(proto, inputs):
+    """Float inputs with every free axis longer."""
+    shapes = [
+        [dim.dim_value or size + 1 for dim, size in zip(spec.type.tensor_type.shape.dim, x.shape)]
+        for spec, x in zip(proto.graph.input, inputs)
+    ]
+    return [
+        x if list(x.shape) == shape else x.flatten()[torch.randint(x.numel(), shape)]
+        for x, shape in zip(inputs, shapes)
+    ]
+
+
+def check(name, function, args, kwargs):
+    """Returns what became of the call."""
+    items, outline = tree_flatten((args, kwargs))
+    places = [at for at, item in enumerate(items) if isinstance(item, torch.Tensor)]
+    inputs = [items[at].detach().clone() for at in places]
+
+    def call(*tensors):
+        given = dict(zip(places, tensors))
+        args, kwargs = tree_unflatten([given.get(at, item) for at, item in enumerate(items)], outline)
+        result = function(*args, **kwargs)
+        return real(result[0] if TIED.match(name) and isinstance(result, tuple) else result)
+
+    if any(x.layout != torch.strided or x.is_complex() for x in inputs):
+        return "skipped"
+    wanted = judge.expected(call, inputs)
+    try:
+        proto = judge.export(call, *inputs, fallback=True)
+    except roundtrip.RoundtripError as error:
+        return f"refused: {error}"
+    try:
+        runner = judge.session(proto)
+    except NoKernel:
+        # Doubles stay doubles, whether or not onnxruntime can compute in them.
+        assert torch.float64 in [x.dtype for x in inputs + wanted]
+        return "no kernel"
+    judge.assert_same(judge.run(runner, *inputs), wanted, 2e-4)
+    if all(x.numel() for x in inputs):
+        others = resized(proto, inputs)
+        try:
+            wanted = judge.expected(call, others)
+        except Exception:
+            return "agrees"  # torch itself does not take those sizes.
+        judge.assert_same(judge.run(runner, *others), wanted, 2e-4, "resized,")
+    return "agrees"
+
+
+OPERATORS = [
+    pytest.param(info, dtype, id=f"{info.full_name}-{dtype}")
+    for info in op_db
+    for dtype in (torch.float32, torch.int64, torch.bool)
+    if info.supports_dtype(dtype, "cpu") and not UNDEFINED.search(info.name)
+]
+LAYERS = [
+    info
+    for info in module_db
+    if info.module_cls.__module__.startswith("torch.nn.") and not UNDEFINED.search(info.name.lower())
+]
+
+
+@pytest.mark.parametrize(("info", "dtype"), OPERATORS)
+def test_operator(info, dtype):
+    for sample in some(info.sample_inputs("cpu", dtype)):
+        if not sample.kwargs.get("dropout_p"):
+            check(info.name, info.op, (sample.input, *sample.args), sample.kwargs)
+
+
+@pytest.mark.parametrize("info", LAYERS, ids=lambda info: info.name)
+def test_layer(info):
+    for sample in some(info.module_inputs_func(info, "cpu", torch.float32, False, False)):
+        layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).eval()
+        check(info.name, layer, sample.forward_input.args, sample.forward_input.kwargs)
