@@ -3,7 +3,8 @@
 `docs/format.md` specifies it.
 """
 
-from roundtrip.record.reading import UnusableRecord, has_record, restore, user_metadata
+from roundtrip.record.checking import UnusableRecord
+from roundtrip.record.reading import has_record, restore, user_metadata
 from roundtrip.record.writing import add_record
 
 __all__ = ["UnusableRecord", "add_record", "has_record", "restore", "user_metadata"]

@@ -36,22 +36,40 @@ def overlaps(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
     for names in groups.values():
         spans = {name: _span(tensors[name]) for name in names}
         names.sort(key=lambda name: (spans[name][0], -spans[name][1], not is_dense(tensors[name])))
-        outer = names[0]
-        for name in names[1:]:
-            if spans[name][0] >= spans[outer][1]:
-                outer = name
-            elif (
-                spans[name][1] <= spans[outer][1]
-                and is_dense(tensors[outer])
-                and tensors[name].dtype == tensors[outer].dtype
-            ):
-                inside[name] = outer
-            elif is_dense(tensors[outer]) or is_dense(tensors[name]):
+        # Those that lie inside no other, and reach as far as the next one's start.
+        outers: list[str] = []
+        for name in names:
+            outers = [outer for outer in outers if spans[outer][1] > spans[name][0]]
+            if holders := [outer for outer in outers if _holds(tensors[outer], tensors[name])]:
+                inside[name] = holders[0]
+                continue
+            for outer in (outer for outer in outers if _touch(tensors[outer], tensors[name])):
                 raise ExportError(
-                    f"cannot save `{name}`: it shares part of its memory with `{outer}`, and neither holds the "
-                    "other. Make both views of one parameter in `forward`, or `clone` one."
+                    f"cannot save `{name}`: it shares part of its memory with `{outer}`, and neither holds "
+                    "the other. Make both views of one parameter in `forward`, or `clone` one."
                 )
+            outers.append(name)
     return inside
+
+
+def _holds(outer: torch.Tensor, inner: torch.Tensor) -> bool:
+    """Given that `outer` starts no later."""
+    alike = (outer.dtype, outer.is_conj()) == (inner.dtype, inner.is_conj())
+    return alike and is_dense(outer) and _span(inner)[1] <= _span(outer)[1]
+
+
+def _touch(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they have a byte in common. A matrix's columns interleave, and have none."""
+    start = first.data_ptr()
+    marks = torch.zeros(max(_span(first)[1], _span(second)[1]) - start, dtype=torch.bool, device="cpu")
+
+    def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.element_size()
+        strides = [stride * size for stride in tensor.stride()]
+        return marks.as_strided([*tensor.shape, size], [*strides, 1], tensor.data_ptr() - start)
+
+    bytes_of(first).fill_(True)
+    return bool(bytes_of(second).any())
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

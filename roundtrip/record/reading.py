@@ -1,26 +1,18 @@
 """The Program that a file's record describes."""
 
-import json
 from typing import Any
 
 import onnx
 import torch
 from torch import nn
 
-from roundtrip import limits
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.program.encoding import Json, decode, decode_blueprint, decode_fields
-from roundtrip.program.layers import LAYERS, MODULE_STATE
 from roundtrip.program.scope import Blueprint, Interface, Program, Scope
-from roundtrip.record.digest import DIGEST_KEY, FORMAT, RECORD_KEY, digest, inline_data
+from roundtrip.record.checking import UnusableRecord, checked_record
+from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
 from roundtrip.record.memory import memory_order
-
-_MODULE_NAMES = MODULE_STATE | {"forward", "_recipe"}
-
-
-class UnusableRecord(Exception):
-    """The record cannot be trusted, for the reason in the message."""
 
 
 def has_record(proto: onnx.ModelProto) -> bool:
@@ -34,7 +26,7 @@ def user_metadata(proto: onnx.ModelProto) -> dict[str, str]:
 
 
 def restore(file: OnnxFile, device: torch.device) -> Program:
-    record = _checked_record(file)
+    record = checked_record(file)
     blueprints = [decode_blueprint(data) for data in record["blueprints"]]
     tensors = _tensors(file, record["tensors"], device)
     scopes: list[Scope] = []
@@ -45,24 +37,6 @@ def restore(file: OnnxFile, device: torch.device) -> Program:
     return Program(
         scopes[-1], Interface(inputs, outputs, opset, user_metadata(file.proto), record["training"])
     )
-
-
-def _checked_record(file: OnnxFile) -> Json:
-    properties = {entry.key: entry.value for entry in file.proto.metadata_props}
-    text = properties[RECORD_KEY]
-    if len(text) > limits.MAX_RECORD_BYTES:
-        raise UnusableRecord(f"is larger than the limit of {limits.MAX_RECORD_BYTES} bytes")
-    record = json.loads(text)
-    if record["format"] != FORMAT:
-        raise UnusableRecord(f"has format {record['format']!r}, which needs a newer roundtrip")
-
-    def data(tensor: onnx.TensorProto) -> bytes:
-        is_inline = tensor.data_location != tensor.EXTERNAL
-        return inline_data(tensor) if is_inline else to_numpy(file.tensor(tensor)).tobytes()
-
-    if properties.get(DIGEST_KEY) != digest(file.proto, text, record["tensors"], data):
-        raise UnusableRecord("does not match its graph: another tool has changed one of the two")
-    return record
 
 
 def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, torch.Tensor]:
@@ -87,6 +61,8 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
         if "view" in entry:
             outer, *geometry = entry["view"]
             tensor = data[outer].as_strided(*geometry).detach()
+            if name in initializers and not tensor.is_meta:
+                _check_copy(name, tensor, file.tensor(initializers[name]), entry.get("permute"))
         else:
             tensor = torch.tensor(entry["count"]).to(device) if "count" in entry else data[name].detach()
         trains = entry.get("requires_grad", False)
@@ -96,14 +72,18 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
     return tensors
 
 
+def _check_copy(name: str, view: torch.Tensor, copy: torch.Tensor, axes: list[int] | None) -> None:
+    """The nodes read a view from an initializer of its own, which a tool can change apart from the rest."""
+    if to_numpy(view).tobytes() != to_numpy(copy.permute(axes) if axes else copy).tobytes():
+        raise UnusableRecord(f"has {name!r:.60} as part of another weight, but only one of them was changed")
+
+
 def _scope(entry: Json, earlier: list[Scope], blueprints: list[Blueprint], tensors: dict[str, Any]) -> Scope:
-    if entry["layer"] not in LAYERS:
-        raise UnusableRecord(f"names the layer {entry['layer']!r}, which this version of torch lacks")
     parameters, buffers, constants = (
         {name: None if key is None else tensors[key] for name, key in entry.get(kind, {}).items()}
         for kind in ("parameters", "buffers", "constants")
     )
-    scope = Scope(
+    return Scope(
         entry["layer"],
         decode_fields(entry.get("settings", {})),
         blueprints[entry["blueprint"]] if "blueprint" in entry else None,
@@ -114,10 +94,3 @@ def _scope(entry: Json, earlier: list[Scope], blueprints: list[Blueprint], tenso
         constants,  # type: ignore[arg-type]
         decode_fields(entry.get("attributes", {})),
     )
-    for name in (*scope.children, *parameters, *buffers, *constants, *scope.attributes):
-        if not name or "." in name or name in _MODULE_NAMES:
-            raise ValueError(f"{name!r} cannot be the name of a module's attribute")
-    # A constructor makes this many layers before anything can check them.
-    if scope.settings.get("num_layers", 0) > len(parameters) + len(constants) + len(buffers):
-        raise ValueError("a recurrent layer has more layers than weights")
-    return scope

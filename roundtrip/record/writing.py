@@ -7,6 +7,7 @@ import onnx
 import torch
 from torch import nn
 
+from roundtrip import limits
 from roundtrip.errors import ExportError
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 from roundtrip.program.encoding import Json, dumps, encode, encode_blueprint, encode_fields
@@ -52,6 +53,11 @@ def add_record(
             **_tree(program.root, {id(tensor): name for name, tensor in tensors.items()}),
         }
     )
+    if len(record) > limits.MAX_RECORD_BYTES:
+        raise ExportError(
+            f"cannot save the model: its record passes the limit of {limits.MAX_RECORD_BYTES} bytes. "
+            "Keep long lists of numbers in buffers, and loops of many steps in `torch.while_loop`."
+        )
     ours = {RECORD_KEY: record, DIGEST_KEY: digest(proto, record, entries, inline_data)}
     for key, value in (interface.metadata | ours).items():
         proto.metadata_props.add(key=key, value=value)

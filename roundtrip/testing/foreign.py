@@ -74,6 +74,8 @@ class Writer:
         self.tensors: list[TensorProto] = []
         # The result of each piece so far, and its shape in the example.
         self.values, self.shapes = ["x"], {"x": shape}
+        # The last value's smallest size along each axis, over all examples.
+        self.smallest = [min(sizes) for sizes in zip(*(feed[0].shape for feed in self.feeds))]
         self._numbers, self._scope = count(), ""
 
     @property
@@ -142,6 +144,7 @@ class Writer:
                 self.shapes[result] = tuple(outputs[0].shape)
                 onnx.checker.check_model(self.model([result]), full_check=True)
                 self.values.append(result)
+                self.smallest = [min(sizes) for sizes in zip(*(output.shape for output in outputs))]
                 return True
         except _REFUSALS:
             pass
@@ -162,11 +165,10 @@ class Writer:
     def _constant(self, values: Any, name: str | None = None) -> str:
         array = np.asarray(values)
         name = name or f"c{next(self._numbers)}"
-        tensor = numpy_helper.from_array(
-            array.astype(np.float32 if array.dtype.kind == "f" else np.int64), name
-        )
+        tensor = numpy_helper.from_array(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
         if self.constant_nodes:
             self.nodes.append(helper.make_node("Constant", [], [name], value=tensor))
         else:
+            tensor.name = name
             self.tensors.append(tensor)
         return name

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,20 +72,20 @@ _USES: dict[str, tuple[tuple[int, ...], list[str]]] = {
     ".*": ((), ["{}(x)"]),
 }
 
-_SMALL = [3, 1, 2, 4]
+_SMALL = (3, 1, 2, 4)
 # A setting's values, whichever layer has it. A flag that is not here takes the opposite of its default.
-_VALUES: dict[str, list[Any]] = {
+_VALUES: dict[str, Sequence[Any]] = {
     **dict.fromkeys(("out_features", "hidden_size", "embedding_dim", "dim_feedforward", "size"), _SMALL),
-    **dict.fromkeys(("num_layers", "num_encoder_layers", "num_decoder_layers"), [1, 2]),
-    **dict.fromkeys(("alpha", "beta", "delta", "margin", "k", "init", "max_val"), [0.5, 2.0, 1.5]),
-    **dict.fromkeys(("p", "dropout", "lambd", "label_smoothing", "negative_slope"), [0.25, 0.0, 0.6]),
-    **dict.fromkeys(("eps", "layer_norm_eps"), [0.1, 1e-3]),
-    **dict.fromkeys(("upscale_factor", "downscale_factor"), [2, 1]),
-    **dict.fromkeys(("dim", "start_dim", "end_dim"), [-1, 1, 0, -2]),
-    **dict.fromkeys(("ignore_index", "padding_idx"), [0, 1, -1]),
-    **dict.fromkeys(("threshold", "value", "min_val"), [0.25, -0.5, 0]),
-    **dict.fromkeys(("num_embeddings", "n_classes"), [5, 4]),
-    **dict.fromkeys(("align_corners", "recompute_scale_factor"), [True, False]),
+    **dict.fromkeys(("num_layers", "num_encoder_layers", "num_decoder_layers"), (1, 2)),
+    **dict.fromkeys(("alpha", "beta", "delta", "margin", "k", "init", "max_val"), (0.5, 2.0, 1.5)),
+    **dict.fromkeys(("p", "dropout", "lambd", "label_smoothing", "negative_slope"), (0.25, 0.0, 0.6)),
+    **dict.fromkeys(("eps", "layer_norm_eps"), (0.1, 1e-3)),
+    **dict.fromkeys(("upscale_factor", "downscale_factor"), (2, 1)),
+    **dict.fromkeys(("dim", "start_dim", "end_dim"), (-1, 1, 0, -2)),
+    **dict.fromkeys(("ignore_index", "padding_idx"), (0, 1, -1)),
+    **dict.fromkeys(("threshold", "value", "min_val"), (0.25, -0.5, 0)),
+    **dict.fromkeys(("num_embeddings", "n_classes"), (5, 4)),
+    **dict.fromkeys(("align_corners", "recompute_scale_factor"), (True, False)),
     "activation": ["gelu", Layer(nn.SiLU)],
     "approximate": ["tanh"],
     "blank": [2],
@@ -118,7 +118,7 @@ def ranks_of(cls: type[nn.Module]) -> tuple[int, ...]:
 
 def stock_layer(cls: type[nn.Module], draw: Draw, x: Tensor) -> Layer:
     """Settings can still clash with each other. Whoever draws a layer tries it before keeping it."""
-    name, values = cls.__name__, _VALUES | _fitted(cls, draw, x)
+    name, values = cls.__name__, {**_VALUES, **_fitted(cls, draw, x)}
     settings = {}
     for setting, default in defaults_of(cls).items():
         choices = values.get(setting, [not default] if isinstance(default, bool) else [])

@@ -1,6 +1,6 @@
 """The strategies for models and opsets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -106,32 +106,22 @@ class _Author:
         options = self.pick(["{}", f"dict(shapes={[declared] * len(arguments)})", "dict(examples=others)"])
         lines += [f"inputs = {examples[0]}", f"others = [{', '.join(examples[1:])}]", f"options = {options}"]
         case = Case.from_source(lines, self.foreign)
-        # Steps were tried one by one, in float32 and without gradients.
-        try:
-            run(case.model, case.inputs, training=True)
-            for inputs in (case.inputs, *case.others):
-                if not all(x.isfinite().all() for x in run(case.model, inputs).tensors):
-                    reject()
-        except RuntimeError:
+        if not _works(case, [axis for axis, size in enumerate(declared) if isinstance(size, str)]):
             reject()
         return case
 
     def shapes(self) -> tuple[list[tuple[int, ...]], tuple[int | str, ...]]:
         """The example's shape, then others that differ along the free axes; and those axes by name."""
         rank = self.pick([2, 3, 4, 4, 3, 5])
-        shape = (self.pick([2, 1, 3]), *(self.pick([4, 3, 2, 6, 5, 1]) for _ in range(rank - 1)))
+        sizes = [4, 3, 2, 6, 5, 1] if rank < 5 else [3, 2, 1]
+        shape = (self.pick([2, 1, 3]), *(self.pick(sizes) for _ in range(rank - 1)))
         free = self.pick([[0], [], [0], [0, 1], [0, *range(2, rank)], [rank - 1]])
-        changes: list[Callable[[int], int]] = [
-            lambda size: size + 1,
-            lambda size: 1,
-            lambda size: 2 * size + 1,
-        ]
-        others = [
-            tuple(change(size) if axis in free else size for axis, size in enumerate(shape))
-            for change in changes[: 2 if len(free) < 2 else 1] + changes[2:] * (rank < 5 and self.one_in(4))
-        ]
+        larger = tuple(size + (axis in free) for axis, size in enumerate(shape))
+        # Sizes of 1 are where traced code most often takes another path.
+        ones = free[: self.pick([1, 1, rank])]
+        single = tuple(1 if axis in ones else size for axis, size in enumerate(shape))
         declared = tuple(f"axis{axis}" if axis in free else size for axis, size in enumerate(shape))
-        return list(dict.fromkeys([shape, *others])), declared
+        return list(dict.fromkeys([shape, larger, single])), declared
 
     def root(self, draft: Draft) -> tuple[list[str], str, list[str]]:
         """The classes, the expression that makes the model, and a template for each of its inputs."""
@@ -236,10 +226,9 @@ class _Author:
         return _Child(f"{name}({arguments}", layer.calls, [f"class {name}({base}):", *indent(body), ""])
 
     def branch(self, draft: Draft) -> bool:
-        if self.steps_left <= 0:
-            return False
         name = draft.name("skip")
-        draft.attempt(Step([f"{name} = x"]))
+        if self.steps_left <= 0 or not draft.attempt(Step([f"{name} = x"])):
+            return False
         self.fill(draft, 2)
         merges = [*(self.pick(idioms.MERGES) for _ in range(2)), idioms.MERGES[-1]]
         return any(draft.attempt(Step([merge.format(name)])) for merge in merges)
@@ -299,6 +288,18 @@ class _Author:
             ]
         )
         return draft.attempt(Step([head, *indent(step.forward), *after], step.init))
+
+
+def _works(case: Case, free: list[int]) -> bool:
+    """Steps were tried one by one, in float32, without gradients, and at sizes close to each other."""
+    try:
+        run(case.model, case.inputs, training=True)
+        for axis in free:
+            run(case.model, tuple(x.repeat_interleave(7, axis) for x in case.inputs))
+        results = [run(case.model, inputs).tensors for inputs in (case.inputs, *case.others)]
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return False
+    return all(x.isfinite().all() for tensors in results for x in tensors)
 
 
 @dataclass

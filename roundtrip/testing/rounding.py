@@ -41,7 +41,7 @@ class Reference:
                 at
             ]:
                 differences.append(
-                    f"result {at} is off by {gap(ours, theirs):.3g}; rounding moves it by {self._spreads[at]:.3g}"
+                    f"result {at} is off by {gap(ours, theirs):.3g}, and rounding by {self._spreads[at]:.3g}"
                 )
         return differences
 
@@ -83,7 +83,7 @@ class _OtherRounding(TorchFunctionMode):
         result = func(*(self._moved(x) if isinstance(x, nn.Parameter) else x for x in args), **kwargs)
         # Views and the results of in-place calls have to stay what they are.
         for x in leaves(result, Tensor):
-            if x._base is None and all(x is not other for other in given):
+            if all(x.untyped_storage().data_ptr() != y.untyped_storage().data_ptr() for y in given):
                 x.copy_(self._moved(x))
         return result
 

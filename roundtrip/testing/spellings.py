@@ -85,7 +85,9 @@ def convolution(op: "Writer", x: str) -> str:
     dilations = None if "auto_pad" in padding else op.pick([None, [2] * axes])
     bias = op.pick(["own", "added", "none"])
     inputs = [op.weight(*sizes, *kernel)] + ([op.weight(outputs, role="bias")] if bias == "own" else [])
-    settings = {"group": group, "strides": op.ints(axes, 1, 2), "dilations": dilations, **padding}
+    # With SAME, onnxruntime and the specification differ on a transposed stride that exceeds its kernel.
+    strides = [op.pick([1, min(size, 2) if transposed and "auto_pad" in padding else 2]) for size in kernel]
+    settings = {"group": group, "strides": strides, "dilations": dilations, **padding}
     y = op.node("ConvTranspose" if transposed else "Conv", x, *inputs, kernel_shape=kernel, **settings)
     if bias == "added":
         return op.Add(y, op.Reshape(op.weight(outputs, role="bias"), shape=[1, -1] + [1] * axes))
@@ -130,7 +132,8 @@ def pooling(op: "Writer", x: str) -> str:
     if kind.startswith("Global"):
         return op.node(kind, x)
     window = {
-        "kernel_shape": op.ints(axes, 2, 3),
+        # onnxruntime gives a result even for a window that does not fit, against the specification.
+        "kernel_shape": [min(op.pick([2, 3]), size) for size in op.smallest[2:]],
         "strides": op.ints(axes, 1, 2),
         "pads": op.ints(2 * axes, 0, 1),
     }

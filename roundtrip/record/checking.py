@@ -1,0 +1,83 @@
+"""Whether a file's record can be believed: it is of this format, is well formed, and fits the graph."""
+
+import json
+from collections.abc import Collection
+from dataclasses import fields
+
+import onnx
+
+from roundtrip import limits
+from roundtrip.onnxfile import OnnxFile
+from roundtrip.onnxfile.dtypes import to_numpy
+from roundtrip.program.encoding import Json
+from roundtrip.program.graph import Form
+from roundtrip.program.layers import LAYERS, MODULE_STATE
+from roundtrip.program.scope import Blueprint, Scope
+from roundtrip.record.digest import DIGEST_KEY, FORMAT, RECORD_KEY, digest, inline_data
+
+_RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes")
+_TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count")
+_MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")
+_MODULE_NAMES = MODULE_STATE | {"forward", "_recipe"}
+
+
+class UnusableRecord(Exception):
+    """The record cannot be trusted. The message completes "the record ..."."""
+
+
+def checked_record(file: OnnxFile) -> Json:
+    properties = {entry.key: entry.value for entry in file.proto.metadata_props}
+    text = properties[RECORD_KEY]
+    if len(text) > limits.MAX_RECORD_BYTES:
+        raise UnusableRecord(f"is larger than the limit of {limits.MAX_RECORD_BYTES} bytes")
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UnusableRecord("is damaged: it is not JSON") from error
+    version = record.get("format") if isinstance(record, dict) else None
+    if type(version) is int and version > FORMAT:
+        raise UnusableRecord(f"has format {version}, which needs a newer roundtrip")
+    if type(version) is not int or version != FORMAT or not isinstance(record.get("tensors"), dict):
+        raise UnusableRecord("is damaged: it lacks its format or its list of tensors")
+
+    def data(tensor: onnx.TensorProto) -> bytes:
+        is_inline = tensor.data_location != tensor.EXTERNAL
+        return inline_data(tensor) if is_inline else to_numpy(file.tensor(tensor)).tobytes()
+
+    if properties.get(DIGEST_KEY) != digest(file.proto, text, record["tensors"], data):
+        raise UnusableRecord("does not match its graph: another tool has changed one of the two")
+    _check_keys([record], _RECORD_KEYS)
+    _check_keys(record["tensors"].values(), _TENSOR_KEYS)
+    _check_keys(record["scopes"], [field.name for field in fields(Scope)])
+    _check_keys(record["blueprints"], [field.name for field in fields(Blueprint)])
+    forms = [form for blueprint in record["blueprints"] for form in blueprint["forms"]]
+    _check_keys(forms, [field.name for field in fields(Form)])
+    _check_scopes(record["scopes"])
+    return record
+
+
+def _check_keys(entries: Collection[Json], known: Collection[str]) -> None:
+    """A later version may add a key without a new format. To skip it would be to build another model."""
+    for key in (key for entry in entries for key in entry if key not in known):
+        raise UnusableRecord(f"has the key {key!r:.60}, which needs a newer roundtrip")
+
+
+def _check_scopes(entries: list[Json]) -> None:
+    # How many modules each scope stands for, counting a shared one each time that it is reached.
+    sizes: list[int] = []
+    for entry in entries:
+        if entry["layer"] not in LAYERS:
+            raise UnusableRecord(f"names the layer {entry['layer']!r:.60}, which this installation lacks")
+        for name in (name for kind in _MEMBERS for name in entry.get(kind, ())):
+            if not name or "." in name or name in _MODULE_NAMES:
+                raise UnusableRecord(f"is damaged: {name!r:.60} cannot be the name of a module's attribute")
+        children = [at for at in entry.get("children", {}).values() if at is not None]
+        if not all(0 <= at < len(sizes) for at in children):
+            raise UnusableRecord("is damaged: a module comes before one of its children")
+        sizes.append(1 + sum(sizes[at] for at in children))
+        if sizes[-1] > limits.MAX_NODES:
+            raise UnusableRecord(f"has more modules than the limit of {limits.MAX_NODES}")
+        # A constructor makes this many layers before anything can check them.
+        members = sum(len(entry.get(kind, ())) for kind in _MEMBERS)
+        if any(key.endswith("_layers") and n > members for key, n in entry.get("settings", {}).items()):
+            raise UnusableRecord("is damaged: a module has more layers than weights")
