@@ -36,9 +36,10 @@ def nest(flat: Flat) -> Program:
     root = _outline(steps, addresses)
     layers = add_layers(root, steps, addresses, flat)
     tie_and_untie(steps, layers, flat)
-    tensors = Tensors(root, flat, named=bool(addresses))
+    tensors = Tensors(root, flat, steps, named=bool(addresses))
     for name in flat.program.root.tensors():
         root.at(tensors.home(name) or ())
+    root.sort()
     root.settle()
 
     sizes = Sizes(of_sizes, flat.shapes)
@@ -50,7 +51,7 @@ def nest(flat: Flat) -> Program:
     for module in reversed(list(root.walk())):
         if module in cutter.calls:
             writer.write(module, cutter.calls[module])
-    body = writer.body(root, own, body.output)
+    body = writer.body(root, own, body.output, leaves(form.inputs, Ref))
     name = writer.class_for(root) or blueprint.name
     root.scope.blueprint = replace(
         blueprint, name=name, forms=(replace(form, nodes=body.nodes, output=body.output),)
@@ -67,10 +68,11 @@ def _is_nameless(steps: list[Step], addresses: dict[str, Path]) -> bool:
 
 
 def _outline(steps: list[Step], addresses: dict[str, Path]) -> Module:
-    """The modules that the file speaks of, in order of first use."""
+    """The modules that the file speaks of."""
     root = Module()
     for step in steps:
         module = root.at(step.path or ())
+        module.first = min(module.first, step.position)
         named = [root.at(addresses[name]) for name in step.layers if name in addresses]
         module.has_steps |= bool(step.targets) or not named
     for place in dict.fromkeys(step.place for step in steps if step.place):

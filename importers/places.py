@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 Path = tuple[str, ...]
 _DEEPEST = 24
+_FOLDED = "pkg.onnxscript.optimizer.folded_from"
+_TENSORFLOWS_OWN = re.compile(r"((Stateful)?PartitionedCall|Tensordot)(_\d+)?")
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,14 @@ class Place:
 
 
 def place_of(node: ir.Node) -> Place | None:
-    if "place" not in node.meta:
+    if "place" not in (known := node.meta.data):
         namespace = node.metadata_props.get("namespace")
         if namespace is not None:
-            node.meta["place"] = _from_namespace(namespace.rpartition("/")[0])
+            known["place"] = _from_namespace(namespace.rpartition("/")[0])
         else:
             scope, slash, _ = (node.name or "").partition(";")[0].rpartition("/")
-            node.meta["place"] = _from_name(scope + slash) if slash else None
-    return node.meta["place"]  # type: ignore[no-any-return]
+            known["place"] = _from_name(scope + slash) if slash else None
+    return known["place"]  # type: ignore[no-any-return]
 
 
 def common_place(nodes: Iterable[ir.Node]) -> Place | None:
@@ -60,9 +62,12 @@ def same_module(one: ir.Value, other: ir.Value) -> bool:
 
 def restore_names(graph: ir.Graph) -> None:
     """torch's dynamo exporter names a folded constant after an operation, but notes what it came from."""
+    constants = {value for node in graph for value in node.inputs if value and not value.producer()}
+    if not (folded := [value for value in constants if _FOLDED in value.metadata_props]):
+        return
     computed = {value.name for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
-    for value in {value for node in graph for value in node.inputs if value and "weight" in value.meta}:
-        if source := value.metadata_props.pop("pkg.onnxscript.optimizer.folded_from", None):
+    for value in folded:
+        if "weight" in value.meta and (source := value.metadata_props.pop(_FOLDED)):
             names = set(re.findall(r"'(?!val_\d+')([^', ]+)'", source)) - computed
             dotted = [name for name in names if "." in name]
             value.name = dotted[0] if len(dotted) == 1 else f"val_{zlib.crc32(source.encode())}"
@@ -89,4 +94,8 @@ def _from_name(scope: str) -> Place:
         names = [name for name in level.split(".") if name]
         path += names[len(above) :] if len(names) > len(above) and names[: len(above)] == above else names
         above = names
-    return Place(split_path(".".join(path)), "calls" if scope.startswith("/") or "//" in scope else "scopes")
+    if scope.startswith("/") or "//" in scope:
+        return Place(split_path(".".join(path)), "calls")
+    return Place(
+        split_path(".".join(name for name in path if not _TENSORFLOWS_OWN.fullmatch(name))), "scopes"
+    )

@@ -45,7 +45,7 @@ def _recognise_in(graph: ir.Graph) -> None:
 
 
 def _replace(graph: ir.Graph, root: ir.Node, made: Replacement) -> ir.Node:
-    place = common_place(made.nodes)
+    place = common_place([made.home] if made.home else made.nodes)
     if tuple(made.outputs) == tuple(root.outputs):
         # The usual case, and much cheaper than a new node.
         node, unread = root, [value for value in root.inputs if value is not None]

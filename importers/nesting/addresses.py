@@ -131,15 +131,20 @@ def _by_scope(steps: list[Step], named: dict[str, Path]) -> dict[str, Path]:
         if step.path and step.place:
             here[step.path].append(step)
     parents = {path[:depth] for path in here for depth in range(len(path))}
-    weighted = [path for path, own in here.items() if any(step.weighted for step in own)]
+    weighted = {path for path, own in here.items() if any(step.weighted for step in own)}
     above_weights = {path[:depth] for path in [*weighted, *named.values()] for depth in range(len(path))}
     found = {}
     for path, own in here.items():
+        if own[0].place and own[0].place.kind == "scopes":
+            # A Keras layer's scope has its activation in it too.
+            own = [step for step in own if step.weighted or not step.layers] if path in weighted else own
         layers = {name: scope for step in own for name, scope in step.layers.items()}
-        if len({identity(scope) for scope in layers.values()}) != 1 or not named.keys().isdisjoint(layers):
+        if not layers or not named.keys().isdisjoint(layers):
+            continue
+        if len(layers) > 1 and len({identity(scope) for scope in layers.values()}) > 1:
             continue
         others = [step for step in own if not step.layers]
-        if any(step.weighted for step in own):
+        if path in weighted:
             alone = path not in above_weights and all(step.operator in _LAYOUT for step in others)
         else:
             alone = path not in parents and not others

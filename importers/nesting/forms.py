@@ -8,6 +8,7 @@ from typing import Any
 
 from roundtrip.codegen.names import identifier
 from roundtrip.importers.nesting.calls import Call
+from roundtrip.importers.nesting.ordering import views_at_once
 from roundtrip.importers.nesting.sizes import Sizes
 from roundtrip.importers.nesting.steps import with_blocks
 from roundtrip.importers.nesting.tree import Module, class_name
@@ -42,7 +43,7 @@ class Writer:
         forms = {}
         for call in calls:
             output = call.outputs[0] if len(call.outputs) == 1 else tuple(call.outputs) or None
-            body = self.body(module, call.nodes, output)
+            body = self.body(module, call.nodes, output, sorted(call.inputs, key=self._roles.__contains__))
             form, arguments = self._form(module, call.inputs, body)
             forms[repr(form)] = form
             call.nodes, call.result = list(body.nodes), [Node(output, Attr(module.path), arguments)]
@@ -51,6 +52,9 @@ class Writer:
                 call.result = call.nodes
             return
         [(text, form)] = forms.items()
+        if not module.kind and not module.is_list and _is_numbered_chain(module, form):
+            module.scope.layer = "Sequential"
+            return
         attends = any(node.target == "F.scaled_dot_product_attention" for node in form.nodes)
         name = self.class_for(module) or class_name(module.path, attends)
         module.scope.blueprint = self._blueprints.setdefault(f"{name} {text}", Blueprint(name, (form,)))
@@ -61,9 +65,11 @@ class Writer:
         stock = module.kind in LAYERS and (module.children or module.scope.parameters)
         return identifier(module.kind).lstrip("_") if module.kind and not (stock and module.is_list) else ""
 
-    def body(self, module: Module, nodes: Iterable[Node], output: Tree) -> Block:
+    def body(self, module: Module, nodes: Iterable[Node], output: Tree, inputs: list[Ref]) -> Block:
         """The nodes with their calls filled in. Paths are still from the root."""
-        return self._sizes.merged(self._filled(module, nodes, output), output)
+        body = self._sizes.merged(self._filled(module, nodes, output), output)
+        first, rest = self._sizes.read_first(body, inputs[:1])
+        return replace(body, nodes=(*first, *views_at_once(rest, {node.out for node in first})))
 
     def _filled(self, module: Module, nodes: Iterable[Node], output: Tree) -> list[Node]:
         def inside(block: Block) -> Block:
@@ -132,7 +138,12 @@ class Writer:
             return passed.setdefault(leaf, Ref(f"tensor {leaf.path}"))
 
         form = map_form(relative, Form({}, body.nodes, body.output))
-        added = {ref for node in walk(body.nodes) if node.target == "Tensor.add" for ref in reads(node)}
+        added = {
+            ref
+            for node in walk(body.nodes)
+            if node.target in ("Tensor.add", "operator.add")
+            for ref in reads(node)
+        }
         names: dict[str, Ref] = {}
         for source, ref in passed.items():
             if type(source) is Attr:
@@ -141,3 +152,13 @@ class Writer:
                 wanted = self._roles.get(ref, "residual" if ref in added else "y") if names else "x"
             names[identifier(wanted, names)] = ref
         return renumber(replace(form, inputs=names)), tuple(passed)
+
+
+def _is_numbered_chain(module: Module, form: Form) -> bool:
+    """Whether all it does is to pass a value through `layer_0`, `layer_1` and so on, as a Sequential does."""
+    names = list(module.scope.children)
+    if len(names) < 3 or len({name.rstrip("0123456789") for name in names}) > 1 or module.scope.tensors():
+        return False
+    values = [*form.inputs.values(), *(node.out for node in form.nodes)]
+    chain = [Node(out, Attr(name), (x,)) for name, (x, out) in zip(names, pairwise(values))]
+    return list(form.nodes) == chain and len(chain) == len(names) and form.output == values[-1]

@@ -28,7 +28,7 @@ def find_blocks(steps: list[Step], taken: Container[str]) -> None:
         for index, block in enumerate(blocks):
             _move(block, name, str(index))
     lone = [blocks[0] for blocks in runs if len(blocks) == 1 and counts[_layers(blocks[0])] > 1]
-    for number, block in enumerate(lone, 1):
+    for number, block in enumerate(sorted(lone, key=lambda block: block[0].position), 1):
         _move(block, fresh_name(f"block{number}", taken))
     readers = readers_of(steps)
     for step in reversed(steps):

@@ -17,7 +17,7 @@ def memory(tensor: torch.Tensor) -> Any:
 def identity(layer: Scope) -> Any:
     """Equal for one layer found at two of its calls."""
     held = (tensor for name, tensor in layer.tensors().items() if name != "num_batches_tracked")
-    return layer.layer, repr(layer.settings), tuple(map(memory, held))
+    return layer.layer, repr((layer.settings, layer.blueprint)), tuple(map(memory, held))
 
 
 def is_uniform(tensor: torch.Tensor) -> bool:

@@ -1,14 +1,15 @@
 """Sizes are read again wherever they are needed, so that no block is handed one."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from roundtrip.importers.nesting.steps import Step, with_blocks
-from roundtrip.program.graph import Block, Node, Ref, Tree, leaves, map_node, map_tree
+from roundtrip.program.graph import Block, Node, Ref, Tree, blocks_of, leaves, map_node, map_tree, reads
 
-Shapes = dict[Ref, tuple[int | str, ...]]
+Shapes = dict[Ref, tuple[int | str | None, ...]]
 # For a module's path and a free size: the latest tensor there that has it, and on which axis.
 Latest = dict[tuple[Any, str], tuple[Ref, int]]
 
@@ -21,12 +22,16 @@ class Sizes:
         # What each copy computes. Equal keys are equal numbers.
         self._keys: dict[Ref, Any] = {}
         self._interned: dict[str, int] = {}
+        # The free size that a copy reads.
+        self._read: dict[Ref, str] = {}
 
     def spread(self, nodes: Iterable[Node], output: Tree, owner: Step, latest: Latest) -> Block:
         """Give each step copies of the size nodes that it needs, reading tensors that are near it."""
+        if not self._nodes:
+            return Block((), tuple(nodes), output)
         made: list[Node] = []
         copies: dict[Ref, Ref] = {}
-        step = None
+        step = owner
 
         def local(leaf: Any) -> Any:
             if type(leaf) is Block:
@@ -38,7 +43,11 @@ class Sizes:
                 continue
             if node.origin is not step:
                 step, copies = node.origin, {}
-            self._note(step, leaves((node.args, node.kwargs), Ref)[::-1], latest)
+            refs = leaves((*node.args, node.kwargs), Ref)
+            self._note(step, refs[::-1], latest)
+            if self._nodes.keys().isdisjoint(refs) and not blocks_of(node):
+                made.append(node)
+                continue
             args, kwargs = map_tree(local, (node.args, node.kwargs))
             made.append(Node(node.out, node.target, args, kwargs, node.region, step))
         step, copies = Step(path=owner.path), {}
@@ -64,6 +73,8 @@ class Sizes:
                 lambda a: self._copy(a, step, latest, copies, made) if type(a) is Ref else a, node.args
             )
         copy = copies[ref] = Ref(f"size {next(self._numbers)}")
+        if key:
+            self._read[copy] = key
         spelt = repr(key or (node.target, map_tree(lambda a: self._keys.get(a, a), args), node.kwargs))
         self._keys[copy] = Ref(str(self._interned.setdefault(spelt, len(self._interned))) + " key")
         made.append(Node(copy, node.target, args, node.kwargs, origin=step))
@@ -76,7 +87,10 @@ class Sizes:
 
     def merged(self, nodes: Iterable[Node], output: Tree, first: dict[Any, Ref] | None = None) -> Block:
         """One `forward`, with each number computed once."""
-        first, same, kept = dict(first or {}), {}, []
+        if not self._keys:
+            return Block((), tuple(nodes), output)
+        first, kept = dict(first or {}), []
+        same: dict[Ref, Ref] = {}
 
         def swap(leaf: Any) -> Any:
             return same.get(leaf, leaf) if type(leaf) is Ref else leaf
@@ -88,8 +102,17 @@ class Sizes:
                 continue
             if key is not None:
                 first[key] = node.out
-            node = map_node(swap, node) if same else node
+            node = node if not same or same.keys().isdisjoint(reads(node)) else map_node(swap, node)
             kept.append(
                 with_blocks(node, lambda b: replace(self.merged(b.nodes, b.output, first), inputs=b.inputs))
             )
         return Block((), tuple(kept), map_tree(swap, output))
+
+    def read_first(self, body: Block, inputs: list[Ref]) -> tuple[list[Node], list[Node]]:
+        """Nodes that read from the input those of its sizes that are needed often, and the other nodes."""
+        axes = {size: (ref, axis) for ref in inputs for axis, size in enumerate(self._shapes.get(ref, ()))}
+        known = [node.out for node in body.nodes if type(node.out) is Ref and node.out in self._read]
+        uses = Counter([ref for node in body.nodes for ref in reads(node)] if known else [])
+        moved = {ref: axes[self._read[ref]] for ref in known if self._read[ref] in axes and uses[ref] > 1}
+        first = [Node(ref, "Tensor.size", moved[ref]) for ref in sorted(moved, key=lambda ref: moved[ref][1])]
+        return first, [node for node in body.nodes if type(node.out) is not Ref or node.out not in moved]

@@ -22,6 +22,8 @@ class Step:
     place: Place | None = None
     # The parameters that the original call took, where the file says.
     sources: frozenset[str] = frozenset()
+    # Its number in the order of execution.
+    position: int = 0
     # The module whose `forward` runs it.
     path: Path | None = None
     # Values other than sizes.
@@ -85,8 +87,8 @@ def list_steps(nodes: Iterable[Node], sizes: dict[Ref, Node], flat: Flat) -> lis
         step: Step = node.origin
         steps.pop(step, None)
         steps[step] = None
-        blocks = blocks_of(node)
-        step.reads += [ref for ref in reads(node) if ref not in sizes and ref not in step.makes]
+        blocks, needs = blocks_of(node), reads(node)
+        step.reads += [ref for ref in needs if ref not in sizes and ref not in step.makes]
         step.makes += leaves(node.out, Ref)
         step.inner += [inner.origin for block in blocks for inner in block.nodes]
         if isinstance(node.target, str):
@@ -98,6 +100,9 @@ def list_steps(nodes: Iterable[Node], sizes: dict[Ref, Node], flat: Flat) -> lis
                 step.weighted |= bool(child.tensors())
             else:
                 step.tensors.append(name)
-        step.aside = not (step.weighted or step.inner) and learnt.isdisjoint(step.reads)
-        learnt.update(() if step.aside else step.makes)
+        if node.target not in ("Tensor.device", "Tensor.dtype"):
+            step.aside &= not (step.weighted or step.inner) and learnt.isdisjoint(needs)
+            learnt.update(() if step.aside else leaves(node.out, Ref))
+    for position, step in enumerate(steps):
+        step.position = position
     return list(steps)

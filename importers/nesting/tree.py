@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ class Module:
     kind: str = ""
     is_layer: bool = False
     has_steps: bool = False
+    # The position of its first step.
+    first: float = math.inf
     # These two are known once it is settled.
     is_list: bool = False
     path: str = ""
@@ -50,6 +53,14 @@ class Module:
         yield self
         for child in self.children.values():
             yield from child.walk()
+
+    def sort(self) -> None:
+        """Put the children in the order of their first use."""
+        for child in self.children.values():
+            child.sort()
+            self.first = min(self.first, child.first)
+        if len(self.children) > 1:
+            self.children = dict(sorted(self.children.items(), key=lambda pair: pair[1].first))
 
     def _is_numbered(self) -> bool:
         if self.is_layer or not self.children or not all(map(_INDEX.fullmatch, self.children)):
@@ -122,5 +133,5 @@ def class_name(path: str, attends: bool) -> str:
             # `layers.0` is a layer, but `layer1.0` is a part of one.
             words = [*words[:-1], "block" if name[-1].isdigit() else last]
     if attends and not re.search("att|layer|block", name, re.IGNORECASE):
-        words.append("attention")
+        words.insert(len(words) - (words[-1:] == ["block"]), "attention")
     return "".join(word[0].upper() + word[1:] for word in words) or "Block"

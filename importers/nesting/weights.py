@@ -14,6 +14,8 @@ from roundtrip.importers.places import Path, split_path
 from roundtrip.importers.recognised import Flat
 from roundtrip.program.scope import join
 
+_SMALL = 16
+
 
 def add_layers(root: Module, steps: list[Step], addresses: dict[str, Path], flat: Flat) -> dict[str, Module]:
     """Put each layer in the tree, once for all its calls. The result is by the flat root's names."""
@@ -36,7 +38,7 @@ def add_layers(root: Module, steps: list[Step], addresses: dict[str, Path], flat
                     break
                 numbers[wanted] += 1
             known[key] = module = parent.at((label,))
-            module.scope, module.is_layer = scope, True
+            module.scope, module.is_layer, module.first = scope, True, step.position
         placed[name] = known[key]
     return placed
 
@@ -46,7 +48,8 @@ def _suggested_name(name: str, flat: Flat) -> str:
     for text in flat.layers[name].file_names.values() if name in flat.layers else ():
         if found := re.fullmatch(r".*\.([A-Za-z_]+)_(weight|bias)", text):
             return found[1]
-    return layer_name(scope.layer) if scope else name
+    assert scope is not None
+    return layer_name(scope.blueprint.name if scope.blueprint else scope.layer)
 
 
 def tie_and_untie(steps: list[Step], placed: dict[str, Module], flat: Flat) -> None:
@@ -106,12 +109,14 @@ def _tie_transposed_tables(steps: list[Step], placed: dict[str, Module], flat: F
 class Tensors:
     """Puts the flat root's own tensors in the modules that they belong to."""
 
-    def __init__(self, root: Module, flat: Flat, named: bool) -> None:
+    def __init__(self, root: Module, flat: Flat, steps: list[Step], named: bool) -> None:
+        self._added = {name for step in steps if step.operator == "Add" for name in step.tensors}
         self._root, self._flat, self._named = root, flat, named
         self._all = flat.program.root.tensors()
         self._homes: dict[tuple[str, Module], str] = {}
         self._taken: dict[Module, set[str]] = {}
         self._numbers: Counter[Any] = Counter()
+        self._equal: dict[Any, str] = {}
         self._first: dict[Any, str] = {}
         self._of_layers = {
             memory(tensor): (module, role)
@@ -135,6 +140,9 @@ class Tensors:
             return join(owner[0].path, owner[1])
         related = home is not None and all(a == b for a, b in zip(home, reader))
         module = self._root.at(reader if home is None or (not related and is_uniform(tensor)) else home)
+        if not learnt and home is None and tensor.numel() <= _SMALL and not tensor.is_meta:
+            # Each reader was given a copy. One for each module will do.
+            name = self._equal.setdefault((module, tensor.dtype, tensor.shape, str(tensor.tolist())), name)
         if (name, module) not in self._homes:
             again = memory(tensor) in self._first or memory(tensor) in self._of_layers
             twin = self._first.setdefault(memory(tensor), name) != name
@@ -142,10 +150,16 @@ class Tensors:
             self._homes[name, module] = self._add(module, name, tensor.clone() if apart else tensor, learnt)
         return self._homes[name, module]
 
+    def _role(self, name: str, tensor: torch.Tensor, learnt: bool) -> str:
+        if learnt:
+            return "bias" if name in self._added else "weight"
+        # An empty one is there for its dtype and device, which follow `model.to()`.
+        return "constant" if tensor.numel() else "template"
+
     def _add(self, module: Module, name: str, tensor: torch.Tensor, learnt: bool) -> str:
         text = self._flat.file_names.get(name, "")
         plain = self.home(name) is not None or (text.isidentifier() and not is_numbered(text))
-        wanted = split_path(text)[-1] if plain else "weight" if learnt else "constant"
+        wanted = split_path(text)[-1] if plain else self._role(name, tensor, learnt)
         taken = self._taken.get(module) or self._taken.setdefault(module, module.reserved())
         taken.add(label := fresh_name(wanted, taken, max(self._numbers[module, wanted], 1)))
         self._numbers[module, wanted] += 1

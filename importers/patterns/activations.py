@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from roundtrip.importers.patterns.formula import Term, close, op
 from roundtrip.importers.patterns.table import Rule, layer, recognises, require
 from roundtrip.importers.patterns.values import Value, Weight, dims, tidy
+from roundtrip.importers.recognised import Layer
+from roundtrip.program.graph import Form, Node, Ref
+from roundtrip.program.scope import Blueprint, Scope
 
 
 def spelt(name: str, formula: Callable[..., Term], **settings: Any) -> None:
@@ -76,6 +80,19 @@ def hardswish(x: Value, alpha: float) -> Rule:
 def hardsigmoid(x: Value, alpha: float) -> Rule:
     _require_sixth(alpha)
     return layer("Hardsigmoid")
+
+
+@recognises(lambda x, alpha, beta: op.HardSigmoid(x, alpha=alpha, beta=beta))
+def other_hardsigmoid(x: Value, alpha: float, beta: float) -> Rule:
+    """Keras and Paddle have a slope of 0.2. torch has no layer for that, so it gets a class of its own."""
+    require(x.dtype != ir.DataType.DOUBLE, "its numbers are not as short as they look")
+    given, scaled, shifted, y = map(Ref, "0123")
+    nodes = (
+        Node(scaled, "operator.mul", (given, tidy(alpha))),
+        Node(shifted, "operator.add", (scaled, tidy(beta))),
+        Node(y, "Tensor.clamp", (shifted, 0, 1)),
+    )
+    return Layer(Scope(blueprint=Blueprint("HardSigmoid", (Form({"x": given}, nodes, y),))))
 
 
 @recognises(lambda x, low, high: op.Clip(x, min=low, max=high))

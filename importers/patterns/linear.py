@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundtrip.importers.patterns.formula import Term, op
-from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
+from roundtrip.importers.patterns.formula import Shared, Term, op
+from roundtrip.importers.patterns.table import Replacement, Rule, Seen, layer, recognises, require
 from roundtrip.importers.patterns.values import Value, Weight, dims, same_dims
 from roundtrip.importers.places import place_of, same_module
 from roundtrip.importers.recognised import Layer, constant
@@ -32,8 +32,14 @@ def embedding(ids: Value, table: Weight, rows: Seen) -> Rule:
     return lambda ids: look_up(torch.where(ids < 0, ids + table.shape[0], ids))
 
 
-@recognises(lambda ids, labels, table: op.MatMul(op.Cast(op.Equal(ids, labels), to=...), table))
-def one_hot_embedding(ids: Value, labels: Seen, table: Weight) -> Rule:
+def _one_hot_product(ids: Term, bias: Term, labels: Term, table: Term, y: Any) -> Term:
+    rows = op.MatMul(op.Cast(op.Equal(ids, labels), to=...), table)
+    return (rows + bias | rows).named(y)
+
+
+@recognises(_one_hot_product)
+def one_hot_embedding(ids: Value, bias: Value | None, labels: Seen, table: Weight, y: Seen) -> Replacement:
+    require(bias is None or constant(bias) is not None, "what it adds is no bias")
     count, numbers = table.shape[0], constant(labels)
     require(dims(ids)[-1:] == (1,) and len(dims(ids)) >= len(dims(labels)), "the indices are not a column")
     require(numbers is not None and numbers.dtype in (torch.int32, torch.int64), "the labels are not indices")
@@ -42,12 +48,13 @@ def one_hot_embedding(ids: Value, labels: Seen, table: Weight) -> Rule:
     require(numbers.flatten().tolist() == list(range(count)), "the labels are not in order")
     look_up = _table(table)
 
-    def rule(column: Tensor) -> Any:
+    def rule(column: Tensor, bias: Tensor | None = None) -> Any:
         # An index that is in no row gives zeros.
         inside = column.clamp(0, count - 1)
-        return look_up(inside.squeeze(-1)) * (inside == column)
+        rows = look_up(inside.squeeze(-1)) * (inside == column)
+        return rows if bias is None else rows + bias
 
-    return rule
+    return Replacement(rule, [ids, *filter(None, [bias])], [y], home=y.producer())
 
 
 def _linear(w: Weight, b: Weight | None, rank: int) -> Layer:
@@ -99,15 +106,30 @@ def _from_gemm(w: Weight, b: Weight | None, given: dict[str, Any]) -> Layer:
     return _linear(w if given["transB"] else w.transposed, b, 2)
 
 
-@recognises(
-    lambda x, w, b, given, shape, other_shape, y: op.Reshape(
-        _gemm(op.Reshape(x, shape, allowzero=...), w, b, given), other_shape, allowzero=...
-    ).named(y)
-)
-def gemm_over_rows(
-    x: Value, w: Weight, b: Weight | None, given: Any, shape: Seen, other_shape: Seen, y: Seen
+def _over_rows(x: Term, w: Term, b: Term, the: Any) -> Term:
+    def restored(product: Term) -> Term:
+        return op.Reshape(product, the.other_shape, allowzero=...).named(the.y)
+
+    rows = Shared(op.Reshape(x, the.shape, allowzero=...).named(the.rows))
+    return restored(_gemm(rows, w, b, the.given)) | biased(restored(op.MatMul(rows, w)), b, the.total)
+
+
+@recognises(_over_rows)
+def product_over_rows(
+    x: Value,
+    w: Weight,
+    b: Weight | None,
+    given: Any,
+    shape: Seen,
+    other_shape: Seen,
+    rows: Seen,
+    y: Seen,
+    total: Seen | None,
 ) -> Rule:
-    made = _from_gemm(w, b, given)
+    """How GPT-2 and Keras apply a matrix to the last of several axes."""
+    require(len(w.shape) == len(dims(rows)) == 2, "it does not multiply rows by a matrix")
+    require_own_bias(y, total)
+    made = _from_gemm(w, b, given) if given else _linear(w.transposed, b, len(dims(x)))
     inputs, outputs = made.scope.settings["in_features"], made.scope.settings["out_features"]
     require(dims(x)[-1:] == (inputs,), "the rows are not those of the last axis")
     require(same_dims((*dims(x)[:-1], outputs), dims(y)), "the leading axes do not come back")

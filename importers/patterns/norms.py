@@ -59,6 +59,11 @@ def _eps(number: float) -> float:
     return tidy(number)
 
 
+def _is_one_point(x: Value) -> bool:
+    """torch refuses to normalise a channel that has one element."""
+    return all(size == 1 for size in dims(x)[2:])
+
+
 def _instance_norm(axes: int, channels: int, w: Weight | None, b: Weight | None, eps: float) -> Layer:
     settings: Any = {"num_features": channels, "eps": _eps(eps), "affine": w is not None}
     return _with_statistics(layer(f"InstanceNorm{axes}d", {"weight": w, "bias": b}, **settings), None, None)
@@ -72,8 +77,11 @@ def _with_statistics(made: Layer, average: Weight | None, variance: Weight | Non
     return made
 
 
-def _group_norm(groups: int, channels: int, w: Weight | None, b: Weight | None, eps: float) -> Layer:
+def _group_norm(
+    x: Value, groups: int, channels: int, w: Weight | None, b: Weight | None, eps: float
+) -> Layer:
     require(groups > 0 and channels % groups == 0, "the groups do not divide the channels")
+    require(groups < channels or not _is_one_point(x), "there is nothing to average over")
     weights = {"weight": w and w.reshape(channels), "bias": b and b.reshape(channels)}
     settings = {"num_groups": groups, "num_channels": channels, "eps": _eps(eps), "affine": w is not None}
     return layer("GroupNorm", weights, **settings)
@@ -110,7 +118,7 @@ def grouped_instance_norm(
     require(isinstance(channels, int) and (channels > 1 or dims(x)[1] == 1), "the channels are not known")
     assert isinstance(channels, int)
     require(all(p.lies_along(1, channels, len(dims(x))) for p in (w, b) if p), "it is not scaled by channel")
-    return _group_norm(ones.tensor.numel(), channels, w, b, eps)
+    return _group_norm(x, ones.tensor.numel(), channels, w, b, eps)
 
 
 @recognises(
@@ -128,12 +136,12 @@ def group_norm_by_channel(
         all(p.lies_along(1, channels, max(len(dims(x)), 2)) for p in (w, b)) and dims(x),
         "it is not scaled by channel",
     )
-    return _group_norm(channels, channels, w, b, eps)
+    return _group_norm(x, channels, channels, w, b, eps)
 
 
 @recognises(lambda x, w, b, eps: op.InstanceNormalization(x, w, b, epsilon=eps))
 def instance_norm(x: Value, w: Weight, b: Weight, eps: float) -> Rule:
-    require(len(dims(x)) > 2, "there is no spatial axis")
+    require(not _is_one_point(x), "there is nothing to average over")
     return _instance_norm(_spatial_axes(x, w, b), w.shape[0], *_learnt(w, b), eps)
 
 
@@ -144,7 +152,7 @@ def group_norm(x: Value, w: Weight, b: Weight, groups: int, eps: float, y: Seen)
     node = y.producer()
     require((node and (node.version or 0) >= 21) or dims(x)[1:2] == (groups,), "it is scaled by group")
     _spatial_axes(x, w, b)
-    return _group_norm(groups, w.shape[0], w, b, eps)
+    return _group_norm(x, groups, w.shape[0], w, b, eps)
 
 
 def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | None, eps: float) -> Rule:
@@ -158,7 +166,7 @@ def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | Non
     require(len(set(given)) <= 1 and all(len(shape) == rank for shape in given), "the weights add axes")
     if kind == "LayerNorm" and w and b and 2 < rank < 6 and axes == list(range(2, rank)):
         channels = w.tensor.numel()
-        if w.lies_along(1, channels, rank) and dims(x)[1] == channels:
+        if w.lies_along(1, channels, rank) and dims(x)[1] == channels and not _is_one_point(x):
             return _instance_norm(rank - 2, channels, w.reshape(channels), b.reshape(channels), eps)
     known = [dims(x)[axis] if dims(x) else None for axis in axes]
     sizes: Any = tuple(given[0][axis] for axis in axes) if given else tuple(known)

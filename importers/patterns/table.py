@@ -46,6 +46,8 @@ class Replacement:
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
     nodes: Sequence[ir.Node] = ()
+    # The node whose module the layer is in, if not all of them are in it.
+    home: ir.Node | None = None
 
     def with_size_readers(self) -> "Replacement":
         """Add the nodes that compute something from the sizes of the values on the way."""

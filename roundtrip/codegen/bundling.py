@@ -17,6 +17,7 @@ from roundtrip.program import functions
 IMPORTS = {
     "math": "import math",
     "operator": "import operator",
+    "OrderedDict": "from collections import OrderedDict",
     "Path": "from pathlib import Path",
     "torch": "import torch",
     "F": "import torch.nn.functional as F",
@@ -28,12 +29,13 @@ IMPORTS = {
 class Bundle:
     """Top-level definitions, each after those that it refers to."""
 
-    def __init__(self, taken: Iterable[str], called: dict[str, Any]) -> None:
-        """The definitions in `called` keep their names. Others are renamed if theirs are taken."""
+    def __init__(self, taken: Iterable[str], classes: set[str], called: dict[str, Any]) -> None:
+        """The definitions in `called` keep their names. Others, and imports, give way to the model's."""
+        self._classes = classes
         self._called = {(item.__module__, name) for name, item in called.items()}
         self.imports: set[str] = set()
         self.definitions: list[str] = []
-        self._taken = set(taken)
+        self._taken = {*taken, *classes, *called}
         self._names: dict[tuple[str, str], str] = {}
 
     def add(self, item: Any) -> str:
@@ -66,6 +68,8 @@ class Bundle:
             alias = next(alias for alias in first.names if _bound_name(alias) == name)
             if isinstance(first, ast.ImportFrom) and (first.module or "").startswith("roundtrip"):
                 return self._bring(first.module or "", alias.name)
+            if name in self._classes:
+                alias = ast.alias(alias.name, name := identifier(name, self._classes))
             self.imports.add(ast.unparse(type(first)(**vars(first) | {"names": [alias]})))
             return name
         keeps_name = (module, name) in self._called or name not in self._taken

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +23,31 @@ from roundtrip.program.scope import Scope
 _WIDTH = 100
 # What a standalone file defines beside its classes.
 OWN_NAMES = RESERVED | {"Fused", "Path", "load", "load_file", "with_members", "Tensor", "Any", "np"}
+OWN_NAMES |= {
+    "FixedSizes",
+    "OPERATORS",
+    "OrderedDict",
+    "member_at",
+    "model",
+    "name",
+    "replace",
+    "sizes",
+    "tensor",
+}
+# These layers turn one number into a tuple by themselves.
+_SPREAD = re.compile(
+    r"Conv.*\.(kernel_size|stride|(output_)?padding|dilation)|(Layer|RMS)Norm\.normalized_shape"
+)
+# People pass this many of a layer's first settings by position, if they have no default.
+_BY_POSITION = 2
+
+
+class _Default(str):
+    """A setting's default value. It is left out, unless the class's other instances differ in it."""
+
+
+class _Unlabelled(str):
+    """A keyword that goes without saying. It still names a parameter that stands for its value."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +67,8 @@ class _Class:
     name: str
     layer: str
     methods: list[str]
-    scopes: list[Scope] = field(default_factory=list)
+    # Each instance, and its number.
+    scopes: dict[Scope, int] = field(default_factory=dict)
     # Each parameter of `__init__`, and what each scope passes for it.
     parameters: dict[str, list[Expression]] = field(default_factory=dict)
 
@@ -52,10 +80,13 @@ class Constructors:
         self._classes: dict[Any, _Class] = {}
         self._class_of: dict[Scope, _Class] = {}
         self._fresh: dict[str, Scope] = {}
-        self._taken = set(OWN_NAMES)
+        self._taken = {*OWN_NAMES, *dir(builtins)}
+        self._methods: dict[str, list[str]] = {}
         self._claim(root)
         self._group(root)
-        self.sources = [self._class_source(cls) for cls in self._classes.values()]
+        in_order = [self._classes[key] for key in sorted(self._classes, key=lambda key: key[-1])]
+        self.names = {cls.name for cls in in_order}
+        self.sources = [self._class_source(cls) for cls in in_order]
         self.root = self._expression(root)
 
     def _claim(self, scope: Scope) -> None:
@@ -76,15 +107,18 @@ class Constructors:
         below = [self._group(item) for item in self._owned(scope).values() if isinstance(item, Scope)]
         height = 1 + max(below, default=0)
         if scope.blueprint is not None:
-            methods = recipe_for(scope).methods()
+            recipe = recipe_for(scope)
+            methods = self._methods.get(recipe.text) or self._methods.setdefault(
+                recipe.text, recipe.methods()
+            )
             members = None if is_list(scope) else tuple(self._owned(scope))
             key = (scope.blueprint.name, scope.layer, tuple(methods), members, height)
             if key not in self._classes:
-                self._taken.add(name := identifier(scope.blueprint.name, self._taken))
+                wanted = scope.blueprint.name + "Module" * (scope.blueprint.name in OWN_NAMES)
+                self._taken.add(name := identifier(wanted, self._taken))
                 self._classes[key] = _Class(name, scope.layer, methods)
-                self._classes = dict(sorted(self._classes.items(), key=lambda pair: pair[0][-1]))
             self._class_of[scope] = self._classes[key]
-            self._classes[key].scopes.append(scope)
+            self._classes[key].scopes[scope] = len(self._classes[key].scopes)
         return height
 
     def _class_source(self, cls: _Class) -> list[str]:
@@ -101,10 +135,9 @@ class Constructors:
             setter = Make("setattr(", ((None, "self"), (None, tree_source(name)), (None, value)))
             body += lines_of(value, f"self.{name} = ") if plain else lines_of(setter)
         header = lines_of(Make("def __init__(", tuple((None, p) for p in ("self", *cls.parameters)), "):"))
-        return [
-            f"class {cls.name}({_class_name(cls.layer)}):",
-            *indent([*header, *indent(body), *cls.methods]),
-        ]
+        inherited = body == ["super().__init__()"] and cls.methods
+        lines = cls.methods[1:] if inherited else [*header, *indent(body), *cls.methods]
+        return [f"class {cls.name}({_class_name(cls.layer)}):", *indent(lines)]
 
     def _merge(self, cls: _Class, hint: str, twins: list[Any]) -> Expression:
         first = twins[0]
@@ -116,7 +149,14 @@ class Constructors:
         if len(outlines) == 1 and isinstance(first, Make):
             columns = zip(first.arguments, zip(*(twin.arguments for twin in twins)))
             merged = [
-                (key, self._merge(cls, key or hint, [item for _, item in column]))
+                (
+                    key,
+                    self._merge(
+                        cls,
+                        key if key and key.isidentifier() and key != "layer" else hint,
+                        [item for _, item in column],
+                    ),
+                )
                 for (key, _), column in columns
             ]
             return Make(first.opening, tuple(merged), first.closing)
@@ -124,8 +164,8 @@ class Constructors:
         name = next(
             (n for n, passed in cls.parameters.items() if passed == twins and _are_plain(twins)), None
         )
-        name = name or identifier(hint, {*cls.parameters, *self._taken})
-        cls.parameters[name] = twins
+        name = name or identifier(str(hint), {*cls.parameters, *self._taken})
+        cls.parameters[name] = [str(twin) if isinstance(twin, str) else twin for twin in twins]
         return name
 
     def _expression(self, item: Any, persistent: bool | None = None) -> Expression:
@@ -134,13 +174,12 @@ class Constructors:
         if isinstance(item, torch.Tensor):
             return _tensor(item, persistent)
         if cls := self._class_of.get(item):
-            at = cls.scopes.index(item)
+            at = cls.scopes[item]
             return Make(f"{cls.name}(", tuple((name, passed[at]) for name, passed in cls.parameters.items()))
         made = Make(f"{_class_name(item.layer)}(", self._base_arguments(item))
         if not (members := self._members(item)):
             return made
-        table = Make("{", tuple((f"{tree_source(name)}: ", value) for name, value in members.items()), "}")
-        return Make("with_members(", ((None, made), (None, table)))
+        return Make("with_members(", ((None, made), (None, _table(members))))
 
     def _base_arguments(self, scope: Scope) -> tuple[tuple[str | None, Expression], ...]:
         owned = self._owned(scope)
@@ -150,12 +189,28 @@ class Constructors:
                 repeated = Make("[", items[:1], f" for _ in range({len(items)})]")
                 return ((None if scope.layer == "ModuleList" else "*", repeated),)
             return ((None, Make("[", items, "]")),) if scope.layer == "ModuleList" else items
+        if _is_table(scope):
+            table = _table({name: self._expression(owned[name]) for name in scope.children})
+            return ((None, Make("OrderedDict(", ((None, table),)) if scope.layer == "Sequential" else table),)
         declared = layers.parameters_of(scope.layer)
-        return tuple(
-            (name, self._expression(owned[item.path]) if type(item) is Attr else tree_source(item))
-            for name, item in scope.settings.items()
-            if name not in declared or not _is_default(item, declared[name].default)
+        leading = [name for name, item in declared.items() if item.default is item.empty][:_BY_POSITION]
+        bare = (
+            leading
+            if list(scope.settings)[: len(leading)] == leading == list(declared)[: len(leading)]
+            else []
         )
+        arguments = []
+        for name, item in scope.settings.items():
+            if type(item) is tuple and len(set(item)) == 1 and _SPREAD.fullmatch(f"{scope.layer}.{name}"):
+                item = item[0] if scope.layer.startswith("Conv") or len(item) == 1 else item
+            value = self._expression(owned[item.path]) if type(item) is Attr else tree_source(item)
+            is_default = name in declared and _is_default(item, declared[name].default)
+            if name in ("kdim", "vdim") and item == scope.settings["embed_dim"]:
+                value, is_default = "None", True
+            arguments.append(
+                (_Unlabelled(name) if name in bare else name, _Default(value) if is_default else value)
+            )
+        return tuple(arguments)
 
     def _members(self, scope: Scope) -> dict[str, Expression]:
         """What a scope has, beyond what its base's constructor gives it."""
@@ -165,7 +220,7 @@ class Constructors:
             self._fresh[key] = describe(made).root
         fresh, owned = self._fresh[key], self._owned(scope)
         given = {item.path for item in scope.settings.values() if type(item) is Attr}
-        given |= set(scope.children) if is_list(scope) else set()
+        given |= set(scope.children) if is_list(scope) or _is_table(scope) else set()
         members: dict[str, Expression] = {name: "None" for name in fresh.tensors() if name not in owned}
         for name, item in owned.items():
             if name in scope.children:
@@ -188,14 +243,17 @@ class Constructors:
 
 
 def lines_of(expression: Expression, before: str = "", after: str = "", room: int = _WIDTH - 8) -> list[str]:
-    """On one line if that fits, and else an argument a line."""
+    """On one line if that fits, else with the arguments on one of their own, and else one argument a line."""
     text = f"{before}{_flat(expression)}{after}"
     if isinstance(expression, str) or len(text) <= room:
         return [text]
     comma = "" if expression.closing.startswith(" for") else ","
     inner = [
-        line for key, item in expression.arguments for line in lines_of(item, _label(key), comma, room - 4)
+        line for key, item in _given(expression) for line in lines_of(item, _label(key), comma, room - 4)
     ]
+    if comma and expression.closing[0] == ")" and len(inner) == len(_given(expression)) > 1:
+        together = " ".join(inner).removesuffix(",")
+        inner = [together] if len(together) <= room - 4 else inner
     closing = (
         [f"    {expression.closing[1:-1]}", f"]{after}"] if not comma else [f"{expression.closing}{after}"]
     )
@@ -205,12 +263,26 @@ def lines_of(expression: Expression, before: str = "", after: str = "", room: in
 def _flat(expression: Expression) -> str:
     if isinstance(expression, str):
         return expression
-    inner = ", ".join(f"{_label(key)}{_flat(item)}" for key, item in expression.arguments)
+    inner = ", ".join(f"{_label(key)}{_flat(item)}" for key, item in _given(expression))
     return f"{expression.opening}{inner}{expression.closing}"
 
 
+def _given(call: Make) -> list[tuple[str | None, Expression]]:
+    return [(key, item) for key, item in call.arguments if type(item) is not _Default]
+
+
+def _is_table(scope: Scope) -> bool:
+    """Whether it is a stock container that takes its children by name."""
+    is_named = scope.layer == "ModuleDict" or (scope.layer == "Sequential" and not is_list(scope))
+    return is_named and scope.blueprint is None
+
+
+def _table(items: dict[str, Expression]) -> Make:
+    return Make("{", tuple((f"{tree_source(name)}: ", value) for name, value in items.items()), "}")
+
+
 def _label(key: str | None) -> str:
-    return "" if key is None else f"{key}=" if key.isidentifier() else key
+    return "" if key is None or type(key) is _Unlabelled else f"{key}=" if key.isidentifier() else key
 
 
 def _class_name(layer: str) -> str:
@@ -219,17 +291,17 @@ def _class_name(layer: str) -> str:
 
 
 def _tensor(tensor: torch.Tensor, persistent: bool | None) -> Expression:
-    """A place for it. `load` brings the values and the dtype."""
-    empty = Make("torch.empty(", ((None, tree_source(tuple(tensor.shape))),))
+    """A place for it. `load` brings the values, and the precision."""
+    sizes: list[tuple[str | None, Expression]] = [(None, str(size)) for size in tensor.shape or [()]]
+    exact = not (tensor.is_floating_point() or isinstance(tensor, nn.Parameter))
+    empty = Make("torch.empty(", (*sizes, *[("dtype", str(tensor.dtype))] * exact))
     if persistent is not None:
         return Make("nn.Buffer(", ((None, empty), *(() if persistent else (("persistent", "False"),))))
     return Make("nn.Parameter(", ((None, empty),)) if isinstance(tensor, nn.Parameter) else empty
 
 
 def _is_default(item: Any, default: Any) -> bool:
-    # A layer turns `stride=1` into a tuple by itself.
-    items = item if type(item) is tuple and type(default) is int and item else [item]
-    return type(default) in (bool, int, float, str, type(None)) and all(same(part, default) for part in items)
+    return type(default) in (bool, int, float, str, type(None)) and same(item, default)
 
 
 def _are_plain(twins: list[Expression]) -> bool:

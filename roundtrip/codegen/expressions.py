@@ -1,23 +1,33 @@
 """Literals, attribute paths and calls as Python expressions."""
 
+import inspect
 import json
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from roundtrip.codegen.names import checked, is_identifier
 from roundtrip.program import functions
-from roundtrip.program.graph import Attr, Node, Struct, Tree
+from roundtrip.program.graph import Attr, Node, Ref, Struct, Tree
 
 # Spells the leaves that are not literals.
 Speller = Callable[[Any], str]
 
 
 class Compound(str):
-    """An expression that needs brackets as an operand."""
+    """An expression that may need brackets as an operand."""
+
+    symbol = ""
+
+
+def _compound(text: str, symbol: str) -> Compound:
+    made = Compound(text)
+    made.symbol = symbol
+    return made
 
 
 @dataclass(frozen=True)
@@ -38,19 +48,26 @@ BINARY = {f"operator.{k}": v for k, v in _SYMBOLS.items()} | {f"Tensor.{k}": v f
 _REVERSED = {"Tensor.__rsub__": "-", "Tensor.__rtruediv__": "/", "Tensor.__rpow__": "**"}
 _UNARY = {"operator.neg": "-", "operator.pos": "+", "operator.invert": "~", "operator.not_": "not "}
 _UNARY |= {"Tensor.neg": "-", "Tensor.__invert__": "~"}
+# How tightly the everyday operators bind. Around and inside all others, brackets are written.
+_RANKS = {"+": 1, "-": 1, "*": 2, "/": 2, "//": 2, "%": 2, "@": 2, "sign": 3, "**": 3}
+_EQUALITIES = ("Tensor.__eq__", "Tensor.ne")
+_ORDERINGS = ("==", "!=", "<", "<=", ">", ">=")
 
 
 def tree_source(tree: Tree, spell: Speller | None = None) -> str:
+    if spell is not None and type(tree) in (Ref, Attr):
+        return spell(tree)
+
     def source(item: Tree) -> str:
         return tree_source(item, spell)
 
     match tree:
         case None | bool() | int():
-            return Compound(tree) if tree and tree < 0 else repr(tree)
+            return _compound(repr(tree), "sign") if tree and tree < 0 else repr(tree)
         case float():
             text = repr(tree) if math.isfinite(tree) else repr(tree).replace("n", "math.n", math.isnan(tree))
             text = text.replace("inf", "math.inf")
-            return Compound(text) if text.startswith("-") else text
+            return _compound(text, "sign") if text.startswith("-") else text
         case str():
             return json.dumps(tree) if tree.isascii() else ascii(tree)
         case tuple():
@@ -116,12 +133,13 @@ def call_source(node: Node, spell: Speller) -> str:
     if functions.resolve(target) is None:
         raise ValueError(f"{target!r} is not in the table of functions")
     if not node.kwargs:
-        if target in BINARY and len(args) == 2:
-            return Compound(f"{operand(0)} {BINARY[target]} {operand(1)}")
+        # Linters take `x == False` for a slip.
+        if target in BINARY and len(args) == 2 and not (target in _EQUALITIES and type(args[1]) is bool):
+            return _infix(tree_source(args[0], spell), BINARY[target], tree_source(args[1], spell))
         if target in _REVERSED and len(args) == 2 and isinstance(args[1], int | float):
-            return Compound(f"{operand(1)} {_REVERSED[target]} {operand(0)}")
+            return _infix(tree_source(args[1], spell), _REVERSED[target], tree_source(args[0], spell))
         if target in _UNARY and len(args) == 1:
-            return Compound(f"{_UNARY[target]}{operand(0)}")
+            return _compound(f"{_UNARY[target]}{operand(0)}", "sign" if _UNARY[target] == "-" else "")
         if target in ("Tensor.__getitem__", "operator.getitem"):
             return f"{operand(0)}[{_index_source(args[1], spell)}]"
         if target in ("Tensor.__setitem__", "operator.setitem"):
@@ -130,7 +148,28 @@ def call_source(node: Node, spell: Speller) -> str:
         member = f"{operand(0)}.{target.removeprefix('Tensor.')}"
         is_method = not functions.is_property(target)
         return f"{member}({arguments_source(args[1:], node.kwargs, spell)})" if is_method else member
-    return f"{'.'.join(map(checked, target.split('.')))}({arguments_source(args, node.kwargs, spell)})"
+    usual = _defaults(target) if node.kwargs else {}
+    kwargs = {name: item for name, item in node.kwargs.items() if repr(item) != usual.get(name)}
+    return f"{'.'.join(map(checked, target.split('.')))}({arguments_source(args, kwargs, spell)})"
+
+
+@cache
+def _defaults(target: str) -> dict[str, str]:
+    """Those of a function of `F` that is written in Python. Traced, it passes them all on in any case."""
+    function = functions.resolve(target)
+    if not (target.startswith("F.") and inspect.isfunction(function)):
+        return {}
+    return {name: repr(item.default) for name, item in inspect.signature(function).parameters.items()}
+
+
+def _infix(left: str, symbol: str, right: str) -> Compound:
+    rank = 0 if symbol in _ORDERINGS else _RANKS.get(symbol, 3)
+
+    def side(text: str, least: int) -> str:
+        bare = not isinstance(text, Compound) or (rank < 3 and _RANKS.get(text.symbol, -1) >= least)
+        return text if bare else f"({text})"
+
+    return _compound(f"{side(left, rank)} {symbol} {side(right, rank + 1)}", symbol)
 
 
 def _index_source(index: Tree, spell: Speller) -> str:

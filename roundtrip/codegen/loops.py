@@ -8,7 +8,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from roundtrip.codegen.expressions import Starred
-from roundtrip.program.graph import Attr, Block, Node, Ref, Struct, Tree, leaves, map_node, map_tree, reads
+from roundtrip.program.graph import (
+    Attr,
+    Node,
+    Ref,
+    Struct,
+    Tree,
+    blocks_of,
+    leaves,
+    map_node,
+    map_tree,
+    reads,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,8 @@ class Loop:
 
 def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[Node | Loop], Tree]:
     """Replace each run of alike calls over all of a list's modules by a loop."""
+    if not lists:
+        return [*nodes], output
     firsts: dict[str, dict[int, int]] = {}
     for position, node in enumerate(nodes):
         for attr in leaves((node.target, node.args, node.kwargs), Attr):
@@ -42,7 +55,11 @@ def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[N
     for items, first in firsts.items():
         count = lists[items]
         period = first.get(1, 0) - first.get(0, 0)
-        if period < 1 or any(first.get(index) != first[0] + index * period for index in range(count)):
+        if (
+            0 not in first
+            or period < 1
+            or any(first.get(index) != first[0] + index * period for index in range(count))
+        ):
             continue
         # A round may begin before it first touches its module.
         for start in range(first[0], max(done - 1, first[0] - min(period, 8)), -1):
@@ -67,7 +84,8 @@ def pack(nodes: list[Node], output: Tree) -> tuple[list[Node], Tree]:
             groups[Ref(f"{refs[0].name} whole {len(groups)}")] = pattern
 
     for node in nodes:
-        gather(node.out)
+        if type(node.out) is not Ref:
+            gather(node.out)
     if not groups:
         return nodes, output
     uses = Counter([ref for node in nodes for ref in reads(node)] + leaves(output, Ref))
@@ -80,12 +98,16 @@ def pack(nodes: list[Node], output: Tree) -> tuple[list[Node], Tree]:
         for part in _parts(tree):
             count(part)
 
-    count([output, *([*node.args, node.kwargs] for node in nodes)])
+    members = set(leaves(list(groups.values()), Ref))
+    readers = [node for node in nodes if not members.isdisjoint(reads(node))]
+    count([output, *([*node.args, node.kwargs] for node in readers)])
     packed = {
         text: name
         for text, name in by_text.items()
         if all(uses[r] == whole[name] for r in leaves(groups[name], Ref))
     }
+    if not packed:
+        return nodes, output
 
     def swap(tree: Tree) -> Tree:
         return (packed.get(repr(tree)) or _with_parts(tree, swap)) if _parts(tree) else tree
@@ -95,13 +117,9 @@ def pack(nodes: list[Node], output: Tree) -> tuple[list[Node], Tree]:
 
 def _parts(tree: Tree) -> list[Tree]:
     tree = tree.fields if isinstance(tree, Struct) else tree
-    return (
-        list(tree.values())
-        if isinstance(tree, dict)
-        else list(tree)
-        if isinstance(tree, tuple | list)
-        else []
-    )
+    if isinstance(tree, dict):
+        return list(tree.values())
+    return list(tree) if isinstance(tree, (tuple, list)) else []
 
 
 def _with_parts(tree: Tree, function: Callable[[Tree], Tree]) -> Tree:
@@ -128,7 +146,7 @@ def _member(path: str, lists: dict[str, int]) -> tuple[str, int, str] | None:
 def _loop(
     rounds: list[list[Node]], lists: dict[str, int], after: list[Node], output: Tree
 ) -> tuple[Loop, list[Node], Tree] | None:
-    if any(leaves(node.args, Block) for node in rounds[0]):
+    if any(map(blocks_of, rounds[0])):
         return None
     made = [leaves([node.out for node in nodes], Ref) for nodes in rounds]
     # Each result by its round, and by its twin in the first round.

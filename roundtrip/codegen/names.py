@@ -33,14 +33,17 @@ def checked(name: str) -> str:
     return name
 
 
-def identifier(text: str, taken: Container[str] = ()) -> str:
-    """A variable's name that is close to `text`, and is neither taken nor reserved."""
+def identifier(text: str, taken: Container[str] = (), start: int = 1) -> str:
+    """A variable's name that is close to `text`, and is neither taken nor reserved.
+
+    If it needs a number, that is at least `start`.
+    """
     base = text if is_identifier(text) else re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
     if not base or base[0].isdigit():
         base = f"x{base}"
     if keyword.iskeyword(base) or base in RESERVED:
         base += "_"
-    name, count = base, 1
+    name, count = base, max(start - 1, 1)
     while name in taken:
         count += 1
         name = f"{base}{count}" if base[-1].isalpha() else f"{base.rstrip('_')}_{count}"

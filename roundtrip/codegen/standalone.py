@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from roundtrip.codegen.bundling import IMPORTS, Bundle
-from roundtrip.codegen.constructors import OWN_NAMES, Constructors, lines_of
+from roundtrip.codegen.constructors import OWN_NAMES, Constructors, Make, lines_of
 from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.statements import indent
 from roundtrip.nn import Fused
@@ -48,8 +48,7 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
     ]
     used = {node.id for node in ast.walk(ast.parse("\n".join(parts))) if isinstance(node, ast.Name)}
     helpers = RUNTIME | {item.__name__: item for item in (Fused, FixedSizes, with_members, member_at)}
-    classes = {lines[0].split()[1].partition("(")[0] for lines in constructors.sources}
-    bundle = Bundle({*OWN_NAMES, *classes, *helpers}, helpers)
+    bundle = Bundle(OWN_NAMES, constructors.names, helpers)
     bundle.imports |= {line for name, line in IMPORTS.items() if name in used}
     for name in sorted(used & helpers.keys() - {"onnx_op"}):
         bundle.add(helpers[name])
@@ -100,7 +99,9 @@ def _load_lines(program: Program, constructors: Constructors, tensors: dict[str,
         )
         lines.append(f"{_at(name)}.data = {_at(outer)}.data.as_strided{geometry}")
     if program.interface and (rules := fixed_sizes(program.interface)):
-        lines.append(f"model.register_forward_pre_hook(FixedSizes({tree_source(rules)}), with_kwargs=True)")
+        table = Make("[", tuple((None, tree_source(rule)) for rule in rules), "]")
+        lines += lines_of(table, "sizes = ")
+        lines.append("model.register_forward_pre_hook(FixedSizes(sizes), with_kwargs=True)")
     return ["def load():", *indent([*lines, "return model.eval()"])]
 
 

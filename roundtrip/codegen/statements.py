@@ -12,12 +12,38 @@ from roundtrip.codegen import loops
 from roundtrip.codegen.expressions import BINARY, Starred, call_source, path_source, tree_source
 from roundtrip.codegen.loops import Loop, Member
 from roundtrip.codegen.names import identifier
-from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Region, Struct, Tree, leaves, reads
+from roundtrip.program.graph import (
+    Attr,
+    Block,
+    Form,
+    Node,
+    Ref,
+    Region,
+    Struct,
+    Tree,
+    blocks_of,
+    leaves,
+    reads,
+)
 
 # Calls are nested in one another up to this many characters.
-_NESTED_WIDTH = 84
-_QUESTIONS = ("Tensor.size", "Tensor.numel", "Tensor.dtype", "Tensor.device")
+_NESTED_WIDTH = 80
+_NAME_WIDTH = 8
+_SIZES = ("Tensor.size", "Tensor.numel")
+_QUESTIONS = (*_SIZES, "Tensor.dtype", "Tensor.device")
 _STATEMENTS = ("assign", "Tensor.__setitem__", "operator.setitem")
+# Past this many statements, a few variables take turns: one for each value would keep them all in memory.
+_LONG = 24
+# What people call the value that goes from layer to layer.
+_STREAM = re.compile(r"(x|y|h|out)\d*|input|hidden_states?|src|tgt")
+_RESULTS = {
+    "scaled_dot_product_attention": "attended",
+    "cat": "joined",
+    "pad": "padded",
+    "interpolate": "resized",
+}
+_RESULTS |= dict.fromkeys(("getitem", "rsub", "to", "onnx_op", "cond", "loop", "scan"), "out")
+_RESULTS |= dict.fromkeys(("reshape", "squeeze", "unsqueeze", "expand", "permute", "transpose"), "view")
 
 
 @dataclass
@@ -53,11 +79,13 @@ def indent(lines: list[str]) -> list[str]:
 
 def _refs(tree: Tree) -> list[Ref]:
     found = leaves(tree, object)
-    return [leaf.items if type(leaf) is Starred else leaf for leaf in found if type(leaf) in (Ref, Starred)]
+    return [leaf if type(leaf) is Ref else leaf.items for leaf in found if type(leaf) in (Ref, Starred)]
 
 
 def _needs(item: Node | Loop) -> list[Ref]:
     if isinstance(item, Node):
+        if not blocks_of(item):
+            return _refs((*item.args, item.kwargs))
         return reads(item) + [star.items for star in leaves((item.args, item.kwargs), Starred)]
     own = {*leaves([node.out for node in item.body], Ref), *(inner for inner, _, _ in item.carried.values())}
     starts = _refs([start for _, start, _ in item.carried.values()])
@@ -72,7 +100,7 @@ def _needs_of(items: Any, output: Tree) -> list[Ref]:
             found += _needs_of(item.body, [[c[1:] for c in item.carried.values()], item.collected])
         else:
             found += _refs((item.args, item.kwargs))
-            found += [ref for b in leaves(item.args, Block) for ref in _needs_of(b.nodes, b.output)]
+            found += [ref for b in blocks_of(item) for ref in _needs_of(b.nodes, b.output)]
     return found
 
 
@@ -85,6 +113,10 @@ class _Writer:
         self.names: dict[Any, str] = {}
         # Lists whose modules are called by index.
         self.indexed: dict[str, None] = {}
+        # The values that are Python numbers, computed from sizes.
+        self._numbers: set[Ref] = set()
+        self._carried: set[Ref] = set()
+        self._counts: Counter[str] = Counter()
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
         """Lines for the items, then `ending` around the output. Only `owned` variables may be reused."""
@@ -104,7 +136,7 @@ class _Writer:
                 text = tree_source(output, partial(self._spell, statement=statement))
                 new, now = [ending.format(text)], Region()
             else:
-                new, now = self._node(statement, item, dying, spare), item.region
+                new, now = self._node(statement, item, dying, spare, len(statements) > _LONG), item.region
                 owned |= set(leaves(item.out, Ref))
             if now != region and now != Region():
                 lines.append(_region_source(now))
@@ -145,18 +177,22 @@ class _Writer:
         statements: list[_Statement] = []
         for item in items:
             statement = _Statement(item, _needs(item))
-            if isinstance(item, Node) and not leaves(item.args, Block) and item.target not in _STATEMENTS:
+            if isinstance(item, Node) and not blocks_of(item) and item.target not in _STATEMENTS:
                 statement.width = _width(item)
+                if _is_arithmetic(item) and (
+                    item.target in _SIZES or self._numbers.issuperset(statement.needs)
+                ):
+                    self._numbers.update(leaves(item.out, Ref))
                 # Taking the latest argument first, and only off the top, keeps the order of evaluation.
                 for ref in reversed(list(statement.needs)):
                     if statements and self._fits(statements[-1], ref, item, statement.width):
                         inner = statement.nested[ref] = statements.pop()
                         at = statement.needs.index(ref)
                         statement.needs[at : at + 1] = inner.needs
-                        statement.width += inner.width
+                        statement.width += inner.width - _NAME_WIDTH
             if statements and isinstance(last := statements[-1].item, Node) and type(last.out) is Ref:
-                is_next = statement.needs[:1] == [last.out] and self.uses[last.out] == 1
-                statements[-1].passing = is_next and isinstance(last.target, Attr | Member)
+                is_next = type(last.target) is not str and last.out in _subjects(statement)
+                statements[-1].passing = is_next and self.uses[last.out] == statement.needs.count(last.out)
             statements.append(statement)
         return statements
 
@@ -170,8 +206,8 @@ class _Writer:
         ):
             return False
         # A layer's input keeps a line of its own, as people write it.
-        reads_well = not isinstance(outer.target, Attr | Member) or node.target == "Tensor.size"
-        return reads_well and inner.width > 0 and inner.width + width <= _NESTED_WIDTH
+        reads_well = not isinstance(outer.target, (Attr, Member)) or node.target == "Tensor.size"
+        return reads_well and inner.width > 0 and inner.width + width - _NAME_WIDTH <= _NESTED_WIDTH
 
     def _spell(self, leaf: Any, statement: _Statement) -> str:
         if type(leaf) is Attr:
@@ -187,42 +223,46 @@ class _Writer:
     def _call(self, statement: _Statement) -> str:
         node = statement.item
         assert isinstance(node, Node)
-        if isinstance(node.target, Attr):
+        if self.lists and isinstance(node.target, Attr):
             names = node.target.path.split(".")
             above = (".".join(names[:depth]) for depth in range(len(names)))
             self.indexed |= dict.fromkeys(path for path in above if path in self.lists)
         return call_source(node, lambda leaf: self._spell(leaf, statement))
 
-    def _node(self, statement: _Statement, node: Node, dying: list[Ref], spare: list[str]) -> list[str]:
+    def _node(
+        self, statement: _Statement, node: Node, dying: list[Ref], spare: list[str], long: bool
+    ) -> list[str]:
         lines = []
-        for block in leaves(node.args, Block):
+        for block in blocks_of(node):
             name = self.names[id(block)] = self._fresh("branch" if node.target == "cond" else "body")
             inputs = ", ".join(self._bind(ref, "state", []) for ref in block.inputs)
             body = self.block(block.nodes, block.output, set(block.inputs), "return {}")
             lines += [f"def {name}({inputs}):", *indent(body)]
         source = self._call(statement)
-        hint = self._name_for(statement, dying, statement.passing)
+        if type(node.out) is Ref and node.out in self._numbers:
+            hint = _number_hint(node)
+        else:
+            hint = self._taken_over(statement, dying) or (
+                "out" if long and node.target not in _QUESTIONS else _hint(statement)
+            )
         spare += [self.names[ref] for ref in dying]
         return lines + (self.unpack(node.out, source, spare, hint) or [source])
 
-    def _name_for(self, statement: _Statement, dying: list[Ref], passing: bool) -> str:
+    def _taken_over(self, statement: _Statement, dying: list[Ref]) -> str:
         """Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value."""
-        node = statement.item
-        assert isinstance(node, Node)
-        subject = next(iter(_refs(node.args)), None)
-        is_method = isinstance(node.target, str) and node.target.startswith("Tensor.")
-        is_method &= node.target not in BINARY and node.target not in _QUESTIONS
-        if is_method and subject in statement.nested:
-            return self._name_for(statement.nested[subject], dying, passing)
-        for ref in dying if node.target in BINARY else [subject] if subject in dying else []:
-            name = self.names[ref]
-            is_stream = name in self.parameters or name.startswith("out")
-            is_stream &= node.target not in _QUESTIONS and not name.endswith(("ids", "mask"))
+        passing, (node, statement) = statement.passing, _receiver(statement)
+        if not dying or node.target in _QUESTIONS:
+            return ""
+        subjects = dying if node.target in BINARY else [ref for ref in _refs(node.args)[:1] if ref in dying]
+        for ref in sorted(subjects, key=lambda ref: self.names[ref] not in self.parameters):
             # The last of several layers on one input is named like the others: `value = self.value(x)`.
-            is_one_of_many = isinstance(node.target, Attr) and self.uses[ref] > 1 and not passing
-            if is_method or (is_stream and not is_one_of_many):
-                return name
-        return "out" if passing and node.target not in _QUESTIONS else _hint(node)
+            one_of_many = (
+                type(node.target) is Attr and self.uses[ref] > statement.needs.count(ref) and not passing
+            )
+            is_stream = (ref in self._carried or _STREAM.fullmatch(self.names[ref])) and not one_of_many
+            if _is_method(node) or is_stream or (node.target in BINARY and statement.needs == [ref]):
+                return self.names[ref]
+        return ""
 
     def _loop(self, loop: Loop, dying: list[Ref]) -> list[str]:
         lines = []
@@ -236,6 +276,7 @@ class _Writer:
                     f"{name} = {tree_source(start, lambda leaf: self._spell(leaf, _Statement(loop, [])))}"
                 )
             self.names[inner] = self.names[result] = name
+            self._carried.add(inner)
         for name_of_list in loop.collected:
             lines.append(f"{self._bind(name_of_list, 'outputs', [])} = []")
         for items in loop.lists:
@@ -253,29 +294,66 @@ class _Writer:
         return lines + indent(body)
 
     def _bind(self, ref: Ref, hint: str, spare: list[str]) -> str:
-        name = next((name for name in spare if name == hint), None)
-        name = name or next((name for name in spare if name.rstrip("0123456789_") == hint), None)
+        stem = hint.rstrip("0123456789") if _STREAM.fullmatch(hint) else hint
+        alike = (name for name in spare if name.rstrip("0123456789_") == stem)
+        name = hint if hint in spare else next(alike, None)
         if name:
             spare.remove(name)
-        self.names[ref] = name or self._fresh(hint)
+        self.names[ref] = name or self._fresh(stem)
         return self.names[ref]
 
     def _fresh(self, hint: str) -> str:
-        name = identifier(hint, self.taken)
+        self._counts[hint] += 1
+        name = identifier(hint, self.taken, self._counts[hint])
         self.taken.add(name)
         return name
 
 
-def _hint(node: Node) -> str:
-    if node.target == "Tensor.size" and node.args[1:] == (0,):
-        return "batch"
-    if not isinstance(node.target, str):
-        name = node.target.path.rpartition(".")[2]
-        return name if name.isidentifier() else "out"
-    name = node.target.rpartition(".")[2].strip("_")
-    if node.target.startswith("math.") or node.target in ("int", "float", "min", "max"):
-        return "number"
-    return "out" if node.target in BINARY or name in ("getitem", "rsub", "to") else name
+def _is_method(node: Node) -> bool:
+    if not isinstance(node.target, str) or node.target in BINARY or node.target in _QUESTIONS:
+        return False
+    return node.target.startswith("Tensor.")
+
+
+def _is_arithmetic(node: Node) -> bool:
+    if not isinstance(node.target, str) or leaves(node.args, Attr):
+        return False
+    return node.target.startswith(("operator.", "math.")) or node.target in (
+        *_SIZES,
+        "int",
+        "float",
+        "min",
+        "max",
+    )
+
+
+def _receiver(statement: _Statement) -> tuple[Node, _Statement]:
+    """The call that a chain of methods starts from: `self.fc(x)` in `self.fc(x).view(...)`."""
+    node = statement.item
+    assert isinstance(node, Node)
+    inner = statement.nested.get(node.args[0]) if _is_method(node) and type(node.args[0]) is Ref else None
+    return _receiver(inner) if inner else (node, statement)
+
+
+def _subjects(statement: _Statement) -> list[Ref]:
+    """What the statement works on first, and so does each call in it."""
+    return statement.needs[:1] + [ref for inner in statement.nested.values() for ref in _subjects(inner)]
+
+
+def _number_hint(node: Node) -> str:
+    axis = node.args[1] if node.target == "Tensor.size" and node.args[1:] else None
+    return "batch" if axis == 0 else "length" if axis == 1 else "size"
+
+
+def _hint(statement: _Statement) -> str:
+    target = _receiver(statement)[0].target
+    if statement.passing or target in BINARY:
+        return "out"
+    if isinstance(target, str):
+        name = target.rpartition(".")[2].strip("_")
+        return _RESULTS.get(name, name)
+    name = re.sub(r"_\d+$", "", target.path.rpartition(".")[2])
+    return name if name.isidentifier() and name not in ("l", "I", "O") else "out"
 
 
 def _width(node: Node) -> int:
@@ -283,7 +361,8 @@ def _width(node: Node) -> int:
     name = node.target if isinstance(node.target, str) else f"self.{node.target.path}"
     arguments = leaves((node.args, node.kwargs), object)
     spelt = sum(
-        len(leaf.path) + 7 if type(leaf) is Attr else 8 if type(leaf) is Ref else 4 for leaf in arguments
+        len(leaf.path) + 7 if type(leaf) is Attr else _NAME_WIDTH if type(leaf) is Ref else 4
+        for leaf in arguments
     )
     return (
         (0 if name in BINARY else len(name.removeprefix("Tensor"))) + sum(map(len, node.kwargs)) + spelt + 1

@@ -10,8 +10,9 @@ _LAYERS = (
 )
 _FUNCTIONS = {name: name.lower() for name in _LAYERS.split()} | {"LeakyReLU": "leaky_relu"}
 _BY_FUNCTION = {function: name for name, function in _FUNCTIONS.items()}
+_BENDS = frozenset({*_BY_FUNCTION, "erf", "clamp"})
 _ARITHMETIC = frozenset(
-    {"add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "neg", "pow", "square", "abs", "exp", "clamp"}
+    {"add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "neg", "pow", "square", "abs", "exp"}
 )
 
 
@@ -47,7 +48,7 @@ def is_activation(scope: Scope) -> bool:
         return False
     for form in scope.blueprint.forms:
         others = [node for node in form.nodes if _function(node) not in _ARITHMETIC]
-        bends = all(type(node.target) is Attr or _function(node) in (*_BY_FUNCTION, "erf") for node in others)
+        bends = all(type(node.target) is Attr or _function(node) in _BENDS for node in others)
         if not (others and bends and len(form.inputs) == 1 and type(form.output) is Ref):
             return False
     return True
