@@ -11,6 +11,7 @@ from roundtrip.exporters.capture.capturing import Captured
 from roundtrip.exporters.capture.scoping import calls_in
 from roundtrip.exporters.capture.subject import as_module
 from roundtrip.exporters.tape import Dim, Value
+from roundtrip.nn import Fused
 from roundtrip.observing import observe
 from roundtrip.program.graph import leaves
 from roundtrip.program.scope import Program, TensorSpec
@@ -83,8 +84,13 @@ def survey(model: nn.Module, example: Any) -> tuple[list[Row], Program | None]:
     for path, module in model.named_modules():
         weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
         counts = sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
-        rows.append(Row(path, type(module).__name__, shapes.get(path, []), *counts))
+        rows.append(Row(path, _kind(module), shapes.get(path, []), *counts))
     return rows, program
+
+
+def _kind(module: nn.Module) -> str:
+    name = type(module).__name__
+    return f"{name}({', '.join(map(_kind, module.children()))})" if type(module) is Fused else name
 
 
 def _traced_shapes(captured: Captured, with_sizes: bool) -> dict[str, list[Any]]:

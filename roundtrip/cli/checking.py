@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import roundtrip
+from roundtrip.cli.facts import opsets_text, read_facts, value_text
 from roundtrip.cli.options import File, Inputs, Json, read_inputs
-from roundtrip.cli.terminal import DIFFERENT, finite, say, say_json, working
+from roundtrip.cli.terminal import DIFFERENT, FAILED, finite, say, say_json, working
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
     from roundtrip.verifying import Report
 
 _MOST_DIFFERENCES = 50
+_STEPS = {
+    "import": "the loaded model agrees with onnxruntime",
+    "export": "exported again, it agrees with onnxruntime",
+    "reload": "that export loads back identical",
+}
+_VERDICTS = {True: "ok", False: "FAILED", None: "UNKNOWN"}
 
 
 def check(
@@ -30,7 +37,7 @@ def check(
 ) -> None:
     """Load a file, compare it with onnxruntime, export it again, and name the first layer that diverges.
 
-    Without --inputs, inputs are made up. The exit status is 1 if a step fails.
+    Without --inputs, inputs are made up. The exit status is 1 if a step fails, and 2 if one cannot be run.
 
     Example: roundtrip check model.onnx --inputs batch.npz
     """
@@ -38,15 +45,15 @@ def check(
         model = roundtrip.load(file)
     example = _by_parameter(model, read_inputs(inputs)) if inputs else None
     steps = []
-    for name, title, report in _steps(model, file, example, tolerance):
-        errors = {output: finite(error) for output, error in report.errors.items()}
-        steps.append({"step": name, **vars(report), "errors": errors})
+    for name, (report, was_run) in _steps(model, file, example, tolerance):
+        ok, errors = report.ok if was_run else None, {key: finite(x) for key, x in report.errors.items()}
+        steps.append({"step": name, **vars(report), "ok": ok, "errors": errors})
         if not as_json:
-            say("\n          ".join([f"{'ok    ' if report.ok else 'FAILED'}  {title}", *report.details()]))
-    ok = all(step["ok"] for step in steps)
+            say("\n           ".join([f"{_VERDICTS[ok]:9}{_STEPS[name]}", *report.details()]))
+    verdicts = {step["ok"] for step in steps}
     if as_json:
-        say_json({"ok": ok, "steps": steps})
-    raise typer.Exit(0 if ok else DIFFERENT)
+        say_json({"ok": verdicts == {True}, "steps": steps})
+    raise typer.Exit(DIFFERENT if False in verdicts else FAILED if None in verdicts else 0)
 
 
 def _by_parameter(model: "nn.Module", given: Any) -> Any:
@@ -72,37 +79,58 @@ def _by_parameter(model: "nn.Module", given: Any) -> Any:
 
 def _steps(
     model: "nn.Module", file: str, example: Any, tolerance: float | None
-) -> Iterator[tuple[str, str, "Report"]]:
+) -> Iterator[tuple[str, tuple["Report", bool]]]:
+    """Each step's name, its report, and whether it could be run."""
     from roundtrip.verifying import Report
 
-    with working("Running in torch and onnxruntime"):
-        report = roundtrip.verify(model, file, example, tolerance=tolerance)
-    yield "import", "the loaded model agrees with onnxruntime", report
+    def verified(source: str | Path) -> tuple[Report, bool]:
+        try:
+            with working("Running in torch and onnxruntime"):
+                return roundtrip.verify(model, source, example, tolerance=tolerance), True
+        except roundtrip.RoundtripError as error:
+            return Report(False, problem=str(error)), False
+
+    yield "import", verified(file)
     with tempfile.TemporaryDirectory() as folder:
         again = Path(folder, "again.onnx")
         try:
             with working("Exporting again"):
                 roundtrip.save(model, again)
-                report = roundtrip.verify(model, again, example, tolerance=tolerance)
         except roundtrip.RoundtripError as error:
-            report = Report(False, problem=str(error))
-        yield "export", "exported again, it agrees with onnxruntime", report
-        if again.exists():
-            with working("Loading the export"):
-                differences = roundtrip.compare(model, again)
-            report = Report(not differences, problem="\n".join(differences[:_MOST_DIFFERENCES]) or None)
-            yield "reload", "that export loads back identical", report
+            yield "export", (Report(False, problem=str(error)), True)
+            return
+        yield "export", verified(again)
+        with working("Loading the export"):
+            differences = roundtrip.compare(model, again)
+        yield (
+            "reload",
+            (Report(not differences, problem="\n".join(differences[:_MOST_DIFFERENCES]) or None), True),
+        )
 
 
 def diff(first: File, second: File, as_json: Json = False) -> None:
-    """List how two files differ in structure and weights. The exit status is 1 if they do.
+    """List how two files differ in signature, structure and weights. The exit status is 1 if they do.
 
     Example: roundtrip diff model.onnx tuned.onnx
     """
     with working("Comparing"):
-        differences = roundtrip.compare(first, second)
+        differences = [*_signature_differences(first, second), *roundtrip.compare(first, second)]
     if as_json:
         say_json({"identical": not differences, "differences": differences})
     else:
         say("\n".join(differences) or "The models are identical.")
     raise typer.Exit(DIFFERENT if differences else 0)
+
+
+def _signature_differences(*files: str) -> Iterator[str]:
+    left, right = map(read_facts, files)
+    for key, show in [("opsets", opsets_text), ("inputs", _values_text), ("outputs", _values_text)]:
+        if left[key] != right[key]:
+            yield f"({key}): {show(left[key])} against {show(right[key])}"
+    for key in left["metadata"] | right["metadata"]:
+        if left["metadata"].get(key) != right["metadata"].get(key):
+            yield f"(metadata): {key} differs"
+
+
+def _values_text(values: Any) -> str:
+    return ", ".join(map(value_text, values))

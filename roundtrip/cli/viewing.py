@@ -47,7 +47,7 @@ def _serve(file: str, port: int, browser: bool) -> None:
         message = "netron needs `pip install 'onnx-roundtrip[view]'`. `-o model.svg` works without it."
         raise roundtrip.RoundtripError(message) from error
     with tempfile.TemporaryDirectory() as folder:
-        # netron serves all that is in the model's folder, follows no link out of it, and puts its name in HTML.
+        # netron serves the model's whole folder, follows no link out of it, and puts its name in HTML.
         with onnxfile.read(file) as opened:
             if opened.path is None:
                 raise typer.BadParameter("netron needs a file, and not a stream.")

@@ -96,7 +96,7 @@ def _join(upper: Slot, lower: Slot) -> None:
 
 
 def _pull(row: list[Slot], neighbours: list[list[Slot]]) -> None:
-    """Move each slot towards its neighbours of its own sort, which keeps chains and passing lines straight."""
+    """Move each slot towards its neighbours of its own sort, which keeps chains and lines straight."""
     wishes = {}
     for slot, others in zip(row, neighbours):
         alike = [other for other in others if (other.box is None) == (slot.box is None)] or others

@@ -16,13 +16,15 @@ from roundtrip.saving import Model
 from roundtrip.verifying import closeness
 from roundtrip.verifying.divergence import first_divergence
 from roundtrip.verifying.pairing import Mismatch, Pair, feeds_for, output_pairs
+from roundtrip.verifying.rounding import noises
 from roundtrip.verifying.runtime import CannotRun, Runtime
-from roundtrip.verifying.samples import made_up_run
+from roundtrip.verifying.samples import ADVICE, made_up_run
 
 __all__ = ["Report", "verify"]
 
-# Rounding is imitated by changes of this part of the tolerance, which is small enough to act linearly.
-_NUDGE, _NUDGED_RUNS = 1 / 8, 2
+# A difference is put down to rounding if it is within so many times what one sample of rounding does,
+# and within this part of the output's largest value.
+_MARGIN, _MOST_ROUNDING = 4, 0.05
 
 
 @dataclass
@@ -36,10 +38,12 @@ class Report:
     first_divergence: str | None = None
     # What is wrong, if it is more than numbers.
     problem: str | None = None
+    # What weakens an agreement.
+    note: str | None = None
 
     def details(self) -> list[str]:
         lines = [f"{name}: largest difference {error:.3g}" for name, error in self.errors.items()]
-        lines += self.problem.splitlines() if self.problem else []
+        lines += (self.problem or self.note or "").splitlines()
         if self.first_divergence:
             lines.append(f"The first layer that diverges is `{self.first_divergence}`.")
         return lines
@@ -59,11 +63,15 @@ def verify(
 
     Integers have to be equal. Each float may differ by `tolerance` of its own magnitude. For values near
     zero that is taken as 1, or as the output's largest if that is smaller. A value may be further off only
-    if rounding moves the model's own results as much, and never by more than `tolerance` of the largest.
+    if rounding alone moves the model's results as much, as in quantised models, and by at most 5% of the
+    largest value. A `tolerance` that is given takes the place of those 5% too.
 
     Args:
         example: As for `save`. For a loaded model, inputs are made up if there is none.
         tolerance: By default 1e-4; 1e-2 if the model computes in float16, and 5e-2 in bfloat16.
+
+    Raises:
+        RoundtripError: The run would show nothing: the file is random, or made-up inputs do not suit it.
 
     >>> model, x = nn.Linear(4, 2), torch.randn(3, 4)
     >>> roundtrip.verify(model, roundtrip.to_onnx(model, x), x).ok
@@ -86,9 +94,8 @@ class _Verification:
         self.output, self.results = run.output, runtime.run(self.feeds)
         self.pairs = output_pairs(self.output, self.results)
         seen = [x for call in run.calls for x in tensors_in(call.arguments)] + tensors_in(self.output)
-        self.tolerance = (
-            closeness.default_tolerance(x.dtype for x in seen) if tolerance is None else tolerance
-        )
+        default = closeness.default_tolerance(x.dtype for x in seen)
+        self.tolerance, self.limit = (default, _MOST_ROUNDING) if tolerance is None else (tolerance,) * 2
 
     def report(self) -> Report:
         report = Report(self._agrees())
@@ -96,15 +103,22 @@ class _Verification:
             if _kind(ours) != _kind(theirs):
                 report.problem = f"`{name}` is {_kind(theirs)} in the file, and {_kind(ours)} in the model."
                 continue
-            report.errors[name] = max(report.errors.get(name, 0), closeness.largest_difference(ours, theirs))
+            report.errors[name] = max(
+                report.errors.get(name, 0.0), closeness.largest_difference(ours, theirs)
+            )
+            if report.ok and closeness.error_overall(ours, theirs) > self.tolerance:
+                report.note = (
+                    "Rounding alone moves this model's results as much, so a smaller fault would not show."
+                )
             if report.ok and self.is_made_up and ours.numel() and ours.isnan().all():
-                raise Mismatch(
-                    f"made-up inputs make all of `{name}` NaN, which shows nothing. Pass an example."
+                raise RoundtripError(
+                    f"made-up inputs make all of `{name}` NaN, which shows nothing. {ADVICE}"
                 )
         if not report.ok:
             if self._is_random():
-                raise Mismatch(
-                    "the file draws random numbers. Pass inputs that turn them off, if it has any."
+                raise RoundtripError(
+                    "the file draws random numbers, so its results cannot be compared. "
+                    "If it has an input that scales them, pass an example with 0 there."
                 )
             with suppress(CannotRun):
                 report.first_divergence = self._first_divergence()
@@ -119,41 +133,20 @@ class _Verification:
                 if not torch.equal(ours.cpu(), theirs):
                     return False
             elif (error := closeness.error_by_value(ours, theirs)) > self.tolerance:
-                if closeness.error_overall(ours, theirs) > self.tolerance:
+                if closeness.error_overall(ours, theirs) > self.limit:
                     return False
                 doubtful[index] = error
-        noises = self._noises()
-        while doubtful and (noise := next(noises, None)):
-            doubtful = {index: error for index, error in doubtful.items() if error * _NUDGE > noise[index]}
+        runs = noises(self.module, self.example, self.output, self.runtime, self.feeds, self.results)
+        while doubtful and (noise := next(runs, None)):
+            doubtful = {index: error for index, error in doubtful.items() if error > _MARGIN * noise[index]}
         return not doubtful
-
-    def _noises(self) -> Iterator[list[float]]:
-        """For run after run, how far each output moves when the values on the way are off by a nudge."""
-        generator = torch.Generator().manual_seed(0)
-
-        def nudge(x: torch.Tensor) -> torch.Tensor:
-            if not closeness.is_inexact(x) or x.itemsize == 1:
-                return x
-            signs = torch.randint(2, x.shape, generator=generator).to(x.device) * 2 - 1
-            return (x * (1 + self.tolerance * _NUDGE * signs.double())).to(x.dtype)
-
-        def moves(side: int, pairs: list[Pair]) -> list[float]:
-            found = [(old[side], new[side]) for old, new in zip(self.pairs, pairs, strict=True)]
-            return [
-                closeness.error_by_value(*pair) if pair[0].shape == pair[1].shape else 0 for pair in found
-            ]
-
-        for _ in range(_NUDGED_RUNS):
-            # A float that holds an index or a size does not bear a nudge, and the run then shows nothing.
-            with suppress(RuntimeError, ValueError, IndexError, Mismatch):
-                output = observe(self.module, self.example, disturb=nudge).output
-                yield moves(1, output_pairs(output, self.results))
-            with suppress(CannotRun, ValueError, Mismatch):
-                yield moves(2, output_pairs(self.output, self.runtime.run(with_tensors(self.feeds, nudge))))
 
     def _is_random(self) -> bool:
         first, second = tensors_in(self.results), tensors_in(self.runtime.run(self.feeds))
-        return any(a.shape != b.shape or closeness.largest_difference(a, b) for a, b in zip(first, second))
+        return any(
+            a.shape != b.shape or closeness.error_by_value(a, b) > self.tolerance
+            for a, b in zip(first, second)
+        )
 
     def _first_divergence(self) -> str:
         run = observe(self.module, self.example, keep=True)

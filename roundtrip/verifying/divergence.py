@@ -50,19 +50,17 @@ class _Index:
             group.sort(key=lambda entry: entry[0])
 
     def is_absent(self, ours: torch.Tensor) -> bool | None:
-        """None if the file has nothing of its size to hold it against."""
-        if not is_inexact(ours) or ours.numel() not in self.groups:
+        """None if the file has nothing of its shape to hold it against."""
+        if not is_inexact(ours):
             return None
         if any(error_overall(ours, theirs) <= self.tolerance for theirs in self._near(ours, ours.shape)):
             return False
-        if ours.is_complex():
-            return True
         # The file may have it in another layout, such as channels-last.
-        in_order = ours.double().flatten().sort().values
-        others = (x for x in self._near(ours, ours.numel()) if x.shape != ours.shape and not x.is_complex())
-        return all(
-            error_overall(in_order, x.double().flatten().sort().values) > self.tolerance for x in others
-        )
+        others = [x for x in self._near(ours, ours.numel()) if x.shape != ours.shape]
+        in_order = _sorted(ours) if others else ours
+        if any(error_overall(in_order, _sorted(theirs)) <= self.tolerance for theirs in others):
+            return False
+        return True if ours.shape in self.groups else None
 
     def _near(self, ours: torch.Tensor, key: torch.Size | int) -> list[torch.Tensor]:
         group, statistic = self.groups.get(key, []), _statistic(ours)
@@ -71,7 +69,15 @@ class _Index:
         return [value for _, value in sorted(near, key=lambda entry: abs(entry[0] - statistic))]
 
 
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.abs() if tensor.is_complex() else tensor).double()
+
+
+def _sorted(tensor: torch.Tensor) -> torch.Tensor:
+    return _real(tensor).flatten().sort().values
+
+
 def _statistic(tensor: torch.Tensor) -> float:
     """It is the same in any layout, and tells a tensor from its negative."""
-    values = (tensor.abs() if tensor.is_complex() else tensor).double().nan_to_num(0, 0, 0)
+    values = _real(tensor).nan_to_num(0, 0, 0)
     return float((values + 2 * values.abs()).sum())

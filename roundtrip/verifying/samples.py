@@ -1,36 +1,46 @@
 """Made-up inputs for a loaded model."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from roundtrip.errors import RoundtripError
+from roundtrip.errors import ExportError, RoundtripError
+from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.inputs import candidates
 from roundtrip.exporters.capture.objects import from_tree
-from roundtrip.observing import Observed, observe
+from roundtrip.observing import Observed, observe, with_tensors
 from roundtrip.program.interface import interface_of
-from roundtrip.program.scope import TensorSpec
+from roundtrip.program.scope import Interface, TensorSpec
 
-_ADVICE = "Pass an example (on the command line, --inputs)."
+ADVICE = "Pass an example (on the command line, --inputs)."
 
 
 def made_up_run(model: nn.Module) -> tuple[dict[str, Any], Observed]:
     """Keyword arguments that the model runs on, the same each time, and that run."""
     interface = interface_of(model)
     if interface is None:
-        raise RoundtripError(f"this model does not know its inputs. {_ADVICE}")
-    errors, tried = [], set()
-    for inputs in candidates(model, interface, (), None, None):
-        if (sizes := tuple(spec.example for spec in inputs.specs)) not in tried:
-            tried.add(sizes)
-            example = _sample(model, inputs.trees)
-            try:
-                return example, observe(model, example)
-            except (RuntimeError, ValueError, IndexError, RoundtripError) as error:
-                errors.append(error)
-    reason = str(errors[0]).partition("\n")[0].rstrip(".")
-    raise RoundtripError(f"the model does not run on made-up inputs ({reason}). {_ADVICE}") from errors[0]
+        raise RoundtripError(f"this model does not know its inputs. {ADVICE}")
+    errors = []
+    for trees in _signatures(model, interface):
+        try:
+            example = _with_real_ids(model, _sample(model, trees))
+            return example, observe(model, example)
+        except (RuntimeError, ValueError, IndexError, RoundtripError) as error:
+            errors.append(error)
+    reason = str(errors[-1]).partition("\n")[0].rstrip(".")
+    raise RoundtripError(f"the model does not run on made-up inputs ({reason}). {ADVICE}") from errors[-1]
+
+
+def _signatures(model: nn.Module, interface: Interface) -> Iterator[dict[str, Any]]:
+    """Inputs with sizes. If the smallest guess fails, tracing tries the others, which takes no memory."""
+    yield next(candidates(model, interface, (), None, None)).trees
+    with suppress(ExportError):
+        traced = capture(model, training=False).program.interface
+        assert traced is not None
+        yield traced.inputs
 
 
 def _sample(model: nn.Module, trees: dict[str, Any]) -> dict[str, Any]:
@@ -42,10 +52,31 @@ def _sample(model: nn.Module, trees: dict[str, Any]) -> dict[str, Any]:
             return spec
         values = torch.randn(spec.example or (), generator=generator)
         if not (spec.dtype.is_floating_point or spec.dtype.is_complex):
-            # Ones are valid as ids, masks, lengths and indices alike. Zeros at a row's end are padding.
-            values = torch.ones_like(values)
-            if values.ndim > 1 and values.numel() and values.shape[-1] > 3:
-                values[-1, ..., -1] = 0
+            # These are valid as ids, masks and indices alike. A short list may hold lengths or sizes.
+            values = values > -0.5 if values.ndim > 1 and values.shape[-1] > 4 else torch.ones_like(values)
+            if values.ndim > 1:
+                values[..., :1] = 1
         return values.to(device, spec.dtype)
 
     return from_tree(trees, tensor)  # type: ignore[no-any-return]
+
+
+def _with_real_ids(model: nn.Module, example: dict[str, Any]) -> dict[str, Any]:
+    """An input that goes straight into embeddings is drawn from all the rows that they have."""
+    if not any(isinstance(module, nn.Embedding) for module in model.modules()):
+        return example
+    lookups = [call for call in observe(model, example, keep=True).calls if type(call.module) is nn.Embedding]
+    generator = torch.Generator().manual_seed(0)
+
+    def widened(ids: torch.Tensor) -> torch.Tensor:
+        if ids.dtype not in (torch.int32, torch.int64) or ids.all():
+            return ids
+        values = ids.flatten().tolist()
+        rows = [
+            cast(nn.Embedding, call.module).num_embeddings
+            for call in lookups
+            if call.inputs[0].flatten().tolist() == values
+        ]
+        return torch.randint(min(rows), ids.shape, generator=generator).to(ids) if rows else ids
+
+    return with_tensors(example, widened)  # type: ignore[no-any-return]

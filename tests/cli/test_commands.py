@@ -129,11 +129,25 @@ def test_check_names_the_layer_that_diverges(monkeypatch):
     assert run_json("check m.onnx", status=1)["steps"][0]["first_divergence"] == "2"
 
 
+def test_check_does_not_pass_or_fail_what_it_cannot_compare():
+    noisy = affine()
+    noisy.graph.node[1].CopyFrom(helper.make_node("RandomNormalLike", ["h"], ["y"]))
+    onnx.save(noisy, "noisy.onnx")
+    result = run_json("check noisy.onnx", status=2)
+    assert [step["ok"] for step in result["steps"]] == [None, None, True] and result["ok"] is False
+    assert "UNKNOWN" in run("check noisy.onnx", status=2).stdout
+
+
 def test_diff(model):
     assert run_json("diff m.onnx m.onnx") == {"identical": True, "differences": []}
     model[0].bias.data += 1
-    roundtrip.save(model, "tuned.onnx", torch.ones(3, 4))
+    roundtrip.save(
+        model, "tuned.onnx", torch.ones(3, 4), input_names=["features"], metadata={"labels": "a,b"}
+    )
     assert run("diff m.onnx tuned.onnx", status=1).stdout == "0.bias: values differ, by up to 1\n"
+    roundtrip.save(model, "fixed.onnx", shapes=[(1, 4)], opset=12, input_names=["features"])
+    found = run_json("diff tuned.onnx fixed.onnx", status=1)["differences"]
+    assert [line.partition(":")[0] for line in found] == ["(opsets)", "(inputs)", "(outputs)", "(metadata)"]
 
 
 @pytest.mark.parametrize("weights", ["w.safetensors", "plain.pt", "training.pt"])

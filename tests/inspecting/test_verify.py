@@ -162,6 +162,30 @@ def test_a_right_file_is_ok(name):
     assert report.ok, report
 
 
+def test_a_model_that_amplifies_rounding_agrees_with_a_note():
+    class Coarse(nn.Linear):
+        def forward(self, x):
+            return x + (super().forward(x) * 50).round() / 50
+
+    model, x = nn.Sequential(*(Coarse(128, 128) for _ in range(4))), torch.randn(500, 128)
+    file = to_onnx(model, x)
+    for layer in model:
+        layer.weight.data *= 1 + 1e-6 * torch.randn(128, 128)
+    report = verify(model, file, x)
+    assert report.ok and report.errors["output"] > 0.01 and "Rounding alone" in str(report)
+    assert not verify(model, file, x, tolerance=1e-4)
+    model[3].bias.data += 0.4
+    assert not verify(model, file, x)
+
+
+def test_made_up_ids_reach_the_whole_table():
+    file = to_onnx(nn.Embedding(100, 2), torch.ones(4, 20, dtype=torch.long))
+    model = roundtrip.load(file)
+    assert verify(model, file)
+    model.weight.data[50:] += 1
+    assert not verify(model, file)
+
+
 def test_tolerance():
     x = torch.randn(3, 8)
     file = to_onnx(lambda x: x + 1e-3, x)
@@ -205,9 +229,10 @@ def test_what_cannot_be_compared_says_why():
         return model_of(nodes, inputs=[value("x", [2, 3])], outputs=[value("y", [2, 3])])
 
     noisy = foreign(helper.make_node("RandomNormalLike", ["x"], ["y"]))
-    assert "draws random numbers" in verify(roundtrip.load(noisy), noisy).problem
     void = foreign(helper.make_node("Sub", ["x", "x"], ["z"]), helper.make_node("Div", ["z", "z"], ["y"]))
-    assert "all of `y` NaN" in verify(roundtrip.load(void), void).problem
+    for file, cause in [(noisy, "draws random numbers"), (void, "all of `y` NaN")]:
+        with pytest.raises(roundtrip.RoundtripError, match=cause):
+            verify(roundtrip.load(file), file)
     model = nn.Linear(3, 2)
     report = verify(model, foreign(helper.make_node("Relu", ["x"], ["y"])), torch.ones(5, 3))
     assert not report and "cannot be compared" in str(report) and "cannot run the file" in report.problem
