@@ -6,8 +6,9 @@ It happens in full or not at all: a refusal is an `EditError`, and leaves the mo
 """
 
 from roundtrip.edit.account import Account
-from roundtrip.edit.blocks import drop, insert, replace
+from roundtrip.edit.blocks import insert, replace
 from roundtrip.edit.cutting import cut, tap
+from roundtrip.edit.dropping import drop
 from roundtrip.edit.freezing import freeze, unfreeze
 from roundtrip.edit.fusing import fuse, unfuse
 from roundtrip.edit.heads import replace_head

@@ -67,6 +67,7 @@ def _changes(before: Snapshot, model: nn.Module) -> Iterator[str]:
             if (new := vars(module).get(name)) is not old
             and type(old) in (int, bool, tuple)
             and name not in MODULE_STATE
+            and not name.startswith("_")
             and new != old
         ]
         tensors = state.contents["_parameters"] | state.contents["_buffers"]

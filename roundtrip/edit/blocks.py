@@ -1,7 +1,7 @@
-"""`drop`, `insert` and `replace`."""
+"""`insert` and `replace`."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,109 +9,15 @@ from torch import nn
 from roundtrip.codegen.names import is_identifier
 from roundtrip.edit import tree
 from roundtrip.edit.account import Account
-from roundtrip.edit.draft import Draft, as_list, editing
-from roundtrip.edit.gaps import Gap, reconcile
+from roundtrip.edit.draft import Draft, editing
+from roundtrip.edit.gaps import Gap, needs_copy, reconcile
 from roundtrip.edit.newcomers import Newcomer
-from roundtrip.edit.refusals import Refused, listed
-from roundtrip.edit.tapes import Place, derive, places, reads_of, substitute, tensors_of, writers_of
-from roundtrip.exporters.capture.replay import root_of
-from roundtrip.exporters.tape import Call, Step, Value
-from roundtrip.program.graph import leaves
+from roundtrip.edit.refusals import Refused
+from roundtrip.edit.tapes import Place, Writes, derive, places, substitute, tensors_of
+from roundtrip.exporters.tape import Call, Value
+from roundtrip.program.graph import map_tree
 
 _FIT = "Put in a module that keeps the shape."
-
-
-def drop(
-    model: nn.Module, path: str | Sequence[str], *, example: Any = None, dry_run: bool = False
-) -> Account:
-    """Take out a layer or a block, or several. Its input goes straight to what read its output.
-
-    If their sizes differ, the layers around the gap are resized. A list closes up, as it does with `del`.
-
-    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 6), nn.Linear(6, 2))
-    >>> account = roundtrip.edit.drop(model, "1", example=torch.randn(3, 4))
-    >>> model[1]
-    Linear(in_features=8, out_features=2, bias=True)
-    """
-    with editing(model, f"drop {listed(as_list(path))}", example, dry_run) as draft:
-        for module in [draft.inner(path) for path in as_list(path)]:
-            if slots := tree.slots_in(model).get(module):
-                _drop(draft, module, slots)
-                draft.finish("Drop a larger block, or `replace` this one.")
-    return draft.account
-
-
-def _drop(draft: Draft, module: nn.Module, slots: list[tree.Slot]) -> None:
-    tapes = [places(root) for root in draft.roots]
-    calls = [draft.calls_of(module, tape) for tape in tapes]
-    gaps = [gap for tape, found in zip(tapes, calls) for place in found for gap in _open(place, tape)]
-    reconcile(draft, gaps)
-    sources = {gap.result: gap.source for gap in gaps if gap.source}
-    # A stock layer calls its parts whatever they are.
-    is_needed = any(
-        place.caller and place.caller.step.stock and not all(tree.is_list(holder) for holder, _ in slots)
-        for found in calls
-        for place in found
-    )
-    for tape, found in zip(tapes, calls):
-        for place in found:
-            later = tape[tape.index(place) + 1 :]
-            new = {value: sources[value] for value in tensors_of(place.step.result) if value in sources}
-            new = {old: _shield(draft, place, later, old, new[old]) for old in new}
-            sources |= {result: new[source] for result, source in sources.items() if source in new}
-            substitute(later, new)
-            place.steps.remove(place.step)
-    for holder, name in slots:
-        if is_needed:
-            holder._modules[name] = nn.Identity().train(module.training)
-        else:
-            tree.remove(holder, {name for name, child in holder._modules.items() if child is module})
-    inside = set(module.modules()) - set(draft.model.modules())
-    for place in (place for root in draft.roots for place in places(root)):
-        if isinstance(place.step, Call) and draft.captured.modules[place.step.path] in inside:
-            raise Refused(
-                f"`{place.step.path}` is called from outside that module", "Drop its parts instead."
-            )
-    draft.is_rewritten = True
-
-
-def _open(place: Place, tape: list[Place]) -> list[Gap]:
-    """Empty a call, and find the argument that can stand in for each result that is read."""
-    call = place.step
-    later = [other.step for other in tape[tape.index(place) + 1 :]]
-    read = {value for step in later for value in reads_of(step)}
-    read |= {value for step in later if isinstance(step, Call) for value in leaves(step.result, Value)}
-    made = {value for inner in places(call) for value in leaves(inner.step.result, Value)} - set(
-        reads_of(call)
-    )
-    given = tensors_of(call.arguments)
-    gaps = []
-    for result in (value for value in tensors_of(call.result) if value in read):
-        alike = [value for value in given if value.dtype == result.dtype]
-        ranked = sorted(
-            alike, key=lambda v: (v.shape != result.shape, len(v.shape or ()) != len(result.shape or ()))
-        )
-        if ranked and (not gaps or ranked[0].shape == result.shape):
-            given.remove(ranked[0])
-            gaps.append(Gap(call, result, ranked[0].shape or (), ranked[0]))
-    if (made & read) - {gap.result for gap in gaps}:
-        raise Refused(
-            f"`{call.path}` gives a value that none of its inputs can stand in for", "Use `replace` instead."
-        )
-    call.steps = []
-    return gaps
-
-
-def _shield(draft: Draft, place: Place, later: list[Place], old: Value, new: Value) -> Value:
-    """What to hand on in place of `old`. Steps that overwrote that must not overwrite `new`."""
-    for writer in writers_of(old, later)[:1]:
-        module = draft.captured.modules[writer.step.path]
-        if not (writer.caller and writer.caller.step.stock and vars(module).get("inplace")):
-            for caller in list(place.callers())[:1]:
-                caller.stock = False
-            return derive(place, "Tensor.clone", new, like=old, after=True)
-        module.inplace = False  # type: ignore[assignment]
-    return new
 
 
 def insert(
@@ -150,7 +56,7 @@ def insert(
         gaps = []
         for root in draft.roots:
             tape = places(root)
-            for place in draft.calls_of(neighbour, tape):
+            for place in draft.calls_of(neighbour, tape, last=after is not None):
                 gaps.append(_splice(draft, newcomer, place, tape, after is not None))
         if not gaps:
             raise Refused(f"`{path}` is never called", "Name a module that runs, such as one of its parts.")
@@ -171,13 +77,25 @@ def _splice(draft: Draft, newcomer: Newcomer, place: Place, tape: list[Place], a
     place.add(call, after=after)
     if place.caller and not isinstance(draft.captured.modules[place.caller.step.path], nn.Sequential):
         place.caller.step.stock = False
-    later = tape[tape.index(place) + 1 :] if after else places(neighbour)
-    result = new = tensors_of(call.result)[0]
-    if not newcomer.may_be_overwritten:
-        new = _shield(draft, Place(call, place.steps, place.caller), later, old, result)
+    draft.leave_shortcuts(place)
+    later = tape[place.position + 1 :] if after else places(neighbour)
+    result = tensors_of(call.result)[0]
+    writer = Writes(tape).first(old, place.position + 1 - (0 if after else len(later)))
+    _shield(draft, newcomer, Place(call, place.steps, place.caller), writer)
     # A module that gets one tensor twice, as self-attention does, gets the new one twice.
-    substitute(later, {old: new})
+    substitute(later, {old: result})
     return Gap(call, result, shape)
+
+
+def _shield(draft: Draft, newcomer: Newcomer, place: Place, writer: Place | None) -> None:
+    """Keep a later step from overwriting a result that a new module needs for its gradient."""
+    if not newcomer.may_be_overwritten and needs_copy(draft, place, writer):
+        old = tensors_of(place.step.result)[0]
+        own = Value(old.dtype, old.shape)
+        place.step.result = map_tree(lambda leaf: own if leaf is old else leaf, place.step.result)
+        old.step, old.base = derive(place, "Tensor.clone", own, like=old, after=True).step, None
+        assert old.step is not None
+        old.step.result = old
 
 
 def replace(
@@ -224,16 +142,12 @@ def swap(draft: Draft, new: dict[nn.Module, nn.Module]) -> None:
     modules, gaps = draft.captured.modules, []
     for root in draft.roots:
         tape = places(root)
-        written = {root_of(p.step.writes) for p in tape if isinstance(p.step, Step) and p.step.writes}
+        writes = Writes(tape)
         for place in tape:
             if isinstance(call := place.step, Call) and (newcomer := newcomers.get(modules[call.path])):
+                writers = [writes.first(value, place.position) for value in tensors_of(call.result)]
                 gaps += [Gap(call, *pair) for pair in newcomer.take_over(call, place)]
-                for old in tensors_of(call.result)[:1] if not newcomer.may_be_overwritten else ():
-                    if root_of(old) in written:
-                        later = tape[tape.index(place) + 1 :]
-                        if (shielded := _shield(draft, place, later, old, old)) is not old:
-                            substitute(later, {old: shielded})
-                            draft.is_rewritten = True
+                _shield(draft, newcomer, place, next(iter(writers), None))
     reconcile(draft, gaps)
     slots = tree.slots_in(draft.model)
     for old, newcomer in newcomers.items():

@@ -12,7 +12,7 @@ from roundtrip.edit.account import Account
 from roundtrip.edit.draft import Draft, as_list, editing
 from roundtrip.edit.liveness import ENTRY, has_effect, remove_unused
 from roundtrip.edit.refusals import Refused, listed
-from roundtrip.edit.tapes import Place, derive, places, substitute, tensors_of, writers_of
+from roundtrip.edit.tapes import Place, Writes, derive, places, substitute, tensors_of
 from roundtrip.exporters.tape import ALIAS, Call, Step, Value
 from roundtrip.program.graph import Struct, Tree, leaves
 from roundtrip.program.scope import TensorSpec
@@ -42,9 +42,14 @@ def cut(
     with editing(model, " ".join(["cut", *sides]), example, dry_run) as draft:
         if not sides:
             raise Refused("It needs a place to cut at", "Give `start=`, `end=` or both.")
+        first = draft.inner(start) if start else model
         if ends:
             _cut_end(draft, ends, isinstance(end, str))
+        if first not in model.modules():
+            raise Refused(f"`{start}` comes after the end, or does not lead to it", "Start earlier.")
         if start:
+            # A list may have closed up.
+            start = next(path for path, module in model.named_modules() if module is first)
             _cut_start(draft, start)
     return draft.account
 
@@ -54,11 +59,11 @@ def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
     for root in draft.roots:
         tape = places(root)
         found = [_place_of(draft, path, tape, last=True) for path in paths]
-        place = final = max(found, key=tape.index)
+        place = final = max(found, key=lambda place: place.position)
         while place.caller:
             del place.steps[place.steps.index(place.step) + 1 :]
             place = place.caller
-        values = [_result_at(place, tape[: tape.index(final) + 1]) for place in found]
+        values = _results_at(found, tape[: final.position + 1])
         for caller in final.callers():
             caller.result = values[found.index(final)]
             caller.stock &= isinstance(draft.captured.modules[caller.path], nn.Sequential)
@@ -82,7 +87,7 @@ def _cut_start(draft: Draft, path: str) -> None:
             given.append(source.args[0])
         entries.append(new := Value(given[0].dtype, given[0].shape))
         opened.update(place.callers())
-        before = tape[: tape.index(place) + 1 - len(places(place.step))]
+        before = tape[: place.position + 1 - len(places(place.step))]
         for earlier in before:
             if has_effect(earlier.step) and earlier.caller and earlier.caller.step in opened:
                 earlier.steps.remove(earlier.step)
@@ -129,11 +134,13 @@ def tap(
     """
     paths = as_list(path)
     with editing(model, f"tap {listed(paths)}", example, dry_run) as draft:
+        if not paths:
+            raise Refused("The list names no module", "Give a path, or several.")
         outputs = _named_outputs(draft, paths, draft.interface.outputs)
         for root in draft.roots:
             tape = places(root)
             found = [_place_of(draft, path, tape, last=True) for path in paths]
-            values = [_result_at(place, tape) for place in found]
+            values = _results_at(found, tape)
             _let_out(found)
             names = [spec.name for spec in outputs[-len(paths) :]]
             root.result = _extended(root.result, dict(zip(names, values)))
@@ -152,25 +159,28 @@ def _extended(result: Tree, new: dict[str, Value]) -> Tree:
 
 
 def _place_of(draft: Draft, path: str, tape: list[Place], last: bool) -> Place:
-    """A module's first or last call. A list that is never called stands for its members."""
-    module = draft.inner(path)
-    for modules in ([module], module.children()):
-        found = sorted((p for inner in modules for p in draft.calls_of(inner, tape)), key=tape.index)
-        if found:
-            place = found[-1 if last else 0]
-            if place.caller and place.steps is not place.caller.step.steps:
-                raise Refused(f"`{path}` runs only inside a branch or a loop", "Name a module outside it.")
-            return place
-    raise Refused(f"`{path}` does not run in both modes", "Name a module that does.")
+    """A module's first or last call."""
+    if not (found := draft.calls_of(draft.inner(path), tape, last)):
+        mode = "train" if tape[-1].step.training else "eval"
+        raise Refused(f"`{path}` is not called in {mode} mode", "Name a module that runs in both modes.")
+    place = inner = found[-1 if last else 0]
+    while inner.caller:
+        if inner.steps is not inner.caller.step.steps:
+            raise Refused(f"`{path}` runs only inside a branch or a loop", "Name a module outside it.")
+        inner = inner.caller
+    return place
 
 
-def _result_at(place: Place, tape: list[Place]) -> Value:
-    """The first tensor that a call gives, as it is before anything overwrites it."""
-    if not (results := tensors_of(place.step.result)):
-        raise Refused(f"`{place.step.path}` gives no tensor", "Name another module.")
-    if writers_of(results[0], tape[tape.index(place) + 1 :]):
-        return derive(place, "Tensor.clone", results[0], like=results[0], after=True)
-    return results[0]
+def _results_at(found: list[Place], tape: list[Place]) -> list[Value]:
+    """The first tensor that each call gives, as it is before anything overwrites it."""
+    writes, values = Writes(tape), []
+    for place in found:
+        if not (results := tensors_of(place.step.result)):
+            raise Refused(f"`{place.step.path}` gives no tensor", "Name another module.")
+        if writes.first(value := results[0], place.position):
+            value = derive(place, "Tensor.clone", value, like=value, after=True)
+        values.append(value)
+    return values
 
 
 def _let_out(found: list[Place]) -> None:

@@ -7,8 +7,10 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
+from roundtrip.collection import paused_collection
 from roundtrip.edit.account import Account
 from roundtrip.edit.refusals import Refused, cause_of, listed
 from roundtrip.edit.snapshot import Snapshot
@@ -18,12 +20,15 @@ from roundtrip.errors import EditError, ExportError
 from roundtrip.exporters.capture import Captured, capture
 from roundtrip.exporters.capture.blueprints import draw_blueprints
 from roundtrip.exporters.capture.subject import Subject
+from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.tape import ALIAS, Call
 from roundtrip.program.build import Builder
 from roundtrip.program.classes import recipe_for, recipe_of
 from roundtrip.program.graph import map_tree
 from roundtrip.program.interface import attach, interface_of
 from roundtrip.program.scope import Blueprint, Interface, Scope
+
+_SHORTCUTS = (nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoder)
 
 
 @contextmanager
@@ -33,11 +38,14 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
         raise EditError(
             f"cannot {request}: a `{type(model).__name__}` is no model. Pass what `load` returns."
         )
-    before = Snapshot(model)
+    with paused_collection():
+        before = Snapshot(model)
     draft = Draft(model, example, Account(request, dry_run))
     try:
-        yield draft
-        draft.account.fill(before, model)
+        # Weights that were made in inference mode could not be trained.
+        with paused_collection(), torch.inference_mode(False):
+            yield draft
+            draft.account.fill(before, model)
     except BaseException as error:
         before.restore()
         if not isinstance(error, Refused):
@@ -55,7 +63,7 @@ class Draft:
         self._examples = [] if example is None else [example]
         # Whether a tape now says something else than the code that made it.
         self.is_rewritten = False
-        # What each module's `forward` did when it was traced.
+        # What each module's `forward` did when it was traced, while the module keeps that code.
         self.drawn: dict[nn.Module, Blueprint | None] = {}
         # Resized constants that no module has as an attribute, by identity.
         self.homeless: set[int] = set()
@@ -68,7 +76,7 @@ class Draft:
             captured = capture(self.model, self._examples, training=False)
         except ExportError as error:
             raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
-        self.drawn = {captured.modules[path]: scope.blueprint for path, scope in captured.program.root.walk()}
+        self.drawn = _blueprints(captured)
         return captured
 
     @property
@@ -80,7 +88,7 @@ class Draft:
     def interface(self, interface: Interface) -> None:
         self.captured.program.interface = interface
 
-    @property
+    @cached_property
     def sizes(self) -> TypicalSizes:
         return TypicalSizes(self.captured.tape.hints)
 
@@ -108,33 +116,71 @@ class Draft:
             raise Refused("That is the model itself", "Name one of its modules.")
         return module
 
-    def calls_of(self, module: nn.Module, tape: list[Place]) -> list[Place]:
-        modules = self.captured.modules
-        return [p for p in tape if isinstance(p.step, Call) and modules[p.step.path] is module]
+    def module_of(self, place: Place | None) -> nn.Module | None:
+        """The module that is called at a place, if one is."""
+        return self.captured.modules[place.step.path] if place and isinstance(place.step, Call) else None
+
+    def calls_into(self, modules: set[nn.Module], tape: list[Place]) -> list[Place]:
+        """The calls of these modules that are not made by one of them."""
+        return [p for p in tape if self.module_of(p) in modules and self.module_of(p.caller) not in modules]
+
+    def calls_of(self, module: nn.Module, tape: list[Place], last: bool) -> list[Place]:
+        """A module's calls. A list that is never called stands for its first or its last member."""
+        if own := [place for place in tape if self.module_of(place) is module]:
+            return own
+        members = self.calls_into(set(module.modules()), tape)
+        return members[-1:] if last else members[:1]
+
+    def leave_shortcuts(self, place: Place) -> None:
+        """torch's transformers read their parts' weights and settings in place of calling them."""
+        for caller in place.callers():
+            if caller.stock and isinstance(self.captured.modules[caller.path], _SHORTCUTS):
+                caller.stock, self.is_rewritten = False, True
 
     def adopt(self, module: nn.Module) -> str:
         """A path for a new module's calls to go by until the tapes are drawn."""
         self.captured.modules[key := f" new {len(self.captured.modules)}"] = module
         return key
 
-    def finish(self, advice: str = "") -> None:
-        """Bring each `forward` in line with the tapes, check the model, and forget the trace."""
+    def finish(self, advice: str = "", *, exactly: bool = False) -> None:
+        """Bring each `forward` in line with the tapes, and check the model by tracing it anew.
+
+        Code that is kept may work out numbers from the sizes that have changed. With `exactly`, it has to
+        arrive at those on the tapes.
+        """
         try:
-            if self.is_rewritten:
-                self._redraw()
-            attach(self.model, self.interface)
-            interface = capture(self.model, training=False).program.interface
+            while (found := self._check(exactly)) is None:
+                self.is_rewritten = True
         except ExportError as error:
             raise Refused(f"It would no longer run: {cause_of(error)}", advice) from error
-        assert interface is not None
-        if self.interface.training and not interface.training:
+        trained = self.interface.training
+        self.captured, self.drawn, self.is_rewritten = found, _blueprints(found), False
+        vars(self).pop("sizes", None)
+        if trained and not self.interface.training:
             raise Refused("It would run in eval mode, but no longer in train mode", advice)
-        self.sign(interface)
+        attach(self.model, self.interface)
 
-    def sign(self, interface: Interface) -> None:
-        attach(self.model, interface)
-        self._examples, self.is_rewritten = [], False
-        del self.captured
+    def _check(self, exactly: bool) -> Captured | None:
+        """The new trace, or None if more of its code has to be written from the tapes."""
+        if self.is_rewritten:
+            self._redraw()
+        attach(self.model, self.interface)
+        try:
+            found = capture(self.model, training=False)
+        except Refusal as error:
+            # Kept code may assert the old sizes, or call a rewritten module in a way that it does not know.
+            modules = dict(self.model.named_modules())
+            suspects = [modules[path] for path in error.paths if self.drawn.get(modules[path])]
+            stale = [module for module in self.drawn if type(module) in map(type, suspects[-1:])]
+            if not (stale and (exactly or self.is_rewritten)):
+                raise
+        else:
+            now = _blueprints(found) if exactly else {}
+            if not (stale := [m for m, new in now.items() if self.drawn.get(m) and self.drawn[m] != new]):
+                return found
+        for module in stale:
+            del self.drawn[module]
+        return None
 
     def _redraw(self) -> None:
         subject, old = Subject(self.model), self.captured.modules
@@ -146,18 +192,17 @@ class Draft:
                     if call.stock and call.steps and isinstance(module, nn.Sequential):
                         call.stock = _is_chain(call, [paths[child] for child in module])
                     call.path = paths[module]
-        kept_eval = [paths[old[path]] for path in self.captured.kept_eval if old[path] in paths]
-        scoping = draw_blueprints(subject, self.roots, self.captured.dropped, kept_eval)
-        custom = [visit for visit in scoping.visits.values() if not visit.stock]
+        self.captured.modules = subject.modules
+        self.captured.kept_eval = [paths[old[path]] for path in self.captured.kept_eval if old[path] in paths]
+        scoping = draw_blueprints(subject, self.roots, self.captured.dropped, self.captured.kept_eval)
+        custom = [visit.call for visit in scoping.visits.values() if not visit.stock]
         if (blueprint := subject.scopes[""].blueprint) and blueprint.forms:
             order = [*self.interface.inputs, *blueprint.forms[0].inputs]
             forms = [replace(f, inputs={name: f.inputs[name] for name in order}) for f in blueprint.forms]
             subject.scopes[""].blueprint = replace(blueprint, forms=tuple(forms))
-        builder = Builder()
-        for path in dict.fromkeys(visit.call.path for visit in custom):
-            if self.rewrite(subject.modules[path], subject.scopes[path], builder) and any(
-                visit.call.hooked for visit in custom if visit.call.path == path
-            ):
+        builder, hooked = Builder(), {call.path for call in custom if call.hooked}
+        for path in dict.fromkeys(call.path for call in custom):
+            if self.rewrite(subject.modules[path], subject.scopes[path], builder) and path in hooked:
                 raise Refused(
                     f"The `forward` of `{path or 'the model'}` has to change, and a hook alters its work",
                     "Remove the hook, and add it again after the edit.",
@@ -172,11 +217,16 @@ class Draft:
             and not any(id(tensor) in self.homeless for tensor in scope.constants.values())
         ):
             return False
+        self.drawn.pop(module, None)
         module.__class__ = builder.class_of(scope)
         for name in ["forward", *(recipe.constants if recipe else ())]:
             vars(module).pop(name, None)
         vars(module).update(scope.constants)
         return True
+
+
+def _blueprints(captured: Captured) -> dict[nn.Module, Blueprint | None]:
+    return {captured.modules[path]: scope.blueprint for path, scope in captured.program.root.walk()}
 
 
 def _is_chain(call: Call, paths: list[str]) -> bool:

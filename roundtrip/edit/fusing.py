@@ -45,9 +45,8 @@ def _regroup(model: nn.Module, change: Callable[[Program], None], example: Any, 
         for _, scope in program.root.walk():
             module = builder.module(scope)
             module._modules.clear()
-            module._modules.update(
-                {name: kid and builder.module(kid) for name, kid in scope.children.items()}
-            )
+            for name, child in scope.children.items():
+                module._modules[name] = None if child is None else builder.module(child)
             if scope in old:
                 draft.rewrite(module, scope, builder)
             else:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from roundtrip.edit.channels import Change
-from roundtrip.edit.channels.axes import NEW, Axis, Obstacle
+from roundtrip.edit.channels.axes import NEW, Axis, Obstacle, tie
 from roundtrip.edit.draft import Draft
 from roundtrip.edit.refusals import Refused
-from roundtrip.edit.tapes import reads_of
+from roundtrip.edit.tapes import Place, reads_of
 from roundtrip.exporters.tape import Call, Dim, Step, Value
 
 
@@ -38,6 +38,10 @@ def reconcile(draft: Draft, gaps: list[Gap]) -> None:
     for gap in gaps:
         if gap.source is None:
             ties.pin(reads_of(gap.call), Obstacle(None, "joins the new module's input and output"))
+        elif len(gap.shape) == len(ties[gap.result]):
+            for one, other in zip(ties[gap.source], ties[gap.result]):
+                if one.size == other.size:
+                    tie(one, other, Obstacle(None))
     windows = {step for step, _ in ties.windows}
     for gap, place in [(one, place) for one in gaps for place in one.mismatches()]:
         after = ties[gap.result][place]
@@ -53,6 +57,22 @@ def reconcile(draft: Draft, gaps: list[Gap]) -> None:
     for step, count in ties.windows:
         _slide_again(change, step, count)
     change.make()
+
+
+def needs_copy(draft: Draft, place: Place, writer: Place | None) -> bool:
+    """Whether a place has to hand on a copy, since a later step overwrites what it gives.
+
+    An in-place activation is switched off instead.
+    """
+    if writer is None:
+        return False
+    module = draft.captured.modules[writer.step.path]
+    if writer.caller and writer.caller.step.stock and "inplace" in vars(module):
+        vars(module)["inplace"] = False
+        return False
+    if place.caller:
+        place.caller.step.stock, draft.is_rewritten = False, True
+    return True
 
 
 def _stretch(atom: Axis, size: int) -> None:

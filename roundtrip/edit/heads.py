@@ -1,6 +1,6 @@
 """`replace_head`."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from roundtrip.edit.channels.ties import Layer
 from roundtrip.edit.draft import Draft, editing
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.resizing import as_indices, checked_size, layer_at
+from roundtrip.edit.squeezes import keep_squeezed_axis
 from roundtrip.edit.tapes import places, reads_of, substitute, tensors_of
-from roundtrip.exporters.tape import Call, Value
+from roundtrip.exporters.tape import Call, Step, Value
 from roundtrip.program.scope import join
+
+_ADVICE = "Cut the model before its head with `cut`, and `insert` a new one."
 
 
 def replace_head(
@@ -45,7 +48,11 @@ def replace_head(
         layers = _heads(draft, change, head)
         if not isinstance(new, nn.Module):
             kept = [] if keep is None else as_indices(keep)
-            _renew(draft, change, layers, checked_size(len(kept) if new is None else new), kept)
+            size = checked_size(len(kept) if new is None else new)
+            if size > 1 and keep_squeezed_axis(draft, change.ties, layers[0].output):
+                draft.finish(_ADVICE)
+                layers = _heads(draft, change := Change(draft), head)
+            _renew(draft, change, layers, size, kept)
         elif keep is not None:
             raise Refused("A module brings its own weights", "Leave `keep` out, or give a number of outputs.")
         elif (old := draft.captured.modules[layers[0].path]) is model or not _is_own(old, layers[0]):
@@ -54,7 +61,7 @@ def replace_head(
             )
         else:
             swap(draft, {old: new})
-        draft.finish("Cut the model before its head with `cut`, and `insert` a new one.")
+        draft.finish(_ADVICE)
     return draft.account
 
 
@@ -66,7 +73,8 @@ def _heads(draft: Draft, change: Change, path: str | None) -> list[Layer]:
     elif len({frozenset(layer.output.atoms()) for layer in last}) == 1:
         chosen = last[0]
     elif last:
-        names = dict.fromkeys(layer.path or layer.weight.name for layer in last)
+        distinct = {frozenset(layer.output.atoms()): layer for layer in reversed(last)}
+        names = [layer.path or layer.weight.name for layer in reversed(distinct.values())]
         raise Refused(f"The model has several heads: {listed(names)}", "Say which with `head=`.")
     else:
         raise Refused("No layer with float weights leads to an output", "Load it with `dequantize=True`.")
@@ -79,20 +87,26 @@ def _heads(draft: Draft, change: Change, path: str | None) -> list[Layer]:
 def _last_layers(change: Change, root: Call) -> list[Layer]:
     """The layers whose results reach an output through no other layer."""
     layers = {layer.step: layer for layer in change.ties.layers}
-    seen = dict.fromkeys(tensors_of(root.result))
-    found = []
-    for value in (queue := list(seen)):
-        if value.step in layers:
-            found.append(layers[value.step])
-        elif value.step is not None:
-            queue += (new := dict.fromkeys(v for v in tensors_of(reads_of(value.step)) if v not in seen))
-            seen |= new
+    found = [layers[step] for step in _upstream(tensors_of(root.result), layers) if step in layers]
     # A gate on the way to the output is no head.
     shown = {atom for axis in change.ties.choices for atom in axis.atoms()}
     shown |= {
         atom for value in tensors_of(root.result) for axis in change.ties[value] for atom in axis.atoms()
     }
-    return [layer for layer in found if shown.intersection(layer.output.atoms())] or found
+    found = [layer for layer in found if shown.intersection(layer.output.atoms())] or found
+    # Nor is a layer whose result goes on to another, though it is returned too: features, or a state.
+    inner = _upstream([value for step in layers for value in tensors_of(reads_of(step))], ())
+    return [layer for layer in found if layer.step not in inner] or found
+
+
+def _upstream(values: list[Value], stops: Container[Step]) -> dict[Step, None]:
+    """The steps that lead to these values, the nearest first."""
+    steps: dict[Step, None] = {}
+    for value in values:
+        if value.step is not None and value.step not in steps:
+            steps[value.step] = None
+            values += [] if value.step in stops else tensors_of(reads_of(value.step))
+    return steps
 
 
 def _renew(draft: Draft, change: Change, layers: list[Layer], size: int, kept: list[int]) -> None:

@@ -37,11 +37,14 @@ def remove_unused(draft: Draft, opened: set[Call]) -> None:
     )
     for root in draft.roots:
         root.arguments = _without(root.arguments, unread, root.stock)
+        root.stock &= len(root.arguments) == 1
     modules = draft.captured.modules
     steps = [place.step for root in draft.roots for place in places(root)]
     used = {id(modules[step.path]) for step in steps if isinstance(step, Call)}
     whole = {modules[step.path] for step in steps if isinstance(step, Call) and step not in opened}
     used |= {id(value.tensor) for step in steps for value in (*reads_of(step), *leaves(step.result, Value))}
+    # A tied weight does not keep its other holders.
+    used -= {id(weight) for module in whole for weight in module._parameters.values()}
     _clear(draft, draft.model, used, whole)
     draft.is_rewritten = True
 
@@ -78,6 +81,7 @@ class _Sweep:
             self._visit(step)
             step.arguments = _without(step.arguments, self.unread(step), True)
             step.args, step.kwargs = tuple(step.arguments.values()), {}
+            step.stock &= len(step.args) == 1
             self._need(reads_of(step) if step.steps else [])
             return bool(step.steps)
         parts = [place.step for place in places(step)]

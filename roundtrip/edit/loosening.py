@@ -73,9 +73,9 @@ class Loosening:
     def _moves_a_one(self, step: Step, x: Value) -> bool:
         """Whether a step removes an axis that used to be 1, merges it, or gives it back."""
         name, old = function_of(step), self.sizes.shape(x)
-        if name == "unsqueeze":
+        if name == "unsqueeze" or (name == "getitem" and step.args[1] is None):
             ones = [f for axis in self._changed(x) for f in self.factors.get((x, axis), [])[:1] if f.old == 1]
-            axis = [*step.args[1:], step.kwargs.get("dim")][0] % (len(old) + 1)
+            axis = (sizes_in(step.args[1:], step.kwargs)[0] or 0) % (len(old) + 1)
             return bool(ones) and axis in self._changed(x) and old[axis] > 1
         if name == "flatten":
             return True
@@ -196,8 +196,8 @@ def _given(step: Step) -> list[Value]:
     return tensors_of((step.args, step.kwargs))
 
 
-def _shared_out(factors: list[Factor], shape: Shape) -> list[list[Factor]] | None:
-    """The factors of each axis after a reshape, or None if they do not line up with its old sizes."""
+def _shared_out(factors: list[Factor], shape: Shape) -> list[list[Factor]]:
+    """The factors of each axis after a reshape, or none if they do not line up with its old sizes."""
     queue: list[Factor] = []
     for factor in factors:
         if queue and not factor.source and not queue[-1].source:
@@ -217,7 +217,7 @@ def _shared_out(factors: list[Factor], shape: Shape) -> list[list[Factor]] | Non
                 queue.insert(0, Factor(rest, rest))
                 factor = Factor(size, factor.new // rest, factor.source)
             if size % factor.old:
-                return None
+                return []
             axes[-1].append(factor)
             size //= factor.old
-    return [*axes[:-1], axes[-1] + queue] if axes else None
+    return [*axes[:-1], axes[-1] + queue] if axes else []

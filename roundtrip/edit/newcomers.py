@@ -1,7 +1,6 @@
 """Modules that an edit brings into a model, and their calls on its tapes."""
 
 import inspect
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +8,13 @@ from torch import nn
 
 from roundtrip.edit.draft import Draft
 from roundtrip.edit.refusals import Refused, cause_of
-from roundtrip.edit.tapes import Place, tensors_of
+from roundtrip.edit.tapes import Place, is_spare, tensors_of
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.parameters import by_name
 from roundtrip.exporters.tape import Call, Dim, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
 from roundtrip.program.scope import Interface, TensorSpec
-
-# These make a tensor of their own, and do not need it for their gradient.
-_SPARE_RESULT = re.compile(r"F\.(linear|conv.*|.*_norm)|.*\.(add|mul)")
 
 
 class Newcomer:
@@ -55,6 +51,8 @@ class Newcomer:
 
     def take_over(self, call: Call, place: Place) -> list[tuple[Value, tuple[Dim, ...]]]:
         """Make another module's call its own. Returns each old result with the shape that it will have."""
+        if type(self.module) is not type(self.draft.captured.modules[call.path]):
+            self.draft.leave_shortcuts(place)
         if not self._takes(call.args, call.kwargs):
             call.args, call.kwargs = tuple(tensors_of(call.arguments)[:1]), {}
             self._recode(place)
@@ -119,6 +117,5 @@ class Newcomer:
                 shapes = " and ".join(str(spec.shape) for spec in leaves(inputs, TensorSpec))
                 obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
                 raise Refused(obstacle, f"Give one that takes {shapes}.") from error
-            self._results[key], last = tape.root.result, tape.outputs[0].step
-            self.may_be_overwritten = last is not None and bool(_SPARE_RESULT.fullmatch(last.target))
+            self._results[key], self.may_be_overwritten = tape.root.result, is_spare(tape.outputs[0])
         return self._results[key]

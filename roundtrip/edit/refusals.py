@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from roundtrip.errors import ExportError
 
+_MOST_LISTED = 8
+
 
 class Refused(Exception):
     """Why an edit cannot be made, the layers that lead to the obstacle, and the way forward."""
@@ -18,5 +20,7 @@ def cause_of(error: ExportError) -> str:
 
 
 def listed(names: Iterable[str], word: str = "and") -> str:
-    *most, last = [f"`{name}`" for name in names]
+    *most, last = [f"`{name}`" for name in names] or ["nothing"]
+    if len(most) > _MOST_LISTED:
+        most, last = most[:_MOST_LISTED], f"{len(most) + 1 - _MOST_LISTED} more"
     return f"{', '.join(most)} {word} {last}" if most else last

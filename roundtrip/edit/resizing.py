@@ -1,6 +1,6 @@
 """`resize` and `prune`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from roundtrip.edit.draft import Draft, as_list, editing
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.tapes import is_within, places, reads_of
 from roundtrip.exporters.tape import Step, Value
+from roundtrip.program.interface import attach
 
 
 def resize(
@@ -52,7 +53,7 @@ def resize(
         else:
             change.keep(layer, kept, size)
         change.make()
-        draft.finish("Resize another layer.")
+        draft.finish("Resize another layer.", exactly=True)
     return draft.account
 
 
@@ -95,7 +96,10 @@ def prune(
         counts = [len(set(paths)) for paths in (whole, [layer.path for layer in layers])]
         draft.account.notes.append("{} of {} layers keep all their channels".format(*counts))
         change.make()
-        draft.finish("Leave that part out with `skip=`.")
+        if change.is_unnoticed:
+            attach(model, draft.interface)
+        else:
+            draft.finish("Leave that part out with `skip=`.", exactly=True)
     return draft.account
 
 
@@ -126,4 +130,6 @@ def checked_size(size: Any) -> int:
 
 
 def as_indices(keep: Any) -> list[int]:
-    return list(keep.tolist() if hasattr(keep, "tolist") else keep)
+    if not isinstance(found := keep.tolist() if hasattr(keep, "tolist") else keep, Iterable):
+        raise Refused(f"`keep` is {keep!r:.60}", "Give a list of channels.")
+    return [index.item() if hasattr(index, "item") else index for index in found]

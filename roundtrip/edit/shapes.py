@@ -17,7 +17,6 @@ from roundtrip.edit.tapes import tensors_of
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture.inputs import Inputs, Shapes, candidates
 from roundtrip.program.graph import leaves
-from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import Interface, TensorSpec
 
 # By the position of an input and an axis of it.
@@ -82,7 +81,7 @@ def _declared(model: nn.Module, old: Interface, shapes: Shapes) -> Interface:
 def _adopt(draft: Draft, new: Interface) -> None:
     draft.interface = new
     draft.finish("Leave that size as it is.")
-    for asked, got in zip(_specs(new), leaves(getattr(interface_of(draft.model), "inputs", ()), TensorSpec)):
+    for asked, got in zip(_specs(new), _specs(draft.interface)):
         for axis, (wish, dim) in enumerate(zip(asked.shape or (), got.shape or ())):
             if type(dim) is int and type(wish) is not int:
                 raise Refused(f"The model needs axis {axis} of `{got.name}` to be {dim}", "Leave it fixed.")
@@ -93,15 +92,18 @@ def _open(draft: Draft, old: Interface, new: Interface, opened: Axes) -> None:
     batch = [key for key, now in opened.items() if (0, 0) in opened and now == opened[0, 0]]
     batch = [key for key in batch if _size(old, key) == _size(old, (0, 0))]
     rows = RowCheck(draft.model, old, dict(reversed(batch)))
-    before, captured = Snapshot(draft.model), draft.captured
-    is_batch, runs = bool(batch), False
+    before, state = Snapshot(draft.model), dict(vars(draft))
+
+    def keeps_rows() -> bool:
+        return not batch or (_leads_outputs(old, draft.interface) and rows.agree())
+
     with suppress(Refused):
         _adopt(draft, new)
-        runs = _keeps_free_outputs(old, interface_of(draft.model))
-        if runs and rows.agree():
+        if _keeps_free_outputs(old, draft.interface) and keeps_rows():
             return
     before.restore()
-    draft.captured = captured
+    vars(draft).pop("sizes", None)
+    vars(draft).update(state)
     primes = dict(
         zip(dict.fromkeys(now or key[1] for key, now in opened.items()), sympy.primerange(100, 1000))
     )
@@ -114,11 +116,11 @@ def _open(draft: Draft, old: Interface, new: Interface, opened: Axes) -> None:
             for position, value in enumerate(tensors_of(root.arguments))
         }
         changed = {value: shape for value, shape in shapes.items() if shape != draft.sizes.shape(value)}
-        draft.is_rewritten |= Loosening(root, draft.sizes, changed, is_batch).has_rewritten
+        draft.is_rewritten |= Loosening(root, draft.sizes, changed, bool(batch)).has_rewritten
     # With nothing baked in, rows that affect each other are the model's own doing: that axis may be time.
     is_checked = draft.is_rewritten
     _adopt(draft, new)
-    if is_checked and not rows.agree():
+    if is_checked and not keeps_rows():
         raise Refused("The rows of a larger batch would affect each other", "Leave the batch size as it is.")
 
 
@@ -126,9 +128,17 @@ def _size(interface: Interface, key: tuple[int, int]) -> Any:
     return (_specs(interface)[key[0]].shape or ())[key[1]]
 
 
-def _keeps_free_outputs(old: Interface, new: Interface | None) -> bool:
+def _leads_outputs(old: Interface, new: Interface) -> bool:
+    """Whether the batch has not slipped to a later axis of an output, as it does in `view(1, -1)`."""
+    for was, now in ((a.shape or (), b.shape or ()) for a, b in zip(old.outputs, new.outputs)):
+        freed = [a for a, b in zip(was, now) if type(a) is int and type(b) is not int]
+        if was[:1] == now[:1] == (_size(old, (0, 0)),) and freed and was[0] not in freed:
+            return False
+    return True
+
+
+def _keeps_free_outputs(old: Interface, new: Interface) -> bool:
     """A -1 in a reshape takes up a new size without complaint, but in the wrong axis."""
     names = {dim for spec in _specs(old) for dim in spec.shape or () if type(dim) is str}
-    assert new is not None
     pairs = [pair for a, b in zip(old.outputs, new.outputs) for pair in zip(a.shape or (), b.shape or ())]
     return all(now is not None for was, now in pairs if was in names)

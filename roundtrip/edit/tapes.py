@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +14,8 @@ from roundtrip.exporters.capture.replay import root_of
 from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
 
+_SPARE_RESULT = re.compile(r"F\.(linear|conv.*|.*_norm)|.*\.(add|mul)")
+
 
 @dataclass(eq=False)
 class Place:
@@ -19,6 +24,8 @@ class Place:
     step: Any
     steps: list[Step | Call]
     caller: Place | None
+    # Its index in the list that `places` gave.
+    position: int = 0
 
     def callers(self) -> Iterator[Call]:
         """From the innermost to the root."""
@@ -43,6 +50,7 @@ def places(root: Step | Call) -> list[Place]:
             else:
                 for body in bodies_of(step):
                     visit(body.steps, caller)
+            place.position = len(found)
             found.append(place)
 
     visit([root], None)
@@ -102,10 +110,26 @@ def substitute(later: list[Place], new: Mapping[Value, Value]) -> None:
                 body.output = swap(body.output)
 
 
-def writers_of(value: Value, later: list[Place]) -> list[Place]:
-    """The steps that change a value in place."""
-    root = root_of(value)
-    return [p for p in later if isinstance(p.step, Step) and p.step.writes and root_of(p.step.writes) is root]
+class Writes:
+    """The steps on a tape that change a value in place."""
+
+    def __init__(self, tape: list[Place]) -> None:
+        self._writers: dict[Value, list[Place]] = defaultdict(list)
+        for place in tape:
+            if isinstance(place.step, Step) and place.step.writes:
+                self._writers[root_of(place.step.writes)].append(place)
+
+    def first(self, value: Value, start: int) -> Place | None:
+        """The first that changes this value, from a position on."""
+        writers = self._writers.get(root_of(value), [])
+        at = bisect_left(writers, start, key=lambda place: place.position)
+        return writers[at] if at < len(writers) else None
+
+
+def is_spare(value: Value) -> bool:
+    """Whether the step that made a tensor gave it memory of its own, and does not need it for a gradient."""
+    step = unaliased(value).step
+    return step is not None and _SPARE_RESULT.fullmatch(step.target) is not None
 
 
 def derive(place: Place, target: str, *args: Any, like: Value, after: bool) -> Value:

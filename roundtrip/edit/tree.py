@@ -17,6 +17,11 @@ def slots_in(model: nn.Module) -> dict[nn.Module, list[Slot]]:
     return found
 
 
+def modules_without(model: nn.Module, left_out: set[nn.Module]) -> set[nn.Module]:
+    """The modules that the model would still hold."""
+    return {module for _, module in model.named_modules(memo=set(left_out))}
+
+
 def is_list(module: nn.Module) -> bool:
     return isinstance(module, nn.Sequential | nn.ModuleList)
 

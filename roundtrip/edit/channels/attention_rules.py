@@ -38,7 +38,7 @@ def multi_head(
     t: Ties, q: Value, k: Value, v: Value, width: int, heads: int, *args: Any, **kwargs: Any
 ) -> Any:
     packed, bias, bias_k, bias_v, _, _, out_weight, out_bias = args[:8]
-    separate = [kwargs.get(f"{name}_proj_weight") for name in "qkv"]
+    separate: list[Any] = [kwargs.get(f"{name}_proj_weight") for name in "qkv"]
     if (packed or separate[0]).tensor is None:
         return None
     stream, depth = t[q][-1], width // heads
@@ -67,7 +67,8 @@ def multi_head(
     def new_heads(size: int) -> int:
         return heads if heads_stay or size % depth else size // depth
 
-    reason = f"(num_heads={heads}) needs a multiple of {heads}{'' if heads_stay else f' or of {depth}'}"
+    factors = " or of ".join(map(str, dict.fromkeys([heads] if heads_stay else [heads, depth])))
+    reason = f"(num_heads={heads}) needs a multiple of {factors}"
     t.conditions.append((stream, lambda size: size % new_heads(size) == 0, Obstacle(t.step, reason)))
 
     def plan(scores: Callable[[Axis], Tensor]) -> None:

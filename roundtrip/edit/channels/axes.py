@@ -185,7 +185,8 @@ def tie(a: Axis, b: Axis, why: Obstacle) -> None:
         for part, run in zip(a.parts, pieces(b, [part.size for part in a.parts], why)):
             tie(part, run, why)
     else:
-        _tie_products(*sorted((a, b), key=lambda axis: axis.parts[1].size), why=why)
+        fine, coarse = sorted((a, b), key=lambda axis: axis.parts[1].size)
+        _tie_products(fine, coarse, why)
 
 
 def _tie_products(fine: Axis, coarse: Axis, why: Obstacle) -> None:

@@ -28,6 +28,8 @@ class Change:
         self.sizing = Sizing(self.ties)
         self._settings = self._read_settings()
         self._asked: list[Axis] = []
+        self._is_spelt = False
+        self._weight_of = {layer.step: layer.weight for layer in self.ties.layers}
 
     def reach(self, axis: Axis, size: int) -> bool:
         """Plan for an axis to have a size, if it can."""
@@ -92,10 +94,22 @@ class Change:
         for (path, old), (_, new) in zip(self._settings, self._read_settings()):
             state = vars(modules[path])
             state |= {name: item for name, item in new.items() if name in state and item != old[name]}
+        for module in modules.values():
+            if isinstance(module, nn.Transformer):
+                # It checks its inputs against a copy of its layers' width.
+                for inner in [m for m in module.modules() if isinstance(m, nn.MultiheadAttention)][:1]:
+                    module.d_model, module.nhead = inner.embed_dim, inner.num_heads
         for step, axes, rewritten in self.ties.rewrites:
             if any(axis.new_size() != axis.size for axis in axes):
-                step.target, step.args, step.kwargs = rewritten()
-                self.draft.is_rewritten = True
+                self._is_spelt = True
+                if rewritten:
+                    step.target, step.args, step.kwargs = rewritten()
+                    self.draft.is_rewritten = True
+
+    @property
+    def is_unnoticed(self) -> bool:
+        """Whether the model takes the very same steps as before, since none of its code knows these sizes."""
+        return not (self._is_spelt or self.draft.is_rewritten or self.draft.captured.reads_sizes)
 
     def _read_settings(self) -> list[tuple[str, dict[str, Any]]]:
         return [(path, {name: read() for name, read in own.items()}) for path, own in self.ties.settings]
@@ -136,13 +150,13 @@ class Change:
 
     def _makers(self, value: Value, atoms: set[Axis]) -> set[Value] | None:
         """The weights that make these channels of a value, if zeros there would arrive as zeros."""
-        layers = {layer.step: layer.weight for layer in self.ties.layers}
-        found, stack = set(), [value]
+        found, seen, stack = set(), set(), [value]
         while stack:
             step = stack.pop().step
-            if step in layers:
-                found.add(layers[step])
-            elif step is not None:
+            if step in self._weight_of:
+                found.add(self._weight_of[step])
+            elif step is not None and step not in seen:
+                seen.add(step)
                 name = function_of(step)
                 if name not in _KEEP_ZERO and not RULES.get(name, print).__module__.endswith("shape_rules"):
                     return None

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from roundtrip.edit.channels.axes import NEW, Axis
 from roundtrip.edit.channels.ties import Role, Ties, Weight
+from roundtrip.edit.channels.weights import CHUNK
 
 
 class Importance:
@@ -44,22 +46,27 @@ class Importance:
         return torch.stack(scaled).prod(0) if scaled else torch.ones(atom.size)
 
     def _measure(self, weight: Weight) -> Iterator[tuple[Role | None, Axis, Tensor]]:
-        if weight.tensor.is_meta:
+        if weight.tensor.is_meta or not weight.tensor.numel():
             return
-        squares = weight.tensor.detach().float().square()
-        for place, axis in enumerate(weight.axes):
+        shape, (whole, groups) = weight.tensor.shape, weight.grouped or (None, 1)
+        rows, columns = _squares(weight.tensor.detach().reshape(groups, shape[0] // groups, -1))
+        yield self.ties.roles.get(weight.axes[0]), weight.axes[0], rows
+        for place, axis in enumerate(weight.axes[1:], 1):
             role = self.ties.roles.get(axis)
-            if place == 1 and weight.grouped:
-                whole, groups = weight.grouped
-                yield (
-                    role,
-                    whole,
-                    squares.reshape(groups, -1, squares[0].numel()).sum(1).view(whole.size, -1).sum(1).cpu(),
-                )
-            elif not axis.is_pinned or role:
-                rows = squares.reshape(squares.shape[:place].numel(), -1)
-                rows = rows.sum(0) if place else rows
-                yield role, axis, rows.view(axis.size, -1).sum(1).cpu()
+            if place == 1 and whole:
+                yield role, whole, columns.view(whole.size, -1).sum(1)
+            elif not axis.is_pinned:
+                yield role, axis, columns.view(-1, axis.size, shape[place + 1 :].numel()).sum((0, 2))
+
+
+def _squares(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of squares of each row, and of each column in each group."""
+    rows, columns = [], []
+    for part in groups.split(max(CHUNK // groups[:, 0].numel(), 1), 1):
+        squares = part.float().square()
+        rows.append(squares.sum(2))
+        columns.append(squares.sum(1))
+    return torch.cat(rows, 1).flatten().cpu(), reduce(torch.add, columns).cpu()
 
 
 def best(scores: Tensor, size: int, groups: int = 1) -> Tensor:

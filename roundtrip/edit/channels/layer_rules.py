@@ -1,5 +1,6 @@
 """How channels pass through layers, and what each axis of a layer's weights is for."""
 
+from itertools import chain
 from typing import Any
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, joined, product
@@ -102,9 +103,29 @@ def interpolate(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
 
 
 @ties("pad")
-def pad(t: Ties, x: Value, pad: Any, *args: Any, **kwargs: Any) -> Axes:
-    padded = [place // 2 + 1 for place, amount in enumerate(pad) if amount != 0]
-    return (*t[x][: -padded[-1]], *slid(t, x, padded[-1])) if padded else t[x]
+def pad(t: Ties, x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Axes:
+    step, axes, shape = t.step, list(t[x]), x.shape or ()
+    # For each axis that gains channels of a constant: those before its own, and those after.
+    margins: dict[int, list[Axis]] = {}
+    for at, amounts in enumerate(zip(pad[::2], pad[1::2])):
+        if all(type(amount) is int and not amount for amount in amounts):
+            continue
+        own, is_plain = axes[-1 - at], all(type(n) is int and n >= 0 for n in (*amounts, shape[-1 - at]))
+        if mode == "constant" and is_plain and not own.is_pinned:
+            before, after = margins[at] = [Axis(amount) for amount in amounts]
+            axes[-1 - at] = joined([before, own, after])
+        else:
+            own.pin(t.why)
+            axes[-1 - at] = t.fixed(t.shape[-1 - at])
+    if not margins:
+        t.windows.append((step, len(pad) // 2))
+
+    def amounts_now() -> tuple[Any, ...]:
+        return tuple(margins[i // 2][i % 2].new_size() if i // 2 in margins else n for i, n in enumerate(pad))
+
+    t.set(None, padding=amounts_now)
+    t.rewrite(chain(*margins.values()), lambda: (step.target, (x, amounts_now(), mode, value), {}))
+    return tuple(axes)
 
 
 @ties("grid_sample")

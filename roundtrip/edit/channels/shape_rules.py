@@ -173,10 +173,9 @@ def repeat_interleave(t: Ties, x: Value, repeats: Any, dim: int) -> Axes | None:
 
 
 @ties("cat concat concatenate")
-def cat(t: Ties, tensors: Any, dim: int = 0) -> Axes | None:
-    if any(len(t[x]) != len(t.shape) for x in tensors):
-        return None
-    columns = list(zip(*(t[x] for x in tensors)))
+def cat(t: Ties, tensors: Any, dim: int = 0) -> Axes:
+    # torch passes over a tensor of shape (0,), which is how a cache starts.
+    columns = list(zip(*(t[x] for x in tensors if len(t[x]) == len(t.shape))))
     return tuple(
         joined(column) if place == dim % len(columns) else t.tie(*column)
         for place, column in enumerate(columns)

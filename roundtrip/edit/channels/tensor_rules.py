@@ -46,8 +46,9 @@ def _follow_mean(t: Ties, total: Any = None, factor: Any = None, *rest: Any) -> 
         x, dim = source.args[0], [*source.args[1:], source.kwargs.get("dim")][0]
         axes = [t[x][place] for place in _places(dim, len(t[x]))]
         if isclose(factor, prod(axis.size for axis in axes) ** power, rel_tol=1e-6):
-            count = lambda: prod(axis.new_size() for axis in axes)  # noqa: E731
-            t.rewrite(axes, lambda: (step.target, (total, count() ** power), step.kwargs))
+            t.rewrite(
+                axes, lambda: (step.target, (total, prod(map(Axis.new_size, axes)) ** power), step.kwargs)
+            )
 
 
 @ties("where")

@@ -86,7 +86,8 @@ class Ties:
         # Plan axes that follow from others. Each is given a function that scores an axis's channels.
         self.planners: list[Callable[[Callable[[Axis], Tensor]], None]] = []
         self.settings: list[tuple[str, dict[str, Callable[[], Any]]]] = []
-        self.rewrites: list[tuple[Step, Axes, Callable[[], tuple[Any, ...]]]] = []
+        # Steps that spell out a size. A stock layer's take it from its settings.
+        self.rewrites: list[tuple[Step, Axes, Callable[[], tuple[Any, ...]] | None]] = []
         for root in roots:
             self.pin(root.arguments, Obstacle(None, "takes its input at that size"))
             self._follow(root.steps, root)
@@ -167,8 +168,7 @@ class Ties:
 
     def rewrite(self, axes: Iterable[Axis], call: Callable[[], tuple[Any, ...]]) -> None:
         """If any of the axes changes, `call` gives the step's new target, arguments and keywords."""
-        if not self._call.stock:
-            self.rewrites.append((self.step, tuple(axes), call))
+        self.rewrites.append((self.step, tuple(axes), None if self._call.stock else call))
 
     def _follow(self, steps: list[Step | Call], call: Call) -> None:
         for step in steps:

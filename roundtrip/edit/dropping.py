@@ -1,0 +1,129 @@
+"""`drop`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from roundtrip.edit import tree
+from roundtrip.edit.account import Account
+from roundtrip.edit.draft import Draft, as_list, editing
+from roundtrip.edit.gaps import Gap, needs_copy, reconcile
+from roundtrip.edit.refusals import Refused, listed
+from roundtrip.edit.tapes import Place, Writes, derive, is_spare, places, reads_of, substitute, tensors_of
+from roundtrip.exporters.tape import Call, Step, Value
+from roundtrip.program.graph import leaves
+
+
+def drop(
+    model: nn.Module, path: str | Sequence[str], *, example: Any = None, dry_run: bool = False
+) -> Account:
+    """Take out a layer or a block, or several. Its input goes straight to what read its output.
+
+    If their sizes differ, the layers around the gap are resized. A list closes up, as it does with `del`.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 6), nn.Linear(6, 2))
+    >>> account = roundtrip.edit.drop(model, "1", example=torch.randn(3, 4))
+    >>> model[1]
+    Linear(in_features=8, out_features=2, bias=True)
+    """
+    with editing(model, f"drop {listed(as_list(path))}", example, dry_run) as draft:
+        named = {draft.inner(path) for path in as_list(path)}
+        gone = set(model.modules()) - tree.modules_without(model, named)
+        calls = [draft.calls_into(gone, places(root)) for root in draft.roots]
+        gaps = [_open(root, found) for root, found in zip(draft.roots, calls)]
+        _check_unused(draft, gone)
+        reconcile(draft, [gap for found in gaps for gap in found])
+        for root, found in zip(draft.roots, gaps):
+            _close(draft, root, found, gone)
+        _take_out(draft, named, [place for found in calls for place in found])
+        draft.is_rewritten = True
+        draft.finish("Drop a larger block, or `replace` this one.")
+    return draft.account
+
+
+def _open(root: Call, dropped: list[Place]) -> list[Gap]:
+    """Empty the calls, and find the argument that can stand in for each result that is read."""
+    made: dict[Call, set[Value]] = {}
+    for call in (place.step for place in dropped):
+        results = leaves([inner.step.result for inner in places(call)], Value)
+        made[call], call.steps = set(results) - set(reads_of(call)), []
+    steps = [place.step for place in places(root)]
+    read = {value for step in steps for value in reads_of(step)}
+    read.update(leaves([s.result for s in steps if isinstance(s, Call) and s not in made], Value))
+    gaps: dict[Value, Gap] = {}
+    for call, own in made.items():
+        given = tensors_of(call.arguments)
+        results = [value for value in tensors_of(call.result) if value in read]
+        for result in results:
+            source = _stand_in(result, given)
+            if source is not None and (result is results[0] or source.shape == result.shape):
+                given.remove(source)
+                source = gaps[source].source or source if source in gaps else source
+                gaps[result] = Gap(call, result, source.shape or (), source)
+        if any(value not in gaps for value in own & read):
+            obstacle = f"`{call.path}` gives a value that none of its inputs can stand in for"
+            raise Refused(obstacle, "Use `replace` instead.")
+    return list(gaps.values())
+
+
+def _stand_in(result: Value, given: list[Value]) -> Value | None:
+    def distance(value: Value) -> tuple[bool, bool]:
+        return value.shape != result.shape, len(value.shape or ()) != len(result.shape or ())
+
+    return min((value for value in given if value.dtype == result.dtype), key=distance, default=None)
+
+
+def _check_unused(draft: Draft, gone: set[nn.Module]) -> None:
+    """A weight may be read without calling its module."""
+
+    def weights(modules: set[nn.Module]) -> set[int]:
+        return {id(t) for m in modules for t in (*m._parameters.values(), *m._buffers.values())}
+
+    lost = weights(gone) - weights(set(draft.model.modules()) - gone) - {id(None)}
+    for step in (place.step for root in draft.roots for place in places(root)):
+        for value in reads_of(step) if isinstance(step, Step) else ():
+            if id(value.tensor) in lost:
+                user = f"`{step.path}`" if step.path else "The model"
+                raise Refused(f"{user} uses `{value.name}` itself", "Drop a larger block, or use `replace`.")
+
+
+def _close(draft: Draft, root: Call, gaps: list[Gap], gone: set[nn.Module]) -> None:
+    tape = places(root)
+    dropped = {place.step: place for place in draft.calls_into(gone, tape)}
+    writes, new = Writes(tape), {}
+    steps = [place.step for place in tape if isinstance(place.step, Step)]
+    read = {*leaves(root.result, Value), *(value for step in steps for value in reads_of(step))}
+    uses = Counter(gap.source for gap in gaps if gap.result in read)
+    for gap in gaps:
+        assert gap.source is not None
+        place, new[gap.result] = dropped[gap.call], gap.source
+        is_free = is_spare(gap.source) and gap.source not in read and uses[gap.source] < 2
+        if not is_free and needs_copy(draft, place, writes.first(gap.result, place.position)):
+            new[gap.result] = derive(place, "Tensor.clone", gap.source, like=gap.result, after=True)
+    substitute(tape, new)
+    for calls in {id(place.steps): place.steps for place in dropped.values()}.values():
+        calls[:] = [step for step in calls if step not in dropped]
+
+
+def _take_out(draft: Draft, named: set[nn.Module], calls: list[Place]) -> None:
+    slots, needed = tree.slots_in(draft.model), set()
+    emptied = {holder for holder in draft.model.modules() if named.issuperset(holder.children())}
+    for place in calls:
+        module = draft.captured.modules[place.step.path]
+        holders = [holder for holder, _ in slots[module]]
+        if module not in named or not all(map(tree.is_list, holders)) or emptied.intersection(holders):
+            draft.leave_shortcuts(place)
+        # A stock layer calls its parts whatever they are.
+        if place.caller and place.caller.step.stock and not all(map(tree.is_list, holders)):
+            needed.add(module)
+    names: dict[nn.Module, set[str]] = defaultdict(set)
+    for module in named:
+        for holder, name in slots[module]:
+            if module in needed:
+                holder._modules[name] = nn.Identity().train(module.training)
+            else:
+                names[holder].add(name)
+    for holder, own in names.items():
+        tree.remove(holder, own)
