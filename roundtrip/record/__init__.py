@@ -3,7 +3,7 @@
 `docs/format.md` specifies it.
 """
 
-from roundtrip.record.checking import UnusableRecord
+from roundtrip.record.packing import UnusableRecord
 from roundtrip.record.reading import has_record, restore, user_metadata
 from roundtrip.record.writing import add_record
 

@@ -1,6 +1,5 @@
 """Whether a file's record can be believed: it is of this format, is well formed, and fits the graph."""
 
-import json
 from collections.abc import Collection
 from dataclasses import fields
 
@@ -13,7 +12,8 @@ from roundtrip.program.encoding import Json
 from roundtrip.program.graph import Form
 from roundtrip.program.layers import LAYERS, MODULE_STATE
 from roundtrip.program.scope import Blueprint, Scope
-from roundtrip.record.digest import DIGEST_KEY, FORMAT, RECORD_KEY, digest, inline_data
+from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
+from roundtrip.record.packing import UnusableRecord, unpack
 
 _RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes")
 _TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count")
@@ -21,24 +21,12 @@ _MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")
 _MODULE_NAMES = MODULE_STATE | {"forward", "_recipe"}
 
 
-class UnusableRecord(Exception):
-    """The record cannot be trusted. The message completes "the record ..."."""
-
-
 def checked_record(file: OnnxFile) -> Json:
     properties = {entry.key: entry.value for entry in file.proto.metadata_props}
     text = properties[RECORD_KEY]
-    if len(text) > limits.MAX_RECORD_BYTES:
-        raise UnusableRecord(f"is larger than the limit of {limits.MAX_RECORD_BYTES} bytes")
-    try:
-        record = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UnusableRecord("is damaged: it is not JSON") from error
-    version = record.get("format") if isinstance(record, dict) else None
-    if type(version) is int and version > FORMAT:
-        raise UnusableRecord(f"has format {version}, which needs a newer roundtrip")
-    if type(version) is not int or version != FORMAT or not isinstance(record.get("tensors"), dict):
-        raise UnusableRecord("is damaged: it lacks its format or its list of tensors")
+    record = unpack(text)
+    if not isinstance(record.get("tensors"), dict):
+        raise UnusableRecord("is damaged: it does not list its tensors")
 
     def data(tensor: onnx.TensorProto) -> bytes:
         is_inline = tensor.data_location != tensor.EXTERNAL

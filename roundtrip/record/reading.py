@@ -10,9 +10,10 @@ from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.program.encoding import Json, decode, decode_blueprint, decode_fields
 from roundtrip.program.scope import Blueprint, Interface, Program, Scope
-from roundtrip.record.checking import UnusableRecord, checked_record
+from roundtrip.record.checking import checked_record
 from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
 from roundtrip.record.memory import memory_order
+from roundtrip.record.packing import UnusableRecord
 
 
 def has_record(proto: onnx.ModelProto) -> bool:

@@ -7,13 +7,13 @@ import onnx
 import torch
 from torch import nn
 
-from roundtrip import limits
 from roundtrip.errors import ExportError
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES
-from roundtrip.program.encoding import Json, dumps, encode, encode_blueprint, encode_fields
+from roundtrip.program.encoding import Json, encode, encode_blueprint, encode_fields
 from roundtrip.program.scope import Program, Scope, join
 from roundtrip.record.digest import DIGEST_KEY, FORMAT, RECORD_KEY, digest, inline_data
 from roundtrip.record.memory import overlaps, unusual_strides
+from roundtrip.record.packing import pack
 
 
 def add_record(
@@ -43,7 +43,7 @@ def add_record(
                 raise ExportError(f"cannot save `{name}`: ONNX has no {tensor.dtype}. Convert it first.")
             proto.graph.initializer.add(name=name, dims=tensor.shape, data_type=ONNX_DTYPES[tensor.dtype])
             stored[name] = tensor.detach()
-    record = dumps(
+    record = pack(
         {
             "format": FORMAT,
             "inputs": encode_fields(interface.inputs),
@@ -53,11 +53,6 @@ def add_record(
             **_tree(program.root, {id(tensor): name for name, tensor in tensors.items()}),
         }
     )
-    if len(record) > limits.MAX_RECORD_BYTES:
-        raise ExportError(
-            f"cannot save the model: its record passes the limit of {limits.MAX_RECORD_BYTES} bytes. "
-            "Keep long lists of numbers in buffers, and loops of many steps in `torch.while_loop`."
-        )
     ours = {RECORD_KEY: record, DIGEST_KEY: digest(proto, record, entries, inline_data)}
     for key, value in (interface.metadata | ours).items():
         proto.metadata_props.add(key=key, value=value)

@@ -27,7 +27,11 @@ def layer_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
         label, kind = path or "the root", type(theirs)
         if theirs.training:
             yield f"{label} is in train mode"
-        if (kind is not type(ours)) if _is_stock(type(ours)) else (kind.__name__ != type(ours).__name__):
+        # What a hook does becomes part of the `forward` of a subclass.
+        hooked = ours._forward_hooks or ours._forward_pre_hooks or "forward" in vars(ours)
+        if kind.__name__ != type(ours).__name__ or (
+            _is_stock(type(ours)) and not hooked and kind is not type(ours)
+        ):
             yield f"{label} is a {kind.__name__}, not a {type(ours).__name__}"
         if not kind.__module__.startswith(("torch.", "roundtrip.")):
             yield f"{label} needs the module {kind.__module__}"
