@@ -72,9 +72,12 @@ def bind(domain: str, operator: str, opset: int, attributes: dict[str, Any], out
 
 
 def as_numbers(value: Any, kind: Any) -> Any:
-    """A tensor as the Python type `kind`. Files put scalars for one-element lists, and the reverse."""
-    if kind is None or not isinstance(value, torch.Tensor):
+    """An input as the Python type `kind`. Files put scalars for one-element lists, and the reverse."""
+    if kind is None or value is None:
         return value
+    if not isinstance(value, torch.Tensor):
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        return items if get_origin(kind) is list else items[0] if len(items) == 1 else value
     if get_origin(kind) is list:
         return [get_args(kind)[0](number) for number in value.reshape(-1).tolist()]
     # An int serves as a float, which could not hold it exactly.

@@ -108,7 +108,10 @@ def _interface(graph: ir.Graph, proto: onnx.ModelProto) -> Interface:
         inputs[identifier(spec.name, inputs)] = spec
     outputs = tuple(map(_spec, proto.graph.output, graph.outputs))
     metadata = {item.key: item.value for item in proto.metadata_props}
-    return Interface(inputs, outputs, operations.opsets_of(proto.opset_import).get(""), metadata)
+    opset = operations.opsets_of(proto.opset_import).get("")
+    # Runtimes load nothing older than opset 7, and nothing newer than onnx's own can be written.
+    opset = opset and min(max(opset, 7), onnx.defs.onnx_opset_version())
+    return Interface(inputs, outputs, opset, metadata)
 
 
 def _spec(declared: onnx.ValueInfoProto, value: ir.Value) -> TensorSpec:

@@ -175,7 +175,7 @@ class Translator:
                 except Exception:  # A stand-in can make a rule fail in any way that a tensor would not.
                     pass
         # With no schema to say what type a number had, it has to stay a tensor.
-        given = inputs if node.domain else arguments
+        given = inputs if node.domain else list(map(_in_its_shape, arguments, inputs))
         self._call_rule(node, bound, settings, [self.whole(*pair) for pair in zip(given, node.inputs)])
         return None
 
@@ -243,6 +243,14 @@ def _fits(result: Any, value: ir.Value) -> bool:
     if type(result) is list:
         return all(type(item) is StandIn for item in result)
     return result is None or (type(result) is StandIn and type(value.type) is not ir.SequenceType)
+
+
+def _in_its_shape(argument: Any, item: Any) -> Any:
+    """A single number as a scalar or a list, whichever the node had: runtimes insist on that."""
+    if argument is item or item.known.shape is None:
+        return argument
+    numbers = arithmetic.as_list(argument)
+    return numbers if item.known.shape else numbers[0]
 
 
 def _as_numbers(item: Any, value: ir.Value | None, kind: Any) -> Any:

@@ -12,6 +12,7 @@ from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.unknowns import either, like, record, unknown_size
 from roundtrip.exporters.tape import Body, Dim, Value, flat_steps
 from roundtrip.nn.control import Empty, cond, loop, scan
+from roundtrip.program.graph import leaves
 
 Function = Callable[..., Any]
 
@@ -80,6 +81,9 @@ def _repeated(
         for index, (old, new) in enumerate(zip(state, body.output)):
             # The condition may be a scalar in one round, and a vector of one element in the next.
             merged = old if before and not index else either(tracer, old, new)
+            if merged is None and old.dtype == new.dtype and old not in _read_by(body):
+                # Paddle starts a variable that the body only sets with a scalar of no meaning.
+                merged = like(tracer, new)
             if merged is None or merged.shape is None or old.shape is None:
                 raise tracer.refusal("a loop changes the dtype or rank of its state", "Keep those the same.")
             was = tuple(map(tracer.sizes.simplify, old.shape))
@@ -97,6 +101,12 @@ def _repeated(
                 for x in state
             ]
             return body, [Value(x.dtype, shape, wrappers=x.wrappers) for x, shape in zip(state, ends)]
+
+
+def _read_by(body: Body) -> list[Value]:
+    arguments = [(step.args, step.kwargs) for step in flat_steps(body.steps)]
+    inner = [value for nested in leaves(arguments, Body) for value in _read_by(nested)]
+    return leaves((arguments, body.output), Value) + inner
 
 
 def _stacked(tracer: Tracer, length: Dim, rows: Sequence[Value]) -> list[Value]:

@@ -1,12 +1,14 @@
 """Capturing `onnx_op`, whose results' types come from ONNX's inference or from running its rule."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import onnx
 import sympy
 import torch
 
+from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture.kernels import KernelError
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.unknowns import either, record, unknown_size
@@ -31,16 +33,21 @@ def _capture(
     keywords |= (
         ({"domain": domain} if domain else {}) | ({"outputs": outputs} if outputs > 1 else {}) | attributes
     )
-    inferred = None if domain else _by_onnx(tracer, operator, arguments, opset, outputs, attributes)
-    ranked = inferred is not None and all(x.known_shape is not None or x.wrappers for x in inferred)
-    results = None
-    if not (inferred and ranked and _is_complete(inferred)):
-        results = _by_rule(tracer, (operator, *arguments), keywords, may_pin=not ranked)
-    if results is None and inferred and ranked:
+    args, node = (operator, *arguments), (operator, arguments, opset, outputs, attributes)
+    inferred = None if domain else _by_onnx(tracer, *node)
+    results = None if inferred and _is_complete(inferred) else _by_rule(tracer, args, keywords)
+    if results is None and inferred:
         results = [_as_traced(tracer, operator, arguments, attributes, value) for value in inferred]
     if results is None:
-        results = _by_sample(tracer, (operator, *arguments), keywords)
-    return record(tracer, "onnx_op", (operator, *arguments), keywords, results, single=outputs == 1)
+        results = _by_sample(tracer, args, keywords) if domain else _by_count(tracer, *node)
+    results = results or _by_rule(tracer, args, keywords, may_pin=True)
+    if results is None:
+        error = tracer.refusal(
+            f"the rank of the result of {operator} cannot be worked out at these sizes",
+            "Pass an example, or give the file's inputs fixed shapes.",
+        )
+        raise error from KernelError(operator)  # With a cause, other sizes are tried.
+    return record(tracer, "onnx_op", args, keywords, results, single=outputs == 1)
 
 
 EXTENSIONS[onnx_op] = _capture
@@ -49,7 +56,7 @@ EXTENSIONS[onnx_op] = _capture
 def _by_onnx(
     tracer: Tracer, operator: str, arguments: Tree, opset: int, outputs: int, attributes: Tree
 ) -> list[builder.Value] | None:
-    """The results of the same node in a scratch graph."""
+    """The results of the same node in a scratch graph, if ONNX finds their ranks."""
     op = builder.Builder(opset)
 
     def lowered(leaf: Any) -> Any:
@@ -65,16 +72,23 @@ def _by_onnx(
 
     try:
         settings = {name: fixed(item) for name, item in attributes.items()}
-        return op.multi(operator, outputs, *map_tree(lowered, arguments), **settings)
-    except (builder.TooOld, KeyError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        found = op.multi(operator, outputs, *map_tree(lowered, arguments), **settings)
+    except (
+        builder.TooOld,
+        KeyError,
+        TypeError,
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+    ):
         return None
+    return found if all(x.known_shape is not None or x.wrappers for x in found) else None
 
 
 def _is_complete(values: Sequence[builder.Value]) -> bool:
     return all(x.wrappers or not any(isinstance(dim, sympy.Dummy) for dim in x.shape) for x in values)
 
 
-def _by_rule(tracer: Tracer, args: Tree, keywords: Tree, may_pin: bool) -> list[Value] | None:
+def _by_rule(tracer: Tracer, args: Tree, keywords: Tree, may_pin: bool = False) -> list[Value] | None:
     """The types from running the rule on fake tensors, unless that needs a free size as a plain number."""
     if any(value.wrappers for value in leaves(args, Value)):
         return None
@@ -91,7 +105,30 @@ def _by_rule(tracer: Tracer, args: Tree, keywords: Tree, may_pin: bool) -> list[
     return [Value(meta.dtype, tuple(map(sizes.simplify, meta.shape))) for meta in metas]
 
 
-def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value]:
+def _by_count(
+    tracer: Tracer, operator: str, arguments: Tree, opset: int, outputs: int, attributes: Tree
+) -> list[Value] | None:
+    """The dtypes and ranks alone. They depend on how many axes or sizes a tensor lists, not on which."""
+    if not onnx.defs.has(operator, opset):
+        return None
+    names = dict(enumerate(item.name for item in onnx.defs.get_schema(operator, opset).inputs))
+
+    def general(index: int, item: Any) -> Any:
+        if type(item) is not Value or item.shape is None or item.wrappers:
+            return item
+        shape = tuple(map(tracer.sizes.simplify, item.shape))
+        is_list = index > 0 and len(shape) == 1 and type(shape[0]) is int
+        if item.dtype in (torch.int64, torch.int32) and (is_list or not shape):
+            return list(range(*shape)) if names.get(index) == "axes" else [1] * shape[0] if shape else 1
+        return Value(item.dtype, tuple(unknown_size(tracer) for _ in shape))
+
+    found = _by_onnx(
+        tracer, operator, tuple(starmap(general, enumerate(arguments))), opset, outputs, attributes
+    )
+    return [_of_unknown_sizes(tracer, x) for x in found] if found else None
+
+
+def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value] | None:
     """The dtypes and ranks from running the rule on ones. Its sizes might be different for other data."""
 
     def sample(leaf: Any) -> Any:
@@ -102,15 +139,16 @@ def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value]:
         return torch.ones([tracer.sizes.hint(dim) or 1 for dim in leaf.shape], dtype=leaf.dtype)
 
     given, settings = map_tree(sample, (args, keywords))
-    if not settings.get("domain"):
-        raise tracer.refusal(
-            f"the rank of the result of {args[0]} depends on a tensor's values",
-            "Give the file's inputs fixed shapes, so that it can be worked out.",
-        )
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        found = onnx_op(*given, **settings)
-    tensors = found if type(found) is tuple else (found,)
-    return [Value(x.dtype, tuple(unknown_size(tracer) for _ in x.shape)) for x in tensors]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            found = onnx_op(*given, **settings)
+    except (RuntimeError, ValueError, IndexError, RoundtripError):
+        return None
+    return [_of_unknown_sizes(tracer, x) for x in (found if type(found) is tuple else (found,))]
+
+
+def _of_unknown_sizes(tracer: Tracer, x: torch.Tensor | builder.Value) -> Value:
+    return Value(x.dtype, tuple(unknown_size(tracer) for _ in x.shape))
 
 
 def _as_traced(

@@ -1,6 +1,5 @@
 """Losses."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +15,8 @@ def nll_loss(
 ) -> Tensor:
     expect("reduction", reduction, ("none", "sum", "mean"))
     ignored = -100 if ignore_index is None else ignore_index
+    # As in the specification, the classes' weights have no gradient.
+    weight = None if weight is None else weight.detach()
     return F.nll_loss(x, as_type(labels, torch.int64), weight, ignore_index=ignored, reduction=reduction)
 
 

@@ -77,10 +77,12 @@ def _padding_bias(bias: Tensor | None, mask: Tensor | None, key: Tensor, penalty
         return bias
     if mask.ndim in (2, 3):
         hidden = (mask[:, None] if mask.ndim == 2 else mask)[:, None] <= 0
-    elif mask.ndim == 1 and len(mask) in (len(key), 2 * len(key)):
+    elif mask.ndim == 1 and mask.shape[0] in (key.shape[0], 2 * key.shape[0]):
         # Where each sequence ends and then, if given, where each starts.
-        ends, *starts = mask.reshape(-1, len(key), 1, 1, 1)
-        hidden = (positions(key) >= ends) | (positions(key) < (starts[0] if starts else 0))
+        limits = mask[:, None, None, None]
+        hidden = positions(key) >= limits[: key.shape[0]]
+        if mask.shape[0] != key.shape[0]:
+            hidden = hidden | (positions(key) < limits[key.shape[0] :])
     else:
         raise UnsupportedError(f"its rule does not handle a mask of shape {tuple(mask.shape)}.")
     penalties = hidden.to(key.dtype) * max(penalty, torch.finfo(key.dtype).min)

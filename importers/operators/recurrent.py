@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
+from roundtrip.errors import CallError, UnsupportedError
 from roundtrip.importers.operators.activations import named_activation
 from roundtrip.importers.operators.options import expect, whole
 from roundtrip.importers.registry import imports
@@ -170,6 +170,11 @@ def both_ways(
     results = []
     for index, backward in enumerate(backwards[direction]):
         state: State = [x.new_zeros(x.shape[1], size) if s is None else s.select(axis, index) for s in given]
+        # torch's fused kernels do not check this, and would read past the end.
+        if any(part.shape != (x.shape[1], size) for part in state):
+            raise CallError(
+                f"a recurrent layer needs first states for a batch of {x.shape[1]}, of size {size}."
+            )
         if not len(x):
             y = x.new_zeros(0, x.shape[1], size)
         elif backward:
@@ -211,6 +216,8 @@ def _fused(
     kernel: Any, x: Tensor, state: State, w: Tensor, r: Tensor, bias: Tensor | None, gates: list[int]
 ) -> tuple[Tensor, State]:
     """`gates` lists ONNX's gates in torch's order."""
+    if x.shape[2] != w.shape[1]:
+        raise CallError(f"a recurrent layer takes {w.shape[1]} features, and was given {x.shape[2]}.")
     weights = [w, r] if bias is None else [w, r, *bias.chunk(2)]
     weights = [torch.cat([item.chunk(len(gates))[gate] for gate in gates]) for item in weights]
     first = [part[None].contiguous() for part in state]

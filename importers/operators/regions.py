@@ -36,7 +36,8 @@ def roi_align(
     bins = (extents if centred else extents.clamp(min=1)) / extents.new_tensor([output_width, output_height])
     samples = (torch.full_like(bins, sampling_ratio) if sampling_ratio > 0 else bins.ceil()).long()
     pixels = widened(x).permute(0, 2, 3, 1).reshape(-1, channels)
-    y = pixels.new_zeros(len(boxes), output_height * output_width, channels)
+    # These zeros come from the input, so that a backward pass works even with no boxes.
+    y = pixels[:0].sum(0).repeat(len(boxes), output_height * output_width, 1)
     # Boxes with the same number of samples in a bin go together. A box with none gives zeros.
     for across, down in {(across, down) for across, down in samples.tolist() if across > 0 and down > 0}:
         group = (samples == samples.new_tensor([across, down])).all(1)

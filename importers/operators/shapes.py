@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
+from roundtrip.errors import CallError, UnsupportedError
 from roundtrip.importers.operators.axes import at, is_literal, of_one_sign
+from roundtrip.importers.operators.options import whole
 from roundtrip.importers.registry import imports
 
 # Producers write the largest int32 or int64 for "to the end".
@@ -44,7 +45,19 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 @imports("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None) -> Tensor:
-    return x.squeeze(*axes or ())
+    if axes and all(is_literal(x.shape[axis], 1) for axis in axes):
+        return x.squeeze(*axes)
+    return _checked_squeeze(x, axes) if axes else x.squeeze()
+
+
+@whole
+def _checked_squeeze(x: Tensor, axes: list[int]) -> Tensor:
+    """torch would leave a longer axis in place, and so would a model that is saved at a guessed size."""
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise CallError(
+            f"the model drops the axes {axes} of a tensor of shape {tuple(x.shape)}. Check the inputs' sizes."
+        )
+    return x.squeeze(*axes)
 
 
 @imports("Unsqueeze")
