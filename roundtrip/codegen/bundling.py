@@ -1,16 +1,19 @@
 """Copying the few functions of ours that a standalone model needs into its source."""
 
 import ast
+import builtins
 import inspect
 import sys
+import textwrap
 from collections.abc import Iterable
-from functools import cache
-from importlib import import_module
+from types import FunctionType
 from typing import Any
 
+from roundtrip.codegen.excerpts import Edit, Source, bound_name, source_of
 from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import RoundtripError
+from roundtrip.nn import functional
 from roundtrip.program import functions
 
 # The import that each of these names needs.
@@ -35,108 +38,124 @@ class Bundle:
         self._called = {(item.__module__, name) for name, item in called.items()}
         self.imports: set[str] = set()
         self.definitions: list[str] = []
-        self._taken = {*taken, *classes, *called}
-        self._names: dict[tuple[str, str], str] = {}
+        self._taken = {*taken, *classes, *called, *dir(builtins)}
+        self._names: dict[tuple[str, Any], str] = {}
 
     def add(self, item: Any) -> str:
         """Bring in a function or class. Returns an expression for it."""
         if not callable(item):
             return tree_source(item, self.add)
-        if name := functions.name_of(item):
+        if (name := functions.name_of(item)) and name not in functional.__all__:
             self.imports |= {IMPORTS[home] for home in name.split(".")[:1] if home in IMPORTS}
             return name.replace("Tensor.", "torch.Tensor.")
         home, name = sys.modules.get(getattr(item, "__module__", "")), getattr(item, "__name__", "")
         if home is not None and vars(home).get(name) is item:
             return self._bring(home.__name__, name)
-        # A closure is made again by the function that made it.
-        outer = item.__code__.co_qualname.partition(".")[0] if inspect.isfunction(item) else ""
-        if maker := getattr(item, "__globals__", {}).get(outer):
-            held = inspect.getclosurevars(item).nonlocals
-            if (names := inspect.signature(maker).parameters.keys()) <= held.keys():
-                return f"{self.add(maker)}({', '.join(self.add(held[name]) for name in names)})"
-        raise RoundtripError(
-            f"cannot write source for {item!r}: it is not defined at the top level of a module. "
-            "Define it there, or keep the model as ONNX with `roundtrip.save`."
-        )
+        if not isinstance(item, FunctionType):
+            raise _refusal(repr(item), "it is not a function, nor defined at the top level of a module")
+        held = [self.add(cell.cell_contents) for cell in item.__closure__ or ()]
+        return f"{self._maker(item)}({', '.join(held)})"
+
+    def _maker(self, closure: FunctionType) -> str:
+        """A function that makes the closure again, from the variables that it holds."""
+        module, code = closure.__globals__["__name__"], closure.__code__
+        if (module, code) not in self._names:
+            source = _source(module)
+            node = source.definition_of(code)
+            text = source.text(node, self._renamings(module, node, code.co_freevars, decorators=False))
+            body = f"return {text}" if isinstance(node, ast.Lambda) else f"{text}\n\nreturn {node.name}"
+            name = self._names[module, code] = identifier(f"make_{code.co_name.strip('<>')}", self._taken)
+            self._taken.add(name)
+            self.definitions.append(
+                f"def {name}({', '.join(code.co_freevars)}):\n{textwrap.indent(body, '    ')}"
+            )
+        return self._names[module, code]
 
     def _bring(self, module: str, name: str) -> str:
         if (module, name) in self._names:
             return self._names[module, name]
-        source, bindings = _parsed(module)
-        first = bindings[name][0]
+        source = _source(module)
+        if name not in source.bindings:
+            raise _refusal(f"{module}.{name}", "it is not defined at the top level of that module")
+        first = source.bindings[name][0]
         if isinstance(first, ast.Import | ast.ImportFrom):
-            alias = next(alias for alias in first.names if _bound_name(alias) == name)
+            alias = next(alias for alias in first.names if bound_name(alias) == name)
             if isinstance(first, ast.ImportFrom) and (first.module or "").startswith("roundtrip"):
                 return self._bring(first.module or "", alias.name)
-            if name in self._classes:
-                alias = ast.alias(alias.name, name := identifier(name, self._classes))
-            self.imports.add(ast.unparse(type(first)(**vars(first) | {"names": [alias]})))
-            return name
+            return self._import(first, alias)
         keeps_name = (module, name) in self._called or name not in self._taken
         own = self._names[module, name] = name if keeps_name else identifier(name, self._taken)
         self._taken.add(own)
-        for statement in bindings[name]:
-            self.definitions.append(self._copy(module, statement, source, bindings))
+        for statement in source.bindings[name]:
+            self.definitions.append(self._copy(module, statement))
         return own
 
-    def _copy(self, module: str, statement: ast.stmt, source: str, bindings: dict[str, Any]) -> str:
-        lines = source.splitlines()
-        decorators = getattr(statement, "decorator_list", [])
-        # The bundle needs no table of rules.
-        dropped = [item for item in decorators if ast.unparse(item).split("(")[0].endswith("imports")]
-        skipped = {id(node) for item in dropped for node in ast.walk(item)}
-        nodes = [node for node in ast.walk(statement) if id(node) not in skipped]
-        names = [node for node in nodes if isinstance(node, ast.Name)]
-        local = {node.arg for node in nodes if isinstance(node, ast.arg)}
-        if isinstance(statement, ast.FunctionDef):
-            local |= {node.id for node in names if isinstance(node.ctx, ast.Store)}
-        # From the right, so that the columns of earlier names stay true.
-        for node in sorted(names, key=lambda node: -node.col_offset):
-            if (
-                node.id in bindings
-                and node.id not in local
-                and (new := self._bring(module, node.id)) != node.id
-            ):
-                line = lines[node.lineno - 1].encode()
-                lines[node.lineno - 1] = (
-                    line[: node.col_offset] + new.encode() + line[node.end_col_offset :]
-                ).decode()
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            new = self._names[module, statement.name]
-            lines[statement.lineno - 1] = lines[statement.lineno - 1].replace(
-                f" {statement.name}", f" {new}", 1
-            )
-            if ast.get_docstring(statement) and ">>>" in (ast.get_docstring(statement) or ""):
-                doc = statement.body[0]
-                summary = lines[doc.lineno - 1] + '"""'
-                lines[doc.lineno - 1 : doc.end_lineno] = [summary] + ["\0"] * (
-                    (doc.end_lineno or 0) - doc.lineno
-                )
-        spans = [item for item in (*decorators, statement) if item not in dropped]
-        return "\n".join(
-            line for item in spans for line in lines[item.lineno - 1 : item.end_lineno] if line != "\0"
-        )
+    def _import(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
+        def line(alias: ast.alias) -> str:
+            return ast.unparse(type(statement)(**vars(statement) | {"names": [alias]}))
+
+        name, key = bound_name(alias), ("import", line(alias))
+        if key not in self._names:
+            if name in self._classes or name in self._names.values():
+                alias = ast.alias(alias.name, name := identifier(name, self._taken))
+            self.imports.add(line(alias))
+            self._taken.add(self._names.setdefault(key, name))
+        return self._names[key]
+
+    def _copy(self, module: str, statement: ast.stmt) -> str:
+        source, edits = _source(module), self._renamings(module, statement)
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("TypeVar"), [label, *_])):
+                edits.append((*source.span(label), tree_source(self._names[module, name])))
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            return source.text(statement, edits)
+        if ">>>" in (doc := ast.get_docstring(statement) or ""):
+            edits.append((*source.span(statement.body[0]), f'"""{doc.splitlines()[0]}"""'))
+        text = source.text(statement, edits)
+        text = text.replace(f" {statement.name}", f" {self._names[module, statement.name]}", 1)
+        return "\n".join([*(f"@{source.text(item, edits)}" for item in _decorators(statement)), text])
+
+    def _renamings(
+        self, module: str, root: Any, held: Iterable[str] = (), decorators: bool = True
+    ) -> list[Edit]:
+        """Bring in what a definition refers to, and say what to call it."""
+        source, kept = _source(module), _decorators(root) if decorators else []
+        parts = [
+            part for part in ast.iter_child_nodes(root) if part not in getattr(root, "decorator_list", ())
+        ]
+        nodes = [node for part in (*kept, *parts) for node in ast.walk(part)]
+        local = {*held, *(node.arg for node in nodes if isinstance(node, ast.arg))}
+        if isinstance(root, ast.FunctionDef | ast.Lambda):
+            local |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        members = {node.value: node for node in nodes if isinstance(node, ast.Attribute)}
+        edits = []
+        for node in nodes:
+            if isinstance(node, ast.Name) and node.id in source.bindings and node.id not in local:
+                item = vars(sys.modules[module]).get(node.id)
+                if node in members and inspect.ismodule(item) and item.__name__.startswith("roundtrip."):
+                    edits.append(
+                        (*source.span(members[node]), self._bring(item.__name__, members[node].attr))
+                    )
+                else:
+                    edits.append((*source.span(node), self._bring(module, node.id)))
+        return edits
 
 
-@cache
-def _parsed(module: str) -> tuple[str, dict[str, list[ast.stmt]]]:
-    """A module's source, and the top-level statements that bind each name."""
-    source = inspect.getsource(import_module(module))
-    bindings: dict[str, list[ast.stmt]] = {}
-    for statement in ast.parse(source).body:
-        if isinstance(statement, ast.Import | ast.ImportFrom):
-            names = [_bound_name(alias) for alias in statement.names]
-        elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            names = [statement.name]
-        elif isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            names = [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-        else:
-            names = []
-        for name in names:
-            bindings.setdefault(name, []).append(statement)
-    return source, bindings
+def _decorators(definition: ast.AST) -> list[ast.expr]:
+    """Less those that enter it in the table of rules, which the bundle does not need."""
+    found = getattr(definition, "decorator_list", [])
+    return [item for item in found if not ast.unparse(item).split("(")[0].endswith(("imports", "reduces"))]
 
 
-def _bound_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
+def _source(module: str) -> Source:
+    try:
+        return source_of(module)
+    except (OSError, TypeError, ImportError) as error:
+        raise _refusal(f"the rules in {module}", "that module has no source file") from error
+
+
+def _refusal(subject: str, reason: str) -> RoundtripError:
+    return RoundtripError(
+        f"cannot write source for {subject}: {reason}. "
+        "Define it at the top level of a file, or keep the model as ONNX with `roundtrip.save`."
+    )

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+import unicodedata
 from collections.abc import Container
 
 from roundtrip.nn import functional
@@ -17,11 +18,11 @@ RESERVED = frozenset(
 
 
 def is_identifier(name: object) -> bool:
-    # Python normalises other scripts, and mangles two leading underscores inside a class.
+    # Python reads look-alike letters as the usual ones, and mangles two leading underscores inside a class.
     return (
         isinstance(name, str)
-        and name.isascii()
         and name.isidentifier()
+        and unicodedata.is_normalized("NFKC", name)
         and not keyword.iskeyword(name)
         and not name.startswith("__")
     )

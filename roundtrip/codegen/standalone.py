@@ -64,7 +64,7 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
     # A subclass of `Fused` needs it first. The rest is needed only when the model runs.
     early = [text for text in bundle.definitions if text.startswith("class Fused")]
     late = [text for text in bundle.definitions if text not in early]
-    return "\n\n\n".join([f"{_HEADER}\n\n{_import_block(bundle.imports)}", *early, *parts, *late]) + "\n"
+    return "\n\n\n".join([f"{_HEADER}\n\n{import_block(bundle.imports)}", *early, *parts, *late]) + "\n"
 
 
 def _load_lines(program: Program, constructors: Constructors, tensors: dict[str, torch.Tensor]) -> list[str]:
@@ -110,7 +110,7 @@ def _at(path: str) -> str:
 
 
 def _operator_table(nodes: list[Node], bundle: Bundle) -> str:
-    """Each operator's rule, bound now, so that the file needs neither onnx nor our table."""
+    """Each operator's rule, bound now, so that the file does not need our table."""
     from roundtrip.importers.binding import Bound, bind
 
     bundle.imports.add("from dataclasses import replace")
@@ -132,7 +132,7 @@ def _operator_table(nodes: list[Node], bundle: Bundle) -> str:
     return "\n".join(["OPERATORS = {", *indent([f"{key}: {rule}," for key, rule in rows.items()]), "}"])
 
 
-def _import_block(imports: set[str]) -> str:
+def import_block(imports: set[str]) -> str:
     """In the order that isort and ruff want."""
     members: dict[str, list[str]] = defaultdict(list)
     for line in imports:
@@ -141,6 +141,9 @@ def _import_block(imports: set[str]) -> str:
     lines = sorted(line for line in imports if line.startswith("import "))
     for module, names in sorted(members.items()):
         names.sort(key=lambda name: (not name.isupper(), not name[0].isupper(), name.lower()))
-        lines.append(f"from {module} import {', '.join(names)}")
+        plain = [name for name in names if " as " not in name]
+        # A renamed one has a line of its own.
+        groups = [", ".join(plain) if name in plain else name for name in names if name not in plain[1:]]
+        lines += [f"from {module} import {group}" for group in groups]
     standard = [line for line in lines if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
     return "\n\n".join("\n".join(group) for group in (standard, [x for x in lines if x not in standard]))
