@@ -1,13 +1,14 @@
 """From a Program to boxes: which layer reads which, without the arithmetic on sizes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from roundtrip.errors import RoundtripError
 from roundtrip.pictures.boxes import Box
 from roundtrip.pictures.labels import kind_of, operation_name, title_of
 from roundtrip.pictures.simplifying import simplify
 from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree, leaves, reads
-from roundtrip.program.scope import Program, Scope, TensorSpec
+from roundtrip.program.scope import Program, Scope, TensorSpec, join
 from roundtrip.summarising import Row
 from roundtrip.tables import shape_text
 
@@ -63,6 +64,16 @@ class Flow:
             # A module that calls no other is a layer to the reader.
             if any(inner.kind in ("module", "weighted", "layer") for inner in inside):
                 box.kind, box.inside = "module", _closed(inside, form.output, origins)
+            # One that only wraps a layer needs no frame.
+            if [inner.kind for inner in box.inside] in (
+                ["port", kind, "port"] for kind in ("weighted", "layer")
+            ):
+                inner = box.inside[1]
+                return (
+                    replace(inner, name=join(name, inner.name), sources=box.sources)
+                    if inner.repeats == 1
+                    else box
+                )
         return box
 
     def _boxes(self, scope: Scope, nodes: Iterable[Node], origins: Origins, depth: int) -> list[Box]:

@@ -1,6 +1,5 @@
 """`verify`."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,11 @@ from torch import nn
 from roundtrip import onnxfile
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture.subject import as_module
-from roundtrip.observing import observe, tensors_in, with_tensors
+from roundtrip.observing import observe, tensors_in
 from roundtrip.saving import Model
 from roundtrip.verifying import closeness
 from roundtrip.verifying.divergence import first_divergence
-from roundtrip.verifying.pairing import Mismatch, Pair, feeds_for, output_pairs
+from roundtrip.verifying.pairing import Mismatch, feeds_for, output_pairs
 from roundtrip.verifying.rounding import noises
 from roundtrip.verifying.runtime import CannotRun, Runtime
 from roundtrip.verifying.samples import ADVICE, made_up_run

@@ -105,3 +105,8 @@ def test_nothing_overlaps_and_lines_span_one_row(seed):
         edges = [edge for slot in row for edge in (slot.x - slot.width / 2, slot.x + slot.width / 2)]
         assert edges == sorted(edges) and edges[0] > -1e-6 and edges[-1] <= layout.width
         assert all(lower in below and lower.top > s.top + s.height for s in row for lower in s.below)
+
+
+def test_a_module_around_one_layer_gets_no_frame():
+    shown = texts(roundtrip.picture(nn.Sequential(nn.Sequential(nn.Linear(4, 2)), nn.ReLU())))
+    assert shown[1:] == ["0.0 Linear 4→2", "1 ReLU"]
