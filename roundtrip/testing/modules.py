@@ -94,7 +94,11 @@ class _Author:
         lines = [*classes, f"torch.manual_seed({self.draw(st.integers(0, 99))})", f"model = {model}.eval()"]
         # Fresh norms are all ones and zeros, which would hide a swap of two of their tensors.
         lines += ["for tensor in model.state_dict().values():", "    if tensor.is_floating_point():"]
-        lines += ["        tensor += torch.rand_like(tensor) / 4"]
+        lines += [
+            "        tensor += torch.rand_like(tensor) / 4",
+            "    elif tensor.ndim == 0:",
+            "        tensor += 2",
+        ]
         lines += [f"model.to({dtype})"] * (dtype != torch.float32)
         if self.one_in(8):
             lines += ["for weight in list(model.parameters())[::2]:", "    weight.requires_grad = False"]

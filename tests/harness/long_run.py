@@ -6,56 +6,28 @@ Each example is drawn from its own seed, so the examples are independent, and `-
 import argparse
 import json
 import multiprocessing
-import random
 import sys
 import time
 import traceback
-import warnings
 from collections import Counter
 from pathlib import Path
 
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
-from hypothesis.database import InMemoryExampleDatabase
 
-from roundtrip import testing
+from tests.harness.properties import foreign_graph, round_trip
 
 # A worker is replaced after this many, as torch's caches only grow.
 BATCH = 2000
 
 
-def property_for(seed, check):
-    """Every fourth example is a graph of another tool's."""
-    graphs, models = st.tuples(testing.graphs()), st.tuples(testing.models(), testing.opsets())
-
-    @settings(
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        database=InMemoryExampleDatabase(),
-        phases=[Phase.reuse, Phase.shrink],
-    )
-    @given(graphs if seed % 4 == 3 else models)
-    def holds(drawn):
-        with warnings.catch_warnings(action="ignore"):
-            check(*drawn)
-
-    return holds
-
-
-def draw_from(seed, holds):
-    holds.hypothesis.fuzz_one_input(random.Random(seed).randbytes(8192))
+def property_for(seed):
+    return foreign_graph if seed % 4 == 3 else round_trip
 
 
 def outcome(seed):
-    entry, start = {"seed": seed, "result": "discarded"}, time.process_time()
-
-    def check(case, *opset):
-        case.check(*opset)
-        entry["result"] = "passed"
-
+    entry, start = {"seed": seed}, time.process_time()
     try:
-        draw_from(seed, property_for(seed, check))
+        entry["result"] = "passed" if property_for(seed).try_seed(seed) else "discarded"
     except Exception as error:
         report = "".join(traceback.format_exception(error, limit=-4, chain=False))
         entry |= {"result": "failed", "error": f"{type(error).__name__}: {error}", "report": report}
@@ -90,15 +62,6 @@ def run_apart(seeds, log):
         seeds = seeds[seeds.index(current.value) + 1 :]
 
 
-def shrink(seed):
-    holds = property_for(seed, lambda case, *opset: case.check(*opset) and None)
-    try:
-        draw_from(seed, holds)
-    except Exception:
-        holds()
-    print("It passes.")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--examples", type=int, default=20_000, help="how many, not counting discarded ones")
@@ -107,7 +70,8 @@ def main():
     parser.add_argument("--shrink", type=int, metavar="SEED", help="shrink this failure and print its code")
     options = parser.parse_args()
     if options.shrink is not None:
-        return shrink(options.shrink)
+        property_for(options.shrink).try_seed(options.shrink, shrink=True)
+        return print("It passes.")
     run_apart(
         [seed for seed, entry in latest(options.log).items() if entry["result"] == "failed"], options.log
     )
