@@ -33,7 +33,7 @@ class Value:
     # For a parameter, buffer or constant: the real tensor, and its dotted path in the model.
     tensor: torch.Tensor | None = field(default=None, repr=False)
     name: str = ""
-    # For an ONNX sequence or optional, which has its items' dtype and shape: what holds them, outermost first.
+    # For an ONNX sequence or optional, with its items' dtype and shape: what holds them, outermost first.
     wrappers: tuple[str, ...] = ()
 
 

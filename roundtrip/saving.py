@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from roundtrip import onnxfile
+from roundtrip.collection import paused_collection
 from roundtrip.errors import ExportError, RoundtripWarning
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.inputs import Dtypes, Shapes
@@ -95,6 +96,7 @@ def to_onnx(
     return onnxfile.assemble(proto, tensors)
 
 
+@paused_collection()
 def _export(
     model: Model,
     examples: Sequence[Any],
@@ -126,7 +128,7 @@ def _export(
     lowered = lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
     add_record(program, lowered.proto, lowered.tensors, lowered.permutations)
     if captured.pinned:
-        warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=3)
+        warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=4)
     return lowered.proto, lowered.tensors
 
 

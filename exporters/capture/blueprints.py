@@ -17,6 +17,8 @@ from roundtrip.program.graph import LITERAL_TYPES, Form, Tree, leaves, renumber
 from roundtrip.program.layers import CONTAINERS
 from roundtrip.program.scope import Blueprint, Scope
 
+_WITHOUT_FORWARD = frozenset(CONTAINERS) - {"Sequential"}
+
 
 def draw_blueprints(subject: Subject, roots: list[Call], dropped: set[Step], kept_eval: list[str]) -> Scoping:
     """Give every custom scope of the subject's Program its blueprint."""
@@ -42,20 +44,13 @@ def draw_blueprints(subject: Subject, roots: list[Call], dropped: set[Step], kep
         blueprint = Blueprint(type(subject.modules[path]).__name__, keep_eval=tuple(keep_eval[path]))
         if visits[scope]:
             blueprint = _with_forms(blueprint, scoping, visits[scope])
-        elif not subject.is_stock(path) and scope.layer != "ModuleList":
-            _disown(scope)
+        elif not subject.is_stock(path) and scope.layer not in _WITHOUT_FORWARD:
+            # A subclass whose own `forward` never ran must not come back with its base's.
+            blueprint = replace(blueprint, inherits_forward=False)
         scope.blueprint = shared.setdefault(repr(blueprint), blueprint)
 
     draw(subject.program.root)
     return scoping
-
-
-def _disown(scope: Scope) -> None:
-    """A subclass whose own `forward` never ran must not come back with its base's."""
-    if scope.layer == "Sequential":
-        scope.layer = "ModuleList"
-    elif scope.layer not in CONTAINERS:
-        scope.layer, scope.settings, scope.attributes = "Module", {}, {}
 
 
 def _keep_eval(subject: Subject, kept: list[str]) -> dict[str, list[str]]:

@@ -1,94 +1,123 @@
 """What lies on the other side of a model's branches on sizes: the same program, an error, or another."""
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from itertools import combinations, islice
 from typing import Any
 
 import sympy
 
 from roundtrip.exporters.capture.frames import raised_on_purpose
-from roundtrip.exporters.capture.kernels import KernelError
 from roundtrip.exporters.capture.numbers import Guard
+from roundtrip.exporters.capture.outlines import outline
 from roundtrip.exporters.capture.run import Run
-from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate, input_of
+from roundtrip.exporters.capture.shapes import KernelError
+from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate, position_of
 from roundtrip.exporters.capture.tracer import Refusal
-from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
-from roundtrip.program.graph import map_tree
+from roundtrip.exporters.capture.turning import TraceAt, Turning
+from roundtrip.exporters.tape import Step
 
 # Each look at another side is a whole trace. Axes with more branches than this are pinned.
-PROBES = 8
+PROBES = 12
 
 
-def settle(run: Run, trace_at: Callable[[Sizes], Run]) -> set[Step]:
+def settle(run: Run, trace_at: TraceAt) -> set[Step]:
     """Pin the axes that the program depends on. Returns the checks that turn out not to be needed."""
-    sizes, guards = run.tracer.sizes, run.tracer.numbers.guards
+    guards = [guard for guard in run.tracer.numbers.guards if run.tracer.sizes.axes_of(guard.condition)]
     if not guards:
         return set()
-    expected = outline(run.root, sizes)
-    harmless: set[Any] = set()
-    looked: set[Any] = set()
-    # Each branch, with the sizes at which it was met: one may show only on another's other side.
-    queue = [(guard, sizes.hints) for guard in guards]
-    budget = PROBES
-    for guard, hints in queue:
-        condition = sympy.sympify(sizes.simplify(guard.condition))
-        if guard.condition in harmless or condition in looked or not sizes.axes_of(condition):
-            continue
-        looked.add(condition)
-        differs = bool(condition.free_symbols & sizes.derived.keys())
-        for witness in islice(_witnesses(condition, hints), 0 if differs else 3):
-            budget -= 1
-            # Where torch itself fails at one size, another may still get through.
-            differs = budget < 0 or not isinstance(condition, sympy.Rel) or isinstance(condition, sympy.Eq)
-            if budget < 0:
+    sides = _Sides(run, trace_at)
+    places = dict.fromkeys(guard.place for guard in guards)
+    outcomes = {place: sides.outcome({place}) for place in islice(places, PROBES)}
+    idle = [guard for guard in guards if outcomes.get(guard.place) == "same"]
+    # In `tall or wide`, neither makes a difference alone.
+    if len(together := {guard.place for guard in idle}) > 1 and sides.outcome(together) == "unknown":
+        sides.pin(idle[-1], "takes another path at other sizes")
+        return set()
+    harmless = sides.by_resizing([g for g in guards if outcomes.get(g.place, "unknown") == "unknown"])
+    return {guard.step for guard in idle} | {guard.step for guard in guards if guard.condition in harmless}
+
+
+class _Sides(Turning):
+    def by_resizing(self, guards: list[Guard]) -> set[Any]:
+        """Trace at sizes that take each branch the other way. Returns the conditions that do not matter."""
+        sizes, budget = self.sizes, PROBES
+        harmless: set[Any] = set()
+        looked: set[Any] = set()
+        # Each branch, with the sizes at which it was met: one may show only on another's other side.
+        queue = [(guard, sizes.hints) for guard in guards]
+        for guard, hints in queue:
+            condition = sympy.sympify(sizes.simplify(guard.condition))
+            if guard.condition in harmless or condition in looked or not sizes.axes_of(condition):
+                continue
+            looked.add(condition)
+            differs = bool(condition.free_symbols & sizes.derived.keys())
+            for witness in islice(_witnesses(condition, hints), 0 if differs else 3):
+                budget -= 1
+                # Where torch itself fails at one size, another may still get through.
+                differs = (
+                    budget < 0 or not isinstance(condition, sympy.Rel) or isinstance(condition, sympy.Eq)
+                )
+                if budget < 0:
+                    break
+                other = sizes.fork(witness)
+                try:
+                    probe = self.trace_at(other)
+                except Refusal as refusal:
+                    if isinstance(refusal.__cause__, KernelError):
+                        continue
+                    differs = not raised_on_purpose(refusal.__cause__)
+                    break
+                differs = outline(probe.root, sizes, other) != self.expected
+                if not differs:
+                    harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
+                    new = (
+                        g
+                        for g in probe.tracer.numbers.guards
+                        if sympy.Not(g.condition) not in harmless | looked
+                    )
+                    queue += [(g, witness) for g in new]
                 break
-            other = Sizes(witness)
-            other.settled = dict(sizes.settled)
-            try:
-                probe = trace_at(other)
-            except Refusal as refusal:
-                if isinstance(refusal.__cause__, KernelError):
-                    continue
-                differs = refusal.__cause__ is None or not raised_on_purpose(refusal.__cause__)
-                break
-            differs = outline(probe.root, sizes, other) != expected
-            if not differs:
-                harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
-                new = probe.tracer.numbers.guards
-                queue += [(g, witness) for g in new if sympy.Not(g.condition) not in harmless | looked]
-            break
-        if differs and _relates_inputs(condition, sizes):
-            # `if mask.shape[1] < ids.shape[1]: pad` needs the axes to keep in step, not to be fixed.
-            a, b, *more = sizes.axes_of(condition)
-            if not more and sizes.hints[a] == sizes.hints[b]:
-                sizes.tied |= {a, b}
-                sizes.equate(a, b, Pin(_place(guard)))
+            if differs and self._restrict(guard, condition, budget < 0):
                 return set()
-        elif differs:
-            reason = (
-                f"has more than {PROBES} branches on it"
-                if budget < 0
-                else "takes another path at other sizes"
-            )
-            sizes.pin(condition, Pin(f"{_place(guard)} {reason}", by_branch=True))
-            return set()
-    return {guard.step for guard in guards if guard.condition in harmless}
+        return harmless
+
+    def _restrict(self, guard: Guard, condition: Any, exhausted: bool) -> bool:
+        """Hold the inputs to this side of a branch. Returns whether the model has to be traced again."""
+        sizes, where = self.sizes, _where(guard)
+        axes = sorted(sizes.axes_of(condition), key=str)
+        is_balance = _balances_inputs(condition, sizes)
+        # `if mask.shape[1] < ids.shape[1]: pad` needs the axes to keep in step, not to be fixed.
+        for a, b in combinations(axes, 2):
+            are_batches = position_of(a)[1] == position_of(b)[1] == 0
+            if sizes.hints[a] == sizes.hints[b] and (are_batches or (is_balance and len(axes) == 2)):
+                sizes.tied |= {a, b}
+                sizes.equate(a, b, Pin(where))
+                return True
+        if is_balance:
+            sizes.assumed.setdefault(condition, where)
+            return False
+        reason = (
+            f"has more than {PROBES} branches on it" if exhausted else "takes another path at other sizes"
+        )
+        self.pin(guard, reason)
+        return True
+
+    def pin(self, guard: Guard, reason: str) -> None:
+        self.sizes.pin(guard.condition, Pin(f"{_where(guard)} {reason}", by_branch=True))
 
 
-def _relates_inputs(condition: Any, sizes: Sizes) -> bool:
-    """Whether it compares the sizes of several inputs, and the example has them just equal."""
-    if len({input_of(symbol) for symbol in sizes.axes_of(condition)}) < 2 or not isinstance(
-        condition, sympy.Rel
-    ):
+def _where(guard: Guard) -> str:
+    step = guard.step
+    return f"`{step.path}` at {step.line}" if step.path else f"the code at {step.line}"
+
+
+def _balances_inputs(condition: Any, sizes: Sizes) -> bool:
+    """Whether it compares sums of several inputs' sizes, and the example has them just equal."""
+    inputs = {position_of(symbol)[0] for symbol in sizes.axes_of(condition)}
+    if len(inputs) < 2 or not isinstance(condition, sympy.Rel):
         return False
     gap = sympy.expand(condition.lhs - condition.rhs)
     return sizes.hint(gap) == 0 and all(abs(gap.coeff(symbol)) == 1 for symbol in gap.free_symbols)
-
-
-def _place(guard: Guard) -> str:
-    return (
-        f"`{guard.step.path}` at {guard.step.line}" if guard.step.path else f"the code at {guard.step.line}"
-    )
 
 
 def _witnesses(condition: Any, hints: dict[sympy.Symbol, int]) -> Iterator[dict[sympy.Symbol, int]]:
@@ -98,13 +127,10 @@ def _witnesses(condition: Any, hints: dict[sympy.Symbol, int]) -> Iterator[dict[
     for group in [*([symbol] for symbol in symbols), *([symbols] if symbols[1:] else [])]:
         size = hints[group[0]]
         tries = [size * 2, size // 2, *((bound // size + 1) * size for bound in bounds), 1, 2]
-        tries += [hints[other] for other in symbols] + [
-            bound + step for bound in bounds for step in (0, 1, -1)
-        ]
-        tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)] + [
-            size * 2**k for k in range(2, 20)
-        ]
-        tries += [size >> k for k in range(2, 12)]
+        tries += [hints[other] for other in symbols]
+        tries += [bound + step for bound in bounds for step in (0, 1, -1)]
+        tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)]
+        tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
         for attempt in dict.fromkeys(attempt for attempt in tries if attempt > 0):
             witness = hints | dict.fromkeys(group, attempt)
             try:
@@ -112,54 +138,3 @@ def _witnesses(condition: Any, hints: dict[sympy.Symbol, int]) -> Iterator[dict[
                     yield witness
             except ZeroDivisionError:
                 continue
-
-
-def outline(call: Call, sizes: Sizes, at: Sizes | None = None) -> list[Any]:
-    """What a run computes, in a form that is equal for equal programs. `at` has the run's own sizes."""
-    names: dict[Value, Any] = {}
-    found: list[Any] = []
-
-    def name(leaf: Any) -> Any:
-        if type(leaf) is Body:
-            return map_tree(name, leaf.inputs), visit(leaf.steps), map_tree(name, leaf.output)
-        if type(leaf) is not Value:
-            return repr(leaf)
-        if leaf.shape is None:
-            return str(sizes.simplify(leaf.expr)).partition("u")[0]
-        if leaf.tensor is not None and leaf not in names:
-            names[leaf] = leaf.name or (
-                leaf.dtype,
-                leaf.shape,
-                leaf.tensor.detach().flatten()[:4096].tolist(),
-            )
-        if leaf not in names:
-            is_alias = leaf.step is not None and leaf.step.target == ALIAS
-            names[leaf] = name(leaf.base) if is_alias else len(names)
-        return names[leaf]
-
-    def visit(steps: list[Step | Call]) -> None:
-        for step in steps:
-            if isinstance(step, Call):
-                found.append(step.path)
-                visit(step.steps)
-            elif step.target not in (ALIAS, "require") and getattr(step.result, "shape", ()) is not None:
-                parts = map_tree(name, (step.args, step.kwargs, step.result))
-                if at and _attends_to_one(step, at):
-                    parts[1]["is_causal"] = _Anything()
-                found.append((step.target, step.state, parts))
-
-    map_tree(name, call.arguments)
-    visit(call.steps)
-    return [*found, map_tree(name, call.result)]
-
-
-def _attends_to_one(step: Step, at: Sizes) -> bool:
-    """One query on one key is the same, causal or not, and libraries switch it off there."""
-    if step.target != "F.scaled_dot_product_attention" or "is_causal" not in step.kwargs:
-        return False
-    return [at.hint(value.shape[-2]) for value in step.args[:2]] == [1, 1]
-
-
-class _Anything:
-    def __eq__(self, other: object) -> bool:
-        return True

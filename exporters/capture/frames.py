@@ -1,6 +1,8 @@
 """Where in the model's own code tracing has got to."""
 
+import contextlib
 import dis
+import inspect
 import linecache
 import os
 import sys
@@ -19,14 +21,28 @@ _LIBRARIES = tuple(
 )
 
 
+_MACHINERY = (f"{Path(__file__).parent}{os.sep}", torch.overrides.__file__, inspect.getfile(torch.Tensor))
+# One instruction of the model's code.
+Place = tuple[CodeType, int]
+
+
 def is_own(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    file = frame.f_code.co_filename
+    return not file.startswith(_LIBRARIES) and file != contextlib.__file__
 
 
 def own_frame() -> FrameType:
     """The innermost frame that is neither torch's nor ours."""
     frame = sys._getframe(1)
     while frame.f_back and not is_own(frame):
+        frame = frame.f_back
+    return frame
+
+
+def asking_frame() -> FrameType:
+    """The innermost frame that is not part of tracing. It may be in a library of torch's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_MACHINERY):
         frame = frame.f_back
     return frame
 
@@ -38,12 +54,12 @@ def keeps_conditions(frame: FrameType) -> bool:
     )
 
 
-def raised_on_purpose(error: BaseException) -> bool:
+def raised_on_purpose(error: BaseException | None) -> bool:
     """Whether it comes from a `raise` or an `assert`, rather than from an accident on the way."""
-    last = error.__traceback__
+    last = error.__traceback__ if error else None
     while last and last.tb_next:
         last = last.tb_next
-    return bool(last) and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def line_of(frame: FrameType) -> str:

@@ -9,14 +9,10 @@ import torch
 
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import DTYPES, KINDS
-from roundtrip.exporters.capture.shapes import SHAPE_RULES, Meta, Shaper, sliced_first
+from roundtrip.exporters.capture.shapes import SHAPE_RULES, KernelError, Meta, Shaper, sliced_first
 from roundtrip.exporters.capture.sizes import Pin, Sizes, plain
 from roundtrip.exporters.tape import Dim, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
-
-
-class KernelError(RuntimeError):
-    """A torch call does not take its arguments."""
 
 
 @dataclass
@@ -30,6 +26,14 @@ class Kernels:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self._outcomes: dict[Any, _Outcome] = {}
+        self._unmet: list[tuple[Dim, Dim]] = []
+
+    def at(self, sizes: Sizes) -> "Kernels":
+        """For a trial trace. What is remembered still holds if the example's sizes are the same."""
+        other = Kernels(sizes)
+        if sizes.hints == self.sizes.hints:
+            other._outcomes = dict(self._outcomes)
+        return other
 
     def infer(self, name: str, function: Any, args: Tree, kwargs: Tree, why: Callable[[], Pin]) -> Tree:
         """A tree of `Meta`s and literals. What the call needs of the sizes is noted, for the reason given."""
@@ -42,8 +46,8 @@ class Kernels:
                 None if autocast else _apply_rule(name, shaper, args, kwargs), shaper.equalities
             )
             if outcome.result is None:
-                outcome = self._run(name, function, args, kwargs)
-            dims = [dim for meta in leaves(outcome.result, Meta) for dim in meta.shape or (meta.expr,)]
+                outcome = self._run_without_ones(name, function, args, kwargs)
+            dims = [dim for meta in _metas(outcome.result) for dim in meta.shape or (meta.expr,)]
             # A size that depends on data is a new one each time.
             if all(dim is None or self.sizes.hint(dim) is not None for dim in dims):
                 self._outcomes[key] = outcome
@@ -68,6 +72,22 @@ class Kernels:
             return Meta(leaf.dtype, None, expr=plain(self.sizes.simplify(leaf.expr)))
         return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))
 
+    def _run_without_ones(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
+        """A kernel may seem to need a size of 1 only because it has a shortcut there. Try a larger one."""
+        outcome, hint = self._run(name, function, args, kwargs), self.sizes.hint
+        if all(hint(a) != 1 for a, _ in outcome.equalities):
+            return outcome
+        larger = self.sizes.fork({symbol: 7 if n == 1 else n for symbol, n in self.sizes.hints.items()})
+        try:
+            general = Kernels(larger)._run(name, function, args, kwargs)
+        except KernelError:
+            return outcome
+        here, there = (
+            [[*map(hint, meta.shape or ())] for meta in _metas(o.result)] for o in (outcome, general)
+        )
+        agrees = here == there and all(None not in shape for shape in here)
+        return general if agrees and all(hint(a) == hint(b) for a, b in general.equalities) else outcome
+
     def _run(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
         """Run it at the example's sizes, and find out which of their coincidences it depends on."""
         if name == "Tensor.__getitem__":
@@ -75,13 +95,15 @@ class Kernels:
         # Strides are not tracked, so a view that the real tensor allows must not fail here.
         if name == "Tensor.view" and not leaves((args, kwargs), torch.dtype):
             function, kwargs = torch.Tensor.reshape, {"shape": kwargs["size"]} if kwargs else {}
+        self._unmet = []
         try:
             result, held, forced = self._fake(function, args, kwargs, frozenset())
         except Exception as error:
-            raise KernelError(f"`{name}` fails: {error}") from error
+            raise KernelError(f"`{name}` fails: {error}", self._unmet) from error
         # Kernels ask whether sizes are 1, or happen to be equal, mostly to choose strides.
         ones = frozenset(condition for condition in held if 1 in condition.args)
-        if ones and not name.endswith("squeeze") and (general := self._attempt(function, args, kwargs, ones)):
+        general = self._attempt(function, args, kwargs, ones) if ones else None
+        if general and _ranks(general[0]) == _ranks(result):
             result, held, forced = general
         else:
             ones = frozenset()
@@ -113,6 +135,8 @@ class Kernels:
                     if equality in denied:
                         return not answer
                     held[equality] = None
+                elif isinstance(question, sympy.Eq | sympy.Ne):
+                    self._unmet.append(question.args)
             return answer
 
         def fake(leaf: Any) -> Any:
@@ -140,6 +164,14 @@ def _apply_rule(name: str, shaper: Shaper, args: Tree, kwargs: Tree) -> Tree:
         return SHAPE_RULES[name](shaper, *args, **kwargs) if name in SHAPE_RULES else None
     except (TypeError, IndexError, AttributeError, RuntimeError):
         return None  # Another overload, or a wrong call: torch itself knows which.
+
+
+def _metas(result: Tree) -> list[Meta]:
+    return leaves(result.items if type(result) is Named else result, Meta)
+
+
+def _ranks(result: Tree) -> list[int]:
+    return [len(meta.shape or ()) for meta in _metas(result)]
 
 
 def _is_device(leaf: Any) -> bool:

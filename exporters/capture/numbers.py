@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils.rnn import pad_packed_sequence
 
 from roundtrip.errors import CallError
-from roundtrip.exporters.capture.frames import keeps_conditions, own_frame
+from roundtrip.exporters.capture.frames import Place, asking_frame, keeps_conditions, own_frame
 from roundtrip.exporters.capture.internals import SymNode, without_modes
 from roundtrip.exporters.capture.sizes import SYM_TYPES, Pin, plain
 from roundtrip.exporters.capture.standins import TracedBool, TracedFloat, TracedInt, TracedNumber
@@ -21,7 +21,7 @@ from roundtrip.exporters.tape import Dim, Step, Value
 from roundtrip.program import functions
 
 if TYPE_CHECKING:
-    from roundtrip.exporters.capture.tracer import Tracer
+    from roundtrip.exporters.capture.tracer import Refusal, Tracer
 
 KINDS: dict[torch.dtype, type] = {torch.int64: int, torch.float64: float, torch.bool: bool}
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
@@ -38,6 +38,7 @@ _SYMBOLIC: dict[str, Any] = {
     "operator.not_": torch.sym_not,
 }
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+_MOST_GUESSES = 2000
 BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`, which keep both sides."
 
 
@@ -47,6 +48,7 @@ class Guard:
 
     condition: Any
     step: Step
+    place: Place
 
 
 class Numbers:
@@ -54,14 +56,23 @@ class Numbers:
         self.tracer = tracer
         self.sizes = tracer.sizes
         self.guards: list[Guard] = []
+        self._turned: set[Any] = set()
+        # The branches on a tensor's values, each with its refusal, and those that are guessed to hold.
+        self.guesses: dict[Place, Refusal] = {}
+        self.holding: set[Place] = set()
+        self.last_guess: Place | None = None
+        self._answers: dict[Any, bool] = {}
+        # The symbols of the sizes that the model's code has read.
+        self.mentioned: set[sympy.Symbol] = set()
         # The global namespaces of the code that turned a size into a plain number, by identity.
         self.forced_in: dict[int, dict[str, Any]] = {}
 
     def number(self, kind: type, expression: Dim, target: str, *args: Any) -> Any:
         """Record a step that gives a number, unless that number is the same at every size."""
-        expression = plain(self.sizes.simplify(expression))
+        expression = plain(self.sizes.shortened(expression))
         if not isinstance(expression, sympy.Basic):
             return kind(expression)
+        self.mentioned |= expression.free_symbols
         value = Value(DTYPES[kind], None, expression)
         value.step = self.tracer.add(target, tuple(map(self.tracer.tree, args)), {}, value)
         return self.stand_in(value)
@@ -124,6 +135,35 @@ class Numbers:
         namespace = own_frame().f_globals
         self.forced_in[id(namespace)] = namespace
 
+    def guess(self, obstacle: str, about: Any) -> bool:
+        """Take one side of a branch on a tensor's values. `confirm_guesses` looks at the other."""
+        if about not in self._answers:
+            self._answers[about] = self._new_guess(obstacle)
+        return self._answers[about]
+
+    def _new_guess(self, obstacle: str) -> bool:
+        source = asking_frame()
+        place = self.last_guess = source.f_code, source.f_lasti
+        if place not in self.guesses:
+            self.guesses[place] = self.tracer.worded(obstacle, BRANCH_ADVICE)
+        if len(self._answers) > _MOST_GUESSES:
+            # It is a `while` loop, which would never end.
+            raise self.tracer.refusal(obstacle, "Write the loop with `torch.while_loop`.")
+        if place in self.sizes.turned:
+            self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
+        elif self.sizes.tests_since_turning is not None:
+            self.sizes.guesses_since_turning[place] = None
+        return (place in self.holding) != (place in self.sizes.turned)
+
+    def places(self) -> list[Place]:
+        """Where this run has branched."""
+        return list(dict.fromkeys([*(guard.place for guard in self.guards), *self.guesses]))
+
+    def _note_extremes(self) -> None:
+        """The branch may be inside `min` or `max`, which can be recorded as calls."""
+        if not {"min", "max"}.isdisjoint(own_frame().f_code.co_names):
+            self.note_forcing()
+
     def branch(self, test: Any) -> bool:
         if type(test) is bool:
             return test
@@ -133,10 +173,17 @@ class Numbers:
         if (taken := self.sizes.hint(condition)) is None:
             if any(frame.f_code is pad_packed_sequence.__code__ for frame, _ in traceback.walk_stack(None)):
                 return False  # It only checks that `total_length` is long enough.
-            raise self.tracer.refusal(
-                "it branches on a number that depends on a tensor's values", BRANCH_ADVICE
-            )
+            self._note_extremes()
+            return self.guess("it branches on a number that depends on a tensor's values", test.value)
         condition = condition if taken else sympy.Not(condition)
+        source = own_frame()
+        place = source.f_code, source.f_lasti
+        if not self.tracer.frame.call.stock and (place in self.sizes.turned or condition in self._turned):
+            self._turned.add(condition)
+            self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
+            return not taken
+        if self.sizes.tests_since_turning is not None:
+            self.sizes.tests_since_turning += 1
         if self.tracer.frame.call.stock:
             # A stock layer comes back with its own checks.
             if isinstance(condition, sympy.Eq):
@@ -144,12 +191,10 @@ class Numbers:
         elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
             self.sizes.pin(condition, Pin(f"{self.tracer.where()} tests for that very size"))
         else:
-            if not {"min", "max"}.isdisjoint(own_frame().f_code.co_names):
-                self.note_forcing()
+            self._note_extremes()
             holds = test if taken else self._opposite(test)
-            self.guards.append(
-                Guard(condition, self.tracer.add("require", (self.tracer.tree(holds),), {}, None))
-            )
+            step = self.tracer.add("require", (self.tracer.tree(holds),), {}, None)
+            self.guards.append(Guard(condition, step, place))
         return bool(taken)
 
     def require(self, condition: Any) -> None:

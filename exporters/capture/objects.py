@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,11 @@ from roundtrip.exporters.capture.standins import TracedNumber
 from roundtrip.exporters.tape import Body, Value
 from roundtrip.nn.checks import fields_of
 from roundtrip.nn.outputs import Output, named_tuple
-from roundtrip.program.graph import LITERAL_TYPES, Struct, Tree
+from roundtrip.program.graph import LITERAL_TYPES, Struct, Tree, leaves
 
 Convert = Callable[[Any], Any]
 
-_SEALED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+_SEALED = (nn.Module, TracedNumber, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
 
 
 def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
@@ -84,6 +84,19 @@ def holds_tensors(item: Any, depth: int = 6) -> bool:
     if isinstance(item, torch.Tensor):
         return True
     return depth > 0 and any(holds_tensors(part, depth - 1) for part in _contents(item))
+
+
+def counters(item: Any, depth: int = 6) -> Iterator[tuple[str, int, list[torch.Tensor]]]:
+    """The integer attributes of objects that come back as tuples, each with the tensors beside it."""
+    if depth == 0 or isinstance(item, torch.Tensor) or not holds_tensors(item):
+        return
+    if not isinstance(item, tuple | list | Mapping) and not dataclasses.is_dataclass(item):
+        tensors = leaves(flattened(item, lambda tensor: tensor), torch.Tensor)
+        for name, part in vars(item).items():
+            if type(part) is int:
+                yield f"{type(item).__name__}.{name}", part, tensors
+    for part in _contents(item):
+        yield from counters(part, depth - 1)
 
 
 def copied(item: Any, swap: Convert, objects: bool, depth: int = 8) -> Any:

@@ -54,12 +54,9 @@ def no_outside_chance(refuse: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def as_if_exporting() -> Iterator[None]:
-    """Make libraries take the paths that they keep for torch's own exporter."""
-    with (
-        redirect(torch.compiler, "is_exporting", lambda: True),
-        redirect(torch.compiler, "is_compiling", lambda: True),
-    ):
+def telling_if_exporting(answer: Callable[[], bool]) -> Iterator[None]:
+    """Libraries keep paths for torch's own exporter, and ask whether to take them."""
+    with redirect(torch.compiler, "is_exporting", answer), redirect(torch.compiler, "is_compiling", answer):
         yield
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from roundtrip.exporters.capture.numbers import BRANCH_ADVICE
 from roundtrip.exporters.capture.sizes import Pin, plain
 from roundtrip.exporters.tape import Value
+from roundtrip.program.graph import leaves
 
 if TYPE_CHECKING:
     from roundtrip.exporters.capture.tracer import Tracer
@@ -126,6 +126,21 @@ def check_of_values(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) ->
     """It changes no result, and ONNX cannot raise."""
 
 
+@answers("_is_all_true _is_any_true")
+def all_or_any(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return tracer.call(torch.Tensor.all if "all" in function.__name__ else torch.Tensor.any, (x,), {})
+
+
+@answers("squeeze")
+def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Squeezing a free axis would change the rank at size 1, which no file can follow."""
+    shape = tracer.value(x).shape or (1,)
+    for axis in leaves((args, kwargs), int):
+        if -len(shape) <= axis < len(shape) and tracer.sizes.hint(shape[axis]) not in (1, None):
+            tracer.sizes.pin(shape[axis], Pin(f"{tracer.where()} would squeeze it away at size 1"))
+    return tracer.call(function, (x, *args), kwargs)
+
+
 @answers("require")
 def require(tracer: Tracer, function: Any, condition: Any) -> None:
     tracer.numbers.require(condition)
@@ -183,7 +198,7 @@ def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     for arg in args:
         if isinstance(arg, torch.Tensor):
             if (known := tracer.history.constant(tracer.tree(arg))) is None:
-                return _unknown(tracer, function.__name__)
+                return _unknown(tracer, function.__name__, tracer.value(arg))
             for symbol in known[1]:
                 tracer.sizes.pin(symbol, Pin(f"{tracer.where()} reads a tensor that is computed from it"))
             arg = known[0]
@@ -206,10 +221,12 @@ def _looks_for_a_shortcut() -> bool:
     return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in traceback.walk_stack(None))
 
 
-def _unknown(tracer: Tracer, name: str) -> Any:
+def _unknown(tracer: Tracer, name: str, value: Value) -> Any:
     if name == "__float__" and tracer.frame.call.stock and tracer.frame.call.training:
         return 1.0  # BatchNorm counts its batches. It comes back whole, so any count will do.
     if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
-        raise tracer.refusal("it branches on a tensor's values", BRANCH_ADVICE)
+        # Asked twice about a tensor that nothing has written to, it has to say the same.
+        about = (value, tracer.history.writes(value)) if name == "__bool__" else object()
+        return tracer.numbers.guess("it branches on a tensor's values", about)
     tracer.numbers.note_forcing()
     raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")

@@ -46,6 +46,9 @@ class History:
         elif type(step.result) is Value and step.result.base is not None and _MAY_COPY.search(step.target):
             self._unsure[root_of(step.result)].append(step.result)
 
+    def writes(self, value: Value) -> int:
+        return len(self._writes.get(root_of(value), ()))
+
     def values(self) -> list[Value]:
         return leaves([step.result for step in self._order], Value)
 

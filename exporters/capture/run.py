@@ -17,6 +17,7 @@ from roundtrip.exporters.capture.frames import is_own, line_of, own_frame
 from roundtrip.exporters.capture.kernels import Kernels
 from roundtrip.exporters.capture.objects import flattened, to_tree
 from roundtrip.exporters.capture.parameters import as_call, by_name
+from roundtrip.exporters.capture.shapes import KernelError
 from roundtrip.exporters.capture.standins import TracedNumber, TracedTensor
 from roundtrip.exporters.capture.subject import Subject
 from roundtrip.exporters.capture.tracer import Frame, Refusal, Tracer
@@ -28,6 +29,8 @@ from roundtrip.program.graph import Region, leaves
 # Functions of the tracer that give more context managers to trace under.
 EXTRA_PATCHES: list[Callable[[Tracer], Any]] = []
 
+CHECK_INPUTS = "Check that the model itself runs on these inputs."
+
 _plain_call = nn.Module.__call__
 
 
@@ -35,6 +38,7 @@ class Run:
     def __init__(self, subject: Subject, kernels: Kernels, training: bool, eval_only: set[str]) -> None:
         self.subject = subject
         self.tracer = Tracer(kernels, subject.names)
+        self._settled = set(kernels.sizes.settled)
         self.twin = Twin(subject.model, self._assign)
         self.twin.root.train(training)
         # The modules that an overridden `train` has left as they were.
@@ -59,6 +63,7 @@ class Run:
         outside = Frame(Call("", root.training, {}, Region(True)), root, [], internals.autocast_depth() + 1)
         tracer.frames = [outside]
         named, self.inputs = arguments(tracer)
+        tracer.inputs = self.inputs
         args, kwargs = as_call(root, named)
         try:
             with ExitStack() as stack:
@@ -83,14 +88,24 @@ class Run:
         self.root = next(step for step in outside.steps if isinstance(step, Call))
         return self.root
 
+    def is_outdated(self) -> bool:
+        """Whether sizes have been settled since it began, other than by layers and unread by the code."""
+        sizes = self.tracer.sizes
+        new = sizes.settled.keys() - self._settled
+        by_layers = all(sizes.pins[symbol].by_layer for symbol in new & sizes.pins.keys())
+        return not by_layers or any(sizes.sources_of(s) & new for s in self.tracer.numbers.mentioned)
+
     def _explain(self, error: Exception) -> Refusal:
         if self._frames_at_error:
             self.tracer.frames = self._frames_at_error[1]
         own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_own(frame)]
-        cause = str(error) if isinstance(error, RoundtripError) else f"{type(error).__name__}: {error}"
-        advice = "Check that the model itself runs on these inputs."
+        cause = (
+            str(error)
+            if isinstance(error, RoundtripError | KernelError)
+            else f"{type(error).__name__}: {error}"
+        )
         return self.tracer.refusal(
-            f"it fails on the example. {cause.rstrip('.')}", advice, own[-1] if own else None
+            f"it fails on the example. {cause.rstrip('.')}", CHECK_INPUTS, own[-1] if own else None
         )
 
     def _chance(self, *args: Any, **kwargs: Any) -> None:

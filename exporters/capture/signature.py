@@ -1,6 +1,6 @@
 """The graph's inputs and outputs, as tracing has found them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import replace
 
 import sympy
@@ -9,13 +9,14 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.capture.inputs import Inputs, axis_name, named_leaves
 from roundtrip.exporters.capture.sizes import Sizes
 from roundtrip.exporters.tape import Value
-from roundtrip.program.graph import Struct, Tree
-from roundtrip.program.scope import TensorSpec
+from roundtrip.program.graph import Struct, Tree, leaves
+from roundtrip.program.scope import Interface, TensorSpec
 
 
 def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[list[TensorSpec], list[str]]:
     """The inputs with their axes pinned or named, and a sentence on each pin that is news."""
-    specs, news = [], []
+    specs: list[TensorSpec] = []
+    pinned: dict[str, list[str]] = defaultdict(list)
     names: dict[sympy.Symbol, str] = {}
     taken = {dim for spec in inputs.specs for dim in spec.shape or () if isinstance(dim, str)}
     for position, (spec, dims) in enumerate(zip(inputs.specs, inputs.dims()[0])):
@@ -36,18 +37,26 @@ def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[lis
                     f"Fix it at {size} in `shapes`, or make that code work at any size."
                 )
             if pin and not pin.by_layer:
-                news.append(f"axis {axis} of `{spec.name}` is fixed at {size}: {pin.reason}")
+                pinned[pin.reason].append(f"axis {axis} of `{spec.name}` is fixed at {size}")
             if not pin.by_layer if pin else reads_sizes and (position, axis) not in inputs.decided:
                 enforced.add(axis)
             shape[axis] = size
         specs.append(replace(spec, shape=tuple(shape), enforced=tuple(sorted(enforced))))
+    news = [f"{_some(axes)}: {reason}" for reason, axes in pinned.items()]
+    for condition, where in sizes.assumed.items():
+        named = condition.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()})
+        news.append(f"the file holds only where {named}, as in the example: {where} branches on that")
     return specs, news
 
 
+def _some(items: list[str]) -> str:
+    return ", ".join(items if len(items) < 5 else [*items[:3], f"and so are {len(items) - 3} more"])
+
+
 def output_specs(
-    result: Tree, inputs: list[Value], specs: list[TensorSpec], known: Sequence[TensorSpec]
+    result: Tree, inputs: list[Value], specs: list[TensorSpec], known: Interface
 ) -> list[TensorSpec]:
-    """`known` are the outputs of the file that the model was loaded from. Their names are kept."""
+    """`known` is from the file that the model was loaded from. Its outputs' names are kept."""
     names: dict[sympy.Symbol, int | str | None] = {}
     for value, spec in zip(inputs, specs):
         for dim, name in zip(value.shape or (), spec.shape or ()):
@@ -57,13 +66,18 @@ def output_specs(
         TensorSpec(name, value.dtype, tuple(d if type(d) is int else names.get(d) for d in value.shape or ()))
         for name, value in found
     ]
-    if len(known) != len(outputs):
+    if len(known.outputs) != len(outputs):
         return outputs
-    return [_keep_names(new, old) for new, old in zip(outputs, known)]
+    input_axes = {dim for spec in leaves(known.inputs, TensorSpec) for dim in spec.shape or ()}
+    return [_keep_names(new, old, input_axes) for new, old in zip(outputs, known.outputs)]
 
 
-def _keep_names(new: TensorSpec, old: TensorSpec) -> TensorSpec:
+def _keep_names(new: TensorSpec, old: TensorSpec, input_axes: set[int | str | None]) -> TensorSpec:
+    def name(dim: int | str | None, was: int | str | None) -> int | str | None:
+        is_open = dim is None or (type(dim) is str and was not in input_axes)
+        return was if is_open and type(was) is str else dim
+
     shape = new.shape
     if shape is not None and old.shape is not None and len(shape) == len(old.shape):
-        shape = tuple(was if dim is None and type(was) is str else dim for dim, was in zip(shape, old.shape))
+        shape = tuple(map(name, shape, old.shape))
     return replace(new, name=old.name, shape=shape, wrappers=old.wrappers)

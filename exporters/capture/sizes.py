@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import blake2s
 from typing import Any
 
 import sympy
 import torch
 
+from roundtrip.exporters.capture.frames import Place
 from roundtrip.exporters.capture.internals import Environment, SymNode
 from roundtrip.exporters.tape import Dim
 
+_LONGEST_TERM = 14
 SYM_TYPES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
 
@@ -31,16 +34,48 @@ class Sizes:
         self.pins: dict[sympy.Symbol, Pin] = {}
         # Axes that a branch in the model's code needs to be equal.
         self.tied: set[sympy.Symbol] = set()
+        # Relations among several inputs' axes that such a branch needs, and where it stands.
+        self.assumed: dict[Any, str] = {}
+        # The branches that this trace takes the other way, and those on sizes and on values that follow.
+        self.turned: set[Place] = set()
+        self.tests_since_turning: int | None = None
+        self.guesses_since_turning: dict[Place, None] = {}
         # Expressions that this trace has found equal to simpler ones.
         self.equal: dict[Dim, Dim] = {}
-        # Symbols for numbers that went through a tensor, and the axes that each depends on.
+        # Symbols for long terms and for numbers that went through a tensor, and the axes that each depends on.
         self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
         # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
         self.decide: Callable[[SymNode], Any] = lambda node: None
         self.environment = Environment(lambda node: self.decide(node))
+        self._short: dict[Dim, Dim] = {}
         self._hint_cache: dict[Dim, Any] = {}
         for symbol, hint in hints.items():
             self.environment.declare(symbol, hint)
+
+    def fork(self, hints: dict[sympy.Symbol, int] | None = None) -> "Sizes":
+        """For a trial trace, at the same sizes or at others, whose findings stay apart."""
+        other = Sizes(self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"})
+        other.settled = dict(self.settled)
+        other.derived = dict(self.derived) if hints is None else {}
+        return other
+
+    def shortened(self, dim: Dim) -> Dim:
+        """With a symbol for each long term. Sizes build on each other, and sympy's time would explode."""
+        dim = self.simplify(dim)
+        if not isinstance(dim, sympy.Expr) or dim.is_Symbol:
+            return dim
+        if dim not in self._short:
+            terms = [factor for term in sympy.Add.make_args(dim) for factor in sympy.Mul.make_args(term)]
+            long = (x for x in terms if x.is_integer and not x.is_Add and _length(x) > _LONGEST_TERM)
+            self._short[dim] = dim.xreplace({term: self._abbreviation(term) for term in long})
+        return self.simplify(self._short[dim])
+
+    def _abbreviation(self, term: Any) -> Dim:
+        if (hint := self.hint(term)) is None:
+            return plain(self.environment.unknown_size()) if term.is_nonnegative else term
+        # Named after the term, so that it is the same in every trace.
+        name = f"d{int.from_bytes(blake2s(sympy.srepr(term).encode(), digest_size=6).digest())}"
+        return self.derive(hint, term.free_symbols, name)
 
     def simplify(self, dim: Dim) -> Dim:
         if not isinstance(dim, sympy.Basic):
@@ -65,17 +100,20 @@ class Sizes:
         hint = self.hint(dim)
         return SYM_TYPES[kind](SymNode(dim, self.environment, kind, None if hint is None else kind(hint)))
 
-    def derive(self, hint: int, sources: set[sympy.Symbol]) -> sympy.Symbol:
-        symbol = sympy.Symbol(f"d{len(self.derived)}", integer=True)
+    def derive(self, hint: int, sources: set[sympy.Symbol], name: str = "") -> sympy.Symbol:
+        symbol = sympy.Symbol(name or f"d{len(self.derived)}", integer=True)
         self.derived[symbol], self.hints[symbol] = self.axes_of(sympy.Tuple(*sources)), hint
         self.environment.declare(symbol, hint)
         return symbol
+
+    def sources_of(self, symbol: sympy.Symbol) -> set[sympy.Symbol]:
+        return self.derived.get(symbol, {symbol} & self.hints.keys())
 
     def axes_of(self, dim: Dim) -> set[sympy.Symbol]:
         """The input axes, still free, that a size depends on."""
         found: set[sympy.Symbol] = set()
         for symbol in getattr(dim, "free_symbols", ()):
-            for source in self.derived.get(symbol, {symbol} & self.hints.keys()):
+            for source in self.sources_of(symbol):
                 found |= getattr(self.simplify(source), "free_symbols", set())
         return found
 
@@ -116,8 +154,9 @@ def axis_symbol(position: int, axis: int) -> sympy.Symbol:
     return sympy.Symbol(f"s{position:04}{axis:02}", integer=True, positive=True)
 
 
-def input_of(symbol: sympy.Symbol) -> int:
-    return int(symbol.name[1:5])
+def position_of(symbol: sympy.Symbol) -> tuple[int, int]:
+    """The input and the axis."""
+    return int(symbol.name[1:5]), int(symbol.name[5:])
 
 
 def evaluate(expression: Any, hints: dict[sympy.Symbol, int]) -> Any:
@@ -135,4 +174,8 @@ def plain(size: Any) -> Dim:
 
 
 def _complexity(dim: Dim) -> tuple[int, str]:
-    return (0, "") if isinstance(dim, int) else (sum(1 for _ in sympy.preorder_traversal(dim)), str(dim))
+    return (0, "") if isinstance(dim, int) else (_length(dim), str(dim))
+
+
+def _length(expression: Any) -> int:
+    return 1 + sum(map(_length, expression.args))

@@ -30,6 +30,10 @@ class TracedTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default and args[0].tracer.frames:
+            # `torch.autograd.Variable(x)` comes this way.
+            with internals.without_modes():
+                return args[0].tracer.call(torch.Tensor.detach, args, {})
         args, kwargs = tree_map_only(cls, lambda tensor: tensor.tracer.escaped(tensor), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -94,6 +98,9 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos"):
     setattr(TracedNumber, f"__{_name}__", _method(f"operator.{_name}"))
 for _name in ("floor", "ceil", "trunc"):
     setattr(TracedNumber, f"__{_name}__", _method(f"math.{_name}"))
+# numpy looks for these on an object that it does not know.
+for _name in ("sqrt", "log", "log2"):
+    setattr(TracedNumber, _name, _method(f"math.{_name}"))
 for _name, _target in {"abs": "abs", "sym_max": "max", "sym_min": "min", "sym_float": "float"}.items():
     setattr(TracedNumber, f"__{_name}__", _method(_target))
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from roundtrip.exporters.capture.branches import outline
 from roundtrip.exporters.capture.inputs import Inputs
+from roundtrip.exporters.capture.outlines import outline
 from roundtrip.exporters.capture.run import Run
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.twin import changed

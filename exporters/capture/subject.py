@@ -13,7 +13,7 @@ from torch import nn
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture.unwrapping import unwrapped
-from roundtrip.nn.checks import FixedSizes
+from roundtrip.nn.checks import OWN_HOOKS
 from roundtrip.program.describe import describe
 from roundtrip.program.graph import leaves
 from roundtrip.program.layers import LAYERS
@@ -59,7 +59,7 @@ class Subject:
     def has_hooks(self, path: str) -> bool:
         module = self.modules[path]
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        return any(not isinstance(hook, FixedSizes) for hook in hooks)
+        return any(not isinstance(hook, OWN_HOOKS) for hook in hooks)
 
 
 def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:

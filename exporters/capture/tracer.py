@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from types import FrameType, FunctionType, GetSetDescriptorType
@@ -43,6 +43,9 @@ class Refusal(ExportError):
     """The model does something that cannot be kept. `paths` are the custom modules that were running."""
 
     paths: list[str]
+    line = ""
+    # The positions of the float inputs that it uses as indices, if that is why.
+    indices: Sequence[int] = ()
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Tracer(TorchFunctionMode):
         self.numbers = Numbers(self)
         self.history = History(self.sizes)
         self.frames: list[Frame] = []
+        self.inputs: list[Value] = []
         self.reads_sizes = False
         # Kept apart too, since the model may catch the exception.
         self.refused: Refusal | None = None
@@ -106,6 +110,10 @@ class Tracer(TorchFunctionMode):
         if internals.in_custom_function():
             self.untrainable("it runs an `autograd.Function`, whose `backward` cannot be saved")
         trees, keywords = self.tree(args), self.tree(_without_defaults(function, kwargs))
+        if name == "F.embedding" and trees[0].dtype.is_floating_point:
+            error = self.refusal("it is given floats as indices", "Pass integers, or name them in `dtypes`.")
+            error.indices = [at for at, x in enumerate(self.inputs) if x in self.history.sources(trees[0])[1]]
+            raise error
         in_place = _IN_PLACE.search(name) is not None or keywords.get("inplace") is True
         written = keywords.get("out") or (trees[0] if in_place and trees else None)
         if name in _RESHAPES_IN_PLACE:
@@ -123,7 +131,7 @@ class Tracer(TorchFunctionMode):
         if name in _RESHAPES_IN_PLACE:
             args[0].value = result
         if written is not None and written.tensor is not None and shapes is not None and args:
-            return args[0]  # `self.weight += 1` has to get its parameter back.
+            return kwargs.get("out", args[0])  # `self.weight += 1` has to get its parameter back.
         made = from_tree(result, self.stand_in)
         return shapes.cls(made) if type(shapes) is Named else made
 
@@ -224,10 +232,15 @@ class Tracer(TorchFunctionMode):
         return Pin(f"{self.where()} needs that size", by_layer)
 
     def refusal(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
+        error = self.worded(obstacle, advice, source)
+        self.refused = self.refused or error
+        return error
+
+    def worded(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
         source = source or own_frame()
         error = Refusal(f"cannot save {self.frame}: {obstacle}.\n{quote(source)}\n{advice}")
+        error.line = line_of(source)
         error.paths = [frame.call.path for frame in self.frames if not frame.call.stock]
-        self.refused = self.refused or error
         return error
 
     def untrainable(self, obstacle: str) -> None:
@@ -251,7 +264,7 @@ class Tracer(TorchFunctionMode):
             if meta.shape is None:
                 return Value(meta.dtype, None, meta.expr)
             base = written or (None if meta.base is None else tensors[meta.base])
-            return Value(meta.dtype, tuple(map(self.sizes.simplify, meta.shape)), base=base)
+            return Value(meta.dtype, tuple(map(self.sizes.shortened, meta.shape)), base=base)
 
         return map_tree(value, shapes)
 

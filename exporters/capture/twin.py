@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from roundtrip.exporters.capture.objects import copied
+from roundtrip.exporters.capture.standins import TracedTensor
 from roundtrip.program.graph import LITERAL_TYPES, leaves
 from roundtrip.program.layers import MODULE_STATE
 
@@ -58,13 +59,25 @@ class Twin:
 
 def changed(before: dict[Any, list[Any]], after: dict[Any, list[Any]]) -> list[Any]:
     def alike(a: Any, b: Any) -> bool:
-        return a is b or (type(a) is type(b) and type(a) in LITERAL_TYPES and a == b)
+        return _unconverted(a) is _unconverted(b) or (
+            type(a) is type(b) and type(a) in LITERAL_TYPES and a == b
+        )
 
     return [
         key
         for key, items in after.items()
         if len(items) != len(old := before.get(key, [])) or not all(map(alike, items, old))
     ]
+
+
+def _unconverted(item: Any) -> Any:
+    """`self.table = self.table.to(x)` changes nothing where the dtype is right already."""
+    if type(item) is not TracedTensor:
+        return item
+    value = item.value
+    while value.base is not None and value.step is not None and value.step.target == "Tensor.to":
+        value = value.base
+    return value if value.tensor is None else value.tensor
 
 
 class _Buffers(dict[str, torch.Tensor | None]):

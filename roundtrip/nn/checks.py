@@ -83,3 +83,16 @@ class FixedSizes:
                     f"`{name}` has shape {tuple(value.shape)}, but the model was saved with axis {axis} "
                     f"fixed at {size}. Save the original with it free, or use `roundtrip.edit.set_shapes`."
                 )
+
+
+class InputNames:
+    """A forward pre-hook that takes inputs by their names in the file, where `forward` has others."""
+
+    def __init__(self, parameters: dict[str, str]) -> None:
+        self.parameters = parameters
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args, {self.parameters.get(name, name): value for name, value in kwargs.items()}
+
+
+OWN_HOOKS = (InputNames, FixedSizes)

@@ -54,7 +54,8 @@ class Recipe:
         return dumps([encode_blueprint(self.blueprint), self.layer, self.lists, self.constants])
 
     def methods(self) -> list[str]:
-        return method_lines(self.blueprint, self.layer, self.lists, self.constants)
+        base = self.layer if self.blueprint.inherits_forward else "Module"
+        return method_lines(self.blueprint, base, self.lists, self.constants)
 
 
 def attribute_paths(blueprint: Blueprint) -> list[str]:
@@ -92,7 +93,7 @@ def recipe_of(cls: type) -> Recipe | None:
 def is_current(module: nn.Module, scope: Scope) -> bool:
     """Whether the scope that `describe` gave says all that the module does, with no need to trace it."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if "forward" in vars(module) or not all(isinstance(hook, checks.FixedSizes) for hook in hooks):
+    if "forward" in vars(module) or not all(isinstance(hook, checks.OWN_HOOKS) for hook in hooks):
         return False
     if (recipe := recipe_of(type(module))) is None:
         return scope.blueprint is None

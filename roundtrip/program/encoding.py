@@ -110,6 +110,7 @@ def encode_blueprint(blueprint: Blueprint) -> Json:
         "forms": [encode_form(form) for form in blueprint.forms],
         "defaults": encode_fields(blueprint.defaults),
         "keep_eval": list(blueprint.keep_eval),
+        "inherits_forward": blueprint.inherits_forward,
     }
 
 
@@ -123,7 +124,8 @@ def decode_blueprint(data: Json) -> Blueprint:
         )
         for form in data["forms"]
     )
-    return Blueprint(data["name"], forms, decode_fields(data["defaults"]), tuple(data["keep_eval"]))
+    defaults, keep_eval = decode_fields(data["defaults"]), tuple(data["keep_eval"])
+    return Blueprint(data["name"], forms, defaults, keep_eval, data["inherits_forward"])
 
 
 def dumps(data: Json) -> str:
@@ -144,6 +146,8 @@ def _encode_node(node: Node) -> Json:
 
 def _decode_node(data: Json) -> Node:
     out, target, args, *rest = data
+    if rest[2:]:
+        raise ValueError("a call has more parts than this version knows")
     target = decode(target)
     if not isinstance(target, Attr) and target != functions.ASSIGN and functions.resolve(target) is None:
         raise ValueError(f"it calls {target!r}, which is not in this installation's table of functions")

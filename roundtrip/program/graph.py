@@ -21,11 +21,31 @@ LITERAL_TYPES = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
 class Ref:
-    """An input or an earlier node's result. Any text will do as a name, if unique in its form."""
+    """An input or an earlier node's result. Any text will do as a name, if unique in its form.
 
+    There is one object for each name, so that hashing and comparing run no Python.
+    """
+
+    __slots__ = ("name",)
     name: str
+
+    def __new__(cls, name: str) -> Ref:
+        if (ref := _REFS.get(name)) is None:
+            ref = super().__new__(cls)
+            ref.name = name
+            ref = _REFS.setdefault(name, ref)
+        return ref
+
+    def __reduce__(self) -> tuple[type[Ref], tuple[str]]:
+        return Ref, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"Ref({self.name!r})"
+
+
+# Names are counters, so this grows only to the size of the largest graph.
+_REFS: dict[str, Ref] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +81,8 @@ class Region:
     autocast: torch.dtype | Literal[False] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed once made, but not frozen: that takes four times as long to construct.
+@dataclass(slots=True)
 class Node:
     """`out = target(*args, **kwargs)`.
 
@@ -76,6 +97,10 @@ class Node:
     region: Region = Region()
     # The ONNX node that an importer made this from. It is not saved.
     origin: Any = field(default=None, compare=False, repr=False)
+
+    def __repr__(self) -> str:
+        region = self.region.grad, self.region.autocast
+        return f"Node({self.out!r}, {self.target!r}, {self.args!r}, {self.kwargs!r}, {region!r})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,44 +117,69 @@ class Form:
     training: bool | None = None
 
 
+_BRANCHES = frozenset({tuple, list, dict, slice, Struct})
+
+
 def map_tree(function: Callable[[Any], Any], tree: Tree) -> Tree:
     """Apply `function` to each leaf. A `Block` is a leaf."""
     kind = type(tree)
+    if kind not in _BRANCHES:
+        return function(tree)
     if kind is tuple or kind is list:
-        return kind([map_tree(function, item) for item in tree])
+        return kind(
+            [map_tree(function, item) if type(item) in _BRANCHES else function(item) for item in tree]
+        )
     if kind is dict:
-        return {key: map_tree(function, item) for key, item in tree.items()}
+        return {key: map_tree(function, item) for key, item in tree.items()} if tree else {}
     if kind is slice:
         return slice(*map_tree(function, (tree.start, tree.stop, tree.step)))
-    if kind is Struct:
-        return Struct(tree.kind, tree.name, map_tree(function, tree.fields))
-    return function(tree)
+    return Struct(tree.kind, tree.name, map_tree(function, tree.fields))
 
 
 def leaves(tree: Tree, kind: type[Leaf]) -> list[Leaf]:
     """The leaves of one type, in order."""
     found: list[Leaf] = []
-    _gather((tree,), kind, found)
+    _gather(tree if type(tree) is tuple else (tree,), kind, found)
     return found
 
 
-def _gather(items: Iterable[Tree], kind: type, found: list[Any]) -> None:
+def _gather(items: Iterable[Tree], kind: Any, found: list[Any]) -> None:
     for item in items:
         container = type(item)
-        if container is tuple or container is list:
-            _gather(item, kind, found)
-        elif container is dict or container is Struct:
-            _gather((item if container is dict else item.fields).values(), kind, found)
+        if container not in _BRANCHES:
+            if isinstance(item, kind):
+                found.append(item)
         elif container is slice:
             _gather((item.start, item.stop, item.step), kind, found)
-        elif isinstance(item, kind):
-            found.append(item)
+        elif container is Struct:
+            _gather(item.fields.values(), kind, found)
+        elif item:
+            _gather(item.values() if container is dict else item, kind, found)
+
+
+def blocks_of(node: Node) -> list[Block]:
+    """The nested functions of a `cond`, `loop` or `scan`."""
+    return leaves(node.args, Block) if type(node.target) is str and "." not in node.target else []
+
+
+def keyed_leaves(
+    tree: Tree, kind: type[Leaf], by_position: bool = False
+) -> list[tuple[tuple[Any, ...], Leaf]]:
+    """The leaves of one type, each with the keys that lead to it. `by_position` is for named tuples."""
+    if type(tree) is Struct:
+        tree = list(tree.fields.values()) if by_position and tree.kind == "namedtuple" else tree.fields
+    if not isinstance(tree, dict | tuple | list):
+        return [((), tree)] if isinstance(tree, kind) else []
+    parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [
+        ((key, *keys), leaf) for key, part in parts for keys, leaf in keyed_leaves(part, kind, by_position)
+    ]
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     """Every node, with those inside blocks before the node that holds them."""
     for node in nodes:
-        for block in leaves(node.args, Block):
+        for block in blocks_of(node):
             yield from walk(block.nodes)
         yield node
 
@@ -137,6 +187,9 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 def reads(node: Node) -> list[Ref]:
     """The values that a node needs, including those that its blocks take from outside."""
     found: list[Ref] = []
+    if not blocks_of(node):
+        _gather((*node.args, node.kwargs), Ref, found)
+        return found
     for leaf in leaves((node.args, node.kwargs), object):
         if type(leaf) is Ref:
             found.append(leaf)
@@ -157,7 +210,10 @@ def map_node(function: Callable[[Any], Any], node: Node) -> Node:
         nodes = tuple(map_node(function, inner) for inner in leaf.nodes)
         return Block(inputs, nodes, map_tree(function, leaf.output))
 
-    args, kwargs = map_tree(visit, (node.args, node.kwargs))
+    args, kwargs = (
+        map_tree(visit if blocks_of(node) else function, node.args),
+        map_tree(function, node.kwargs),
+    )
     target = function(node.target) if type(node.target) is Attr else node.target
     return Node(map_tree(function, node.out), target, args, kwargs, node.region, node.origin)
 
@@ -172,6 +228,10 @@ def map_form(function: Callable[[Any], Any], form: Form) -> Form:
 def renumber(form: Form) -> Form:
     """Name the values by order of appearance, so that forms which do the same are equal."""
     names: dict[Ref, Ref] = {}
-    return map_form(
-        lambda leaf: names.setdefault(leaf, Ref(str(len(names)))) if type(leaf) is Ref else leaf, form
-    )
+
+    def rename(leaf: Any) -> Any:
+        if type(leaf) is not Ref:
+            return leaf
+        return names.get(leaf) or names.setdefault(leaf, Ref(str(len(names))))
+
+    return map_form(rename, form)

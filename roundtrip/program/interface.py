@@ -1,27 +1,42 @@
 """How a loaded model keeps its `Interface`, and holds callers to the sizes that are baked into it."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from roundtrip.nn.checks import FixedSizes
-from roundtrip.program.graph import Struct, Tree
+from roundtrip.nn.checks import OWN_HOOKS, FixedSizes, InputNames
+from roundtrip.program.graph import keyed_leaves, map_tree
 from roundtrip.program.scope import Interface, TensorSpec
 
 _ATTRIBUTE = "_roundtrip_interface"
 
 
-def interface_of(model: object) -> Interface | None:
-    return getattr(model, "__dict__", {}).get(_ATTRIBUTE)
+def interface_of(model: nn.Module) -> Interface | None:
+    """If the model has been converted with `.half()` or the like, so are the inputs that matched it."""
+    interface, before = vars(model).get(_ATTRIBUTE, (None, None))
+    if interface is None or (now := _precision(model)) == before or None in (now, before):
+        return interface  # type: ignore[no-any-return]
+
+    def converted(leaf: Any) -> Any:
+        return replace(leaf, dtype=now) if type(leaf) is TensorSpec and leaf.dtype == before else leaf
+
+    return replace(interface, inputs=map_tree(converted, interface.inputs))  # type: ignore[no-any-return]
 
 
 def attach(model: nn.Module, interface: Interface | None) -> None:
     """Give a model its interface, in place of any that it has."""
-    vars(model)[_ATTRIBUTE] = interface
+    vars(model)[_ATTRIBUTE] = interface, _precision(model)
     for key, hook in list(model._forward_pre_hooks.items()):
-        if isinstance(hook, FixedSizes):
+        if isinstance(hook, OWN_HOOKS):
             del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
-    if interface and (rules := fixed_sizes(interface)):
+    if interface is None:
+        return
+    names = {spec.name: name for name, spec in interface.inputs.items() if type(spec) is TensorSpec}
+    if aliases := {alias: name for alias, name in names.items() if alias not in interface.inputs}:
+        model.register_forward_pre_hook(InputNames(aliases), with_kwargs=True)
+    if rules := fixed_sizes(interface):
         model.register_forward_pre_hook(FixedSizes(rules), with_kwargs=True)
 
 
@@ -30,16 +45,11 @@ def fixed_sizes(interface: Interface) -> list[Any]:
     return [
         (position, name, keys, axis, spec.shape[axis])
         for position, (name, tree) in enumerate(interface.inputs.items())
-        for keys, spec in _specs(tree, ())
+        for keys, spec in keyed_leaves(tree, TensorSpec, by_position=True)
         for axis in spec.enforced
         if spec.shape
     ]
 
 
-def _specs(tree: Tree, keys: tuple[Any, ...]) -> list[tuple[tuple[Any, ...], TensorSpec]]:
-    if isinstance(tree, Struct):
-        tree = list(tree.fields.values()) if tree.kind == "namedtuple" else tree.fields
-    if isinstance(tree, dict | tuple | list):
-        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-        return [found for key, item in items for found in _specs(item, (*keys, key))]
-    return [(keys, tree)] if isinstance(tree, TensorSpec) else []
+def _precision(model: nn.Module) -> torch.dtype | None:
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)

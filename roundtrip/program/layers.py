@@ -149,7 +149,9 @@ def _transformer_layer(module: Any) -> Settings:
         "nhead": module.self_attn.num_heads,
         "dim_feedforward": module.linear1.out_features,
         "dropout": module.dropout.p,
-        "activation": Attr("activation") if "activation" in module._modules else named[module.activation],
+        "activation": Attr("activation")
+        if isinstance(module.activation, nn.Module)
+        else named[module.activation],
         "layer_norm_eps": module.norm1.eps,
         "batch_first": module.self_attn.batch_first,
         "norm_first": module.norm_first,

@@ -21,6 +21,8 @@ class Blueprint:
     defaults: dict[str, Tree] = field(default_factory=dict)
     # Paths of the submodules that `train()` leaves in eval mode.
     keep_eval: tuple[str, ...] = ()
+    # False if it has no forms because its own `forward` was never called. Calling it then raises.
+    inherits_forward: bool = True
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -44,10 +45,34 @@ def vision(name, sizes=(64, 96), **settings):
 
 
 def detection(name):
-    family = vision(name, weights_backbone=None, num_classes=3)
+    limits = {"detections_per_img": 5, "box_detections_per_img": 5, "rpn_post_nms_top_n_test": 12}
+    sizes = {} if "ssd" in name else {"min_size": 96, "max_size": 128}
+    plain = vision(name, weights_backbone=None, num_classes=3, **limits, **sizes)
+
+    def inputs(batch, which):
+        return (list(images(64, 96)(batch, which)),)
+
     return Family(
-        family.build, lambda batch, which: (list(images(64, 96)(batch, which)),), {"training": False}
+        lambda: with_distinct_scores(plain.build().eval(), inputs(2, 0)), inputs, {"training": False}
     )
+
+
+def with_distinct_scores(model, inputs):
+    """A fresh detector scores all boxes alike, and rounding would decide their order."""
+
+    def normalise(layer, args, output):
+        if output.numel() > 1 and (spread := output.std()) > 0:
+            layer.weight /= spread
+            return output / spread
+
+    weighted = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    with torch.no_grad(), ExitStack() as hooks:
+        for layer in weighted:
+            hooks.enter_context(layer.register_forward_hook(normalise))
+            if layer.bias is not None:
+                layer.bias.zero_()
+        model(*inputs)
+    return model
 
 
 def video(name, frames, size):
@@ -262,7 +287,6 @@ TRANSFORMERS = {
         for kind in [
             "albert",
             "bert",
-            "bloom",
             "deberta-v2",
             "distilbert",
             "electra",
@@ -280,6 +304,8 @@ TRANSFORMERS = {
     **{
         kind: hub(kind, num_key_value_heads=2, head_dim=8) for kind in ["gemma2", "llama", "mistral", "qwen3"]
     },
+    # Its GELU has a backward of its own.
+    "bloom": hub("bloom", options={"training": False}),
     "gptj": hub("gptj", rotary_dim=4),
     "modernbert": hub("modernbert", cls_token_id=1, sep_token_id=2),
     "t5": hub("t5", token_pairs, d_kv=8, d_ff=48, num_decoder_layers=2),

@@ -136,6 +136,8 @@ def test_the_models_own_check_comes_back():
         lambda m, x: m.a(x) if x.shape[1] % 2 else m.b(x),
         lambda m, x: m.a(x) if x.shape[1] != 1 else m.b(x),
         lambda m, x: torch.stack([m.a(row) for row in x.transpose(0, 1)]),
+        lambda m, x: m.a(x).squeeze(1),
+        lambda m, x: torch.cat([part.flip(0) for part in m.a(x).sum((0, 2)).split(2)]),
     ],
 )
 def test_an_axis_that_the_code_depends_on_is_pinned_and_enforced(forward):
@@ -302,3 +304,58 @@ def test_stock_transformer():
             return self.core(x, x, tgt_mask=nn.Transformer.generate_square_subsequent_mask(x.shape[1]))
 
     assert type(check(Translate()).core) is nn.Transformer
+
+
+def test_a_decoder_layer_keeps_the_activation_that_it_really_runs():
+    layer = nn.TransformerDecoderLayer(4, 2, 8, activation=nn.SiLU(), batch_first=True)
+    check(Net(lambda m, x: m.decoder(x, x), decoder=nn.TransformerDecoder(layer, 1)))
+
+
+def test_a_cell_leaves_a_batch_of_one_free():
+    model = Net(lambda m, x: m.cell(x[:, 0], m.cell(x[:, 0])), cell=nn.RNNCell(4, 4))
+    check(model, [(1, 5, 4), (3, 2, 4)])
+
+
+def test_a_subclass_that_never_ran_keeps_its_settings_and_raises():
+    class Scaled(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids) * 2
+
+    back = check(Net(lambda m, x: m.a(x), unused=Scaled(9, 4, padding_idx=0)))
+    assert (back.unused.num_embeddings, back.unused.padding_idx) == (9, 0)
+    with pytest.raises(roundtrip.RoundtripError, match="was not saved"):
+        back.unused(torch.ones(2).long())
+
+
+def test_branches_that_matter_only_together_pin_an_axis():
+    def forward(m, x):
+        many, long = x.shape[0] > 1, x.shape[1] > 1
+        return m.a(x) if many or long else m.b(x)
+
+    with pytest.warns(roundtrip.RoundtripWarning, match="is fixed"):
+        back = roundtrip.load(roundtrip.to_onnx(Net(forward), torch.ones(2, 5, 4)))
+    with pytest.raises(roundtrip.RoundtripError):
+        back(torch.ones(1, 1, 4))
+
+
+def asserts_on_values(m, x):
+    assert not x.isnan().any(), f"there is a NaN in {x}"
+    assert (x < 100).all() and x.min().item() > -100
+    if x.max() > 50:
+        print("large")
+    if x.isinf().any():
+        raise ValueError("infinite")
+    return m.a(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        asserts_on_values,
+        lambda m, x: torch.distributions.Normal(m.a(x), x.exp()).log_prob(x),
+        lambda m, x: m.a(x) + torch.autograd.Variable(torch.ones(x.size(0), 1, 4)),
+        lambda m, x: m.a(x) / np.sqrt(x.size(1)),
+    ],
+)
+def test_assertions_and_older_idioms(forward):
+    check(Net(forward))

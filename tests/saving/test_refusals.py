@@ -39,6 +39,20 @@ def swallows(m, x):
         return x
 
 
+def asserts_on_one_side(m, x):
+    if x.sum() > 0:
+        assert x.max() < 100
+        return m.b(x)
+    return m.a(x)
+
+
+def halves_until_small(m, x):
+    while True:
+        x = x / 2
+        if x.norm() < 1:
+            return x
+
+
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
@@ -47,6 +61,8 @@ def swallows(m, x):
         (lambda m, x: torch.from_numpy(m.a(x).detach().numpy()), "out of torch"),
         (lambda m, x: m.a(x) * random.random(), "random number outside torch"),
         (lambda m, x: m.a(x[:, :3]), "fails on the example"),
+        (halves_until_small, "torch.while_loop"),
+        (asserts_on_one_side, "branches on a tensor's values"),
         (remembers, "attribute `state`"),
         (counts, "attribute `calls`"),
     ],

@@ -53,9 +53,26 @@ def layer_norm(s: Shaper, x: Meta, normalized: Any, **settings: Any) -> Meta | N
 
 @shapes("F.linear")
 def linear(s: Shaper, x: Meta, weight: Meta, bias: Any = None) -> Meta | None:
-    if x.dtype != weight.dtype or len(weight.shape) != 2 or not s.match(x.shape[-1], weight.shape[1]):
+    s.one_dtype(x, weight, bias)
+    if len(weight.shape) != 2 or not s.match(x.shape[-1], weight.shape[1]):
         return None
     return Meta(x.dtype, (*x.shape[:-1], weight.shape[0]))
+
+
+@shapes("torch.ops.torchvision.nms")
+def nms(s: Shaper, boxes: Meta, scores: Meta, iou_threshold: float) -> Meta | None:
+    return Meta(torch.int64, (s.unknown(),)) if s.match(boxes.shape[0], scores.shape[0]) else None
+
+
+@shapes("torch.rnn_tanh_cell", "torch.rnn_relu_cell", "torch.gru_cell", "torch.lstm_cell")
+def cell(s: Shaper, x: Meta, state: Any, input_weight: Meta, state_weight: Meta, *biases: Any) -> Any:
+    states = leaves(state, Meta)
+    s.one_dtype(x, input_weight, *states)
+    shape = (x.shape[0], state_weight.shape[1])
+    pairs = [(x.shape[1], input_weight.shape[1]), *(pair for h in states for pair in zip(h.shape, shape))]
+    if not all(s.match(a, b) for a, b in pairs):
+        return None
+    return (Meta(x.dtype, shape),) * 2 if states[1:] else Meta(x.dtype, shape)
 
 
 @shapes("F.embedding")
@@ -86,7 +103,8 @@ def conv(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Meta | None:
-    if x.dtype != weight.dtype or len(x.shape) != len(weight.shape):
+    s.one_dtype(x, weight, bias)
+    if len(x.shape) != len(weight.shape):
         return None
     padding = 0 if padding == "valid" else padding
     sizes = x.shape[2:]
@@ -211,13 +229,27 @@ def expand(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
 @shapes(*both("split chunk unbind"))
 def pieces(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Any:
     axis = kwargs.get("dim", args[-1] if len(args) > (s.name[-6:] != "unbind") else 0)
-    if type(x.shape[axis]) is not int or leaves((args, kwargs), Meta):
+    length = s.hint(x.shape[axis])
+    # The number of pieces would follow a free axis, except with `chunk`.
+    if leaves((args, kwargs), Meta) or length is None or ("chunk" in s.name and length is not x.shape[axis]):
         return None
-    marks = [size if at == axis % len(x.shape) else 1 for at, size in enumerate(x.shape)]
+    s.match(x.shape[axis], length)
+    marks = [length if at == axis % len(x.shape) else 1 for at in range(len(x.shape))]
     parts = s.function(torch.empty(1).expand(marks), *args, **kwargs)
     before, after = x.shape[: axis % len(x.shape)], x.shape[axis % len(x.shape) + 1 :]
     cut = slice(len(before), len(before) + (parts[0].ndim == len(x.shape)))
     return tuple(Meta(x.dtype, (*before, *part.shape[cut], *after), 0) for part in parts)
+
+
+@shapes(*both("tensor_split"))
+def tensor_split(s: Shaper, x: Meta, indices: Any, dim: int = 0) -> Any:
+    if type(indices) is not Meta or not indices.shape or (count := s.hint(indices.shape[0])) is None:
+        return None
+    s.match(indices.shape[0], count)
+    axis = range(len(x.shape))[dim]
+    return tuple(
+        Meta(x.dtype, (*x.shape[:axis], s.unknown(), *x.shape[axis + 1 :]), 0) for _ in range(count + 1)
+    )
 
 
 @shapes("torch.cat", "torch.concat")
@@ -249,20 +281,23 @@ def attention(s: Shaper, q: Meta, k: Meta, v: Meta, attn_mask: Any = None, *args
 def multi_head(
     s: Shaper, q: Meta, k: Meta, v: Meta, width: int, heads: int, *args: Any, **kwargs: Any
 ) -> Any:
-    if len(q.shape) != 3 or kwargs.get("need_weights", True) or kwargs.get("use_separate_proj_weight"):
+    _, _, bias_k, _, add_zero_attn, *_ = args
+    if kwargs.get("static_k") or kwargs.get("static_v"):
         return None
-    pairs = [(q.shape[1], k.shape[1]), *zip(k.shape, v.shape), (q.shape[2], width), (k.shape[2], width)]
+    batch, keys = q.shape[1:-1], k.shape[0]
+    is_apart = kwargs.get("use_separate_proj_weight")
+    widths = [kwargs[f"{name}_proj_weight"].shape[1] if is_apart else width for name in "qkv"]
+    pairs = [
+        *zip(batch, k.shape[1:]),
+        *zip(k.shape[:-1], v.shape),
+        *zip((x.shape[-1] for x in (q, k, v)), widths),
+    ]
     if padding := kwargs.get("key_padding_mask"):
-        pairs += zip(padding.shape, (q.shape[1], k.shape[0]))
+        pairs += zip(padding.shape, (*batch, keys))
     if mask := kwargs.get("attn_mask"):
-        pairs += zip(mask.shape[-2:], (q.shape[0], k.shape[0]))
-    return (q, None) if all(s.match(a, b) for a, b in pairs) else None
-
-
-@shapes("torch.lstm", "torch.gru", "torch.rnn_tanh", "torch.rnn_relu")
-def recurrent(s: Shaper, x: Meta, *args: Any) -> tuple[Meta, ...] | None:
-    # A packed sequence has its batch sizes before the state.
-    packed = len(x.shape) == 2
-    state, both_ways = args[packed], args[-1 if packed else -2]
-    states = [state] if type(state) is Meta else list(state)
-    return Meta(x.dtype, (*x.shape[:-1], states[0].shape[-1] * (2 if both_ways else 1))), *states
+        pairs += zip(mask.shape[-2:], (q.shape[0], keys))
+    if not len(q.shape) == len(k.shape) == len(v.shape) or not all(s.match(a, b) for a, b in pairs):
+        return None
+    each_head = () if kwargs.get("average_attn_weights", True) else (heads,)
+    weights = Meta(q.dtype, (*batch, *each_head, q.shape[0], keys + (bias_k is not None) + add_zero_attn))
+    return replace(q, base=None), weights if kwargs.get("need_weights", True) else None

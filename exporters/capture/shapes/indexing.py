@@ -64,10 +64,11 @@ def _axes_taken(item: Any) -> int:
 
 def _slice_length(s: Shaper, size: Dim, part: slice) -> Dim:
     start, stop, step = dim_of(part.start) or 0, dim_of(part.stop), dim_of(part.step) or 1
-    if any(
-        type(bound) is Meta or (bound is not None and s.hint(bound) is None) for bound in (start, stop, step)
-    ):
+    bounds = [bound for bound in (start, stop, step) if bound is not None]
+    if any(type(bound) is Meta and bound.shape for bound in bounds):
         return None
+    if any(type(bound) is Meta or s.hint(bound) is None for bound in bounds):
+        return s.unknown()
     if all(type(number) is int for number in (size, start, step)) and (stop is None or type(stop) is int):
         return len(range(size)[start:stop:step]) if step > 0 else None
 

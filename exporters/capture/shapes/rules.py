@@ -12,6 +12,14 @@ from roundtrip.exporters.capture.sizes import Sizes, plain
 from roundtrip.exporters.tape import Dim
 
 
+class KernelError(Exception):
+    """A torch call does not take its arguments. `unmet` are the sizes that it had found to differ."""
+
+    def __init__(self, message: str, unmet: Sequence[tuple[Dim, Dim]] = ()) -> None:
+        super().__init__(message)
+        self.unmet = unmet
+
+
 @dataclass(frozen=True)
 class Meta:
     """A tensor without its data or, if `shape` is None, a number."""
@@ -41,6 +49,11 @@ class Shaper:
             return False
         self.equalities.append((a, b))
         return True
+
+    def one_dtype(self, *tensors: Meta | None) -> None:
+        """Some fake kernels let mixed dtypes through, where the real ones do not."""
+        if len(dtypes := {x.dtype: None for x in tensors if x is not None}) > 1:
+            raise KernelError(f"`{self.name}` is given {' and '.join(map(str, dtypes))}")
 
     def broadcast(self, a: Sequence[Dim], b: Sequence[Dim]) -> tuple[Dim, ...] | None:
         rank = max(len(a), len(b))

@@ -1,0 +1,62 @@
+"""Telling whether two runs compute the same."""
+
+import re
+from typing import Any
+
+from roundtrip.exporters.capture.sizes import Sizes
+from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
+from roundtrip.program.graph import map_tree
+
+# The symbols of numbers that depend on data are numbered afresh in each run.
+_UNKNOWN = re.compile(r"\bz?uf?\d+")
+
+
+def outline(call: Call, sizes: Sizes, at: Sizes | None = None) -> list[Any]:
+    """What a run computes, in a form that is equal for equal programs. `at` has the run's own sizes."""
+    names: dict[Value, Any] = {}
+    found: list[Any] = []
+
+    def name(leaf: Any) -> Any:
+        if type(leaf) is Body:
+            return map_tree(name, leaf.inputs), visit(leaf.steps), map_tree(name, leaf.output)
+        if type(leaf) is not Value:
+            return repr(leaf)
+        if leaf.shape is None:
+            return _UNKNOWN.sub("?", str(sizes.simplify(leaf.expr)))
+        if leaf.tensor is not None and leaf not in names:
+            names[leaf] = leaf.name or (
+                leaf.dtype,
+                leaf.shape,
+                leaf.tensor.detach().flatten()[:4096].tolist(),
+            )
+        if leaf not in names:
+            is_alias = leaf.step is not None and leaf.step.target == ALIAS
+            names[leaf] = name(leaf.base) if is_alias else len(names)
+        return names[leaf]
+
+    def visit(steps: list[Step | Call]) -> None:
+        for step in steps:
+            if isinstance(step, Call):
+                found.append(step.path)
+                visit(step.steps)
+            elif step.target not in (ALIAS, "require") and getattr(step.result, "shape", ()) is not None:
+                parts = map_tree(name, (step.args, step.kwargs, step.result))
+                if at and _attends_to_one(step, at):
+                    parts[1]["is_causal"] = _Anything()
+                found.append((step.target, step.state, parts))
+
+    map_tree(name, call.arguments)
+    visit(call.steps)
+    return [*found, map_tree(name, call.result)]
+
+
+def _attends_to_one(step: Step, at: Sizes) -> bool:
+    """One query on one key is the same, causal or not, and libraries switch it off there."""
+    if step.target != "F.scaled_dot_product_attention" or "is_causal" not in step.kwargs:
+        return False
+    return [at.hint(value.shape[-2]) for value in step.args[:2]] == [1, 1]
+
+
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True

@@ -1,0 +1,82 @@
+"""The result shapes of rarer calls whose fake kernels fix a free size, need data, or take seconds."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, both, dim_of, per_axis, shapes
+
+
+@shapes("torch.linspace", "torch.logspace")
+def evenly_spaced(s: Shaper, start: Any, end: Any, steps: Any, *base: Any, **options: Any) -> Meta | None:
+    is_real = not any(isinstance(item, complex) for item in (start, end))
+    return Meta(options.get("dtype") or torch.get_default_dtype(), (dim_of(steps),)) if is_real else None
+
+
+@shapes("Tensor.new_tensor")
+def new_tensor(
+    s: Shaper, x: Meta, data: Any, dtype: torch.dtype | None = None, **options: Any
+) -> Meta | None:
+    shape = []
+    while isinstance(data, list | tuple):
+        shape.append(len(data))
+        data = data[0]
+    return Meta(dtype or x.dtype, tuple(shape)) if dim_of(data) is not data else None
+
+
+@shapes(*both("take_along_dim"))
+def take_along_dim(s: Shaper, x: Meta, indices: Meta, dim: int) -> Meta | None:
+    axis = range(len(x.shape))[dim]
+    shape = s.broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape)
+    return Meta(x.dtype, shape) if shape and len(x.shape) == len(indices.shape) else None
+
+
+@shapes(*both("kron"))
+def kron(s: Shaper, a: Meta, b: Meta) -> Meta | None:
+    rank = max(len(a.shape), len(b.shape))
+    first, second = ((1,) * (rank - len(x.shape)) + x.shape for x in (a, b))
+    return Meta(a.dtype, tuple(m * n for m, n in zip(first, second))) if a.dtype == b.dtype else None
+
+
+@shapes("F.grid_sample")
+def grid_sample(s: Shaper, x: Meta, grid: Meta, **settings: Any) -> Meta | None:
+    fits = len(x.shape) == len(grid.shape) and x.dtype == grid.dtype and s.match(x.shape[0], grid.shape[0])
+    return (
+        Meta(x.dtype, (*x.shape[:2], *grid.shape[1:-1]))
+        if fits and s.match(grid.shape[-1], len(x.shape) - 2)
+        else None
+    )
+
+
+@shapes("F.ctc_loss")
+def ctc_loss(s: Shaper, log_probs: Meta, *args: Any, reduction: str = "mean", **settings: Any) -> Meta:
+    return Meta(log_probs.dtype, log_probs.shape[1:-1] if reduction == "none" else ())
+
+
+def fractional_pool(
+    axes: int,
+    s: Shaper,
+    x: Meta,
+    kernel_size: Any,
+    output_size: Any = None,
+    output_ratio: Any = None,
+    return_indices: bool = False,
+    _random_samples: Any = None,
+) -> Any:
+    sizes = per_axis(output_size, axes)
+    if output_size is None:
+        sizes = [s.hint(size) for size in x.shape[-axes:]]
+        if not all(map(s.match, x.shape[-axes:], sizes)):
+            return None
+        sizes = [math.trunc(size * ratio) for size, ratio in zip(sizes, per_axis(output_ratio, axes))]
+    values = Meta(x.dtype, (*x.shape[:-axes], *sizes))
+    return (values, Meta(torch.int64, values.shape)) if return_indices else values
+
+
+for _axes in (2, 3):
+    shapes(f"F.fractional_max_pool{_axes}d")(partial(fractional_pool, _axes))
+    shapes(f"F.fractional_max_pool{_axes}d_with_indices")(
+        partial(fractional_pool, _axes, return_indices=True)
+    )
