@@ -21,6 +21,7 @@ from roundtrip.record.memory import overlaps, unusual_strides
 
 WEIGHTS = "weights.safetensors"
 
+_ISORT_WIDTH = 88
 _HEADER = '"""A PyTorch model. `load()` returns it with its weights, in eval mode."""'
 _ONNX_OP = '''def onnx_op(operator, /, *inputs, opset, domain="", outputs=1, **attributes):
     """Run an ONNX operator that has no short spelling in torch."""
@@ -144,6 +145,9 @@ def import_block(imports: set[str]) -> str:
         plain = [name for name in names if " as " not in name]
         # A renamed one has a line of its own.
         groups = [", ".join(plain) if name in plain else name for name in names if name not in plain[1:]]
-        lines += [f"from {module} import {group}" for group in groups]
+        for group in groups:
+            line = f"from {module} import {group}"
+            wrapped = [f"from {module} import (", *indent([f"{name}," for name in group.split(", ")]), ")"]
+            lines.append(line if len(line) <= _ISORT_WIDTH else "\n".join(wrapped))
     standard = [line for line in lines if line.split()[1].partition(".")[0] in sys.stdlib_module_names]
     return "\n\n".join("\n".join(group) for group in (standard, [x for x in lines if x not in standard]))

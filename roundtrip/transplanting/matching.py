@@ -102,6 +102,8 @@ class Attempt:
             self._take_layer(wanted, self._guesses.choose(same), use)
         elif use.function == "batch_norm":
             self._pass_through(wanted, spare)
+        elif use.function == "_weight_norm" and len(wanted) == 2:
+            self._split_weight(*wanted.values(), use)
         elif alike and use.input and use.function not in ("add", "sub", "mul", "div", "cat"):
             raise Mismatch(f"no layer of the file sees the input that `{first}` does")
         else:
@@ -144,6 +146,12 @@ class Attempt:
         for role, name in names.items():
             self._assign(name, values.get(role, self._own[name]))
 
+    def _split_weight(self, direction: str, length: str, use: Use) -> None:
+        """The exporter multiplied out `weight_norm`. The product is its own direction."""
+        self._take_tensor(direction, use)
+        weight, shape = self.assigned[direction], self._own[length].shape
+        self._assign(length, weight.square().sum_to_size(shape).sqrt())
+
     def _take_tensor(self, name: str, use: Use) -> None:
         """For a call that the file spells in another way."""
         own, near = self._own[name], [other for other in self._source.uses if _same_input(use, other)]
@@ -165,7 +173,10 @@ class Attempt:
             # Masks and tables are the model's own to compute, and exporters fold them into other shapes.
             options.insert(sum(other == name for other, _ in options[:1]), ("", own.clone()))
         if not options:
-            raise Mismatch(f"the file has no tensor left that fits `{name}`, of shape {tuple(own.shape)}")
+            hint = "" if use.is_product else ". The exporter may have stored only what is computed from it"
+            raise Mismatch(
+                f"the file has no tensor left that fits `{name}`, of shape {tuple(own.shape)}{hint}"
+            )
         other, tensor = self._guesses.choose(options)
         self._free.pop(other, None)
         self._assign(name, tensor)

@@ -2,12 +2,14 @@
 
 import copy
 
+import onnx
 import pytest
 import torch
 from torch import nn
 
 import roundtrip
-from tests.recognise.judging import exported, perturbed, without_names
+from tests.real_files import FILES
+from tests.recognise.judging import exported, perturbed, run_onnxruntime, without_names
 
 
 class Attention(nn.Module):
@@ -43,7 +45,14 @@ def convolutional():
     )
 
 
+def weight_normed():
+    normed = nn.utils.parametrizations.weight_norm
+    first, second = normed(nn.Conv1d(3, 3, 2, bias=False)), normed(nn.Conv1d(3, 3, 2), dim=2)
+    return nn.Sequential(first, nn.Tanh(), second, normed(nn.Linear(4, 4), dim=None))
+
+
 PAIRS = {
+    "weight norm": (weight_normed, weight_normed, (2, 3, 6)),
     "folded norms": (convolutional, convolutional, (2, 3, 6, 6)),
     "another order": (lambda: Attention("qkv"), lambda: Attention("vkq"), (2, 5, 6)),
     "another spelling": (lambda: nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6)), ByHand, (2, 5, 6)),
@@ -94,3 +103,32 @@ def test_a_model_that_does_not_fit_is_left_as_it_was(at, layer, reason):
     with pytest.raises(roundtrip.RoundtripError, match=reason):
         roundtrip.load_weights(own, exported(perturbed(convolutional()), x), x)
     torch.testing.assert_close(own.state_dict(), before, rtol=0, atol=0)
+
+
+def assert_takes_the_weights(own, name, run):
+    path, first, second = FILES[name].path(), FILES[name].inputs(0), FILES[name].inputs(1)
+    assert roundtrip.load_weights(own, path, first) == []
+    [expected] = run_onnxruntime(onnx.load(path), {key: item.numpy() for key, item in second.items()})
+    with torch.no_grad():
+        torch.testing.assert_close(
+            run(own.eval(), second), torch.from_numpy(expected), rtol=0, atol=1e-4 * abs(expected).max()
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind"), [("resnet50", "resnet50"), ("resnet18", "resnet18"), ("vit", "vit_b_16")]
+)
+def test_torchvisions_classes_take_their_files_weights(name, kind):
+    from torchvision.models import get_model
+
+    assert_takes_the_weights(get_model(kind), name, lambda model, inputs: model(**inputs))
+
+
+@pytest.mark.download
+def test_bert_takes_minilms_weights():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    own = BertModel(config, add_pooling_layer=False)
+    assert_takes_the_weights(own, "minilm", lambda model, inputs: model(**inputs).last_hidden_state)

@@ -184,7 +184,8 @@ def their_control_flow():
 
 @case
 def their_operators_with_no_torch_spelling():
-    source = """g (float[n, 4] x, int64[2] shape, int64[1] axes) => (uint8[n, 4] q, float[a, b] e, float[c, d] r) {
+    source = """g (float[n, 4] x, int64[2] shape, int64[1] axes)
+    => (uint8[n, 4] q, float[a, b] e, float[c, d] r) {
         q, s, z = DynamicQuantizeLinear(x)
         d = DequantizeLinear(q, s, z)
         e = Expand(d, shape)

@@ -84,8 +84,7 @@ def test_every_operators_rule_can_be_brought_along(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_the_source_of_a_real_file(name, tmp_path):
     case = roundtrip.load(FILES[name].path()), [tuple(FILES[name].inputs(0).values())]
-    with torch.no_grad():
-        assert_same(*run_alone([(name, case)], tmp_path)[name])
+    assert_same(*run_alone([(name, case)], tmp_path)[name])
     assert_passes_ruff(tmp_path)
 
 
