@@ -68,6 +68,8 @@ class Writer:
         self.examples = ["torch.manual_seed(0)", f"inputs = (torch.randn({shape}),)", f"others = [{others}]"]
         names = execute(["import torch", *self.examples], {})
         self.feeds = [names["inputs"], *names["others"]]
+        # An axis that works only at a few sizes close to each other is not free.
+        self.large = [torch.ones([size * (5 if axis in free else 1) for axis, size in enumerate(shape)])]
         dims = [f"axis{axis}" if axis in free else size for axis, size in enumerate(shape)]
         self.input = helper.make_tensor_value_info("x", TensorProto.FLOAT, dims)
         self.nodes: list[onnx.NodeProto] = []
@@ -139,7 +141,7 @@ class Writer:
         try:
             result = piece(self, self.values[-1])
             runtime = Runtime(self.model([result]))
-            outputs = [runtime(feed)[0] for feed in self.feeds]
+            *outputs, _ = (runtime(feed)[0] for feed in (*self.feeds, self.large))
             if all(is_modest(output) and output.ndim == outputs[0].ndim > 1 for output in outputs):
                 self.shapes[result] = tuple(outputs[0].shape)
                 onnx.checker.check_model(self.model([result]), full_check=True)

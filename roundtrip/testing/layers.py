@@ -45,6 +45,7 @@ _USES: dict[str, tuple[tuple[int, ...], list[str]]] = {
     "HingeEmbeddingLoss|SoftMarginLoss": ((), [f"{{}}(x, {_SIGNS})"]),
     "KLDivLoss|MultiLabelSoftMarginLoss": ((), [f"{{}}(x, {_OTHER}.sigmoid().detach())"]),
     "LPPool.*": ((), ["{}(x.abs() + 0.5)"]),
+    "PoissonNLLLoss": ((), [f"{{}}(x.abs() + 0.5, {_OTHER} * 2 + 2)"]),
     "LSTM": ((3, 2), ["{}(x)[0]", "{}(x)[1][0]", "{}(x)[1][1]", "{0}(x, {0}(x)[1])[0]"]),
     "LSTMCell": ((2,), ["{}(x)[0]", "{0}(x, {0}(x))[1]"]),
     "MarginRankingLoss": ((), [f"{{}}(x, {_OTHER}, {_SIGNS})"]),
@@ -199,7 +200,9 @@ def _fitted(cls: type[nn.Module], draw: Draw, x: Tensor) -> dict[str, list[Any]]
     }
     if "Pad" in name:
         fitted["padding"] = [1, (1, 0, 0, 2, 1, 1)[: 2 * axes], (2, -1, 1, 0, 0, 1)[: 2 * axes]]
-    elif name.startswith("Conv") and "Transpose" not in name:
+    elif name.startswith("ConvTranspose"):
+        fitted["padding_mode"] = ["zeros"]
+    elif name.startswith("Conv"):
         fitted["padding"] += ["same", "valid", 2]
     elif name.startswith("Adaptive") and axes > 1:
         fitted["output_size"].append((None, 2, 1)[:axes])
@@ -213,7 +216,7 @@ def _fitted(cls: type[nn.Module], draw: Draw, x: Tensor) -> dict[str, list[Any]]
             "stride": [(2, 1)],
             "dilation": [(2, 1)],
         }
-        fitted |= {"output_size": [(1, width), (1, width + 1), (1, width + 2)], "padding": [(0, 1)]}
+        fitted |= {"output_size": [(1, width + more) for more in (0, 1, -1, -2)], "padding": [(0, 1)]}
     elif name.startswith(("Triplet", "Pairwise", "MultiMargin")):
         fitted["p"] = [1, 2]
     elif name in ("TransformerEncoder", "TransformerDecoder"):
