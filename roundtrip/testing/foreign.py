@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx
+import torch
 from hypothesis import reject
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
@@ -90,6 +91,9 @@ class Writer:
 
     def pick(self, items: Sequence[Item]) -> Item:
         return self.draw(st.sampled_from(items))
+
+    def either(self, ways: Sequence[Callable[[], str]]) -> str:
+        return self.pick(ways)()
 
     def ints(self, length: int, low: int, high: int) -> list[int]:
         return [self.draw(st.integers(low, high)) for _ in range(length)]

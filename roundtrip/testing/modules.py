@@ -59,8 +59,8 @@ def models(
     >>> case = find(roundtrip.testing.models([nn.Linear]), lambda case: True)
     >>> back = roundtrip.testing.assert_roundtrip(case.model, case.inputs)
     """
-    pools = [list(_COMMON), list(_ACTIVATIONS), STOCK, STOCK, STOCK] if layers is None else [list(layers)]
-    pools = [pool for pool in [*pools, *[list(extra)] * len(pools)] if pool]
+    stock: list[Sequence[Any]] = [_COMMON, _ACTIVATIONS, STOCK, STOCK, STOCK] if layers is None else [layers]
+    pools = [pool for pool in [*stock, *[extra] * len(stock)] if pool]
 
     @st.composite
     def cases(draw: Draw) -> Case:
@@ -202,7 +202,8 @@ class _Author:
         return None
 
     def sequential(self, draft: Draft) -> "_Child":
-        inner, items = draft.inner(), []
+        inner = draft.inner()
+        items: list[str] = []
         while not items or (self.steps_left > 0 and self.draw(st.integers(0, 2))):
             self.steps_left -= 1
             nested = self.steps_left > 0 and self.one_in(5)

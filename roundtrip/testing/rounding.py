@@ -49,36 +49,22 @@ class Reference:
     def _spreads(self) -> list[float]:
         spreads = [0.0] * len(self.run.tensors)
         for seed in range(_TRIALS):
-            with _OtherRounding(self.model, seed):
-                results = run(self.model, self.example, seed=seed).tensors
+            results = run(self.model, self.example, seed=seed, within=_OtherRounding(seed)).tensors
             for at, (ours, moved) in enumerate(zip(self.run.tensors, results)):
                 spreads[at] = max(spreads[at], gap(ours, moved) if ours.shape == moved.shape else 0)
         return spreads
 
 
 class _OtherRounding(TorchFunctionMode):
-    """Moves weights and results by a few units in their last place, while a model's `forward` runs."""
+    """Moves weights and results by a few units in their last place."""
 
-    def __init__(self, model: nn.Module, seed: int) -> None:
-        super().__init__()
-        self.model, self.generator, self.active = model, torch.Generator().manual_seed(seed), False
-
-    def __enter__(self) -> Any:
-        self.hooks = [
-            self.model.register_forward_pre_hook(lambda *_: setattr(self, "active", True)),
-            self.model.register_forward_hook(lambda *_: setattr(self, "active", False)),
-        ]
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        for hook in self.hooks:
-            hook.remove()
-        super().__exit__(*error)
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = [x for x in leaves((args, kwargs), Tensor) if x.is_floating_point()]
-        if not self.active or not given:
+        if not given:
             return func(*args, **kwargs)
         result = func(*(self._moved(x) if isinstance(x, nn.Parameter) else x for x in args), **kwargs)
         # Views and the results of in-place calls have to stay what they are.

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,13 @@ class Run:
         return leaves(self.output, Tensor)
 
 
-def run(model: nn.Module, example: Any, training: bool = False, seed: int = 0) -> Run:
+def run(
+    model: nn.Module,
+    example: Any,
+    training: bool = False,
+    seed: int = 0,
+    within: AbstractContextManager[Any] | None = None,
+) -> Run:
     sources: list[Tensor] = []
 
     def fresh(item: Any) -> Any:
@@ -46,7 +52,10 @@ def run(model: nn.Module, example: Any, training: bool = False, seed: int = 0) -
     ):
         args, kwargs = split_example(copied(example, fresh, objects=True))
         torch.default_generator.manual_seed(seed)
-        result = Run(flattened(model.train(training)(*args, **kwargs), lambda tensor: tensor))
+        model.train(training)
+        with within or nullcontext():
+            returned = model(*args, **kwargs)
+        result = Run(flattened(returned, lambda tensor: tensor))
         if losses := [x.abs().float().sin().sum() + x.real.sum() for x in result.tensors if x.requires_grad]:
             named = {**dict(model.named_parameters()), **{f"input {i}": x for i, x in enumerate(sources)}}
             trained = {name: tensor for name, tensor in named.items() if tensor.requires_grad}

@@ -1,7 +1,7 @@
 """Pieces of ONNX graph, spelt as other exporters spell them. Each takes a value and gives one."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import TensorProto
@@ -21,7 +21,7 @@ def piece(function: Piece) -> Piece:
 @piece
 def activation(op: "Writer", x: str) -> str:
     plain = "Relu Sigmoid Tanh Softplus Softsign HardSwish Mish Erf Sin Abs Neg Identity Dropout"
-    return op.pick(
+    return op.either(
         [
             lambda: op.node(op.pick(plain.split()), x),
             lambda: op.node(op.pick(["LeakyRelu", "Elu", "Selu", "Celu"]), x, alpha=op.pick([None, 0.25])),
@@ -31,7 +31,7 @@ def activation(op: "Writer", x: str) -> str:
             lambda: op.PRelu(x, op.weight(*op.pick([(1,), op.per_channel]))),
             lambda: op.node(op.pick(["Softmax", "LogSoftmax"]), x, axis=op.pick([None, -1, 1])),
         ]
-    )()
+    )
 
 
 @piece
@@ -47,7 +47,7 @@ def spelt_activation(op: "Writer", x: str) -> str:
         powers = op.Exp(op.Sub(x, op.ReduceMax(x, axes=[-1])))
         return op.Div(powers, op.ReduceSum(powers, axes=[op.pick([-1, -1, 1])]))
 
-    return op.pick(
+    return op.either(
         [
             lambda: op.Mul(x, op.Sigmoid(x)),
             lambda: op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, 1.4142135)), 1.0)), half),
@@ -57,7 +57,7 @@ def spelt_activation(op: "Writer", x: str) -> str:
             tanh_gelu,
             softmax,
         ]
-    )()
+    )
 
 
 @piece
@@ -79,7 +79,7 @@ def convolution(op: "Writer", x: str) -> str:
     group, kernel = op.pick([1, channels]), [op.pick([1, 2, 3]) for _ in range(axes)]
     outputs, transposed = group * op.pick([1, 2, 3]), op.pick([False, False, True])
     sizes = (channels, outputs // group) if transposed else (outputs, channels // group)
-    padding = op.pick(
+    padding: dict[str, Any] = op.pick(
         [{}, {"pads": op.ints(2 * axes, 0, 1)}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}]
     )
     dilations = None if "auto_pad" in padding else op.pick([None, [2] * axes])
@@ -103,7 +103,7 @@ def norm(op: "Writer", x: str) -> str:
         return [op.weight(channels, role="running_mean"), op.weight(channels, role="running_var")]
 
     channels, epsilon = op.shape[1], op.pick([None, 0.125])
-    return op.pick(
+    return op.either(
         [
             lambda: op.BatchNormalization(x, *affine(channels), *statistics(), epsilon=epsilon),
             lambda: op.InstanceNormalization(x, *affine(channels), epsilon=epsilon),
@@ -111,7 +111,7 @@ def norm(op: "Writer", x: str) -> str:
             lambda: op.LpNormalization(x, axis=op.pick([-1, 1]), p=op.pick([2, 1])),
             lambda: op.LRN(x, size=3, alpha=0.5),
         ]
-    )()
+    )
 
 
 @piece
@@ -155,7 +155,7 @@ def rearranging(op: "Writer", x: str) -> str:
         batch = op.Unsqueeze(op.Gather(op.Shape(x), np.array(0), axis=0), axes=[0])
         return op.Reshape(x, op.Concat(batch, np.array(op.pick([[-1], [2, -1], [1, -1, 1]])), axis=0))
 
-    return op.pick(
+    return op.either(
         [
             lambda: op.Transpose(x, perm=[0, *range(2, rank), 1]),
             lambda: op.Flatten(x, axis=op.pick([1, 2])),
@@ -177,7 +177,7 @@ def rearranging(op: "Writer", x: str) -> str:
             lambda: op.CumSum(x, np.array(-1), exclusive=op.pick([0, 1]), reverse=op.pick([0, 1])),
             by_own_sizes,
         ]
-    )()
+    )
 
 
 @piece
