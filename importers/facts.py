@@ -42,7 +42,7 @@ class Operation:
         return "" if self.domain else self.name
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Fact:
     name: str
     type: Type

@@ -121,4 +121,5 @@ def _spec(declared: onnx.ValueInfoProto, value: ir.Value) -> TensorSpec:
         lambda size: None if type(size) is str and not any(map(str.isalnum, size)) else size
     )
     dtype = HOLDING_DTYPES.get(kind.dtype or value.dtype or 0, torch.float32)
-    return TensorSpec(declared.name, dtype, kind.shape, wrappers=kind.wrappers)
+    wrappers = kind.wrappers or (("sequence",) if type(value.type) is ir.SequenceType else ())
+    return TensorSpec(declared.name, dtype, kind.shape, wrappers=wrappers)

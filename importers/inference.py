@@ -36,6 +36,10 @@ _RANKS = {
     "Shape": (1,),
     "Size": (0,),
 }
+_KEEP_TYPE = {
+    *("Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Gelu", "Softmax"),
+    *("Sqrt", "Exp", "Neg", "BatchNormalization", "InstanceNormalization", "LayerNormalization"),
+}
 # ONNX has no schemas for these. Each one's first output has the dtype and rank of its first input.
 _LIKE_INPUT = {
     *("Attention", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "GroupQueryAttention", "MatMulNBits"),
@@ -55,6 +59,8 @@ class Inference:
         return kind.map_sizes(lambda size: f"s{next(self._serial)}" if size is None else size)
 
     def types(self, operation: Operation, inputs: Inputs) -> list[Type]:
+        if (plain := _without_asking(operation, inputs)) is not None:
+            return [plain]
         # Names of sizes are numbered by first appearance, so that the same question is asked again.
         names: dict[Any, str] = {}
 
@@ -77,7 +83,24 @@ class Inference:
             results[0] = _with_sizes(results[0], inputs, operation)
         if operation.standard == "Expand" and len(inputs) == 2:
             results[0] = _expanded(results[0], *inputs)
+        if operation.standard == "Range" and (length := _counted(inputs)):
+            results[0] = results[0]._replace(shape=(length,))
         return [self.named(kind) for kind in results]
+
+
+def _without_asking(operation: Operation, inputs: Inputs) -> Type | None:
+    """Half of a model's nodes give a result of their first input's type. Asking ONNX costs far more."""
+    first = inputs[0].type if inputs and inputs[0] else Type()
+    if operation.outputs != 1 or not first.dtype or first.shape is None or first.wrappers:
+        return None
+    if operation.standard in _KEEP_TYPE:
+        return first
+    if operation.standard in ("Add", "Sub", "Mul", "Div", "Pow") and len(inputs) == 2 and inputs[1]:
+        other = inputs[1].type.shape
+        fits = other is not None and len(other) <= len(first.shape)
+        if fits and all(size in (1, own) for size, own in zip(reversed(other or ()), reversed(first.shape))):
+            return first
+    return None
 
 
 def numbers(operation: Operation, inputs: Inputs) -> arithmetic.Numbers | None:
@@ -217,6 +240,13 @@ def _expanded(kind: Type, source: Fact | None, target: Fact | None) -> Type:
     wanted = [item.known if type(item) is Number else item for item in arithmetic.as_list(target.numbers)]
     pairs = zip_longest(reversed(source.type.shape), reversed(wanted), fillvalue=1)
     return kind._replace(shape=tuple(starmap(_broadcast, pairs))[::-1])
+
+
+def _counted(inputs: Inputs) -> str | None:
+    """The name of the size that a Range counts up to, from 0 and by 1."""
+    numbers = [fact and fact.numbers for fact in inputs]
+    known = [item.known if type(item) is Number else item for item in numbers]
+    return known[1] if known[::2] == [0, 1] and type(known[1]) is str else None
 
 
 def _broadcast(a: Any, b: Any) -> Any:

@@ -11,7 +11,9 @@ from onnx import AttributeProto, helper
 
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers import valuetypes
+from roundtrip.importers.binding import bind
 from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.registry import find_rule
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 
@@ -36,10 +38,16 @@ class Operations:
         key = (domain, name, opset, outputs, *[item.SerializeToString() for item in protos])
         if key not in self._known:
             schema = schema_of(domain, name, opset)
-            protos = list({item.name: item for item in protos}.values())
+            # Before opset 6, `consumed_inputs` said which inputs a runtime might overwrite.
+            protos = list({item.name: item for item in protos if item.name != "consumed_inputs"}.values())
             everything = {item.name: item for item in (*_defaults(domain, name, opset), *protos)}
             attributes = [self._attribute(name, item) for item in everything.values()]
             given = settings(domain, name, opset, attributes)
+            # This comes first, since a node that becomes part of a layer never reaches its rule.
+            if find_rule(domain, name, opset):
+                bind(domain, name, opset, given, outputs)
+            elif schema and (unknown := given.keys() - schema.attributes.keys()):
+                raise UnsupportedError(f"{name} has no attribute {min(unknown)} at opset {opset}.")
             self._known[key] = Operation(domain, name, opset, outputs, schema, protos, attributes, given)
         return self._known[key]
 
@@ -166,7 +174,8 @@ def constant_proto(attributes: Sequence[AttributeProto]) -> onnx.TensorProto | o
     return helper.make_tensor("Constant", dtypes[kind], dims, values)
 
 
-def unsupported(counts: Counter[tuple[str, str, int]]) -> UnsupportedError:
+def unsupported(nodes: Iterable[tuple[str, str, int]]) -> UnsupportedError:
+    counts = Counter(nodes)
     rows = [
         f"  {name} (domain {domain or 'ai.onnx'!r}, opset {opset}): {count} node{'s' * (count > 1)}"
         for (domain, name, opset), count in sorted(counts.items())

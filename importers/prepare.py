@@ -7,6 +7,7 @@ import torch
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers import operations, valuetypes
 from roundtrip.importers.reader import Frame, Reader
+from roundtrip.importers.recognised import constant
 from roundtrip.importers.survey import Survey
 from roundtrip.importers.valuetypes import Type
 from roundtrip.onnxfile import OnnxFile
@@ -29,7 +30,8 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> ir.Model:
     inputs = {item.name: _declared(item) for item in graph.input if item.name not in stored}
     prepared, _ = reader.graph(graph, Frame({}, opsets, []), _loosened(inputs, reader.survey))
     if reader.unsupported:
-        raise operations.unsupported(reader.unsupported)
+        raise operations.unsupported(reader.unsupported.values())
+    _fix_squeezed(prepared, inputs)
     for item in graph.output:
         _declared(item)
     return ir.Model(prepared, ir_version=file.proto.ir_version, producer_name=file.proto.producer_name)
@@ -57,10 +59,30 @@ def _loosened(inputs: dict[str, Type], survey: Survey) -> dict[str, Type]:
 
     def kept(name: str, kind: Type) -> Type:
         sizes = [size if type(size) is int and not kind.wrappers else None for size in kind.shape or ()]
-        if free_batch and len(sizes) > 1:
+        if free_batch and len(sizes) > 1 and sizes[0] != 0:
             sizes[0] = None
         if free_images and name in survey.images:
             sizes[2:] = [None] * len(sizes[2:])
         return kind._replace(shape=kind.shape and tuple(sizes))
 
     return {name: kept(name, kind) for name, kind in inputs.items()}
+
+
+def _fix_squeezed(graph: ir.Graph, declared: dict[str, Type]) -> None:
+    """An axis that is declared as 1 and then dropped is not one that the file leaves free after all."""
+    ones = {
+        size
+        for value, kind in zip(graph.inputs, declared.values())
+        for size, stated in zip(value.shape or (), kind.shape or ())
+        if stated == 1 and type(size) is not int
+    }
+    dropped = set()
+    for node in graph if ones else ():
+        if node.op_type == "Squeeze" and node.inputs[0] and (shape := node.inputs[0].shape):
+            listed = constant(node.inputs[1]) if node.inputs[1:] else None
+            axes = node.attributes.get_ints("axes", ()) if listed is None else listed.flatten().tolist()
+            dropped |= ones & {shape[axis] for axis in axes or range(len(shape)) if abs(axis) < len(shape)}
+    if dropped:
+        for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
+            if value.shape is not None:
+                value.shape = ir.Shape([1 if size in dropped else size for size in value.shape])

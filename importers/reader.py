@@ -1,6 +1,6 @@
 """One pass from a file's nodes to a graph: functions are inlined, types inferred and constants folded."""
 
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -45,11 +45,12 @@ class Reader:
         self.survey = Survey(file.proto.graph, {name for _, name, _ in self.functions})
         self.inference = inference.Inference()
         self.operations = operations.Operations(file)
-        self.unsupported: Counter[tuple[str, str, int]] = Counter()
+        # By caller and output, since a loop's body may be read more than once.
+        self.unsupported: dict[tuple[str, ...], tuple[str, str, int]] = {}
         self._folder = Folder()
         self._budget = limits.MAX_EXPANDED_NODES
-        self._shapes: dict[Any, ir.Shape] = {}
-        self._small: dict[bytes, Fact] = {}
+        self._described: dict[Type, tuple[Any, ir.Shape | None]] = {}
+        self._small: dict[Any, Fact] = {}
 
     def graph(
         self, proto: onnx.GraphProto, frame: Frame, types: Mapping[str, Type]
@@ -88,13 +89,15 @@ class Reader:
         return [fact for fact in results if fact]
 
     def variable(self, name: str, kind: Type, numbers: arithmetic.Numbers | None = None) -> Fact:
-        if kind.shape not in self._shapes and kind.shape is not None:
-            self._shapes[kind.shape] = ir.Shape(kind.shape, frozen=True)
-        holder: Any = ir.TensorType(ir.DataType(kind.dtype)) if kind.dtype or kind.wrappers else None
-        for wrapper in reversed(kind.wrappers):
-            holder = ir.SequenceType(holder) if wrapper == "sequence" else ir.OptionalType(holder)
-        value = ir.Value(name=name, type=holder, shape=self._shapes.get(kind.shape))
-        return Fact(name, kind, numbers=numbers, value=value)
+        if (described := self._described.get(kind)) is None:
+            holder: Any = ir.TensorType(ir.DataType(kind.dtype)) if kind.dtype or kind.wrappers else None
+            for wrapper in reversed(kind.wrappers):
+                holder = ir.SequenceType(holder) if wrapper == "sequence" else ir.OptionalType(holder)
+            shape = None if kind.shape is None else ir.Shape(kind.shape, frozen=True)
+            described = self._described[kind] = holder, shape
+        return Fact(
+            name, kind, numbers=numbers, value=ir.Value(name=name, type=described[0], shape=described[1])
+        )
 
     def add(
         self,
@@ -113,7 +116,7 @@ class Reader:
             outputs=[fact.as_value() for fact in outputs],
             version=operation.opset,
             name=name,
-            metadata_props={item.key: item.value for item in proto.metadata_props},
+            metadata_props={item.key: item.value for item in proto.metadata_props[:]},
         )
         frame.nodes.append(node)
         return outputs
@@ -152,7 +155,7 @@ class Reader:
             attributes = operations.substituted(attributes, frame.attributes)
         if not domain and operator == "Constant":
             return [self._constant(names[0], operations.constant_proto(attributes))]
-        if not domain and operator == "Identity" and len(inputs) == 1:
+        if not domain and operator == "Identity" and len(inputs) == 1 and not attributes:
             return [self._alias(inputs[0], proto.input[0], names[0])]
         opset = frame.opsets.get(domain, 1)
         if not domain and operator in subgraphs.OPERATORS:
@@ -172,7 +175,7 @@ class Reader:
                 operation, attributes, [fact and fact.type for fact in inputs]
             )
         if function is None:
-            self.unsupported[domain, operator, opset] += 1
+            self.unsupported[frame.caller, domain, operator, *names] = domain, operator, opset
             return [self.variable(name, Type()) for name in names]
         return self._inline(function, proto, frame, attributes, inputs, len(names))
 
@@ -226,16 +229,16 @@ class Reader:
         return constant_fact(name, tensor, fact.type.dtype, weight=True)
 
     def _constant(self, name: str, proto: Stored) -> Fact:
-        if (
-            type(proto) is onnx.TensorProto
-            and proto.data_type == onnx.TensorProto.INT64
-            and len(proto.dims) < 2
-        ):
-            key = proto.SerializeToString()
-            if key not in self._small:
-                self._small[key] = self._constants({name: proto}, weight=False)[name]
-            return self._small[key]
-        return self._constants({name: proto}, weight=not self.survey.has_float_initializers)[name]
+        weight = not self.survey.has_float_initializers
+        if type(proto) is not onnx.TensorProto or len(proto.dims) > 1 or proto.data_location:
+            return self._constants({name: proto}, weight)[name]
+        if weight and proto.data_type != onnx.TensorProto.INT64:
+            return self._constants({name: proto}, weight)[name]
+        # Files repeat the same few axes and scalars thousands of times, under a new name each.
+        key = proto.data_type, *proto.dims, proto.raw_data or proto.SerializeToString()
+        if key not in self._small:
+            self._small[key] = self._constants({name: proto}, weight=False)[name]
+        return self._small[key]
 
     def _constants(self, stored: dict[str, Stored], weight: bool) -> dict[str, Fact]:
         dtypes = {name: getattr(item, "values", item).data_type for name, item in stored.items()}
@@ -250,7 +253,8 @@ class Reader:
             name: item.T if index in turned else item for index, (name, item) in enumerate(zip(large, loaded))
         }
         small = [name for name in stored if name not in tensors]
-        tensors |= dict(zip(small, self.file.tensors([stored[name] for name in small])))
+        if small:
+            tensors |= dict(zip(small, self.file.tensors([stored[name] for name in small])))
         facts = {name: constant_fact(name, tensor, dtypes[name], weight) for name, tensor in tensors.items()}
         for name in facts.keys() & self.survey.pinned:
             facts[name].pinned = True

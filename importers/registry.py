@@ -54,4 +54,7 @@ def imports(*operators: str, since: int = 1, domain: str = "") -> Callable[[Func
 def find_rule(domain: str, operator: str, opset: int) -> Rule | None:
     """The newest rule at or below the opset."""
     rules = RULES.get((domain, operator), {})
-    return rules.get(max((since for since in rules if since <= opset), default=0))
+    for since in sorted(rules, reverse=True):
+        if since <= opset:
+            return rules[since]
+    return None

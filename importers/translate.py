@@ -230,8 +230,11 @@ def sizes_of(shape: ir.Shape) -> tuple[Dim | None, ...]:
 
 def main_dtype(graph: ir.Graph) -> torch.dtype | None:
     """The float type that most of the graph's values have."""
-    counts = Counter(node.outputs[0].dtype for node in graph.all_nodes())
-    return next((HOLDING_DTYPES[code] for code, _ in counts.most_common() if code in FLOATS), None)
+    for nodes in (graph, graph.all_nodes()):  # Some files do all their work inside one If.
+        counts = Counter([node.outputs[0].dtype for node in nodes])
+        if codes := [code for code, _ in counts.most_common() if code in FLOATS]:
+            return HOLDING_DTYPES[codes[0] or 0]
+    return None
 
 
 def _is_traced(node: ir.Node) -> bool:

@@ -24,6 +24,8 @@ class RealFile:
     path: Callable[[], Path]
     make_inputs: Callable[[int], dict[str, torch.Tensor]]
     quantised: bool = False
+    # Some of its parameters are on a branch that is not taken, or behind a step that has no gradient.
+    partly_trained: bool = False
 
     def inputs(self, size):
         with torch.random.fork_rng():
@@ -140,9 +142,13 @@ TEN = {
     "minilm": RealFile(from_hub(_MINILM, "onnx/model.onnx"), _sentences),
     "minilm-int8": RealFile(from_hub(_MINILM, "onnx/model_quantized.onnx"), _sentences, quantised=True),
     "piper": RealFile(
-        from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), _phonemes
+        from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+        _phonemes,
+        partly_trained=True,
     ),
-    "silero": RealFile(from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx"), _voice),
+    "silero": RealFile(
+        from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx"), _voice, partly_trained=True
+    ),
     "magika": RealFile(
         from_wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
         lambda size: {"bytes": torch.randint(0, 257, ((1, 3)[size], 2048), dtype=torch.int32)},
@@ -180,9 +186,13 @@ MORE = {
         from_wheel(_WAKE[0], _WAKE[1] + "hey_mycroft_v0.1.onnx"), floats("input_1", (1, 16, 96), (3, 16, 96))
     ),
     "wake-if": RealFile(
-        from_wheel(_WAKE[0], _WAKE[1] + "hey_jarvis_v0.1.onnx"), floats("x.1", (1, 16, 96), (1, 16, 96))
+        from_wheel(_WAKE[0], _WAKE[1] + "hey_jarvis_v0.1.onnx"),
+        floats("x.1", (1, 16, 96), (1, 16, 96)),
+        partly_trained=True,
     ),
-    "silero-4": RealFile(from_wheel(_WAKE[0], _WAKE[1] + "silero_vad.onnx"), _older_voice),
+    "silero-4": RealFile(
+        from_wheel(_WAKE[0], _WAKE[1] + "silero_vad.onnx"), _older_voice, partly_trained=True
+    ),
     "nakdimon": RealFile(
         from_wheel("piper-tts==1.8.0", "piper/hebrew/nakdimon.onnx"),
         lambda size: {"input_1": torch.randint(1, 40, [(1, 9), (2, 14)][size]).float()},

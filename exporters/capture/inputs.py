@@ -10,20 +10,18 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture.objects import copied, flattened, from_tree
+from roundtrip.exporters.capture.guessing import guesses
+from roundtrip.exporters.capture.objects import copied, counters, flattened, from_tree
 from roundtrip.exporters.capture.parameters import by_name, parameters_of
-from roundtrip.exporters.capture.sizes import axis_symbol
+from roundtrip.exporters.capture.sizes import Pin, axis_symbol
 from roundtrip.exporters.capture.tracer import Tracer
 from roundtrip.exporters.tape import Dim, Value
-from roundtrip.program.graph import Struct, Tree, leaves, map_tree
+from roundtrip.program.graph import Tree, keyed_leaves, leaves, map_tree
 from roundtrip.program.scope import Interface, TensorSpec
 
 Shape = Sequence[int | str | None]
 Shapes = Sequence[Shape | None] | Mapping[str, Shape | None]
 Dtypes = Sequence[torch.dtype | None] | Mapping[str, torch.dtype]
-
-# With no example, the free axes after the first are tried at each of these sizes.
-_GUESSES = (64, 224, 512, 16, 1024)
 
 
 @dataclass
@@ -75,7 +73,13 @@ class Inputs:
                 self.trees, lambda leaf: next(queue) if type(leaf) is TensorSpec else leaf
             ), values
         swap = lambda item: next(queue) if isinstance(item, torch.Tensor) else item  # noqa: E731
-        return copied(self.objects, swap, objects=True), values
+        objects = copied(self.objects, swap, objects=True)
+        # A cache that counts its own length would keep the example's count at every other length.
+        for name, count, tensors in counters(objects):
+            for dim in (dim for tensor in tensors for dim in tracer.value(tensor).shape or ()):
+                if count > 1 and tracer.sizes.hint(dim) == count:
+                    tracer.sizes.pin(dim, Pin(f"the example's `{name}` holds that size as a plain number"))
+        return objects, values
 
 
 def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -91,8 +95,9 @@ def candidates(
     examples: Sequence[Any],
     shapes: Shapes | None,
     dtypes: Dtypes | None,
+    failures: Sequence[Exception] = (Exception(),),
 ) -> Iterator[Inputs]:
-    """The inputs to trace on. Where sizes have to be guessed, there are several to try in turn."""
+    """The inputs to trace on. Where sizes have to be guessed, there are several, for as long as they fail."""
     if examples:
         inputs = _from_examples(model, examples)
         inputs = _inherit(inputs, known.inputs, len(examples) == 1 and shapes is None) if known else inputs
@@ -115,22 +120,13 @@ def candidates(
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
-    # A batch may be on a later axis too, and some files that declare a free one run only with 1.
-    guesses = [(batch or size, size) for batch in (2, None, 1) for size in _GUESSES]
-    for guess in guesses if any(spec.example is None for spec in specs) else guesses[:1]:
-        yield inputs.with_specs(_with_sizes(specs, guess))
+    yield from map(inputs.with_specs, guesses(specs, lambda sized: inputs.with_specs(sized).dims(), failures))
 
 
 def named_leaves(tree: Tree, name: str, kind: type) -> list[tuple[str, Any]]:
     """The leaves of one type, each named after the way to it: `state_0`, `batch_image`."""
-    tree = tree.fields if type(tree) is Struct else tree
-    if not isinstance(tree, dict | tuple | list):
-        return [(name, tree)] if isinstance(tree, kind) else []
-    parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
     return [
-        found
-        for key, part in parts
-        for found in named_leaves(part, f"{name}_{key}" if name else str(key), kind)
+        ("_".join(filter(None, [name, *map(str, keys)])), leaf) for keys, leaf in keyed_leaves(tree, kind)
     ]
 
 
@@ -232,18 +228,3 @@ def _declare(spec: TensorSpec, shape: Shape, exact: bool) -> TensorSpec:
             f"axis {baked[0]} of `{spec.name}` is baked into this model. Use `roundtrip.edit.set_shapes` first."
         )
     return replace(spec, shape=tuple(shape), example=sizes if fits else None)
-
-
-def _with_sizes(specs: list[TensorSpec], guess: tuple[int, int]) -> list[TensorSpec]:
-    named = {d: n for spec in specs for d, n in zip(spec.shape or (), spec.example or ()) if type(d) is str}
-
-    def size(axis: int, dim: Any) -> int:
-        guessed = guess[axis > 0]
-        return dim if type(dim) is int else named.setdefault(dim, guessed) if dim else guessed
-
-    return [
-        replace(spec, example=tuple(size(*pair) for pair in enumerate(spec.shape or ())))
-        if spec.example is None
-        else spec
-        for spec in specs
-    ]

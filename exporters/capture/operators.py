@@ -10,6 +10,7 @@ import torch
 
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture.kernels import KernelError
+from roundtrip.exporters.capture.shapes.rules import floor_div
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.unknowns import either, record, unknown_size
 from roundtrip.exporters.lower import builder
@@ -35,18 +36,16 @@ def _capture(
     )
     args, node = (operator, *arguments), (operator, arguments, opset, outputs, attributes)
     inferred = None if domain else _by_onnx(tracer, *node)
-    results = None if inferred and _is_complete(inferred) else _by_rule(tracer, args, keywords)
+    failures = [KernelError(f"the rank of the result of {operator} depends on the values of its inputs")]
+    results = None if inferred and _is_complete(inferred) else _by_rule(tracer, args, keywords, failures)
     if results is None and inferred:
         results = [_as_traced(tracer, operator, arguments, attributes, value) for value in inferred]
     if results is None:
         results = _by_sample(tracer, args, keywords) if domain else _by_count(tracer, *node)
-    results = results or _by_rule(tracer, args, keywords, may_pin=True)
+    results = results or _by_rule(tracer, args, keywords, failures, may_pin=True)
     if results is None:
-        error = tracer.refusal(
-            f"the rank of the result of {operator} cannot be worked out at these sizes",
-            "Pass an example, or give the file's inputs fixed shapes.",
-        )
-        raise error from KernelError(operator)  # With a cause, other sizes are tried.
+        # Other sizes are tried after this, unlike after a refusal.
+        raise failures[-1]
     return record(tracer, "onnx_op", args, keywords, results, single=outputs == 1)
 
 
@@ -88,7 +87,9 @@ def _is_complete(values: Sequence[builder.Value]) -> bool:
     return all(x.wrappers or not any(isinstance(dim, sympy.Dummy) for dim in x.shape) for x in values)
 
 
-def _by_rule(tracer: Tracer, args: Tree, keywords: Tree, may_pin: bool = False) -> list[Value] | None:
+def _by_rule(
+    tracer: Tracer, args: Tree, keywords: Tree, failures: list[KernelError], may_pin: bool = False
+) -> list[Value] | None:
     """The types from running the rule on fake tensors, unless that needs a free size as a plain number."""
     if any(value.wrappers for value in leaves(args, Value)):
         return None
@@ -96,7 +97,8 @@ def _by_rule(tracer: Tracer, args: Tree, keywords: Tree, may_pin: bool = False) 
     before = dict(sizes.settled), dict(sizes.pins), dict(sizes.equal)
     try:
         found = tracer.kernels.infer("onnx_op", onnx_op, args, keywords, tracer.need)
-    except KernelError:
+    except KernelError as error:
+        failures.append(error)
         return None
     if len(sizes.pins) > len(before[1]) and not may_pin:
         sizes.settled, sizes.pins, sizes.equal = before
@@ -140,7 +142,7 @@ def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value] | None
 
     given, settings = map_tree(sample, (args, keywords))
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad():
             found = onnx_op(*given, **settings)
     except (RuntimeError, ValueError, IndexError, RoundtripError):
         return None
@@ -149,6 +151,23 @@ def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value] | None
 
 def _of_unknown_sizes(tracer: Tracer, x: torch.Tensor | builder.Value) -> Value:
     return Value(x.dtype, tuple(unknown_size(tracer) for _ in x.shape))
+
+
+def _resized(arguments: Tree, attributes: Tree, inferred: list[Dim]) -> list[Dim]:
+    """ONNX's inference does not multiply a free size, nor pass on one that is asked for."""
+    x, *rest = arguments
+    *_, scales, sizes = [attributes.get("scales"), *rest[:2], rest[2] if rest[2:] else None]
+    if type(sizes) is list and len(sizes) == len(inferred):
+        return [getattr(size, "expr", size) for size in sizes]
+    cropped = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if cropped or type(scales) is not list or len(scales) != len(inferred):
+        return inferred
+    # With any other scale, the size depends on how a runtime rounds the product.
+    ratios = [float(scale).as_integer_ratio() for scale in scales]
+    return [
+        floor_div(size * up, down) if down <= 1024 else other
+        for size, (up, down), other in zip(x.shape, ratios, inferred)
+    ]
 
 
 def _as_traced(
@@ -162,14 +181,8 @@ def _as_traced(
             )
         value.known_shape = items.shape
     shape: list[Dim] = list(value.known_shape or ())
-    if (
-        operator == "Resize"
-        and arguments[3:]
-        and type(arguments[3]) is list
-        and len(arguments[3]) == len(shape)
-    ):
-        stretches = not attributes.keys() & {"keep_aspect_ratio_policy", "axes"}
-        shape = [getattr(size, "expr", size) for size in arguments[3]] if stretches else shape
+    if operator in ("Resize", "Upsample") and not attributes.keys() & {"keep_aspect_ratio_policy", "axes"}:
+        shape = _resized(arguments, attributes, shape)
     # The items of a sequence need not be of one size.
     varies = bool(value.wrappers) or any(item.wrappers for item in leaves(arguments, Value))
     unknown = sympy.Basic if varies else sympy.Dummy

@@ -47,10 +47,11 @@ def roi_align(
         taps = (rows[:, :, None, :, None] + columns[:, None, :, None]).flatten(3).flatten(0, 2)
         weights = (row_weights[:, :, None, :, None] * column_weights[:, None, :, None]).reshape(taps.shape)
         if mode == "avg":
-            pooled = F.embedding_bag(taps, pixels, mode="sum", per_sample_weights=weights / (across * down))
+            shares = as_type(weights, pixels.dtype) / (across * down)
+            pooled = F.embedding_bag(taps, pixels, mode="sum", per_sample_weights=shares)
         else:
             # As in onnxruntime and ONNX's reference, this is the largest term and not the largest sample.
-            pooled = (pixels[taps] * weights[..., None]).amax(1)
+            pooled = (pixels[taps] * as_type(weights, pixels.dtype)[..., None]).amax(1)
         y[group] = pooled.unflatten(0, (len(rows), -1))
     return as_type(y.mT.unflatten(2, (output_height, output_width)).contiguous(), x.dtype)
 

@@ -1,5 +1,7 @@
 """Draw the inputs of a node, at each revision of its operator and with each type that the revision allows."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -93,7 +95,7 @@ class Case:
     def indices(self, shape, size, dtype=np.int64):
         return np.asarray(self.random.integers(-size * (self.opset >= 11), size, shape), dtype)
 
-    def check(self, *inputs, moved=None, outputs=1, judge=run_judge, **attributes):
+    def check(self, *inputs, moved=None, outputs=1, judge=run_judge, atol=None, free=True, **attributes):
         """`moved` has the lists that are attributes in older revisions and the next inputs in newer ones."""
         for name, values in (moved or {}).items():
             if name in self.schema.attributes:
@@ -102,15 +104,15 @@ class Case:
                 inputs += (None if values is None else ints(values),)
         node = make_node(self.operator, inputs, outputs, **attributes)
         model, feeds = make_model(node, inputs, self.opset)
-        expected = judge(model, feeds)
-        assert_same(run_rule(node, inputs, self.opset), expected)
-        self._vary(model.graph, feeds)
-        assert_same(_run_loaded(model, feeds), expected)
+        expected = judge(copy.deepcopy(model), feeds)
+        assert_same(run_rule(node, inputs, self.opset), expected, atol=atol)
+        self._vary(model.graph, feeds, ["free"] * free + ["constant", "fixed"])
+        assert_same(_run_loaded(model, feeds), expected, atol=atol)
 
-    def _vary(self, graph, feeds):
+    def _vary(self, graph, feeds, forms):
         """Rules are traced at load, so what is known then matters: make inputs constant, and sizes free."""
         for value in list(graph.input):
-            form = self.pick("free", "constant", "fixed") if value.type.HasField("tensor_type") else "fixed"
+            form = self.pick(*forms) if value.type.HasField("tensor_type") else "fixed"
             if form == "constant":
                 graph.initializer.append(numpy_helper.from_array(feeds.pop(value.name), value.name))
                 graph.input.remove(value)
@@ -127,7 +129,7 @@ def _run_loaded(model, feeds):
     ]
     results = roundtrip.load(model)(*inputs)
     results = results if isinstance(results, tuple) else (results,)
-    if floats and getattr(results[0], "requires_grad", False):
+    if floats and getattr(results[0], "requires_grad", False) and results[0].numel():
         torch.autograd.grad(results[0].sum(), floats, allow_unused=True)
     return [to_numpy(result) for result in results]
 

@@ -46,7 +46,15 @@ def test_embed_layer_norm(case):
     ids, segments = (case.random.integers(0, size, (2, 3), np.int32) for size in (7, 2))
     segments, mask = maybe(case, segments), maybe(case, np.array([[1, 1, 0], [1, 0, 0]], np.int32))
     tables = real(case, 7, 8), real(case, 9, 8), None if segments is None else real(case, 2, 8)
-    inputs = ids, segments, *tables, real(case, 8), real(case, 8), mask, maybe(case, ids[: case.integer(1, 2)])
+    inputs = (
+        ids,
+        segments,
+        *tables,
+        real(case, 8),
+        real(case, 8),
+        mask,
+        maybe(case, ids[: case.integer(1, 2)]),
+    )
     check_microsoft("EmbedLayerNormalization", *inputs, outputs=3)
 
 
@@ -62,8 +70,15 @@ def test_fused_products(case):
 
 @cases
 def test_fused_conv(case):
-    name, numbers = case.pick(("Relu", None), ("Clip", [0.0, 0.5]), ("HardSigmoid", [0.3, 0.4]), ("LeakyRelu", [0.2]))
-    inputs = real(case, 2, 3, 5, 5), real(case, 4, 3, 3, 3), real(case, 4), maybe(case, real(case, 2, 4, 5, 5))
+    name, numbers = case.pick(
+        ("Relu", None), ("Clip", [0.0, 0.5]), ("HardSigmoid", [0.3, 0.4]), ("LeakyRelu", [0.2])
+    )
+    inputs = (
+        real(case, 2, 3, 5, 5),
+        real(case, 4, 3, 3, 3),
+        real(case, 4),
+        maybe(case, real(case, 2, 4, 5, 5)),
+    )
     check_microsoft("FusedConv", *inputs, activation=name, activation_params=numbers, pads=[1] * 4)
 
 
@@ -79,15 +94,25 @@ def test_attention(case):
     past, sizes = (real(case, 2, 2, 2, old, 4), None) if old else (None, maybe(case, [10, 10, 4]))
     bias = None if old else maybe(case, real(case, 1, 2, 3, 3))
     inputs = real(case, 2, 3, 6), real(case, 6, 24) / 2, real(case, 24), padding(case, 3, 3 + old), past, bias
-    settings = flags(case, "unidirectional") | {"scale": maybe(case, 0.3), "mask_filter_value": maybe(case, -3.0)}
-    check_microsoft("Attention", *inputs, num_heads=2, qkv_hidden_sizes=sizes, outputs=1 + bool(old), **settings)
+    settings = flags(case, "unidirectional") | {
+        "scale": maybe(case, 0.3),
+        "mask_filter_value": maybe(case, -3.0),
+    }
+    check_microsoft(
+        "Attention", *inputs, num_heads=2, qkv_hidden_sizes=sizes, outputs=1 + bool(old), **settings
+    )
 
 
 @cases
 def test_multi_head_attention(case):
     old, length, causal = case.pick(0, 2), case.integer(1, 3), case.pick(0, 1)
     new = length if causal or old else 4
-    inputs = [real(case, 2, length, 8), real(case, 2, new, 8), real(case, 2, new, 8), maybe(case, real(case, 24))]
+    inputs = [
+        real(case, 2, length, 8),
+        real(case, 2, new, 8),
+        real(case, 2, new, 8),
+        maybe(case, real(case, 24)),
+    ]
     inputs += [padding(case, length, old + new), maybe(case, real(case, 2, 1, length, old + new))]
     inputs += [real(case, 2, 2, old, 4) if old else None for _ in range(2)]
     settings = {"unidirectional": causal, "scale": maybe(case, 0.3), "outputs": 3 if old else case.pick(1, 3)}
@@ -106,7 +131,11 @@ def test_group_query_attention(case):
     inputs += [real(case, 9, 8) / 2 if rotary else None for _ in range(2)]
     inputs += [None, maybe(case, real(case, 1, 4, length, old + length)), maybe(case, real(case, 4))]
     settings = flags(case, "rotary_interleaved", "smooth_softmax") | {"do_rotary": rotary}
-    settings |= {"local_window_size": case.pick(-1, 1, 2), "softcap": maybe(case, 2.0), "scale": maybe(case, 0.2)}
+    settings |= {
+        "local_window_size": case.pick(-1, 1, 2),
+        "softcap": maybe(case, 2.0),
+        "scale": maybe(case, 0.2),
+    }
     check_microsoft("GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=heads, outputs=3, **settings)
 
 
@@ -129,8 +158,15 @@ def test_what_a_rule_lacks_is_refused():
 def test_matmul_nbits(case):
     bits, size = case.pick(2, 4, 8), case.pick(16, 40, 64)
     blocks = math.ceil(size / 16)
-    zeros = case.pick(None, stored(case, np.uint8, 5, math.ceil(blocks * bits / 8)), *[real(case, 5, blocks)] * (bits == 4))
-    inputs = real(case, 2, 3, size), stored(case, np.uint8, 5, blocks, 2 * bits), scales(case, 5, blocks), zeros
+    zeros = case.pick(
+        None, stored(case, np.uint8, 5, math.ceil(blocks * bits / 8)), *[real(case, 5, blocks)] * (bits == 4)
+    )
+    inputs = (
+        real(case, 2, 3, size),
+        stored(case, np.uint8, 5, blocks, 2 * bits),
+        scales(case, 5, blocks),
+        zeros,
+    )
     bias = maybe(case, real(case, 5))
     check_microsoft("MatMulNBits", *inputs, None, bias, K=size, N=5, bits=bits, block_size=16, atol=1e-4)
 
@@ -149,24 +185,44 @@ def operand(case, *shape, columns=()):
 
 @cases
 def test_products_with_float_results(case):
-    (a, a_scale, a_zero), (b, b_scale, b_zero) = operand(case, 3, 6), operand(case, 6, 4, columns=case.pick([], [4]))
+    (a, a_scale, a_zero), (b, b_scale, b_zero) = (
+        operand(case, 3, 6),
+        operand(case, 6, 4, columns=case.pick([], [4])),
+    )
     bias = maybe(case, real(case, 4))
     check_microsoft("MatMulIntegerToFloat", a, b, a_scale, b_scale, a_zero, b_zero, bias)
     check_microsoft("DynamicQuantizeMatMul", real(case, 2, 3, 6), b, b_scale, b_zero, bias)
-    check_microsoft("QGemm", a, a_scale, a_zero, b, b_scale, b_zero, ints([1, 2, 3, 4]).astype("i4"), alpha=0.5)
+    check_microsoft(
+        "QGemm", a, a_scale, a_zero, b, b_scale, b_zero, ints([1, 2, 3, 4]).astype("i4"), alpha=0.5
+    )
 
 
 @cases
 def test_dynamic_quantize_lstm(case):
     (w, *w_form), (r, *r_form) = (operand(case, 2, size, 16, columns=[2]) for size in (3, 4))
-    inputs = real(case, 3, 1, 3) / 4, w, r, maybe(case, real(case, 2, 32)), None, None, None, None, *w_form, *r_form
+    inputs = (
+        real(case, 3, 1, 3) / 4,
+        w,
+        r,
+        maybe(case, real(case, 2, 32)),
+        None,
+        None,
+        None,
+        None,
+        *w_form,
+        *r_form,
+    )
     check_microsoft("DynamicQuantizeLSTM", *inputs, hidden_size=4, direction="bidirectional", outputs=3)
 
 
 @cases
 def test_qlinear_operators_are_within_one_step(case):
     # onnxruntime orders the arithmetic differently, so a result that is half a step may round either way.
-    x, other, result = operand(case, 2, 3, 4, 4), operand(case, 2, 3, 4, 4), (scalar(0.05), scalar(100, np.uint8))
+    x, other, result = (
+        operand(case, 2, 3, 4, 4),
+        operand(case, 2, 3, 4, 4),
+        (scalar(0.05), scalar(100, np.uint8)),
+    )
     pool = {"kernel_shape": [2, 2], "pads": [1, 1, 0, 0]} | flags(case, "channels_last", "count_include_pad")
     operator, inputs, settings = case.pick(
         ("QLinearAdd", [*x, *other, *result], {}),
@@ -175,7 +231,11 @@ def test_qlinear_operators_are_within_one_step(case):
         ("QLinearConcat", [*result, *x, *other], {"axis": 1}),
         ("QLinearSigmoid", [*x, *result], {}),
         ("QLinearLeakyRelu", [*x, *result], {"alpha": 0.2}),
-        ("QLinearSoftmax", [*x, scalar(1 / 256), scalar(0, np.uint8)], {"axis": 2, "opset": case.pick(11, 13)}),
+        (
+            "QLinearSoftmax",
+            [*x, scalar(1 / 256), scalar(0, np.uint8)],
+            {"axis": 2, "opset": case.pick(11, 13)},
+        ),
         ("QLinearGlobalAveragePool", [*x, *result], flags(case, "channels_last")),
         ("QLinearAveragePool", [*x, *result], pool),
         ("NhwcMaxPool", x[:1], {"kernel_shape": [2, 2]}),

@@ -97,7 +97,9 @@ def transformer_optimised(path, feeds):
 
 def dynamic(path, feeds):
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8, extra_options=options)
+    quantization.quantize_dynamic(
+        path, path, weight_type=quantization.QuantType.QUInt8, extra_options=options
+    )
 
 
 def static(form, per_channel):
@@ -110,7 +112,9 @@ def static(form, per_channel):
 
 
 def four_bits(path, feeds):
-    quantiser = MatMulNBitsQuantizer(onnx.load(path), block_size=16, op_types_to_quantize=("MatMul", "Gather"))
+    quantiser = MatMulNBitsQuantizer(
+        onnx.load(path), block_size=16, op_types_to_quantize=("MatMul", "Gather")
+    )
     quantiser.process()
     onnx.save(quantiser.model.model, path)
 

@@ -1,0 +1,193 @@
+# ruff: noqa: E501 - graphs in text read best with a signature on one line
+"""The ways that a file may lay out its nodes and weights."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+import roundtrip
+from tests.importing.graphs import assert_agrees, loaded, operators, parse, saved_again
+
+RANDOM = np.random.default_rng(0)
+
+
+def weight(*shape):
+    return RANDOM.standard_normal(shape).astype("f")
+
+
+def batches(*shapes):
+    return [(torch.from_numpy(weight(*shape)),) for shape in shapes]
+
+
+LAYER = "g (float[n, 3] x) => (float[n, 3] y) { a = MatMul(x, w)  b = Tanh(a)  y = Add(b, x) }"
+ROWS = batches((1, 3), (4, 3))
+
+
+def test_nodes_need_not_be_in_order():
+    proto = parse(LAYER, w=weight(3, 3))
+    shuffled = onnx.ModelProto.FromString(proto.SerializeToString())
+    shuffled.graph.node.reverse()
+    assert_agrees(proto, roundtrip.load(shuffled), *ROWS[1])
+
+
+@pytest.mark.parametrize("form", ["sparse", "constant node", "input with a default", "external"])
+def test_a_weight_trains_however_it_is_stored(form, tmp_path):
+    dense = np.triu(weight(3, 3))
+    plain, proto, source = parse(LAYER, w=dense), parse(LAYER), tmp_path / "model.onnx"
+    if form == "sparse":
+        values, places = map(numpy_helper.from_array, (dense[dense != 0], np.flatnonzero(dense)), "wi")
+        proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [3, 3]))
+    elif form == "constant node":
+        proto.graph.node.insert(0, helper.make_node("Constant", [], ["w"], value=plain.graph.initializer[0]))
+    else:
+        proto.graph.initializer.extend(plain.graph.initializer)
+    if form == "input with a default":
+        proto.graph.input.append(helper.make_tensor_value_info("w", 1, [3, 3]))
+    onnx.save(proto, source, save_as_external_data=form == "external", size_threshold=0)
+    model = roundtrip.load(source)
+    assert_agrees(plain, model, *ROWS[1])
+    assert [parameter.shape for parameter in model.parameters()] == [(3, 3)]
+
+
+def test_local_functions_take_attributes_and_call_each_other():
+    text = """g (float[n, 3] x) => (float[n, 3] y) { h = local.Outer<slope=0.3>(x, w)  y = local.Outer(h, w) }
+        <domain: "local", opset_import: ["": 18, "local": 1]>
+        Outer <slope: float = 0.1> (x, w) => (y) { h = MatMul(x, w)  y = local.Inner<amount: float = @slope>(h) }
+        <domain: "local", opset_import: ["": 18]>
+        Inner <amount> (x) => (y) { y = LeakyRelu<alpha: float = @amount>(x) }"""
+    proto = parse(text, w=weight(3, 3))
+    model = loaded(proto, *ROWS)
+    assert len(list(model.parameters())) == 1
+    saved_again(model, proto, *ROWS)
+
+
+def test_only_what_was_learnt_becomes_a_parameter():
+    text = """g (float[n, 3, 3] x) => (float[n, 3, 3] y) {
+        normal = BatchNormalization(x, scale, shift, mean, variance)
+        picked = Gather<axis=1>(normal, order)
+        hidden = Add(picked, future)
+        halved = Mul(hidden, half)
+        y = Softmax(halved)
+    }"""
+    stored = {name: abs(weight(3)) for name in ("scale", "shift", "mean", "variance")}
+    future = np.triu(np.full((3, 3), -np.inf, "f"), 1)
+    proto = parse(text, order=[2, 0, 1], future=future, half=np.float32(0.5), **stored)
+    (x,) = batches((2, 3, 3))[0]
+    model = loaded(proto, (x,))
+    assert [item.tolist() for item in model.parameters()] == [stored[k].tolist() for k in ("scale", "shift")]
+    model(x.requires_grad_()).square().sum().backward()
+    assert x.grad.any()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float16", torch.float16), ("double", torch.float64)])
+def test_other_precisions_are_kept(name, dtype):
+    proto = parse(LAYER.replace("float", name), w=weight(3, 3).astype(name))
+    model = roundtrip.load(proto)
+    x = ROWS[1][0].to(dtype)
+    expected = torch.tanh(x @ torch.tensor(numpy_helper.to_array(proto.graph.initializer[0]))) + x
+    torch.testing.assert_close(model(x), expected)
+    assert roundtrip.to_onnx(model).graph.initializer[0].data_type == proto.graph.initializer[0].data_type
+
+
+def test_a_file_from_before_opset_7_is_saved_at_opset_7():
+    model = roundtrip.load(
+        parse("g (float[n, 3] x) => (float[n, 3] y) { y = Add<broadcast=1>(x, w) }", 6, w=weight(3))
+    )
+    saved = roundtrip.to_onnx(model)
+    assert saved.opset_import[0].version == 7
+    assert_agrees(saved, model, *ROWS[1])
+
+
+def test_a_declared_batch_of_one_is_free_unless_the_graph_needs_it():
+    free = roundtrip.load(parse(LAYER.replace("n,", "1,"), w=weight(3, 3)))
+    assert free(torch.ones(5, 3)).shape == (5, 3)
+    needed = roundtrip.load(parse("g (float[1, 3] x) => (float[3] y) { y = Squeeze(x, axes) }", axes=[0]))
+    assert needed(torch.ones(1, 3)).shape == (3,)
+    with pytest.raises(roundtrip.RoundtripError):
+        needed(torch.ones(5, 3))
+
+
+# The text, its weights, and examples. No size is guessed right for these at first.
+SAVED_WITH_NO_EXAMPLE = {
+    "named channels": (
+        "g (float[n, c, h, w] x) => (float[n, 2, ?, ?] y) { y = Conv(x, kernel) }",
+        {"kernel": weight(2, 3, 3, 3)},
+        batches((1, 3, 5, 4), (2, 3, 6, 9)),
+    ),
+    "a mask as long as two inputs": (
+        """g (float[n, new] x, float[n, total] mask, float[n, old] past) => (float[n, ?] y) {
+            both = Concat<axis=1>(past, x)
+            y = Mul(both, mask)
+        }""",
+        {},
+        [tuple(torch.rand(2, size) for size in sizes) for sizes in [(1, 4, 3), (5, 7, 2)]],
+    ),
+    "a short table of positions": (
+        """g (float[n, length] x) => (float[n, length] y) {
+            length = Shape<start=1>(x)
+            first = Slice(table, zero, length)
+            y = Add(x, first)
+        }""",
+        {"table": weight(9), "zero": [0]},
+        batches((1, 9), (3, 4)),
+    ),
+    "axes that are an input": (
+        "g (float[n, 3, 2] x, int64[1] axes) => (float[?, ?] y) { s = ReduceSum<keepdims=0>(x, axes)  y = Exp(s) }",
+        {},
+        [(torch.rand(4, 3, 2), torch.tensor([axis])) for axis in (0, 2)],
+    ),
+    "a count that is a vector of one": (
+        "g (float[n, m] x) => (float[n, ?] y) { m = Shape<start=1>(x)  y, places = TopK(x, m) }",
+        {},
+        batches((1, 3), (2, 5)),
+    ),
+    "an axis that is dropped": (
+        "g (float[n, m, 3] x) => (float[n, 3] y) { s = Squeeze(x, axes)  y = Neg(s) }",
+        {"axes": [1]},
+        batches((1, 1, 3), (4, 1, 3)),
+    ),
+    "a resize before a recurrent layer": (
+        """g (float[t, n, 3] x) => (float[?, 1, n, 2] y) {
+            long = Resize<mode="linear", coordinate_transformation_mode="asymmetric">(x, , scales)
+            y = RNN<hidden_size=2>(long, w, r)
+        }""",
+        {"scales": np.array([1.5, 1, 1], "f"), "w": weight(1, 2, 3), "r": weight(1, 2, 2)},
+        batches((3, 1, 3), (4, 2, 3)),
+    ),
+    "a loop variable that starts as a placeholder": (
+        """g (float[n, 3] x, int64 count) => (float[n, 3] y) {
+            y = Loop(count, , nothing) <body = b (int64 i, bool go, float[] last) => (bool on, float[n, 3] next) {
+                on = Identity(go)
+                step = Cast<to=1>(i)
+                next = Mul(x, step)
+            }>
+        }""",
+        {"nothing": np.float32(0)},
+        [(torch.rand(4, 3), torch.tensor(3))],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_WITH_NO_EXAMPLE)
+def test_a_loaded_model_is_saved_with_no_example(name):
+    text, weights, examples = SAVED_WITH_NO_EXAMPLE[name]
+    proto = parse(text, **weights)
+    saved_again(loaded(proto, *examples), proto, *examples)
+
+
+def test_shape_arithmetic_makes_no_tensors():
+    text = """g (float[n, m, 4] x) => (float[?, 4] y) {
+        n = Shape<end=1>(x)
+        m = Shape<start=1, end=2>(x)
+        rows = Mul(n, m)
+        target = Concat<axis=0>(rows, four)
+        y = Reshape(x, target)
+    }"""
+    proto, (x,) = parse(text, four=[4]), batches((2, 3, 4))[0]
+    model = loaded(proto, (x,))
+    with torch.profiler.profile() as profile:
+        model(x)
+    assert {event.name for event in profile.events()} <= {"aten::reshape", "aten::view"}
+    assert operators(saved_again(model, proto, (x,)).graph) == ["Reshape"]
