@@ -51,6 +51,9 @@ def _level(node: ir.Node) -> _Level:
     require(not lengths and not peepholes, "torch's layer has no lengths or peepholes")
     require(not any(map(given.get, ("clip", "input_forget", "layout"))), "torch's layer has no such option")
     require(given.get("linear_before_reset", 1), "torch resets after the product")
+    require(
+        given["direction"] in ("forward", "reverse", "bidirectional"), "the direction is of no known kind"
+    )
     count, width = 1 + (given["direction"] == "bidirectional"), weights[1].shape[2]
     rows = len(_GATES[kind]) * width
     wanted = [(count, rows, weights[0].shape[-1]), (count, rows, width), (count, 2 * rows)]

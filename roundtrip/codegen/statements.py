@@ -31,6 +31,7 @@ _NESTED_WIDTH = 80
 _NAME_WIDTH = 8
 _SIZES = ("Tensor.size", "Tensor.numel")
 _QUESTIONS = (*_SIZES, "Tensor.dtype", "Tensor.device")
+_ARITHMETIC = (*_SIZES, "operator.", "math.", "int", "float", "min", "max")
 _STATEMENTS = ("assign", "Tensor.__setitem__", "operator.setitem")
 # Past this many statements, a few variables take turns: one for each value would keep them all in memory.
 _LONG = 24
@@ -116,6 +117,7 @@ class _Writer:
         # The values that are Python numbers, computed from sizes.
         self._numbers: set[Ref] = set()
         self._carried: set[Ref] = set()
+        self._layer_reads: Counter[Ref | None] = Counter()
         self._counts: Counter[str] = Counter()
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
@@ -179,6 +181,8 @@ class _Writer:
             statement = _Statement(item, _needs(item))
             if isinstance(item, Node) and not blocks_of(item) and item.target not in _STATEMENTS:
                 statement.width = _width(item)
+                if (subject := _layer_input(item)) is not None:
+                    self._layer_reads[subject] += 1
                 if _is_arithmetic(item) and (
                     item.target in _SIZES or self._numbers.issuperset(statement.needs)
                 ):
@@ -239,30 +243,34 @@ class _Writer:
             body = self.block(block.nodes, block.output, set(block.inputs), "return {}")
             lines += [f"def {name}({inputs}):", *indent(body)]
         source = self._call(statement)
-        if type(node.out) is Ref and node.out in self._numbers:
-            hint = _number_hint(node)
-        else:
-            hint = self._taken_over(statement, dying) or (
-                "out" if long and node.target not in _QUESTIONS else _hint(statement)
-            )
         spare += [self.names[ref] for ref in dying]
-        return lines + (self.unpack(node.out, source, spare, hint) or [source])
+        return lines + (
+            self.unpack(node.out, source, spare, self._hint(statement, dying, spare, long)) or [source]
+        )
 
-    def _taken_over(self, statement: _Statement, dying: list[Ref]) -> str:
-        """Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value."""
-        passing, (node, statement) = statement.passing, _receiver(statement)
-        if not dying or node.target in _QUESTIONS:
-            return ""
-        subjects = dying if node.target in BINARY else [ref for ref in _refs(node.args)[:1] if ref in dying]
-        for ref in sorted(subjects, key=lambda ref: self.names[ref] not in self.parameters):
-            # The last of several layers on one input is named like the others: `value = self.value(x)`.
-            one_of_many = (
-                type(node.target) is Attr and self.uses[ref] > statement.needs.count(ref) and not passing
-            )
-            is_stream = (ref in self._carried or _STREAM.fullmatch(self.names[ref])) and not one_of_many
-            if _is_method(node) or is_stream or (node.target in BINARY and statement.needs == [ref]):
+    def _hint(self, statement: _Statement, dying: list[Ref], spare: list[str], long: bool) -> str:
+        """What to call a statement's result."""
+        whole, node = statement.item, _receiver(statement)
+        assert isinstance(whole, Node)
+        if type(whole.out) is Ref and whole.out in self._numbers:
+            return _number_hint(whole)
+        if node.target in _QUESTIONS:
+            return _named_after(node.target)
+        # Several layers on one input give their names to their results: `value = self.value(x)`.
+        one_of_many = self._layer_reads[_layer_input(node)] > 1 and not statement.passing
+        # Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value.
+        given = _refs(node.args)[:1] if _is_method(node) or type(node.target) is not str else dying
+        for ref in sorted(
+            filter(dying.__contains__, given), key=lambda r: self.names[r] not in self.parameters
+        ):
+            is_stream = ref in self._carried or _STREAM.fullmatch(self.names[ref])
+            is_all = node.target in BINARY and statement.needs == [ref]
+            if _is_method(node) or is_all or (is_stream and not one_of_many):
                 return self.names[ref]
-        return ""
+        is_free = type(node.target) is not str and ("out" in spare or "out" not in self.taken)
+        return (
+            "out" if long or statement.passing or (is_free and not one_of_many) else _named_after(node.target)
+        )
 
     def _loop(self, loop: Loop, dying: list[Ref]) -> list[str]:
         lines = []
@@ -316,23 +324,19 @@ def _is_method(node: Node) -> bool:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    if not isinstance(node.target, str) or leaves(node.args, Attr):
-        return False
-    return node.target.startswith(("operator.", "math.")) or node.target in (
-        *_SIZES,
-        "int",
-        "float",
-        "min",
-        "max",
-    )
+    return type(node.target) is str and node.target.startswith(_ARITHMETIC) and not leaves(node.args, Attr)
 
 
-def _receiver(statement: _Statement) -> tuple[Node, _Statement]:
+def _layer_input(node: Node) -> Ref | None:
+    return node.args[0] if type(node.target) is not str and node.args and type(node.args[0]) is Ref else None
+
+
+def _receiver(statement: _Statement) -> Node:
     """The call that a chain of methods starts from: `self.fc(x)` in `self.fc(x).view(...)`."""
     node = statement.item
     assert isinstance(node, Node)
     inner = statement.nested.get(node.args[0]) if _is_method(node) and type(node.args[0]) is Ref else None
-    return _receiver(inner) if inner else (node, statement)
+    return _receiver(inner) if inner else node
 
 
 def _subjects(statement: _Statement) -> list[Ref]:
@@ -345,9 +349,8 @@ def _number_hint(node: Node) -> str:
     return "batch" if axis == 0 else "length" if axis == 1 else "size"
 
 
-def _hint(statement: _Statement) -> str:
-    target = _receiver(statement)[0].target
-    if statement.passing or target in BINARY:
+def _named_after(target: str | Attr) -> str:
+    if target in BINARY:
         return "out"
     if isinstance(target, str):
         name = target.rpartition(".")[2].strip("_")
