@@ -1,14 +1,17 @@
 """Layers that tracing alone would get wrong, mostly because their sizes depend on data."""
 
 import traceback
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.modules._functions import CrossMapLRN2d
 
-from roundtrip.exporters.capture import patches
+from roundtrip.exporters.capture import patches, uncommon_shapes  # noqa: F401
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
+from roundtrip.exporters.capture.shadows import keeping_sizes_free
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.unknowns import record, unknown_size
 from roundtrip.exporters.tape import ALIAS, Dim, Value
@@ -55,6 +58,29 @@ def _l1_loss(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     return tracer.call(F.l1_loss, args, kwargs | {"weight": caller.f_locals["weight"]})
 
 
+def _shape_as_tensor(tracer: Tracer, x: torch.Tensor) -> Any:
+    result = Value(torch.int64, (x.ndim,))
+    return record(tracer, "torch._shape_as_tensor", (tracer.sized(x),), {}, [result], single=True)
+
+
+def _triplet_loss(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    function = F.triplet_margin_with_distance_loss
+    if kwargs.get("distance_function") is None:
+        return tracer.call(function, args, kwargs)
+    # The distance is the model's own code, so the loss is traced from within.
+    with tracer:
+        return torch.overrides.redispatch_function(function, (), args, kwargs)
+
+
+def _cross_map_norm(tracer: Tracer, x: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> Any:
+    """torch's own version resizes tensors in place. Its window never lets go of the first channel."""
+    if not tracer.frame.call.stock:
+        raise tracer.refusal("it calls the function behind `nn.CrossMapLRN2d`", "Use the layer itself.")
+    channels = torch.arange(x.shape[1])
+    window = ((channels[:, None] - channels).abs() < (size + 1) // 2) | (channels == 0)
+    return x * (torch.einsum("cd,ndhw->nchw", window.to(x.dtype), x * x) * (alpha / size) + k) ** -beta
+
+
 def _shape(tracer: Tracer, x: torch.Tensor) -> tuple[Dim, ...]:
     return tracer.value(x).shape or ()
 
@@ -74,4 +100,10 @@ def _batch(tracer: Tracer, batch_sizes: torch.Tensor) -> Dim:
 
 EXTENSIONS.update({torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _pad})
 EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, F.one_hot: _one_hot, F.l1_loss: _l1_loss})
-EXTRA_PATCHES.append(lambda tracer: patches.keeping_sizes_free(vars(nn.modules.rnn)))
+EXTENSIONS.update(
+    {torch._shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}
+)
+EXTRA_PATCHES.append(
+    lambda tracer: patches.redirect(CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer))
+)
+EXTRA_PATCHES.append(lambda tracer: keeping_sizes_free(vars(nn.modules.rnn)))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from roundtrip.exporters.capture.shapes.common import avg_pool
 from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, both, dim_of, per_axis, shapes
 
 
@@ -75,6 +76,20 @@ def fractional_pool(
     return (values, Meta(torch.int64, values.shape)) if return_indices else values
 
 
+def lp_pool(
+    axes: int,
+    s: Shaper,
+    x: Meta,
+    norm_type: float,
+    kernel_size: Any,
+    stride: Any = None,
+    ceil_mode: bool = False,
+) -> Any:
+    return avg_pool(axes, s, x, kernel_size, stride, 0, ceil_mode)
+
+
+for _axes in (1, 2, 3):
+    shapes(f"F.lp_pool{_axes}d")(partial(lp_pool, _axes))
 for _axes in (2, 3):
     shapes(f"F.fractional_max_pool{_axes}d")(partial(fractional_pool, _axes))
     shapes(f"F.fractional_max_pool{_axes}d_with_indices")(

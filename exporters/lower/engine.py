@@ -19,7 +19,8 @@ from roundtrip.exporters.lower.memory import Memory
 from roundtrip.exporters.lower.numbers import Number
 from roundtrip.exporters.lower.parts import complex_rule
 from roundtrip.exporters.lower.python import compute
-from roundtrip.exporters.lower.registry import find_rule
+from roundtrip.exporters.lower.registry import Rule, find_rule
+from roundtrip.exporters.lower.schemas import NEWEST_OPSET, can_cast
 from roundtrip.exporters.lower.values import Node, TooOld, Value, stored_type
 from roundtrip.program import functions
 from roundtrip.program.graph import Tree, leaves, map_tree
@@ -73,6 +74,8 @@ class Engine:
         for traced, spec in zip(run.inputs, inputs, strict=True):
             if spec.dtype.is_complex:
                 raise ExportError(f"the input `{spec.name}` is complex. Pass `torch.view_as_real` of it.")
+            if can_cast(spec.dtype, NEWEST_OPSET) and not can_cast(spec.dtype, op.opset):
+                raise Refusal(tape.Step(spec.name, (), {}), TooOld(f"there is no {spec.dtype}"))
             value = Value(traced.dtype, traced.shape or (), spec.wrappers)
             op.graph.inputs.append(value)
             op.axes.update(*[dim.free_symbols for dim in value.shape if type(dim) is not int])
@@ -114,7 +117,7 @@ class Engine:
         try:
             values = self._call(step, arguments)
         except (TooOld, NotImplementedError) as reason:
-            values = self._refused(step, reason)
+            values = self._refused(step, arguments, reason)
         if step.writes is not None and not _reshapes_in_place(step):
             self._memory.write(step.writes, values[0])
         for index, (traced, value) in enumerate(zip(leaves(step.result, tape.Value), values)):
@@ -126,12 +129,12 @@ class Engine:
                 subscript = arguments[0][1:] if "getitem" in step.target else None
                 self._memory.view(traced, value, partial(self._view_again, step, arguments, index), subscript)
 
-    def _refused(self, step: tape.Step, reason: Exception) -> list[Value]:
+    def _refused(self, step: tape.Step, arguments: Tree, reason: Exception) -> list[Value]:
         """Stand-ins for a step's results. It is an error only if an output depends on them."""
         expected = leaves(step.writes if step.result is None else step.result, tape.Value)
         if any(x.shape is None or x.wrappers for x in expected):
             raise reason
-        node = Node("", "", [], {}, step.path)
+        node = Node("", "", [*leaves(arguments, Value)], {}, step.path)
         node.outputs = [Value(*stored_type(x), node=node) for x in expected]
         self.op.graph.nodes.append(node)
         self._refusals[node] = Refusal(step, reason)
@@ -168,6 +171,10 @@ class Engine:
                 return self._conform(rule(op, *arguments[0], **arguments[1]), expected)
             except NotImplementedError as error:
                 reason = error
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                if isinstance(rule, Rule) and not rule.is_built_in:
+                    raise
+                reason = NotImplementedError(f"its rule does not cover these arguments ({error!r})")
         return self._conform(export_alone(op, step, arguments, reason), expected)
 
     def _autocast(self, dtype: torch.dtype, leaf: Any) -> Any:

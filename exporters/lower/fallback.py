@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
-import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import onnx
 import torch
 
 from roundtrip.exporters import tape
+from roundtrip.exporters.lower import peer
 from roundtrip.exporters.lower.builder import Builder, TooOld, Value
 from roundtrip.exporters.lower.inference import unknown_size
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, from_numpy
@@ -27,29 +22,11 @@ _MEANT_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 13, "R
 _MEANT_SINCE |= {"If": 11, "Loop": 11, "Scan": 11, "Gather": 11}
 
 
-@dataclass(frozen=True)
-class _Input:
-    """A tensor with its example's sizes and its free axes or, with no dtype, a free size."""
-
-    dtype: torch.dtype | None
-    sizes: tuple[int, ...]
-    free: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class _Call:
-    # Says all that the other fields do, and can be hashed.
-    text: str
-    function: Callable[..., Any] = field(compare=False)
-    arguments: Tree = field(compare=False)
-    # The position of the input that it writes.
-    writes: int | None = field(compare=False)
-
-
 def export_alone(op: Builder, step: tape.Step, arguments: Tree, reason: Exception | None) -> list[Value]:
     """`reason` is why the call's rule declined, if it has one."""
-    function = functions.resolve(step.target)
-    if function is None or leaves(step.args, tape.Body):
+    # torch's exporter knows no custom operators.
+    is_torchs = functions.resolve(step.target) and not step.target.startswith("torch.ops.")
+    if not is_torchs or leaves(step.args, tape.Body):
         raise reason or NotImplementedError("it has no rule")
     if "as_strided" in step.target:
         raise NotImplementedError(
@@ -58,9 +35,7 @@ def export_alone(op: Builder, step: tape.Step, arguments: Tree, reason: Exceptio
     traced = leaves((step.args, step.kwargs), tape.Value)
     template = map_tree(partial(_describe, op.hints), (step.args, step.kwargs))
     writes = traced.index(step.writes) if step.writes else None
-    model = _export(
-        _Call(f"{step.target}{template}", function, template, writes), 20 if op.opset >= 20 else 18
-    )
+    model = peer.export(peer.Call(step.target, str(template), template, writes, 20 if op.opset >= 20 else 18))
     if isinstance(model, str):
         raise NotImplementedError(f"{reason or 'it has no rule'}, and torch's exporter says: {model}")
     return _copy(op, model.graph, ChainMap(), *[op.tensor(value) for value in leaves(arguments, Value)])
@@ -78,50 +53,9 @@ def _describe(hints: dict[Any, int], leaf: Any) -> Any:
     if leaf.shape is None and leaf.dtype != torch.int64:
         raise NotImplementedError("it has no rule that takes a number computed at run time")
     if leaf.shape is None:
-        return _Input(None, (example(leaf.expr),), ())
+        return peer.Input(None, (example(leaf.expr),), ())
     free = tuple(axis for axis, dim in enumerate(leaf.shape) if type(dim) is not int)
-    return _Input(leaf.dtype, tuple(map(example, leaf.shape)), free)
-
-
-@lru_cache(256)
-def _export(call: _Call, opset: int) -> onnx.ModelProto | str:
-    """The model, or why there is none."""
-
-    class Alone(torch.nn.Module):
-        def forward(self, inputs: list[Any]) -> Any:
-            inputs = [x.clone() if index == call.writes else x for index, x in enumerate(inputs)]
-            rest = iter(inputs)
-            args, kwargs = map_tree(lambda leaf: next(rest) if type(leaf) is _Input else leaf, call.arguments)
-            result = call.function(*args, **kwargs)
-            results = [result if call.writes is None else inputs[call.writes]]
-            return [x for x in (result if isinstance(result, tuple | list) else results) if x is not None]
-
-    inputs = leaves(call.arguments, _Input)
-    example = [torch.empty(x.sizes, dtype=x.dtype, device="cpu") if x.dtype else x.sizes[0] for x in inputs]
-    dynamic = torch.export.Dim.DYNAMIC
-    free = [dict.fromkeys(x.free, dynamic) if x.dtype else dynamic for x in inputs]
-    try:
-        with _quiet():
-            exported = torch.export.export(Alone(), (example,), dynamic_shapes=(free,), strict=False)
-            program = torch.onnx.export(exported, dynamo=True, opset_version=opset, verbose=False)
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        return str(cause).strip().partition("\n")[0][:300].rstrip(".")
-    assert program
-    return program.model_proto
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
+    return peer.Input(leaf.dtype, tuple(map(example, leaf.shape)), free)
 
 
 def _copy(op: Builder, graph: onnx.GraphProto, outer: ChainMap[str, Value], *inputs: Value) -> list[Value]:

@@ -35,7 +35,7 @@ def lower(tape: Tape, input_specs: list[TensorSpec], output_specs: list[TensorSp
             return serialise(engine.op, engine.weights, input_specs, output_specs)
         first, last = refusals[0], refusals[-1]
         advice = f"The lowest opset that works is {version}."
-        if last.step is not first.step:
+        if last.culprit != first.culprit:
             advice += f" It is {last.culprit} that needs it."
         raise ExportError(first.text(f" at opset {opset}", advice))
     advice = "Write it with other torch calls, or give it a rule with `roundtrip.exports`."

@@ -15,7 +15,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -38,6 +38,11 @@ class Rule:
     function: Callable[..., Any]
     # For `2 - x`, which Python calls as `x.__rsub__(2)`.
     reflected: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return function.__module__.startswith("roundtrip.")
 
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         parameters = _signature(self.function).parameters

@@ -3,6 +3,7 @@
 from roundtrip.exporters.rules import (  # noqa: F401
     activations,
     adaptive_pooling,
+    alignment,
     arithmetic,
     attention,
     complex_numbers,
@@ -16,6 +17,7 @@ from roundtrip.exporters.rules import (  # noqa: F401
     linear,
     logic,
     losses,
+    matrices,
     normalization,
     operators,
     packing,

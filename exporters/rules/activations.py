@@ -106,11 +106,12 @@ def logsigmoid(op: Builder, x: Value) -> Value:
 
 @exports("F.softsign")
 def softsign(op: Builder, x: Value) -> Value:
-    return op.Softsign(x)
+    return op.Softsign(op.cast(x, op.result.dtype))
 
 
 @exports("F.tanhshrink")
 def tanhshrink(op: Builder, x: Value) -> Value:
+    x = op.cast(x, op.result.dtype)
     return op.Sub(x, op.Tanh(x))
 
 

@@ -1,11 +1,14 @@
 """Pooling to a given size. Windows of uneven lengths are gathered, one axis at a time."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Size, Value
-from roundtrip.exporters.rules.spatial import batched, exports_1d_to_3d, per_axis, trailing
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.shapes import listed
+from roundtrip.exporters.rules.spatial import Sizes, batched, exports_1d_to_3d, per_axis, trailing
 
 
 @exports_1d_to_3d("F.adaptive_avg_pool{}d")
@@ -41,17 +44,61 @@ def adaptive_max_pool(
 def adaptive_max_pool_with_indices(
     axes: int, op: Builder, x: Value, output_size: Any, return_indices: bool = True
 ) -> tuple[Value, Value]:
-    sizes = op.sizes(x)
-    indices = op.expand(op.reshape(op.arange(op.product(sizes[-axes:])), sizes[-axes:]), sizes)
+    indices = _positions(op, x, axes)
     # The last axis goes first, so that ties fall as they do in torch.
     for axis, target in reversed(_changed(op, x, _targets(op, x, axes, output_size))):
         positions, _ = _windows(op, op.size(x, axis), target)
-        windows = [op.Gather(item, positions, axis=axis) for item in (x, indices)]
-        best = op.ArgMax(windows[0], axis=axis + 1)
-        x, indices = (
-            op.Squeeze(op.GatherElements(item, best, axis=axis + 1), [axis + 1]) for item in windows
-        )
+        x, indices = _best(op, axis + 1, *[op.Gather(item, positions, axis=axis) for item in (x, indices)])
     return x, indices
+
+
+def fractional_max_pool(
+    axes: int,
+    op: Builder,
+    x: Value,
+    kernel_size: Sizes,
+    output_size: Any = None,
+    output_ratio: Any = None,
+    return_indices: bool = False,
+    _random_samples: Value | None = None,
+) -> Value | tuple[Value, Value]:
+    """Each channel has its own windows, which start at multiples of a fractional step from a random offset."""
+    outer, indices = op.sizes(x)[:-axes], _positions(op, x, axes)
+    offsets = _random_samples or op.RandomUniformLike(op.full([*outer, axes], 0, x.dtype))
+    offsets = op.reshape(offsets, [*outer, *[1] * axes, axes])
+    counts = per_axis(output_size or listed([op.result])[0].shape[-axes:], axes)
+    for at, kernel in reversed(list(enumerate(per_axis(kernel_size, axes)))):
+        axis, count = len(outer) + at, counts[at]
+        # With two axes, torch lists the width's offset first.
+        offset = op.Gather(offsets, at if axes == 3 else 1 - at, axis=-1)
+        last = op.size(x, axis) - kernel
+        step = op.Div(op.cast(last, x.dtype), op.greatest(count - 1, 1))
+        places = trailing(op, op.arange(count, x.dtype), axes - at - 1)
+        starts = op.Sub(op.Floor(op.Mul(op.Add(places, offset), step)), op.Floor(op.Mul(offset, step)))
+        starts = op.Where(op.Less(places, count - 1), op.cast(starts, torch.int64), last)
+        pixels = op.Add(op.unsqueeze(starts, axis + 1), trailing(op, op.arange(kernel), axes - at - 1))
+        before, after = op.sizes(x)[:axis], op.sizes(x)[axis + 1 :]
+        sizes = [*before, count, kernel, *after]
+        pixels = op.reshape(op.expand(pixels, sizes), [*before, count * kernel, *after])
+        windows = [op.reshape(op.GatherElements(item, pixels, axis=axis), sizes) for item in (x, indices)]
+        x, indices = _best(op, axis + 1, *windows)
+    return (x, indices) if isinstance(op.result, tuple) else x
+
+
+for _axes in (2, 3):
+    _name = f"F.fractional_max_pool{_axes}d"
+    exports(_name, f"{_name}_with_indices")(partial(fractional_max_pool, _axes))
+
+
+def _positions(op: Builder, x: Value, axes: int) -> Value:
+    """Where each element is within its channel."""
+    sizes = op.sizes(x)
+    return op.expand(op.reshape(op.arange(op.product(sizes[-axes:])), sizes[-axes:]), sizes)
+
+
+def _best(op: Builder, axis: int, values: Value, indices: Value) -> list[Value]:
+    best = op.ArgMax(values, axis=axis)
+    return [op.Squeeze(op.GatherElements(item, best, axis=axis), [axis]) for item in (values, indices)]
 
 
 def _targets(op: Builder, x: Value, axes: int, output_size: Any) -> list[Size]:

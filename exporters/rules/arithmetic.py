@@ -104,7 +104,9 @@ def power(op: Builder, x: Operand, exponent: Operand) -> Value:
             return a
         even = power(op, op.Mul(a, a), exponent // 2)
         return op.Mul(even, a) if exponent % 2 else even
-    return op.Pow(op.cast(a, torch.int64), op.cast(b, torch.int64))
+    a, b = op.cast(a, torch.int64), op.cast(b, torch.int64)
+    # Zero to a negative power is 0 in torch.
+    return op.Mul(op.Pow(a, b), op.cast(op.Or(op.cast(a, torch.bool), op.GreaterOrEqual(b, 0)), torch.int64))
 
 
 @exports("torch.ldexp")

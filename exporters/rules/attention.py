@@ -79,7 +79,7 @@ def multi_head_attention(
     def extended(x: Value, learnt: Value | None, static: Value | None) -> Value:
         row = [batch, num_heads, 1, width // num_heads]
         parts = [op.reshape(static, [batch, num_heads, *op.sizes(static)[1:]]) if static else x]
-        parts += [op.expand(_split_heads(op, learnt, num_heads), row)] if learnt else []
+        parts += [op.expand(op.reshape(learnt, [1, *row[1:]]), row)] if learnt else []
         parts += [op.full(row, 0, x.dtype)] if add_zero_attn else []
         return op.Concat(*parts, axis=2) if len(parts) > 1 else parts[0]
 

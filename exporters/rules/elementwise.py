@@ -32,7 +32,6 @@ _FORMULAS: dict[str, Formula] = {
     "torch.log2": lambda op, x: op.Div(op.Log(x), math.log(2)),
     "torch.log10": lambda op, x: op.Div(op.Log(x), math.log(10)),
     "torch.exp2 torch.special.exp2": lambda op, x: op.Pow(op.cast(2, x.dtype), x),
-    "torch.erfc torch.special.erfc": lambda op, x: op.Sub(1, op.Erf(x)),
     "torch.special.ndtr": lambda op, x: op.Mul(op.Add(op.Erf(op.Mul(x, math.sqrt(0.5))), 1), 0.5),
     "torch.deg2rad": lambda op, x: op.Mul(x, math.pi / 180),
     "torch.rad2deg": lambda op, x: op.Mul(x, 180 / math.pi),
@@ -58,6 +57,38 @@ for _name, _targets in _OPERATORS.items():
     exports(*_targets.split())(partial(_operator, _name))
 for _targets, _function in _FORMULAS.items():
     exports(*_targets.split())(partial(_formula, _function))
+
+
+@exports("torch.erfc", "torch.special.erfc")
+def erfc(op: Builder, x: Value) -> Value:
+    x = op.cast(x, op.result.dtype)
+    return _by_side(op, x, op.Sub(1, op.Erf(x)), op.Mul(op.Exp(op.Neg(op.Mul(x, x))), _scaled_tail(op, x)))
+
+
+@exports("torch.special.erfcx")
+def erfcx(op: Builder, x: Value) -> Value:
+    x = op.cast(x, op.result.dtype)
+    return _by_side(op, x, op.Mul(op.Exp(op.Mul(x, x)), op.Sub(1, op.Erf(x))), _scaled_tail(op, x))
+
+
+@exports("torch.special.log_ndtr")
+def log_ndtr(op: Builder, x: Value) -> Value:
+    t = op.Mul(op.cast(x, op.result.dtype), -math.sqrt(0.5))
+    far = op.Sub(op.Log(op.Mul(_scaled_tail(op, t), 0.5)), op.Mul(t, t))
+    return _by_side(op, t, op.Log(op.Mul(op.Sub(1, op.Erf(t)), 0.5)), far)
+
+
+def _by_side(op: Builder, x: Value, near: Value, far: Value) -> Value:
+    """Beyond 2, `1 - erf(x)` has few digits left."""
+    return op.Where(op.Greater(x, 2), far, near)
+
+
+def _scaled_tail(op: Builder, x: Value) -> Value:
+    """`exp(x ** 2) * erfc(x)` for x above 2, as Laplace's continued fraction."""
+    fraction = x
+    for term in range(40 if x.dtype == torch.float64 else 14, 0, -1):
+        fraction = op.Add(x, op.Div(term / 2, fraction))
+    return op.Div(1 / math.sqrt(math.pi), fraction)
 
 
 @exports("torch.round", "torch.special.round")

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from roundtrip.exporters.lower.builder import Builder, Number, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.spatial import Sizes, batched, per_axis, trailing
@@ -16,6 +18,13 @@ def linear(op: Builder, x: Value, weight: Value, bias: Value | None = None) -> V
 
 
 def affine(op: Builder, x: Value, matrix: Value, bias: Value | None) -> Value:
+    source = x.node.inputs[0] if x.node and x.node.operator == "Transpose" else None
+    order = x.node.attributes["perm"] if x.node and source else ()
+    if source and x.dtype == torch.float16 and matrix.rank == 2 and order[-1] == x.rank - 1:
+        if bias and bias.rank > 1:
+            return op.Add(affine(op, x, matrix, None), bias)
+        # onnxruntime crashes while it fuses such a Transpose into a half-precision product.
+        return op.permute(affine(op, source, matrix, bias), order)
     product = op.MatMul(x, matrix)
     return op.Add(product, bias) if bias else product
 

@@ -35,6 +35,8 @@ def loss(target: str) -> Callable[[Formula], Formula]:
         ) -> Value:
             if size_average is not None or reduce is not None:
                 reduction = legacy_get_string(size_average, reduce, emit_warning=False)
+            if args and not args[0].dtype.is_floating_point:
+                args = tuple(op.cast(x, op.result.dtype) if type(x) is Value else x for x in args)
             return _reduced(op, formula(op, *args, **kwargs), reduction)
 
         return formula
@@ -143,7 +145,8 @@ def binary_cross_entropy_with_logits(
 
 @loss("F.multilabel_soft_margin_loss")
 def multilabel_soft_margin(op: Builder, x: Value, target: Value, weight: Weight = None) -> Value:
-    return op.ReduceMean(binary_cross_entropy_with_logits(op, x, target, weight), axes=[-1], keepdims=0)
+    losses = binary_cross_entropy_with_logits(op, x, target, weight)
+    return op.Div(op.ReduceSum(losses, axes=[x.rank - 1], keepdims=0), op.size(x, -1))
 
 
 @loss("F.kl_div")

@@ -38,7 +38,7 @@ def _cropped(op: Builder, x: Value, before: list[Size], after: list[Size]) -> Va
 
 
 def _wrapped(op: Builder, x: Value, pads: list[Size]) -> Value:
-    if op.opset >= 19:
+    if op.opset >= 19 and 0 not in x.shape:
         return op.Pad(x, pads, mode="wrap")
     for axis, (first, last) in enumerate(zip(pads, pads[x.rank :])):
         head = (

@@ -7,6 +7,7 @@ from typing import Any
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import in_result_dtype, mul, scaled
+from roundtrip.exporters.rules.linear import affine
 from roundtrip.exporters.rules.reductions import total
 from roundtrip.exporters.rules.shapes import diagonal, listed, roll
 
@@ -19,7 +20,7 @@ def matmul(op: Builder, x: Value, other: Value) -> Value:
         axes = [axis for axis, y in ((-2, a), (-1, b)) if y.rank == 1]
         a, b = op.unsqueeze(a, *range(2 - a.rank)), op.unsqueeze(b, *range(b.rank, 2))
         return op.Squeeze(op.MatMul(a, b), axes)
-    return op.MatMul(a, b)
+    return affine(op, a, b, None)
 
 
 @exports("torch.mm", "torch.bmm")
@@ -88,11 +89,6 @@ def kron(op: Builder, x: Value, other: Value) -> Value:
     a, b = (op.unsqueeze(y, *range(rank - y.rank)) for y in (x, other))
     product = mul(op, op.unsqueeze(a, *range(1, 2 * rank, 2)), op.unsqueeze(b, *range(0, 2 * rank, 2)))
     return op.reshape(product, [m * n for m, n in zip(op.sizes(a), op.sizes(b))])
-
-
-@exports("torch.det", "torch.linalg.det")
-def det(op: Builder, x: Value) -> Value:
-    return op.full(op.sizes(x)[:-2], 1, x.dtype) if 0 in x.shape else op.Det(x)
 
 
 @exports("torch.inner")

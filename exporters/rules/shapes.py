@@ -24,7 +24,7 @@ def axis_of(x: Value, dim: int) -> int:
     return dim % x.rank
 
 
-@exports("Tensor.view", "torch.reshape")
+@exports("Tensor.view", "torch.view_copy", "torch.reshape")
 def reshape(op: Builder, x: Value, *sizes: Any, shape: Any = None, size: Any = None) -> Value:
     target = listed(sizes, size if shape is None else shape)
     if target and isinstance(target[0], torch.dtype):
@@ -119,7 +119,7 @@ def movedim(op: Builder, x: Value, source: Axes, destination: Axes) -> Value:
     return op.permute(x, [moved[axis] if axis in moved else next(rest) for axis in range(x.rank)])
 
 
-@exports("Tensor.expand", "torch.broadcast_to")
+@exports("Tensor.expand", "torch.expand_copy", "torch.broadcast_to")
 def expand(op: Builder, x: Value, *sizes: Any, size: Any = None, implicit: bool = False) -> Value:
     target = listed(sizes, size)
     return op.expand(x, [op.size(x, i - len(target)) if n == -1 else n for i, n in enumerate(target)])
@@ -214,7 +214,7 @@ def roll(op: Builder, x: Value, shifts: Any, dims: Axes | None = None) -> Value:
     return x
 
 
-@exports("Tensor.unfold")
+@exports("Tensor.unfold", "torch.unfold_copy")
 def unfold(op: Builder, x: Value, dimension: int, size: Size, step: Size) -> Value:
     axis = axis_of(x, dimension)
     starts = op.Mul(op.arange((op.size(x, axis) - size) // step + 1), step)

@@ -10,7 +10,7 @@ import torch
 from roundtrip.exporters.lower.builder import Builder, Number, Size, Value
 from roundtrip.exporters.lower.parts import Complex, exports_complex, split, stacked
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.complex_numbers import as_complex
+from roundtrip.exporters.rules.complex_numbers import as_complex, conjugate
 from roundtrip.exporters.rules.padding import pad
 from roundtrip.exporters.rules.shapes import Axes, listed, roll
 from roundtrip.exporters.rules.spatial import trailing
@@ -24,8 +24,14 @@ def fftn(
     dim: Sequence[int] | int | None = None,
     norm: str | None = None,
 ) -> Value | Complex:
-    """`name` is "fft", "ifft", "rfft" or "irfft". The last two keep half of the last axis in `dim`."""
+    """`name` is "fft", "rfft" or "hfft", or an inverse. The last two keep half of the last axis in `dim`."""
     z = as_complex(op, x)
+    if "h" in name:
+        # These are the real transforms of the conjugate, run the other way.
+        norm = {"forward": "backward", "ortho": "ortho"}.get(norm or "", "forward")
+        if name == "hfft":
+            return fftn("irfft", op, conjugate(op, z), s, dim, norm)
+        return conjugate(op, as_complex(op, fftn("rfft", op, z, s, dim, norm)))
     rank, inverse = z.real.rank, name.startswith("i")
     dim = range(-len(s) if s else -rank, 0) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = [axis % rank for axis in dim]
@@ -53,9 +59,11 @@ def fft2(name: str, op: Builder, x: Any, s: Any = None, dim: Any = (-2, -1), nor
     return fftn(name, op, x, s, dim, norm)
 
 
-for _name in ("fft", "ifft", "rfft", "irfft"):
+for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     for _suffix, _rule in {"": fft, "2": fft2, "n": fftn}.items():
-        exports_complex(f"torch.fft.{_name}{_suffix}")(partial(_rule, _name))
+        # `irfft` and `hfft` of a real tensor involve no complex one.
+        _target = f"torch.fft.{_name}{_suffix}"
+        exports(_target)(exports_complex(_target)(partial(_rule, _name)))
 
 
 def _shift(direction: int, op: Builder, x: Value, dim: Axes | None = None) -> Value:

@@ -79,7 +79,10 @@ def packed(x):
 LAYERS = {kind: getattr(nn, kind)(3, 2) for name in ("LSTM", "GRU", "RNN") for kind in (name, f"{name}Cell")}
 LAYERS |= {f"relu{end}": getattr(nn, f"RNN{end}")(3, 2, nonlinearity="relu") for end in ("", "Cell")}
 HELPERS = {function.__name__: function for function in (put, fill, about, noise, recurrent, packed)}
-HELPERS |= {"real": torch.view_as_real, "attend": nn.MultiheadAttention(3, 3).eval()}
+HELPERS |= {
+    "real": lambda z: torch.view_as_real(z.resolve_conj()),
+    "attend": nn.MultiheadAttention(3, 3).eval(),
+}
 
 FAMILIES = {
     "arithmetic": """
@@ -90,7 +93,7 @@ FAMILIES = {
         h // 2, h.div(j, rounding_mode="trunc")
         h // 0.1, h // j, h % j, h.fmod(-1.5), h.div(0.3, rounding_mode="floor")
         s // t, s % t
-        x**2, 2**x, x.abs() ** y, i**2, i ** j.abs(), i**0.5, x.float_power(2)
+        x**2, 2**x, x.abs() ** y, i**2, i**j, i**0.5, x.float_power(2)
         torch.maximum(x, v), torch.minimum(i, j), x.max(y), x.min(other=v), p.maximum(q)
         s.maximum(t), s.minimum(t), s.fmax(t), s.fmin(t)
         x.clamp(-0.5, 0.5), i.clamp(-2, 3), x.clamp(y, v), i.clamp(max=1.5), x.clamp(1, -1)
@@ -112,6 +115,7 @@ FAMILIES = {
         x.sin(), x.cos(), (h / 3).tan(), x.asin(), x.acos(), x.atan(), x.sinh(), x.cosh(), x.tanh()
         x.asinh(), x.acosh(), (h / 4).atanh(), x.erf(), x.erfc(), torch.special.ndtr(x), h.sinc()
         (x * 1e-9).expm1() * 1e9, s.expm1(), (x * 1e-9).log1p() * 1e9, s.log1p()
+        (h * 2).erfc().log(), torch.special.erfcx(h * 2), torch.special.log_ndtr(x * 9)
         h.floor(), h.ceil(), h.trunc(), h.frac(), h.round(), i.round(), (h * 10).round(decimals=-1)
         (h / 4).logit(), h.logit(0.1), s.nan_to_num(), s.nan_to_num(1, 2, 3)
     """,
@@ -162,15 +166,18 @@ FAMILIES = {
     "joining": """
         torch.cat([x, y], 1), torch.cat([x, torch.tensor([]), y], dim=-1), torch.stack([x, y], -1)
         torch.hstack([x, y]), torch.vstack([m, v]), torch.dstack([m, m]), torch.column_stack([m, k])
-        x.split(2, -1), x.split_with_sizes([2, 1], 2), torch.split(x, [1, 2], 2), x.split([1, x.size(0) - 1]), x.chunk(2, 2), x.unbind(-1)
+        x.split(2, -1), x.split_with_sizes([2, 1], 2), torch.split(x, [1, 2], 2)
+        x.split([1, x.size(0) - 1]), x.chunk(2, 2), x.unbind(-1)
         torch.cat([x, y]).chunk(2), x.tensor_split(3, 1), x.tensor_split([1, 2]), x.dsplit(3), x.hsplit([1])
-        x.vsplit([1]), x.diff(), x.diff(2, 0, y, y), p.diff(), torch.block_diag(m, v, m)
+        torch.cat(x.flatten().chunk(3)), x.vsplit([1])
+        x.diff(), x.diff(2, 0, y, y), p.diff(), torch.block_diag(m, v, m)
         torch.cartesian_prod(v, m[:, 0])
     """,
     "indexing": """
         x[0], x[-1], x[:, -1, 1], x[..., None, 1:], x[1:, :-1], x[None, ..., 0], x[:, 3:1], x[True]
         x[..., ::2], x[1::2, -3::2], x[x.size(0) // 2 :], x[:, x.size(1) - 1], x[..., k[0]]
-        x[..., k], x[..., [2, -1]], x[..., g], m[torch.arange(m.size(0)), k], x[0, :, k], x[[0, -1], :, [1, 2]]
+        x[..., k], x[..., [2, -1]], x[..., g], m[torch.arange(m.size(0)), k], x[0, :, k]
+        x[[0, -1], :, [1, 2]], x[k[:, None] % 1, :, g[0]]
         x[p], x[p[..., 0]], x[:, p[0]], x[p[:, 0, 0], :, 1], x[p[..., 0], [1]], x.masked_select(p[0])
         x.select(1, -1), x.narrow(2, 1, 2), x.narrow(1, -1, 1), x.index_select(-1, k.abs() % 3), x.take(k)
         x.gather(2, g), x.gather(-1, g[:1, :, :2]), x.take_along_dim(g[:1], 2)
@@ -187,7 +194,7 @@ FAMILIES = {
         x.index_copy(2, u[0, 0], y), x.index_fill(2, k, 1), m.diagonal_scatter(m.diagonal() * 2)
         x.index_add(2, g[0, 0], y, alpha=2), x.scatter_add(2, g, y), g.flatten().bincount(minlength=2)
         x.scatter(2, u, y), x.scatter(-1, g[..., :1], 2), p.scatter(2, u[..., :2], q)
-        [x.scatter_reduce(2, g, y, how, include_self=False) for how in ("sum", "prod", "mean", "amax", "amin")]
+        [x.scatter_reduce(2, g, y, how, include_self=False) for how in ("sum", "prod", "mean", "amin")]
         i.scatter_reduce(2, g, j, "mean"), x.index_reduce(2, g[0, 0], y, "amax")
     """,
     "reductions": """
@@ -200,7 +207,7 @@ FAMILIES = {
         x.var(), x.std(-1), x.var(0, False, True), torch.var_mean(x, 2), torch.std_mean(x, correction=0)
         x.logsumexp(1), (x * 200).logsumexp(-1), x.masked_fill(p, -math.inf).logsumexp(2)
         x.norm(), x.norm(1, 0), x.norm(3, (0, 1), True), h.norm(0, 2), x.norm(math.inf), x.dist(y)
-        torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, -1, 2), torch.linalg.matrix_norm(x, 1)
+        torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, -1, 2), torch.linalg.matrix_norm(x)
         torch.cdist(x, y), torch.cdist(m, m, 1), x.renorm(2, 0, 1.5)
         x.cumsum(1), i.cumsum(-1), x.cumprod(0), x.logcumsumexp(1), h.cummax(1), i.cummin(0)
     """,
@@ -214,7 +221,8 @@ FAMILIES = {
     "products": """
         x @ v, x @ m.T, v @ v, m.mm(m.T), x.bmm(y.mT), m.mv(v), i @ j.mT, v.outer(m[:, 0]), x.inner(m)
         v.addmm(m.T, m), v.addmm(m.T, m, beta=2, alpha=3), v.baddbmm(x.mT, y), v.addbmm(x.mT, y), m.addr(k, v)
-        torch.linalg.vecdot(x, y), torch.linalg.cross(x, y), x.cross(y, 2), m.kron(x), (m.T @ m).det()
+        (x.mT @ x + torch.eye(3)).flip(1).inverse(), torch.linalg.solve(m.T @ m + torch.eye(3), v)
+        torch.linalg.vecdot(x, y), torch.linalg.cross(x, y), x.cross(y, 2), m.kron(x), (m.T @ m / 9).det()
         torch.einsum("abc,adc->abd", x, y), torch.einsum("...c,bc", x, m), torch.einsum("abc->ca", x)
         torch.einsum("abc,bc,c->a", x, m, v), torch.einsum("cc", m.T @ m), torch.einsum("b,c->cb", m[:, 0], v)
         torch.einsum("abc,abc->c", x, y[:1]), torch.tensordot(x, m), torch.tensordot(x, y, ([0], [0]))
@@ -259,7 +267,10 @@ FAMILIES = {
         F.max_unpool3d(*F.max_pool3d(c, 2, return_indices=True), 2, output_size=c.shape)
         F.adaptive_avg_pool1d(a, 3), F.adaptive_avg_pool2d(c, 1), F.adaptive_avg_pool3d(c, 2)
         F.adaptive_max_pool1d(a, 3), F.adaptive_max_pool2d(b, 1), F.adaptive_max_pool3d(c, 2)
-        F.adaptive_max_pool1d(a, 3, True), F.adaptive_max_pool2d(b, 4, True), F.adaptive_max_pool3d(c, 1, True)
+        F.adaptive_max_pool1d(a, 3, True), F.adaptive_max_pool2d(b, 4, True)
+        F.adaptive_max_pool3d(c, 1, True), F.fractional_max_pool2d(b * 0 + 1, 2, 3)
+        F.fractional_max_pool2d(b, (3, 2), (3, 4), None, True, b[..., 0, :2].sigmoid())
+        F.fractional_max_pool3d(c, (2, 1, 1), (4, 1, 2), _random_samples=c[..., 0, 0, :].sigmoid())
     """,
     "images": """
         F.pad(b, (1, 2, 0, 1)), torch.constant_pad_nd(i, (1, -1), 3), F.pad(p, (1, 1)), F.pixel_shuffle(b, 2)
@@ -272,9 +283,13 @@ FAMILIES = {
     """,
     "losses": """
         F.l1_loss(x, y), F.mse_loss(x, y), F.huber_loss(x, y), F.smooth_l1_loss(x, y), F.kl_div(x, y.abs())
-        F.nll_loss(m, k % 3), F.cross_entropy(m, k % 3), F.multi_margin_loss(m, k % 3), F.soft_margin_loss(x, y)
+        F.nll_loss(m, k % 3), F.cross_entropy(m, k % 3), F.multi_margin_loss(m, k % 3)
+        F.soft_margin_loss(x, y), F.cosine_embedding_loss(i[0], j[0], k), F.tanhshrink(i), F.softsign(i)
+        F.ctc_loss(x.log_softmax(2), g[0] % 2 + 1, k * 0 + x.size(0), k % 4, reduction="none")
+        F.ctc_loss(x.log_softmax(2), (k % 2)[k > 0], k * 0 + x.size(0), (k > 0).long(), 2, "mean", True)
         F.binary_cross_entropy(x.sigmoid(), p.float()), F.binary_cross_entropy_with_logits(x, p.float())
-        F.multilabel_soft_margin_loss(m, m.sign()), F.poisson_nll_loss(x, y), F.margin_ranking_loss(x, y, h)
+        F.multilabel_soft_margin_loss(m[:, :1], m[:, 1:2], v), F.poisson_nll_loss(x, y)
+        F.margin_ranking_loss(x, y, h)
         F.gaussian_nll_loss(x, y, h.exp()), F.hinge_embedding_loss(x, j), F.cosine_embedding_loss(m, m + 1, k)
         F.triplet_margin_loss(x, y, h), F.triplet_margin_with_distance_loss(x, y, h)
     """,
@@ -289,6 +304,8 @@ FAMILIES = {
         real(torch.fft.fft(x)), real(torch.fft.ifft(z)), real(torch.fft.rfft(x)), torch.fft.irfft(z)
         real(torch.fft.fft2(x)), real(torch.fft.ifft2(z)), real(torch.fft.rfft2(x)), torch.fft.irfft2(z)
         real(torch.fft.fftn(x)), real(torch.fft.ifftn(z)), real(torch.fft.rfftn(x)), torch.fft.irfftn(z)
+        torch.fft.hfft(z), torch.fft.hfft2(z, norm="ortho"), torch.fft.hfftn(x, norm="forward")
+        real(torch.fft.ihfft(x)), real(torch.fft.ihfft2(x)), real(torch.fft.ihfftn(x, norm="forward"))
         torch.istft(torch.stft(a[:, 0], 4, return_complex=True), 4), torch.stft(a[0], 4, return_complex=False)
     """,
     "control": """

@@ -80,11 +80,11 @@ def test_every_rule_has_a_case():
                 except ExportError:
                     break
     # A subclass has its own way of calling, and other tests register rules of their own.
-    rules = [(name, rule.function) for table in (RULES, parts._RULES) for name, rule in table.items()]
+    rules = [
+        (name, rule.function) for name, rule in [*RULES.items(), *parts._RULES.items()] if rule.is_built_in
+    ]
     used |= {rule.function for name, rule in RULES.items() if type(rule) is not Rule and name in NAMES}
     missing = {
-        function: name
-        for name, function in [*rules, *nodes.SUBSTITUTES.items()]
-        if function not in used and getattr(function, "func", function).__module__.startswith("roundtrip.")
+        function: name for name, function in [*rules, *nodes.SUBSTITUTES.items()] if function not in used
     }
     assert sorted(missing.values()) == []

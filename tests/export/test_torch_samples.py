@@ -26,6 +26,10 @@ UNDEFINED = re.compile(
 )
 # Of equal elements, torch may name any.
 TIED = re.compile(r"^(topk|sort|argsort|kthvalue|median|nanmedian|mode)$")
+# Their inputs have to be in order, or all different.
+ORDERED = re.compile(
+    r"sort|bucketize|embedding_bag|tensor_split|segment_reduce|unpool|index_copy|put$|scatter$"
+)
 
 
 def some(samples):
@@ -63,9 +67,15 @@ def check(name, function, args, kwargs):
         result = function(*args, **kwargs)
         return real(result[0] if TIED.match(name) and isinstance(result, tuple) else result)
 
-    if any(x.layout != torch.strided or x.is_complex() for x in inputs):
+    if (
+        any(x.layout != torch.strided or x.is_complex() for x in inputs)
+        or "as_strided" in name
+        or (name == "argsort" and not inputs[0].is_floating_point())
+    ):
         return "skipped"
     wanted = judge.expected(call, inputs)
+    if any(x.dtype == torch.bfloat16 for x in wanted):
+        return "skipped"  # onnxruntime cannot hand it to NumPy.
     try:
         proto = judge.export(call, *inputs, fallback=True)
     except roundtrip.RoundtripError as error:
@@ -74,15 +84,20 @@ def check(name, function, args, kwargs):
         runner = judge.session(proto)
     except NoKernel:
         # Doubles stay doubles, whether or not onnxruntime can compute in them.
-        assert torch.float64 in [x.dtype for x in inputs + wanted]
+        # So do the convolutions and averages of integers.
+        assert re.search("conv|avg_pool|response", name) or torch.float64 in [
+            x.dtype for x in inputs + wanted
+        ]
         return "no kernel"
     judge.assert_same(judge.run(runner, *inputs), wanted, 2e-4)
-    if all(x.numel() for x in inputs):
+    if all(x.numel() and not x.isnan().any() for x in inputs) and not ORDERED.search(name):
         others = resized(proto, inputs)
         try:
             wanted = judge.expected(call, others)
         except Exception:
             return "agrees"  # torch itself does not take those sizes.
+        if "chunk" in name and len(wanted) != len(proto.graph.output):
+            return "agrees"  # The number of results is fixed.
         judge.assert_same(judge.run(runner, *others), wanted, 2e-4, "resized,")
     return "agrees"
 

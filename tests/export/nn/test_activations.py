@@ -36,7 +36,7 @@ def test_activations(data):
     [(F.celu, 12, "Celu"), (F.hardswish, 14, "HardSwish"), (F.mish, 18, "Mish"), (F.gelu, 20, "Gelu")],
 )
 def test_fused_operator_is_used_as_soon_as_it_exists(function, opset, operator):
-    assert agrees(lambda x: function(x), [torch.randn(5)])[opset] == [operator]
+    assert agrees(lambda x: function(x), [torch.randn(5)], since=9)[opset] == [operator]
 
 
 @drawn

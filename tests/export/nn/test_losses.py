@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from tests.export.judge import agrees, drawn, pick
 
@@ -52,3 +53,10 @@ def test_losses_over_classes(data):
     choices = torch.tensor([0, 2, 3, ignored])
     examples = [(torch.randn(n, 4, *space), choices[torch.randint(4, (n, *space))]) for n in (3, 8, 1)]
     agrees(all_of_them, examples, since=11)
+
+
+@drawn
+def test_triplet_loss_with_a_distance_of_its_own(data):
+    distance = pick(data, None, nn.CosineSimilarity())
+    layer = nn.TripletMarginWithDistanceLoss(distance_function=distance, swap=pick(data, False, True))
+    agrees(layer, [tuple(torch.randn(3, n, 4)) for n in (2, 5, 1)])

@@ -49,6 +49,11 @@ def test_local_response_norm(data):
 
 
 @drawn
+def test_cross_map_norm(data):
+    agrees(nn.CrossMapLRN2d(pick(data, 1, 2, 3, 5, 9), 0.5, 1.5, 2), images(data, 2, channels=6), since=9)
+
+
+@drawn
 def test_weight_norm(data):
     layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2), dim=pick(data, 0, 1, 2, None))
     agrees(perturbed(layer), images(data, 1, low=2))

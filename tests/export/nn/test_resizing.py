@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import assume
 
 import roundtrip
 from tests.export.judge import agrees, drawn, export, pick
@@ -20,7 +21,10 @@ def check(data, axes, **settings):
     def resize(x):
         return F.interpolate(x, **settings)
 
-    agrees(resize, runnable(resize, images(data, axes)), since=9)
+    examples = runnable(resize, images(data, axes))
+    # Antialiased to a width of 1, torch repeats its first row.
+    assume(not settings.get("antialias") or all(resize(x).size(-1) > 1 for x in examples))
+    agrees(resize, examples, since=9)
 
 
 @drawn
