@@ -1,13 +1,13 @@
 """Moving tensors to and from stored bytes a block at a time, so that no weight is ever held twice."""
 
-import ctypes
-import mmap
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.onnxfile.progress import progress
@@ -15,8 +15,8 @@ from roundtrip.onnxfile.storage import Storage
 
 _DIRECT_BYTES = 16 << 20
 # A block that is rearranged should have enough rows to fill cache lines, and still fit in the cache.
-_REARRANGED_ROWS, _FEWEST_BYTES, _MOST_BYTES = 128, 256 << 10, 2 << 20
-_HUGE_PAGE_BYTES = 2 << 20
+_REARRANGED_ROWS, _FEWEST_BYTES, _MOST_BYTES = 64, 256 << 10, 1 << 20
+_CACHE_LINE_BYTES = 64
 _THREADED_BYTES = 8 << 20
 _MAX_THREADS = 4
 
@@ -41,7 +41,6 @@ def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
 def fill(transfers: Sequence[Transfer]) -> None:
     pieces = []
     for transfer in transfers:
-        _ask_for_huge_pages(transfer.target)
         offset = transfer.offset
         for block in _blocks(transfer.target):
             pieces.append(Transfer(transfer.storage, offset, block))
@@ -64,10 +63,20 @@ def _move(piece: Transfer) -> int:
     buffer = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
     piece.storage.read_into(buffer.ravel().view(np.uint8).data, piece.offset)
     if buffer is not array:
-        array[...] = buffer
+        array[...] = _staggered(buffer) if buffer.ndim == 2 else buffer
     if staged is not target:
         target.copy_(staged)
     return target.nbytes
+
+
+def _staggered(matrix: NDArray[Any]) -> NDArray[Any]:
+    """Rows of a round length compete for the same cache sets, which makes transposing several times slower."""
+    rows, columns = matrix.shape
+    if columns * matrix.itemsize % (8 * _CACHE_LINE_BYTES):
+        return matrix
+    spaced = np.empty((rows, columns + _CACHE_LINE_BYTES // matrix.itemsize), matrix.dtype)[:, :columns]
+    spaced[...] = matrix
+    return spaced
 
 
 def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -86,11 +95,3 @@ def _split(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
     else:
         for row in tensor:
             yield from _split(row, limit)
-
-
-def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
-    """Faulting in small pages takes a third of a read's time. numpy gives this advice too; torch does not."""
-    if tensor.is_cpu and tensor.nbytes > _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(tensor.data_ptr() + skip), ctypes.c_size_t(tensor.nbytes - skip)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)

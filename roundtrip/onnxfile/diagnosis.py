@@ -2,7 +2,7 @@
 
 import re
 
-from roundtrip.onnxfile.wire import Truncated
+from roundtrip.onnxfile.wire import FIRST_BYTE, Truncated
 
 HEAD_BYTES = 512
 
@@ -35,8 +35,7 @@ def diagnose(head: bytes, error: Exception | None) -> str:
     for signature, kind in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             return f"it is {kind}"
-    # Every producer writes the IR version first.
-    if not head.startswith(b"\x08"):
+    if not head.startswith(FIRST_BYTE):
         return "it is not an ONNX model."
     if error is None:
         return "it has no graph. It is truncated, or is not an ONNX model."

@@ -22,6 +22,8 @@ AnyTensor = TensorProto | SparseTensorProto
 Operator = tuple[str, str, str]
 
 TOO_DEEP = f"its graphs or functions are nested more than {limits.MAX_NESTING} deep, which is the limit."
+# Stands for a function's use of a graph that it is given as an attribute.
+_GRAPH_ARGUMENT = ("", "", "@")
 _HOLDERS = {
     AttributeProto.TENSOR,
     AttributeProto.TENSORS,
@@ -143,6 +145,8 @@ def _operators(nodes: Iterable[NodeProto]) -> Iterator[Operator]:
     for node in nodes:
         yield node.domain, node.op_type, node.overload
         for attribute in node.attribute:
+            if attribute.ref_attr_name and attribute.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+                yield _GRAPH_ARGUMENT
             for value in _held(attribute):
                 if isinstance(value, GraphProto):
                     yield from _operators(value.node)
@@ -157,11 +161,15 @@ def _check_expansion(calls: dict[Operator | None, Counter[Operator]]) -> None:
         raise FileError(f"its function {error.args[1][0][1]!r} calls itself.") from None
     sizes: dict[Operator | None, int] = {}
     depths: dict[Operator | None, int] = {}
+    # At most how often a graph that is passed down from here is copied.
+    copies: dict[Operator | None, int] = {}
     for key in order:
+        below = max((copies.get(callee, 1) for callee in calls[key]), default=1)
+        copies[key] = max(calls[key][_GRAPH_ARGUMENT], 1) * below
         sizes[key] = 1 + sum(count * sizes.get(callee, 1) for callee, count in calls[key].items())
         depths[key] = max((depths[callee] + 1 for callee in calls[key] if callee in depths), default=0)
         if depths[key] > limits.MAX_NESTING:
             raise FileError(TOO_DEEP)
-        if sizes[key] > limits.MAX_EXPANDED_NODES:
+        if sizes[key] * copies[key] > limits.MAX_EXPANDED_NODES:
             limit = f"{limits.MAX_EXPANDED_NODES:,}"
             raise FileError(f"its functions expand to more than {limit} nodes, which is the limit.")

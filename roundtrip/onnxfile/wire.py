@@ -13,6 +13,8 @@ INLINE_BYTES = 1024
 # The "external" location of data that lies in the model's own file.
 SAME_FILE = "#"
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
+# Every producer writes the IR version first.
+FIRST_BYTE = b"\x08"
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}

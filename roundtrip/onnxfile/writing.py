@@ -154,10 +154,8 @@ def _write_path(
             _write_stream(pieces, draft.file)
             draft.publish(path)
     finally:
-        # Whichever model is there now keeps its data.
         with suppress(*_UNREADABLE):
-            for name in data_files and data_files - _own_data(path):
-                path.with_name(name).unlink()
+            _remove_unused(data_files, path)
 
 
 def _write_data(weights: dict[int, torch.Tensor], model: Path) -> tuple[str, dict[int, list[Piece]]]:
@@ -186,8 +184,26 @@ def _own_data(model: Path) -> set[str]:
     """The data files that we wrote for the model that is at this path."""
     pattern = re.compile(re.escape(model.name) + r"\.[0-9a-f]{8}\.data")
     names = {name for name in os.listdir(model.parent) if pattern.fullmatch(name)}
-    if not (names and model.exists()):
+    return names and names & _data_of(model)
+
+
+def _remove_unused(names: set[str], model: Path) -> None:
+    """Whichever model is at the path now keeps its data, and so does a copy of one beside it."""
+    unused = names and names - _data_of(model)
+    for other in model.parent.iterdir() if unused else ():
+        if other.suffix not in (".data", ".partial"):
+            with suppress(*_UNREADABLE):
+                unused -= _data_of(other)
+    for name in unused:
+        model.with_name(name).unlink()
+
+
+def _data_of(model: Path) -> set[str]:
+    if not model.is_file():
         return set()
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        initializers = ModelProto.FromString(wire.skim(data)).graph.initializer
-    return names & {entry.value for tensor in initializers for entry in tensor.external_data}
+    with model.open("rb") as file:
+        if file.read(1) != wire.FIRST_BYTE:
+            return set()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            initializers = ModelProto.FromString(wire.skim(data)).graph.initializer
+    return {entry.value for tensor in initializers for entry in tensor.external_data}

@@ -200,3 +200,12 @@ def test_function_expansion_is_limited():
     refused(calling([f"F{n + 1}" for n in range(2000)], 1), "nested")
     with read(calling(["F1", "F2"], 10)) as file:
         assert isinstance(file.proto, onnx.ModelProto)
+
+
+def test_graphs_that_are_handed_down_count_each_time():
+    model = calling([f"F{n + 1}" for n in range(12)], 1)
+    for function in model.functions:
+        uses = function.node[0].attribute.add(name="G", type=onnx.AttributeProto.GRAPH).g.node.add()
+        for index in range(10):
+            uses.attribute.add(name=f"branch{index}", ref_attr_name="G", type=onnx.AttributeProto.GRAPH)
+    refused(model, "expand to more than")

@@ -45,7 +45,7 @@ def test_every_type_and_storage_reads_as_onnx_does(code, tmp_path):
         array = np.asarray(rng.uniform(-8, 8, shape)).astype(np.int8 if "int" in dtype.name else np.float32)
         array = np.asarray(abs(array) if "u" in dtype.name else array).astype(dtype)
         tensors += [numpy_helper.from_array(array, f"raw{shape}")]
-        tensors += [helper.make_tensor(f"typed{shape}", code, shape, array)]
+        tensors += [helper.make_tensor(f"typed{shape}", code, shape, array.ravel())]
     model = model_of(initializers=tensors)
     assert_holds(model.SerializeToString(), model)
     save_external(model, tmp_path / "m.onnx", location="data")

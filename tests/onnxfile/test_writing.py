@@ -13,7 +13,7 @@ import torch
 from onnx import TensorProto, numpy_helper
 
 from roundtrip.errors import FileError
-from roundtrip.onnxfile import assemble, blocks, replacing, write, writing
+from roundtrip.onnxfile import assemble, blocks, read, replacing, write, writing
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES, PACKED_DTYPES, to_numpy
 from tests.onnxfile.models import model_of, skeleton_of, weights_in
 
@@ -61,6 +61,20 @@ def test_bytes_are_what_protobuf_would_write(monkeypatch):
     assert cube.untyped_storage().resizable()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(300, 517), (256, 256), (2, 700), (700, 2), (1, 600), (600, 1)])
+def test_transposing_keeps_every_bit(dtype, shape, monkeypatch):
+    monkeypatch.setattr(blocks, "_FEWEST_BYTES", 1000)
+    noise = torch.randint(256, (shape[0], shape[1] * dtype.itemsize), dtype=torch.uint8)
+    with torch.autocast("cpu"):
+        save({"w": noise.view(dtype).T}, buffer := io.BytesIO())
+        with read(buffer.getvalue()) as file:
+            (back,) = file.tensors(file.proto.graph.initializer, permutations={0: (1, 0)})
+    stored = onnx.load_from_string(buffer.getvalue()).graph.initializer[0]
+    assert stored.raw_data == to_numpy(noise.view(dtype)).T.tobytes()
+    assert to_numpy(back).tobytes() == noise.numpy().tobytes()
+
+
 @pytest.mark.parametrize("code", PACKED_DTYPES, ids=TensorProto.DataType.Name)
 def test_narrow_types_are_packed(code):
     skeleton = model_of(initializers=[TensorProto(name="w", dims=[5], data_type=code)])
@@ -95,6 +109,13 @@ def test_only_our_own_data_is_removed(tmp_path, monkeypatch):
     save(version(3), tmp_path / "m.onnx")
     assert version_at(tmp_path / "kept.onnx") == 1
     assert theirs < set(tmp_path.iterdir()) and len(set(tmp_path.iterdir()) - theirs) == 2
+
+
+def test_a_copy_beside_the_model_keeps_its_data(tmp_path, file_count):
+    save(version(1), tmp_path / "m.onnx")
+    (tmp_path / "m.onnx.bak").write_bytes((tmp_path / "m.onnx").read_bytes())
+    save(version(2), tmp_path / "m.onnx")
+    assert (version_at(tmp_path / "m.onnx.bak"), version_at(tmp_path / "m.onnx")) == (1, 2)
 
 
 def test_saving_over_the_source(tmp_path, file_count):
@@ -224,8 +245,6 @@ def test_readers_and_writers_of_one_path_see_whole_models(tmp_path):
 
 @pytest.mark.cuda
 def test_a_gpu_is_read_into_and_written_from(tmp_path):
-    from roundtrip.onnxfile import read
-
     tensor = torch.randn(3000, 2000, device="cuda")
     save({"w": tensor.T}, tmp_path / "m.onnx")
     with read(tmp_path / "m.onnx") as file:
