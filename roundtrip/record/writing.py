@@ -62,7 +62,9 @@ def named_tensors(root: Scope) -> dict[str, torch.Tensor]:
     """Each tensor once, under its first name. Parameters and buffers come before constants."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
     scopes = list(root.walk())
-    registered = [(path, scope.parameters | scope.buffers) for path, scope in scopes]
+    registered: list[tuple[str, Mapping[str, torch.Tensor | None]]] = [
+        (path, scope.parameters | scope.buffers) for path, scope in scopes
+    ]
     for path, tensors in [*registered, *((path, scope.constants) for path, scope in scopes)]:
         for name, tensor in tensors.items():
             if tensor is not None:

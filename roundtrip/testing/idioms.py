@@ -1,14 +1,20 @@
 """What people write in `forward` besides calls of layers. A semicolon separates lines."""
 
-CALLS = """
+# These often follow a layer.
+ACTIVATIONS = """
 x = x.relu()
+x = F.leaky_relu(x, 0.2)
+x = F.gelu(x, approximate="tanh")
+x = F.elu(x, alpha=0.5, inplace=True)
+x = x * torch.sigmoid(x)
+x = F.dropout(x, 0.25, self.training)
+""".strip().splitlines()
+
+CALLS = """
 x = x * 2 + 1
 x = 1 - x / 3
-x = x * torch.sigmoid(x)
-x = F.gelu(x, approximate="tanh")
 x = 0.5 * x * (1 + torch.erf(x / 2**0.5))
 x = x * F.relu6(x + 3) / 6
-x = F.leaky_relu(x, 0.2)
 x = x.clamp(min=-0.5, max=0.75)
 x = (x * x + 1).sqrt().log()
 x = x.tanh().exp() ** 2
@@ -63,7 +69,6 @@ x = x + x.detach() * 2
 x = x.clone(); x += 1; x.mul_(0.5)
 x = x.clone(); x[..., 0] = 0.5
 x = x.clone(); x[:, :1] *= 2
-x = F.dropout(x, 0.25, self.training)
 x = x + torch.randn_like(x) * 0.1 if self.training else x
 x = x * 0.5 if self.training else x - 1
 """.strip().splitlines()

@@ -171,7 +171,10 @@ class _Author:
                 draft.attempt(Step([f"x = x[:, {'None, ' * (rank - draft.x.ndim)}...]"]))
         # A loss gives a scalar, and the steps after it need an axis.
         suffix = ".reshape(-1, 1)" if kind.__name__.endswith("Loss") else ""
-        return any(self.add(draft, self.drawn_layer(draft, kind), suffix) for _ in range(_TRIES))
+        added = any(self.add(draft, self.drawn_layer(draft, kind), suffix) for _ in range(_TRIES))
+        if added and self.one_in(4):
+            draft.attempt(Step([self.pick(idioms.ACTIVATIONS)]))
+        return added
 
     def add(self, draft: Draft, child: "_Child | None", suffix: str = "") -> bool:
         name = draft.name("layer")

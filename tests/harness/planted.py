@@ -175,7 +175,7 @@ FAULTS = [
         "fusing",
         "a fused function loses its arguments",
         altered("program.fusing.as_layer", lambda scope: scope and replace(scope, settings={})),
-        properties.foreign_graph,
+        properties.regrouping_changes_nothing,
     ),
     Fault(
         "fusing",

@@ -35,9 +35,10 @@ class Property:
     arguments: st.SearchStrategy
 
     def holds(self, *arguments):
-        with warnings.catch_warnings():
+        # torch warns of many odd settings. An axis that is fixed wrongly shows at the other sizes.
+        with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("error", roundtrip.RoundtripWarning)
             warnings.filterwarnings("ignore", "axis .* is fixed")
-            warnings.filterwarnings("ignore", module="torch")
             self.check(*arguments)
 
     def try_seed(self, seed, shrink=False):

@@ -12,7 +12,7 @@ from roundtrip.program.layers import CONTAINERS, LAYERS
 from roundtrip.testing import Layer, graphs, models
 from roundtrip.testing.cases import IMPORTS, execute
 from roundtrip.testing.drafts import Draft, Step
-from roundtrip.testing.idioms import CALLS, STATE
+from roundtrip.testing.idioms import ACTIVATIONS, CALLS, STATE
 from roundtrip.testing.layers import STOCK, defaults_of, ranks_of, stock_layer
 from tests.harness import planted
 from tests.harness.properties import Property, round_trip
@@ -48,7 +48,7 @@ def test_every_setting_is_drawn_in_a_layer_that_runs(cls):
 
 
 def test_every_idiom_runs():
-    steps = [Step(line.split("; ")) for line in CALLS]
+    steps = [Step(line.split("; ")) for line in ACTIVATIONS + CALLS]
     steps += [Step(forward.format("a").split("; "), [init.format("a", 4)]) for init, forward in STATE]
     assert [step for step in steps if not accepted(step, (2, 4, 4, 4))] == []
 
