@@ -133,7 +133,7 @@ def _by_scope(steps: list[Step], named: dict[str, Path]) -> dict[str, Path]:
     parents = {path[:depth] for path in here for depth in range(len(path))}
     weighted = {path for path, own in here.items() if any(step.weighted for step in own)}
     above_weights = {path[:depth] for path in [*weighted, *named.values()] for depth in range(len(path))}
-    found = {}
+    found: dict[str, Path] = {}
     for path, own in here.items():
         if own[0].place and own[0].place.kind == "scopes":
             # A Keras layer's scope has its activation in it too.

@@ -13,6 +13,8 @@ from roundtrip.program.graph import Attr, Block, Node, Ref, blocks_of, leaves, m
 from roundtrip.program.scope import Scope
 
 _ARITHMETIC = re.compile(r"operator\.(?!setitem).*|math\..*|int|float|bool|abs|min|max|round")
+# A number that takes more steps than this is handed on, and not computed again.
+_LONGEST_SUM = 24
 _PARAMETER = re.compile(r"%(p_\w+)")
 
 
@@ -69,11 +71,16 @@ def with_steps(nodes: Iterable[Node], steps: dict[Any, Step]) -> tuple[Node, ...
 def size_nodes(nodes: Iterable[Node]) -> dict[Ref, Node]:
     """The nodes that read a size, or compute a number from sizes alone."""
     found: dict[Ref, Node] = {}
+    depths: dict[Ref, int] = {}
     for node in walk(nodes):
-        if type(node.out) is Ref and isinstance(node.target, str):
-            derived = _ARITHMETIC.fullmatch(node.target) and not leaves(node.args, Attr)
-            if node.target == "Tensor.size" or (derived and all(ref in found for ref in reads(node))):
-                found[node.out] = node
+        if type(node.out) is not Ref or not isinstance(node.target, str):
+            continue
+        if node.target == "Tensor.size":
+            found[node.out], depths[node.out] = node, 0
+        elif _ARITHMETIC.fullmatch(node.target) and not leaves(node.args, Attr):
+            depth = 1 + max([depths.get(ref, _LONGEST_SUM) for ref in reads(node)], default=0)
+            if depth <= _LONGEST_SUM:
+                found[node.out], depths[node.out] = node, depth
     return found
 
 

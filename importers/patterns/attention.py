@@ -83,7 +83,7 @@ class Attention:
         elif self.hides:
             masks = (~masks[0],)
         settings: dict[str, Any] = {"scale": self.scale} if self.scale else {}
-        return F.scaled_dot_product_attention(q, k, v, *masks, **settings)
+        return F.scaled_dot_product_attention(q, k, v, *masks, **settings)  # type: ignore[arg-type]
 
     def additive(self, mask: Tensor, like: Tensor) -> Tensor:
         if self.adds:

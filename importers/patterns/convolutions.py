@@ -57,7 +57,8 @@ def _flat_convolution(x: Term, w: Term, the: Any) -> Term:
 
     product = op.Conv(turned(op.Unsqueeze(x, axes=the.new), the.before), w, the.own, others=the.given)
     squeezed = op.Squeeze(turned(product, the.after), axes=the.old)
-    return squeezed + the.added | squeezed
+    added: Term = the.added
+    return squeezed + added | squeezed
 
 
 @recognises(_flat_convolution)

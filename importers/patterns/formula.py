@@ -56,7 +56,7 @@ class Term:
 
     def may_be(self, value: ir.Value | None) -> bool:
         """A quick look, which rules out most values."""
-        node = value and value.producer()
+        node = value.producer() if value else None
         return not self.roots or (node is not None and node.op_type in self.roots)
 
     def possible(self, operators: set[str]) -> bool:

@@ -71,9 +71,9 @@ def _instance_norm(axes: int, channels: int, w: Weight | None, b: Weight | None,
 
 def _with_statistics(made: Layer, average: Weight | None, variance: Weight | None) -> Layer:
     for role, statistic in (("running_mean", average), ("running_var", variance)):
-        made.scope.buffers[role] = statistic and statistic.tensor
+        made.scope.buffers[role] = statistic.tensor if statistic else None
         made.file_names[role] = statistic.name if statistic else ""
-    made.scope.buffers["num_batches_tracked"] = average and torch.tensor(0)
+    made.scope.buffers["num_batches_tracked"] = torch.tensor(0) if average else None
     return made
 
 

@@ -45,7 +45,7 @@ class _Level:
 
 def _level(node: ir.Node) -> _Level:
     kind, given = node.op_type, attributes(node)
-    x, w, r, b, lengths, h, c, peepholes = [*node.inputs, *[None] * (8 - len(node.inputs))]
+    x, w, r, b, lengths, h, c, peepholes = (dict(enumerate(node.inputs)).get(at) for at in range(8))
     weights = [Weight(v, tensor) for v in (w, r, b) if v and (tensor := constant(v)) is not None]
     require(len(weights) == 2 + bool(b) and len(weights[1].shape) == 3, "the weights are computed")
     require(not lengths and not peepholes, "torch's layer has no lengths or peepholes")
@@ -74,8 +74,9 @@ def _merging(y: Term, axes: Term, shape: Term) -> Term:
 
 def _merged(level: _Level) -> list[ir.Node]:
     """The nodes that lay the directions' results side by side, as torch's layer does."""
-    y, nodes = level.node.outputs[0], []
-    while len(nodes) < 2 and (reader := only_reader(nodes[-1].outputs[0] if nodes else y)):  # type: ignore[var-annotated]
+    y = level.node.outputs[0]
+    nodes: list[ir.Node] = []
+    while len(nodes) < 2 and (reader := only_reader(nodes[-1].outputs[0] if nodes else y)):
         nodes.append(reader)
         if (found := parts(reader.outputs[0], _merging)).get("y") is y:
             wanted = (*dims(level.x)[:2], level.directions * level.settings["hidden_size"])
@@ -116,8 +117,8 @@ def _is_zeros(value: Value | None) -> bool:
     while value and (node := value.producer()) and not node.domain and node.op_type in ("Slice", "Expand"):
         value = node.inputs[0]
     if value and (node := value.producer()):
-        fill = attributes(node).get("value") if node.op_type == "ConstantOfShape" else True
-        return fill is None or (fill is not True and not fill.numpy().any())
+        fill = attributes(node).get("value") if not node.domain else None
+        return node.op_type == "ConstantOfShape" and (fill is None or not fill.numpy().any())
     tensor = constant(value)
     return value is None or (tensor is not None and not tensor.is_meta and not tensor.any())
 

@@ -17,7 +17,8 @@ def reduced(operator: str, x: Term, the: Any) -> Term:
 
 def mean(x: Term, the: Any) -> Term:
     """A mean over `the.axes`, or a sum times `the.share`."""
-    return reduced("ReduceMean", x, the) | the.share * reduced("ReduceSum", x, the)
+    share: Term = the.share
+    return reduced("ReduceMean", x, the) | share * reduced("ReduceSum", x, the)
 
 
 def restored(result: Term) -> Term:

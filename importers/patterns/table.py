@@ -146,7 +146,7 @@ def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings
     main = next(iter((weights or {}).values()), None)
     require(not main or is_weight(main.value), "it was a constant, and not learnt")
     for role, weight in (weights or {}).items():
-        scope.parameters[role] = weight and _own(weight)
+        scope.parameters[role] = _own(weight) if weight else None
         if weight:
             names[role] = weight.name
     return Layer(scope, names)

@@ -92,8 +92,11 @@ class Bundle:
 
     def _import(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
         def line(alias: ast.alias) -> str:
-            return ast.unparse(type(statement)(**vars(statement) | {"names": [alias]}))
+            home = f"from {statement.module} " if isinstance(statement, ast.ImportFrom) else ""
+            return f"{home}import {ast.unparse(alias)}"
 
+        if isinstance(statement, ast.ImportFrom) and statement.level:
+            raise _refusal(f"a rule that uses `{alias.name}`", "that is imported from its own package")
         name, key = bound_name(alias), ("import", line(alias))
         if key not in self._names:
             if name in self._classes or name in self._names.values():

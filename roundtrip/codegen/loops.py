@@ -46,7 +46,10 @@ def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[N
     if not lists:
         return [*nodes], output
     firsts: dict[str, dict[int, int]] = {}
+    readers: dict[Ref, list[int]] = {}
     for position, node in enumerate(nodes):
+        for ref in reads(node):
+            readers.setdefault(ref, []).append(position)
         for attr in leaves((node.target, node.args, node.kwargs), Attr):
             if found := _member(attr.path, lists):
                 firsts.setdefault(found[0], {}).setdefault(found[1], position)
@@ -65,8 +68,12 @@ def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[N
         for start in range(first[0], max(done - 1, first[0] - min(period, 8)), -1):
             end = start + count * period
             rounds = [nodes[at : at + period] for at in range(start, end, period)]
-            if end <= len(nodes) and (made := _loop(rounds, lists, nodes[end:], output)):
-                loop, nodes[end:], output = made
+            results = leaves([node.out for node in nodes[start:end]], Ref)
+            later = sorted({at for ref in results for at in readers.get(ref, ()) if at >= end})
+            if end <= len(nodes) and (made := _loop(rounds, lists, [nodes[at] for at in later], output)):
+                loop, changed, output = made
+                for at, node in zip(later, changed):
+                    nodes[at] = node
                 rolled += [*nodes[done:start], loop]
                 done = end
                 break
@@ -146,6 +153,7 @@ def _member(path: str, lists: dict[str, int]) -> tuple[str, int, str] | None:
 def _loop(
     rounds: list[list[Node]], lists: dict[str, int], after: list[Node], output: Tree
 ) -> tuple[Loop, list[Node], Tree] | None:
+    """The loop, with the later nodes that read its results, and the output, as they are once it is one."""
     if any(map(blocks_of, rounds[0])):
         return None
     made = [leaves([node.out for node in nodes], Ref) for nodes in rounds]
@@ -203,7 +211,7 @@ def _loop(
                 return type(tree)([*collect(tree[:at]), Starred(name), *collect(tree[at + len(run) :])])
         return _with_parts(tree, collect)
 
-    after = [_map_arguments(collect, n) if any(ref in place for ref in reads(n)) else n for n in after]
+    after = [_map_arguments(collect, node) for node in after]
     output = collect(output)
     still_read = [ref for node in after for ref in reads(node)] + leaves(output, Ref)
     return None if any(ref in place and ref not in carried for ref in still_read) else (loop, after, output)

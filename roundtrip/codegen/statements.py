@@ -79,7 +79,7 @@ def indent(lines: list[str]) -> list[str]:
 
 
 def _refs(tree: Tree) -> list[Ref]:
-    found = leaves(tree, object)
+    found: list[Any] = leaves(tree, object)
     return [leaf if type(leaf) is Ref else leaf.items for leaf in found if type(leaf) in (Ref, Starred)]
 
 

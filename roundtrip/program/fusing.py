@@ -35,7 +35,7 @@ def fuse(program: Program) -> None:
     changes: Changes = {(site.scope, id(site.node)): () for site in absorbed.difference(kept)}
 
     def move(scope: Scope, path: str) -> str:
-        names = []
+        names: list[str] = []
         for name in path.split("."):
             names += ["layer", name] if names and scope in fused else [name]
             scope = scope.children.get(name) or scope
@@ -122,7 +122,7 @@ def unfuse(program: Program) -> None:
             parted[wrapper] = layer if apart else Scope("Sequential", children={"0": layer, "1": activation})
 
     def move(scope: Scope, path: str) -> str:
-        names = []
+        names: list[str] = []
         for name in path.split("."):
             if scope not in parted or not names:
                 names.append(name)

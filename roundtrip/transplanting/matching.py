@@ -103,7 +103,7 @@ class Attempt:
         elif use.function == "batch_norm":
             self._pass_through(wanted, spare)
         elif use.function == "_weight_norm" and len(wanted) == 2:
-            self._split_weight(*wanted.values(), use)
+            self._split_weight(first, list(wanted.values())[1], use)
         elif alike and use.input and use.function not in ("add", "sub", "mul", "div", "cat"):
             raise Mismatch(f"no layer of the file sees the input that `{first}` does")
         else:

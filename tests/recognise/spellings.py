@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 @dataclass
 class Spelling:
-    # A stock layer's class, or the name of a function that `forward` has to call.
+    # A layer's class, or something that `forward` has to call.
     layer: str
     nodes: str
     constants: dict = field(default_factory=dict)
@@ -71,6 +71,11 @@ SPELLINGS = {
         "r = Reshape(x, rows); g = Gemm(r, w, b); y = Reshape(g, back)",
         {"w": (4, 4), "b": (4,), "rows": [-1, 4], "back": [2, 4, 4]},
     ),
+    "keras dense": Spelling(
+        "Linear",
+        "r = Reshape(x, rows); p = MatMul(r, w); s = Reshape(p, back); y = Add(s, b)",
+        {"w": (4, 4), "b": (4,), "rows": [-1, 4], "back": [2, 4, 4]},
+    ),
     "einsum": Spelling(
         "Linear", 'p = Einsum<equation="abc,cd->abd">(x, w); y = Add(p, b)', {"w": (4, 4), "b": (4,)}
     ),
@@ -79,6 +84,12 @@ SPELLINGS = {
         "Embedding",
         "e = Equal(ids, labels); h = Cast<to=1>(e); y = MatMul(h, w)",
         {"w": (3, 4), "labels": [0, 1, 2]},
+        {"ids": (2, 5, 1)},
+    ),
+    "one-hot embedding with a bias": Spelling(
+        "self.embedding(",
+        "e = Equal(ids, labels); h = Cast<to=1>(e); p = MatMul(h, w); y = Add(p, b)",
+        {"w": (3, 4), "b": (4,), "labels": [0, 1, 2]},
         {"ids": (2, 5, 1)},
     ),
     "paddle conv": Spelling(
@@ -181,6 +192,7 @@ SPELLINGS = {
         "Hardswish", "a = Add(x, three); c = Clip(a, zero, six); m = Mul(x, c); y = Div(m, six)", SIX
     ),
     "torch hardswish": Spelling("Hardswish", "s = HardSigmoid<alpha=0.16666667, beta=0.5>(x); y = Mul(x, s)"),
+    "paddle hardsigmoid": Spelling("HardSigmoid", "y = HardSigmoid<alpha=0.2, beta=0.5>(x)"),
     "relu6": Spelling("ReLU6", "y = Clip(x, zero, six)", SIX),
     "prelu": Spelling("PReLU", "y = PRelu(x, w)", {"w": (4, 1)}),
     "selu": Spelling("SELU", "y = Selu<gamma=1.05070099>(x)"),

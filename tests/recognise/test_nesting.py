@@ -12,6 +12,7 @@ from torch import nn
 
 import roundtrip
 from tests.recognise.judging import exported, kinds, load_and_check, perturbed, without_names
+from tests.recognise.spellings import SPELLINGS
 
 both_exporters = pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
 
@@ -154,6 +155,47 @@ def test_a_module_that_is_called_in_two_ways_is_reached_into():
 
     x = torch.randn(3, 4)
     assert list(load_and_check(exported(Outer(), x), x).state_dict()) == ["twice.fc.weight", "twice.fc.bias"]
+
+
+def test_a_long_sum_of_sizes_crosses_modules():
+    nodes = [helper.make_node("Shape", ["x"], ["n0"], end=1)]
+    for at in range(1199):
+        operator, other = ("Mod", "seven") if at % 2 else ("Add", "n0")
+        nodes.append(helper.make_node(operator, [f"n{at}", other], [f"n{at + 1}"]))
+    nodes.append(helper.make_node("Tile", ["x", "n1199"], ["y"], "/tiling/Tile"))
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [name])] for name in "xy"]
+    graph = helper.make_graph(nodes, "g", *ends, [helper.make_tensor("seven", TensorProto.INT64, [1], [7])])
+    load_and_check(
+        helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)]), torch.randn(3)
+    )
+
+
+def test_a_keras_layer_is_its_scope():
+    """Its activation and TensorFlow's own scopes are in there too, and the product is over flat rows."""
+    model = SPELLINGS["keras dense"].model()
+    model.graph.node.append(helper.make_node("HardSigmoid", ["y"], ["z"]))
+    model.graph.node.append(helper.make_node("MatMul", ["z", "other"], ["end"], "model/head/MatMul"))
+    model.graph.initializer.append(numpy_helper.from_array(torch.randn(4, 2).numpy(), "other"))
+    model.graph.output[0].name = "end"
+    for node in model.graph.node[:-1]:
+        node.name = f"model/dense/{'Tensordot/' * (node.op_type == 'MatMul')}{node.output[0]}"
+    loaded = load_and_check(model, torch.randn(2, 4, 4) * 3)
+    assert [type(part).__name__ for part in loaded.dense.children()] == ["Linear", "HardSigmoid"]
+    assert [name for name, _ in loaded.named_children()] == ["dense", "head"]
+
+
+def test_a_block_without_its_shortcut_is_still_a_block():
+    class Inverted(nn.Sequential):
+        def __init__(self, stride):
+            super().__init__(nn.Conv2d(4, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, stride, 1), nn.Conv2d(8, 4, 1))
+
+        def forward(self, x):
+            return super().forward(x) if self[2].stride == (2, 2) else x + super().forward(x)
+
+    x, blocks = torch.randn(2, 3, 8, 8), map(Inverted, (2, 1, 2, 1))
+    loaded = load_and_check(without_names(exported(nn.Sequential(nn.Conv2d(3, 4, 3), *blocks), x)), x)
+    assert [name for name, _ in loaded.named_children()] == ["conv", "blocks"]
+    assert [kinds(block)["Conv2d"] for block in loaded.blocks] == [3] * 4
 
 
 NAMES = st.sampled_from(

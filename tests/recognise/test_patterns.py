@@ -1,6 +1,7 @@
 """A pattern fires on each producer's spelling, and nothing near one is taken for it."""
 
 import inspect
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -33,7 +34,7 @@ def test_a_spelling_becomes_its_layer(name):
         assert spelling.layer in inspect.getsource(loaded.forward)
         return
     [layer] = loaded.children()
-    assert type(layer) is getattr(nn, spelling.layer)
+    assert type(layer).__name__ == spelling.layer
     assert not list(loaded.parameters(recurse=False))
 
 
@@ -169,3 +170,10 @@ def test_a_bias_that_another_module_adds_stays_its_own():
 
     x = torch.randn(2, 5, 4)
     assert set(load_and_check(exported(Head(), x), x).state_dict()) == {"decoder.weight", "bias"}
+
+
+@pytest.mark.parametrize("name", ["layer norm", "instance norm"])
+def test_a_norm_over_one_element_runs(name):
+    """torch's InstanceNorm would refuse it."""
+    spelling = replace(SPELLINGS[name], constants=dict.fromkeys("wb", (1,)), inputs={"x": (1, 1, 1)})
+    load_and_check(spelling.model(), torch.randn(1, 1, 1))
