@@ -56,7 +56,7 @@ def insert(
         gaps = []
         for root in draft.roots:
             tape = places(root)
-            for place in draft.calls_of(neighbour, tape, last=after is not None):
+            for place in draft.calls_of([neighbour], tape, last=after is not None)[0]:
                 gaps.append(_splice(draft, newcomer, place, tape, after is not None))
         if not gaps:
             raise Refused(f"`{path}` is never called", "Name a module that runs, such as one of its parts.")
@@ -81,7 +81,9 @@ def _splice(draft: Draft, newcomer: Newcomer, place: Place, tape: list[Place], a
     later = tape[place.position + 1 :] if after else places(neighbour)
     result = tensors_of(call.result)[0]
     writer = Writes(tape).first(old, place.position + 1 - (0 if after else len(later)))
-    _shield(draft, newcomer, Place(call, place.steps, place.caller), writer)
+    own = Place(call, place.steps, place.caller)
+    newcomer.spare_input(own)
+    _shield(draft, newcomer, own, writer)
     # A module that gets one tensor twice, as self-attention does, gets the new one twice.
     substitute(later, {old: result})
     return Gap(call, result, shape)

@@ -9,7 +9,7 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.edit.account import Account
-from roundtrip.edit.draft import Draft, as_list, editing
+from roundtrip.edit.draft import CHAINS, Draft, as_list, editing
 from roundtrip.edit.liveness import ENTRY, has_effect, remove_unused
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.tapes import Place, Writes, derive, places, substitute, tensors_of
@@ -58,7 +58,7 @@ def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
     opened: set[Call] = set()
     for root in draft.roots:
         tape = places(root)
-        found = [_place_of(draft, path, tape, last=True) for path in paths]
+        found = _places_of(draft, paths, tape, last=True)
         place = final = max(found, key=lambda place: place.position)
         while place.caller:
             del place.steps[place.steps.index(place.step) + 1 :]
@@ -66,7 +66,7 @@ def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
         values = _results_at(found, tape[: final.position + 1])
         for caller in final.callers():
             caller.result = values[found.index(final)]
-            caller.stock &= isinstance(draft.captured.modules[caller.path], nn.Sequential)
+            caller.stock &= isinstance(draft.captured.modules[caller.path], CHAINS)
         root.result = values[0] if alone else tuple(values)
         _let_out([place for place in found if place is not final])
         opened.update(caller for place in found for caller in place.callers())
@@ -80,7 +80,7 @@ def _cut_start(draft: Draft, path: str) -> None:
     entries = []
     for root in draft.roots:
         tape = places(root)
-        place = _place_of(draft, path, tape, last=False)
+        [place] = _places_of(draft, [path], tape, last=False)
         if not (given := tensors_of(place.step.arguments)[:1]):
             raise Refused(f"`{path}` takes no tensor", "Start at another module.")
         while (source := given[-1].step) and source.target == ALIAS:
@@ -139,7 +139,7 @@ def tap(
         outputs = _named_outputs(draft, paths, draft.interface.outputs)
         for root in draft.roots:
             tape = places(root)
-            found = [_place_of(draft, path, tape, last=True) for path in paths]
+            found = _places_of(draft, paths, tape, last=True)
             values = _results_at(found, tape)
             _let_out(found)
             names = [spec.name for spec in outputs[-len(paths) :]]
@@ -158,17 +158,19 @@ def _extended(result: Tree, new: dict[str, Value]) -> Tree:
     return (*(result if isinstance(result, tuple | list) else [result]), *new.values())
 
 
-def _place_of(draft: Draft, path: str, tape: list[Place], last: bool) -> Place:
-    """A module's first or last call."""
-    if not (found := draft.calls_of(draft.inner(path), tape, last)):
-        mode = "train" if tape[-1].step.training else "eval"
-        raise Refused(f"`{path}` is not called in {mode} mode", "Name a module that runs in both modes.")
-    place = inner = found[-1 if last else 0]
-    while inner.caller:
-        if inner.steps is not inner.caller.step.steps:
-            raise Refused(f"`{path}` runs only inside a branch or a loop", "Name a module outside it.")
-        inner = inner.caller
-    return place
+def _places_of(draft: Draft, paths: list[str], tape: list[Place], last: bool) -> list[Place]:
+    """Each module's first or last call."""
+    found = []
+    for path, calls in zip(paths, draft.calls_of([draft.inner(path) for path in paths], tape, last)):
+        if not calls:
+            mode = "train" if tape[-1].step.training else "eval"
+            raise Refused(f"`{path}` is not called in {mode} mode", "Name a module that runs in both modes.")
+        found.append(place := calls[-1 if last else 0])
+        while place.caller:
+            if place.steps is not place.caller.step.steps:
+                raise Refused(f"`{path}` runs only inside a branch or a loop", "Name a module outside it.")
+            place = place.caller
+    return found
 
 
 def _results_at(found: list[Place], tape: list[Place]) -> list[Value]:
@@ -191,13 +193,13 @@ def _let_out(found: list[Place]) -> None:
 
 
 def _named_outputs(draft: Draft, paths: list[str], old: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-    specs = [*leaves(draft.interface.inputs, TensorSpec), *old]
-    count = len(specs) - len(old)
+    taken = {spec.name for spec in leaves((draft.interface.inputs, old), TensorSpec)}
+    specs = list(old)
     for path in paths:
-        specs.append(
-            replace(specs[0], name=identifier(path, [spec.name for spec in specs]), shape=None, wrappers=())
-        )
-    return tuple(specs[count:])
+        taken.add(name := identifier(path, taken))
+        # Tracing fills in the rest.
+        specs.append(TensorSpec(name, torch.float32, None))
+    return tuple(specs)
 
 
 def _spec_of(draft: Draft, value: Value) -> TensorSpec:

@@ -1,5 +1,6 @@
 """An edit in progress. It changes the model and its tapes in place, and is undone if it fails."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,12 +23,15 @@ from roundtrip.exporters.capture.blueprints import draw_blueprints
 from roundtrip.exporters.capture.subject import Subject
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.tape import ALIAS, Call
+from roundtrip.nn import Fused
 from roundtrip.program.build import Builder
 from roundtrip.program.classes import recipe_for, recipe_of
 from roundtrip.program.graph import map_tree
 from roundtrip.program.interface import attach, interface_of
 from roundtrip.program.scope import Blueprint, Interface, Scope
 
+# Stock modules that hand their input through their children.
+CHAINS = (nn.Sequential, Fused)
 _SHORTCUTS = (nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoder)
 
 
@@ -39,27 +43,28 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
             f"cannot {request}: a `{type(model).__name__}` is no model. Pass what `load` returns."
         )
     with paused_collection():
-        before = Snapshot(model)
-    draft = Draft(model, example, Account(request, dry_run))
+        draft = Draft(model, example, Account(request, dry_run))
     try:
         # Weights that were made in inference mode could not be trained.
         with paused_collection(), torch.inference_mode(False):
             yield draft
-            draft.account.fill(before, model)
+            draft.account.fill(draft.snapshots[0], model)
     except BaseException as error:
-        before.restore()
+        draft.undo()
         if not isinstance(error, Refused):
             raise
         lines = [f"cannot {draft.account.request}.", *([f"  {error.chain}"] if error.chain else [])]
         lines.append(f"{error.obstacle}. The model is unchanged. {error.advice}")
         raise EditError("\n".join(lines)) from error.__cause__
     if dry_run:
-        before.restore()
+        draft.undo()
 
 
 class Draft:
     def __init__(self, model: nn.Module, example: Any, account: Account) -> None:
         self.model, self.account = model, account
+        # Of the model, and of each module that is brought into it.
+        self.snapshots = [Snapshot(model)]
         self._examples = [] if example is None else [example]
         # Whether a tape now says something else than the code that made it.
         self.is_rewritten = False
@@ -124,12 +129,16 @@ class Draft:
         """The calls of these modules that are not made by one of them."""
         return [p for p in tape if self.module_of(p) in modules and self.module_of(p.caller) not in modules]
 
-    def calls_of(self, module: nn.Module, tape: list[Place], last: bool) -> list[Place]:
-        """A module's calls. A list that is never called stands for its first or its last member."""
-        if own := [place for place in tape if self.module_of(place) is module]:
-            return own
-        members = self.calls_into(set(module.modules()), tape)
-        return members[-1:] if last else members[:1]
+    def calls_of(self, modules: list[nn.Module], tape: list[Place], last: bool) -> list[list[Place]]:
+        """Each module's calls. A list that is never called stands for its first or its last member."""
+        own: dict[nn.Module | None, list[Place]] = defaultdict(list)
+        for place in tape:
+            own[self.module_of(place)].append(place)
+        for module in modules:
+            if not own[module]:
+                members = self.calls_into(set(module.modules()), tape)
+                own[module] = members[-1:] if last else members[:1]
+        return [own[module] for module in modules]
 
     def leave_shortcuts(self, place: Place) -> None:
         """torch's transformers read their parts' weights and settings in place of calling them."""
@@ -139,8 +148,13 @@ class Draft:
 
     def adopt(self, module: nn.Module) -> str:
         """A path for a new module's calls to go by until the tapes are drawn."""
+        self.snapshots.append(Snapshot(module))
         self.captured.modules[key := f" new {len(self.captured.modules)}"] = module
         return key
+
+    def undo(self) -> None:
+        for snapshot in reversed(self.snapshots):
+            snapshot.restore()
 
     def finish(self, advice: str = "", *, exactly: bool = False) -> None:
         """Bring each `forward` in line with the tapes, and check the model by tracing it anew.
@@ -189,8 +203,10 @@ class Draft:
             for place in places(root):
                 if isinstance(call := place.step, Call):
                     module = old[call.path]
-                    if call.stock and call.steps and isinstance(module, nn.Sequential):
-                        call.stock = _is_chain(call, [paths[child] for child in module])
+                    if call.stock and call.steps and isinstance(module, CHAINS):
+                        call.stock = _is_chain(
+                            call, [paths[child] for child in module._modules.values() if child is not None]
+                        )
                     call.path = paths[module]
         self.captured.modules = subject.modules
         self.captured.kept_eval = [paths[old[path]] for path in self.captured.kept_eval if old[path] in paths]
@@ -211,6 +227,9 @@ class Draft:
     def rewrite(self, module: nn.Module, scope: Scope, builder: Builder) -> bool:
         """Give a module the class that its scope calls for, unless its own still does that."""
         recipe = recipe_of(type(module))
+        if scope.layer == "Fused" and scope.blueprint and scope.blueprint.forms:
+            # It is no longer just a layer and its activation.
+            scope.layer, scope.settings = "Module", {}
         if (
             repr(scope.blueprint) == repr(self.drawn.get(module))
             and (recipe is None or recipe.lists == recipe_for(scope).lists)

@@ -7,7 +7,7 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.edit import tree
-from roundtrip.edit.draft import Draft
+from roundtrip.edit.draft import CHAINS, Draft
 from roundtrip.edit.tapes import places, reads_of
 from roundtrip.exporters.capture.replay import root_of
 from roundtrip.exporters.tape import Call, Step, Value
@@ -69,7 +69,7 @@ class _Sweep:
 
     def _visit(self, call: Call) -> None:
         kept = [step for step in reversed(call.steps) if self._keeps(step)]
-        if len(kept) < len(call.steps) and not isinstance(self.modules[call.path], nn.Sequential):
+        if len(kept) < len(call.steps) and not isinstance(self.modules[call.path], CHAINS):
             call.stock = False
         call.steps[:] = reversed(kept)
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from roundtrip.edit.draft import Draft
 from roundtrip.edit.refusals import Refused, cause_of
-from roundtrip.edit.tapes import Place, is_spare, tensors_of
+from roundtrip.edit.tapes import Place, Writes, derive, is_spare, places, reads_of, substitute, tensors_of
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture import Captured, capture
 from roundtrip.exporters.capture.parameters import by_name
 from roundtrip.exporters.tape import Call, Dim, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
@@ -35,6 +35,8 @@ class Newcomer:
             module.to(like.device, like.dtype)
         # Whether later steps may write into its result.
         self.may_be_overwritten = False
+        # Its parts that write into its input.
+        self._writers: set[nn.Module] = set()
         self._results: dict[str, Tree] = {}
 
     def call(self, x: Value, neighbour: Call) -> tuple[Call, tuple[Dim, ...]]:
@@ -56,10 +58,17 @@ class Newcomer:
         if not self._takes(call.args, call.kwargs):
             call.args, call.kwargs = tuple(tensors_of(call.arguments)[:1]), {}
             self._recode(place)
+        given = tensors_of(call.arguments)
+        wrote = given and Writes(places(call)).first(given[0], 0)
         call.path, call.steps, call.stock, call.hooked = self.path, [], True, False
         self._fit_input(call, tensors_of([*place.callers()][-1].arguments))
         real = self._trace(call)
+        if not wrote:
+            self.spare_input(place)
         old, new = tensors_of(call.result), tensors_of(real)
+        if len(new) < len(old) and _is_read(old[len(new) :], place):
+            obstacle = f"The old module gives {len(old)} tensors, and the new one only {len(new)}"
+            raise Refused(obstacle, "Give one that returns as many.")
         if (type(real) is Value) != (type(call.result) is Value):
             call.result = map_tree(lambda leaf: old[0] if leaf is new[0] else None, real)
             self._recode(place)
@@ -111,11 +120,36 @@ class Newcomer:
         call.arguments = by_name(self.module, call.args, call.kwargs)
         inputs = map_tree(spec, call.arguments)
         if (key := repr(inputs)) not in self._results:
-            try:
-                tape = capture(self.module, training=False, interface=Interface(inputs)).tape
-            except ExportError as error:
-                shapes = " and ".join(str(spec.shape) for spec in leaves(inputs, TensorSpec))
-                obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
-                raise Refused(obstacle, f"Give one that takes {shapes}.") from error
-            self._results[key], self.may_be_overwritten = tape.root.result, is_spare(tape.outputs[0])
+            self._results[key] = self._capture(inputs).tape.root.result
         return self._results[key]
+
+    def _capture(self, inputs: dict[str, Tree]) -> Captured:
+        try:
+            found = capture(self.module, training=False, interface=Interface(inputs))
+        except ExportError as error:
+            shapes = " and ".join(str(spec.shape) for spec in leaves(inputs, TensorSpec))
+            obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
+            raise Refused(obstacle, f"Give one that takes {shapes}.") from error
+        self.may_be_overwritten = is_spare(found.tape.outputs[0])
+        for root in filter(None, (found.tape.root, found.training)):
+            for x in tensors_of(root.arguments)[:1]:
+                if writer := Writes(places(root)).first(x, 0):
+                    self._writers.add(found.modules[writer.step.path])
+        return found
+
+    def spare_input(self, place: Place) -> None:
+        """Keep it from overwriting an input that other steps, or their gradients, still need."""
+        if all("inplace" in vars(module) and not module._modules for module in self._writers):
+            for module in self._writers:
+                vars(module)["inplace"] = False
+            return
+        x = tensors_of(place.step.arguments)[0]
+        substitute([place], {x: derive(place, "Tensor.clone", x, like=x, after=False)})
+        self._recode(place)
+
+
+def _is_read(values: list[Value], place: Place) -> bool:
+    """Whether the module that makes a call does anything with these results."""
+    steps = [inner.step for step in place.steps for inner in places(step)]
+    returned = [caller.result for caller in place.callers()]
+    return not set(values).isdisjoint(tensors_of([returned, [reads_of(step) for step in steps]]))

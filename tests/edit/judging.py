@@ -26,7 +26,8 @@ def assert_sound(model, x):
     report = roundtrip.verify(model, proto, tuple(x.values()) if isinstance(x, dict) else x)
     assert report.ok, report
     back = roundtrip.load(proto)
-    assert roundtrip.compare(model, back) == []
+    differences = roundtrip.compare(model, back)
+    assert not differences, differences
     twin = copy.deepcopy(model)
     for training in (False, True):
         torch.testing.assert_close(_step(back, x, training), _step(twin, x, training), rtol=0, atol=0)

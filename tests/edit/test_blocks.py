@@ -150,6 +150,30 @@ def test_an_inserted_module_takes_the_type_and_mode_of_its_place():
     assert model(x.double()).dtype == model.norm.weight.dtype == torch.float64
 
 
+class Halving(nn.Module):
+    def forward(self, x):
+        return x.mul_(0.5)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.SiLU(inplace=True), Halving])
+def test_an_in_place_module_leaves_what_others_read(make):
+    model, x = get("resnet")
+    expected = copy.deepcopy(model)
+    expected.blocks[1].first.register_forward_pre_hook(lambda _, args: make()(args[0].clone()))
+    edit.insert(model, make(), before="blocks.1.first")
+    assert_same_outputs(model, expected, x)
+    assert_sound(model, x)
+
+
+def test_a_fused_layer_can_be_taken_apart():
+    model, x = get("mlp", "torch")
+    edit.insert(model, nn.Dropout(), after="0.layer")
+    edit.drop(model, "0.activation")
+    edit.cut(model, end="2.activation")
+    edit.fuse(model)
+    assert_sound(model, x)
+
+
 def test_what_cannot_be_inserted():
     model, _ = get("resnet")
     with refused(model, r"Give one that takes \(2, 8, 8, 8\)"):
@@ -222,3 +246,6 @@ def test_what_cannot_be_replaced():
         edit.replace(model, nn.ReLU, nn.GELU)
     with refused(model, "(?s)does not take what arrives"):
         edit.replace(model, "head", nn.Linear(5, 4))
+    edit.tap(model, "blocks.0.first")
+    with refused(model, "gives 2 tensors, and the new one only 1"):
+        edit.replace(model, "blocks.0", nn.Identity())

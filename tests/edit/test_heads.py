@@ -6,7 +6,7 @@ from torch import nn
 import roundtrip
 from roundtrip import edit
 from tests.edit.judging import assert_sound, refused, run
-from tests.edit.zoo import MODELS, conv, get, images, torch_file, vectors
+from tests.edit.zoo import conv, get, images, torch_file, vectors
 
 
 @pytest.mark.parametrize("origin", ["ours", "torch"])
@@ -114,10 +114,10 @@ def test_one_squeezed_output_becomes_several(squeeze):
 
 
 def test_a_backbone_has_no_head():
-    model, _ = get("language")
+    model, x = get("language")
     edit.cut(model, end="blocks")
     with refused(model, "(?s)is no head.*`insert`"):
         edit.replace_head(model, 3)
     edit.insert(model, nn.Linear(12, 3), after="blocks", name="head")
-    assert model(x := MODELS["language"][1](3)).shape == (3, 5, 3)
+    assert model(x).shape == (2, 5, 3)
     assert_sound(model, x)

@@ -1,25 +1,29 @@
 """Random sequences of edits on drawn models."""
 
 import copy
+import re
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import assume, event, given, settings
+from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from torch import nn
 
 import roundtrip
 from roundtrip import edit
-from roundtrip.observing import sample_inputs
+from roundtrip.errors import EditError
+from roundtrip.observing import tensors_in
 from roundtrip.testing import models
+from roundtrip.verifying.samples import made_up_run
 from tests.edit import zoo
 from tests.edit.judging import assert_same_outputs, assert_sound, attempt, unchanged, zeroed
+from tests.edit.networks import network
 
 WEIGHTED = [nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.LSTM, nn.GRU, nn.Embedding]
-# With these, no norm mixes one channel with another.
-UNMIXED = [*WEIGHTED, nn.BatchNorm1d, nn.BatchNorm2d, nn.PReLU, nn.GLU, nn.Tanh, nn.MaxPool2d, nn.Flatten]
-NEWCOMERS = st.sampled_from([nn.Identity, nn.Tanh, nn.Dropout, nn.SiLU])
+COMMON = [*WEIGHTED, nn.BatchNorm2d, nn.LayerNorm, nn.MultiheadAttention, nn.ReLU, nn.MaxPool2d, nn.Flatten]
+NEWCOMERS = st.sampled_from([nn.Identity, nn.Tanh, nn.Dropout, partial(nn.SiLU, inplace=True)])
 
 pytestmark = pytest.mark.filterwarnings("ignore:axis .* is fixed")
 
@@ -28,9 +32,11 @@ def loaded(case):
     return roundtrip.load(roundtrip.to_onnx(case.model, case.inputs, **case.options))
 
 
+networks = st.randoms(use_true_random=True).map(network)
 drawn_models = (
     models(dtypes=[torch.float32]).map(loaded)
-    | models([*UNMIXED, nn.LayerNorm, nn.MultiheadAttention], dtypes=[torch.float32]).map(loaded)
+    | models(COMMON, dtypes=[torch.float32]).map(loaded)
+    | networks.map(lambda case: roundtrip.load(zoo.torch_file(*case)))
     | st.builds(lambda *key: zoo.get(*key)[0], st.sampled_from([*zoo.MODELS]), st.sampled_from(zoo.ORIGINS))
 )
 
@@ -50,7 +56,7 @@ class Editing(RuleBasedStateMachine):
         account = attempt(self.model, lambda model: change(model, *args, **options))
         event(f"{change.__name__}: {'made' if account else 'refused'}")
         if account:
-            assert_sound(self.model, x := sample_inputs(self.model))
+            assert_sound(self.model, x := made_up_run(self.model)[0])
             if keeps_outputs:
                 assert_same_outputs(self.model, old, x)
 
@@ -94,7 +100,7 @@ class Editing(RuleBasedStateMachine):
 
     @rule(batch=st.sampled_from([1, 3, "batch"]))
     def set_shapes(self, batch):
-        inputs = roundtrip.observing.tensors_in(sample_inputs(self.model))
+        inputs = tensors_in(made_up_run(self.model)[0])
         self.apply(edit.set_shapes, [(batch, *x.shape[1:])[: x.ndim] for x in inputs])
 
     @rule(change=st.sampled_from([edit.fuse, edit.unfuse]))
@@ -111,10 +117,21 @@ TestEditing = Editing.TestCase
 TestEditing.settings = settings(stateful_step_count=8, max_examples=max(settings().max_examples, 40))
 
 
-@settings(max_examples=max(settings().max_examples, 40))
-@given(case=models(UNMIXED, dtypes=[torch.float32]), ratio=st.sampled_from([0.3, 0.6]))
-def test_pruning_a_drawn_model_equals_zeroing(case, ratio):
-    old = zoo.varied(loaded(case))
-    account = edit.prune(model := copy.deepcopy(old), ratio)
-    assume(account.changes)
-    assert_same_outputs(model, zeroed(old, model), dict(enumerate(case.inputs)))
+@settings(max_examples=max(settings().max_examples, 60))
+@given(case=networks, data=st.data())
+def test_shrinking_equals_zeroing_and_growing_changes_nothing(case, data):
+    old, x = case
+    edit.prune(model := copy.deepcopy(old), data.draw(st.floats(0.2, 0.7)), example=x)
+    assert_same_outputs(model, zeroed(old, model), x)
+    path = data.draw(st.sampled_from([path for path, m in old.named_modules() if type(m) is nn.Conv2d]))
+    size = data.draw(st.integers(1, 2 * (width := old.get_submodule(path).out_channels)))
+    try:
+        edit.resize(model := copy.deepcopy(old), path, size, example=x)
+    except EditError as error:
+        # What a refusal suggests has to work.
+        if not (suggestion := re.search(r"Try (\d+)", str(error))):
+            assert f"has to stay at {width}" in str(error)
+            return
+        edit.resize(model, path, size := int(suggestion[1]), example=x)
+    assert model.get_submodule(path).out_channels == size
+    assert_same_outputs(model, old if size > width else zeroed(old, model), x)
