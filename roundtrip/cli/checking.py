@@ -72,7 +72,14 @@ def _by_parameter(model: "nn.Module", given: Any) -> Any:
         raise typer.BadParameter(f"the model takes {names}, but --inputs has {found}.")
 
     def tensor(spec: Any) -> Any:
-        return tensors[spec.name].to(spec.dtype) if type(spec) is TensorSpec else spec
+        if type(spec) is not TensorSpec:
+            return spec
+        converted = tensors[spec.name].to(spec.dtype)
+        if not converted.is_floating_point() and not converted.to(tensors[spec.name]).equal(
+            tensors[spec.name]
+        ):
+            raise typer.BadParameter(f"--inputs has values for {spec.name!r} that {spec.dtype} cannot hold.")
+        return converted
 
     return from_tree(interface.inputs, tensor)
 

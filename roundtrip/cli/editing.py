@@ -1,18 +1,19 @@
 """`roundtrip edit`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import roundtrip
-from roundtrip.cli.options import File, Json, Opset, Shapes, parse_shape, per_input
+from roundtrip.cli.options import File, Json, Opset, Output, Shapes, parse_shape, per_input
 from roundtrip.cli.terminal import say, say_json, working
 
 
 def edit(
     file: File,
-    output: Annotated[Path, typer.Argument(help="The ONNX file to write.")],
+    output: Output,
     start: Annotated[
         str | None, typer.Option(metavar="PATH", help="Cut away what is before this layer.")
     ] = None,
@@ -62,8 +63,9 @@ def edit(
             accounts.append(roundtrip.edit.replace_head(model, head, head=head_at))
         if new_shapes:
             accounts.append(roundtrip.edit.set_shapes(model, new_shapes))
-        if not dry_run:
-            roundtrip.save(model, output, opset=opset)
+        # A dry run saves too, since that is where an opset can be refused.
+        with tempfile.TemporaryDirectory() as folder:
+            roundtrip.save(model, Path(folder, "dry.onnx") if dry_run else output, opset=opset)
     if as_json:
         edits = [{"request": item.request, "changes": item.changes, "notes": item.notes} for item in accounts]
         say_json({"edits": edits, "output": None if dry_run else str(output)})

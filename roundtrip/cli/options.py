@@ -19,7 +19,11 @@ Depth = Annotated[int | None, typer.Option(min=1, help="How many levels of modul
 Opset = Annotated[int | None, typer.Option(help="The opset to write.")]
 Inputs = Annotated[
     Path | None,
-    typer.Option(exists=True, dir_okay=False, help="Inputs from numpy.savez, by name or in order."),
+    typer.Option(
+        exists=True,
+        dir_okay=False,
+        help="Inputs from numpy.savez, by name or in order, or one from numpy.save.",
+    ),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -29,6 +33,18 @@ Shapes = Annotated[
         help="Once for each input, such as image=batch,3,224,224. A number is fixed; a name or ? is free.",
     ),
 ]
+
+
+def _not_something_else(path: Path) -> Path:
+    """A slip in the order of the arguments must not cost a script or a checkpoint."""
+    if path.is_file() and path.suffix.lower() != ".onnx" and path.stat().st_size:
+        raise typer.BadParameter(
+            f"{path} exists, and is not an .onnx file. Choose another name, or delete it."
+        )
+    return path
+
+
+Output = Annotated[Path, typer.Argument(help="The ONNX file to write.", callback=_not_something_else)]
 
 
 def per_input(
@@ -75,11 +91,13 @@ def read_inputs(path: Path) -> "tuple[torch.Tensor, ...] | dict[str, torch.Tenso
     from roundtrip.onnxfile.dtypes import from_numpy
 
     try:
+        if path.suffix == ".npy":
+            return (from_numpy(np.load(path, allow_pickle=False)),)
         with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
             tensors = {name: from_numpy(archive[name]) for name in archive}
     except Exception as error:
         raise typer.BadParameter(
-            f"{path} is not an .npz of numbers ({error}). Write it with numpy.savez."
+            f"{path} is not an .npz or .npy of numbers ({error}). Write it with numpy.savez."
         ) from error
     in_order = list(tensors) == [f"arr_{index}" for index in range(len(tensors))]
     return tuple(tensors.values()) if in_order else tensors

@@ -19,7 +19,9 @@ DIFFERENT, FAILED = 1, 2
 
 def say(text: object, *, error: bool = False) -> None:
     print(
-        "\n".join(map(printable, str(text).split("\n"))), file=sys.stderr if error else sys.stdout, flush=True
+        "\n".join(map(printable, str(text).expandtabs(2).split("\n"))),
+        file=sys.stderr if error else sys.stdout,
+        flush=True,
     )
 
 

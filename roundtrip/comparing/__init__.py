@@ -15,8 +15,9 @@ from roundtrip.onnxfile import Source
 from roundtrip.program.classes import is_current
 from roundtrip.program.describe import describe
 from roundtrip.program.encoding import encode_blueprint
+from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
-from roundtrip.program.scope import Interface, Program, Scope, join
+from roundtrip.program.scope import Interface, Program, Scope, TensorSpec, join
 from roundtrip.saving import Model
 
 __all__ = ["compare"]
@@ -42,7 +43,7 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
     programs = [describe(model, scopes) for model in models]
     found = list(Trees().differences(programs[0].root, programs[1].root))
     if not any(isinstance(difference, Structural) for difference in found):
-        known = interface_of(models[0]) or interface_of(models[1])
+        known = _strictest(models)
         if known is None:
             found += attributes.differences(models[0], models[1], scopes)
         elif all(starmap(is_current, scopes.items())) and not any(_forwards(*programs)):
@@ -50,6 +51,16 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
         else:
             found += _traced(models, known)
     return list(map(str, found))
+
+
+def _strictest(models: list[nn.Module]) -> Interface | None:
+    """The signature to trace both on. Saving can have pinned axes, and has found sizes that work."""
+
+    def strictness(interface: Interface) -> tuple[int, int]:
+        specs = leaves(interface.inputs, TensorSpec)
+        return sum(len(spec.enforced) for spec in specs), sum(spec.example is not None for spec in specs)
+
+    return max(filter(None, map(interface_of, models)), key=strictness, default=None)
 
 
 def _traced(models: list[nn.Module], known: Interface) -> Iterator[str]:

@@ -39,6 +39,8 @@ def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
 
 
 def fill(transfers: Sequence[Transfer]) -> None:
+    if not transfers:
+        return
     pieces = []
     for transfer in transfers:
         offset = transfer.offset
@@ -70,7 +72,7 @@ def _move(piece: Transfer) -> int:
 
 
 def _staggered(matrix: NDArray[Any]) -> NDArray[Any]:
-    """Rows of a round length compete for the same cache sets, which makes transposing several times slower."""
+    """Rows of a round length compete for the same cache sets, and transpose several times slower."""
     rows, columns = matrix.shape
     if columns * matrix.itemsize % (8 * _CACHE_LINE_BYTES):
         return matrix

@@ -11,6 +11,7 @@ from roundtrip.errors import FileError
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
+_PAGE = re.compile(r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^?]+).*")
 
 
 @dataclass
@@ -46,6 +47,12 @@ class HubFile:
             return Path(hf_hub_download(self.repo, name, revision=self.revision))
         except Exception as error:  # Its errors, and those of its HTTP client, share no base.
             raise FileError(f"{name!r} could not be fetched from {self.repo}. {error}") from error
+
+
+def address_of(url: str) -> str | None:
+    """The address of a file whose link was copied from the hub's site."""
+    match = _PAGE.fullmatch(url)
+    return f"{SCHEME}{match[1]}@{match[2]}" if match else None
 
 
 def cache_stores(model: Path) -> list[Path]:

@@ -16,8 +16,10 @@ _terminal = threading.Lock()
 @contextmanager
 def progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     """Gives a function to report finished bytes to. A bar appears on a terminal, once the work takes long."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda count: None
+        return
     started, done = time.monotonic(), 0
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
     show: Callable[[int], None] | None = None
 
     def advance(count: int) -> None:
@@ -25,7 +27,7 @@ def progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
         done += count
         if show:
             show(done)
-        elif on_terminal and time.monotonic() - started >= _QUIET_SECONDS and _terminal.acquire(False):
+        elif time.monotonic() - started >= _QUIET_SECONDS and _terminal.acquire(False):
             stack.callback(_terminal.release)
             show = stack.enter_context(_bar(verb, done, total_bytes))
 

@@ -64,7 +64,9 @@ def open_source(source: Source, stack: ExitStack) -> Opened:
         return Opened(_open_stream(stack.enter_context(path.open("rb")), stack), path, remote.fetch_beside)
     if isinstance(source, str | os.PathLike):
         if "://" in os.fspath(source) and not os.path.exists(source):
-            raise FileError("only hf://owner/repo/file.onnx addresses are fetched. Download it first.")
+            address = hub.address_of(os.fspath(source))
+            advice = f"Write it as {address}." if address else "Download it first."
+            raise FileError(f"only hf://owner/repo/file.onnx addresses are fetched. {advice}")
         source = stack.enter_context(open(source, "rb"))  # noqa: SIM115
     if not hasattr(source, "read"):
         kind = type(source).__name__

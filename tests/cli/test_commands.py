@@ -113,6 +113,11 @@ def test_check_takes_an_npz():
     np.savez("objects.npz", features=np.array([{}]))
     assert run("check m.onnx --inputs named.npz").stdout == run("check m.onnx --inputs ordered.npz").stdout
     assert "takes ['features']" in run("check m.onnx --inputs wrong.npz", status=2).stderr
+    np.save("one.npy", np.ones((5, 4)))
+    run("check m.onnx --inputs one.npy")
+    roundtrip.save(nn.Embedding(3, 2), "ids.onnx", torch.ones(2, dtype=torch.long))
+    np.save("halves.npy", [0.5, 1])
+    assert "cannot hold" in run("check ids.onnx --inputs halves.npy", status=2).stderr
     for file in ("objects.npz", "script.py"):
         assert "not an .npz" in run("check m.onnx --inputs", file, status=2).stderr
 
@@ -150,13 +155,14 @@ def test_diff(model):
     assert [line.partition(":")[0] for line in found] == ["(opsets)", "(inputs)", "(outputs)", "(metadata)"]
 
 
-@pytest.mark.parametrize("weights", ["w.safetensors", "plain.pt", "training.pt"])
+@pytest.mark.parametrize("weights", ["w.safetensors", "plain.pt", "training.pt", "wrapped.pt"])
 def test_export_with_weights(weights):
     exec(SCRIPT, namespace := {"__name__": "script"})
     original = namespace["Net"](5)
     safetensors.torch.save_file(original.state_dict(), "w.safetensors")
     torch.save(original.state_dict(), "plain.pt")
     torch.save({"epoch": 3, "model": original.state_dict(), "optimizer": {}}, "training.pt")
+    torch.save({"state_dict": nn.DataParallel(original).state_dict()}, "wrapped.pt")
     options = "--arg classes=5 --shape ids=batch,7 --dtype int64 --opset 13 --output-name logits"
     run("export script.py:Net out.onnx --weights", weights, options)
     session, ids = onnxruntime.InferenceSession("out.onnx"), torch.randint(9, (2, 7))
@@ -165,6 +171,24 @@ def test_export_with_weights(weights):
         13,
     )
     torch.testing.assert_close(torch.tensor(session.run(["logits"], {"ids": ids.numpy()})[0]), original(ids))
+
+
+def test_checkpoints_that_are_unsafe_or_ambiguous():
+    layer, options = nn.Linear(4, 2), "--arg in_features=4 --arg out_features=2 --shape 1,4"
+    torch.save(layer, "whole.pt")
+    torch.save({"model": layer.state_dict(), "ema": layer.state_dict()}, "two.pt")
+    for file, cause in [("whole.pt", "would have to be unpickled"), ("two.pt", "['model', 'ema']")]:
+        assert cause in run("export torch.nn:Linear out.onnx --weights", file, options, status=2).stderr
+
+
+def test_a_script_from_windows_that_parses_its_arguments():
+    text = (
+        f"import argparse\nargparse.ArgumentParser().parse_args()\n{SCRIPT}\nclass Zoo:\n    net = Net  # é\n"
+    )
+    Path("train.py").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    run("export train.py:Zoo.net out.onnx --shape 1,3 --dtype int64")
+    Path("exits.py").write_text("raise SystemExit")
+    assert "exits.py exits" in run("export exits.py:Net out.onnx --shape 1", status=2).stderr
 
 
 def test_export_from_a_package_or_an_instance():
@@ -180,15 +204,19 @@ def test_export_from_a_package_or_an_instance():
     [
         ("inspect none.onnx", "No such file"),
         ("check script.py", "text, not a binary ONNX model"),
-        ("export script.py out.onnx", "script.py:name"),
-        ("export script.py:Nett out.onnx", "does not define 'Nett'"),
-        ("export no_such_package:Net out.onnx", "No module named"),
+        ("export script.py out.onnx --shape 1", "script.py:name"),
+        ("export script.py:Nett out.onnx --shape 1", "does not define 'Nett'"),
+        ("export no_such_package:Net out.onnx --shape 1", "No module named"),
         ("export torch.nn:Linear out.onnx --shape 1,4", "in_features"),
-        ("export builtins:object out.onnx", "not a torch.nn.Module"),
+        ("export builtins:object out.onnx --shape 1", "not a torch.nn.Module"),
         ("export script.py:Net out.onnx --shape 1,-3", "not a shape"),
         ("export script.py:Net out.onnx --shape a=1 --shape 2", "name each input"),
         ("export script.py:Net out.onnx --shape 1,3 --dtype Tensor", "not a dtype"),
         ("export script.py:Net out.onnx --shape 1,3 --weights m.onnx", "cannot use the weights"),
+        ("export script.py:Net out.onnx", "--shape batch"),
+        ("export script.py:Net script.py --shape 1,3", "not an .onnx file"),
+        ("export none.py:Net out.onnx --shape 1,3", "no script none.py"),
+        ("edit m.onnx out.onnx --opset 5 --dry-run", "opset 5"),
         ("edit m.onnx out.onnx", "nothing to do"),
         ("edit m.onnx out.onnx --drop nowhere", "nowhere"),
         ("view m.onnx -o m.png", ".svg"),
@@ -249,6 +277,8 @@ def test_a_dry_run_writes_nothing():
 def test_source():
     run("source m.onnx code")
     assert {"model.py", "weights.safetensors"} <= {path.name for path in Path("code").iterdir()}
+    assert "--force" in run("source m.onnx code", status=2).stderr
+    run("source m.onnx code --force")
 
 
 def test_view_writes_a_picture():

@@ -48,7 +48,11 @@ def test_saving_into_the_cache_leaves_shared_files_alone(cache):
 
 @pytest.mark.parametrize(
     ("address", "cause"),
-    [("hf://owner/repo", "a hub address is"), ("hf://owner/repo/no.onnx", "not be fetched")],
+    [
+        ("hf://owner/repo", "a hub address is"),
+        ("hf://owner/repo/no.onnx", "not be fetched"),
+        ("https://huggingface.co/o/r/resolve/main/a/m.onnx?download=true", "as hf://o/r@main/a/m.onnx.$"),
+    ],
 )
 def test_bad_addresses(cache, address, cause):
     with pytest.raises(FileError, match=cause):
