@@ -109,7 +109,7 @@ def _export(
     training: bool | None,
 ) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
     for key, value in (metadata or {}).items():
-        if not isinstance(key, str) or not isinstance(value, str) or key in (RECORD_KEY, DIGEST_KEY):
+        if not (_is_text(key) and _is_text(value)) or key in (RECORD_KEY, DIGEST_KEY):
             raise ExportError(
                 f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
             )
@@ -130,6 +130,11 @@ def _export(
     if captured.pinned:
         warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=4)
     return lowered.proto, lowered.tensors
+
+
+def _is_text(item: Any) -> bool:
+    """A file name can hold halves of surrogate pairs, which have no encoding."""
+    return isinstance(item, str) and item.encode(errors="replace").decode() == item
 
 
 def _check_builds(program: Program) -> None:

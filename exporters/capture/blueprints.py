@@ -122,8 +122,8 @@ def _variants(forms: list[Form], visits: list[Visit]) -> list[int]:
             number += 1
         if number and (visit.caller is None or visit.caller.stock):
             raise ExportError(
-                f"cannot save `{visit.call.path or 'the model'}`: it does different things in calls that look the "
-                f"same, and its caller is a stock layer.\n  {visit.call.line}\n"
+                f"cannot save `{visit.call.path or 'the model'}`: it does different things in calls "
+                f"that look the same, and its caller is a stock layer.\n  {visit.call.line}\n"
                 "Call it from a `forward` of your own."
             )
         numbers.append(number)

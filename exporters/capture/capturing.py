@@ -16,6 +16,7 @@ from roundtrip.exporters.capture.frames import Place, raised_on_purpose
 from roundtrip.exporters.capture.inputs import Dtypes, Inputs, Shapes, candidates
 from roundtrip.exporters.capture.kernels import Kernels
 from roundtrip.exporters.capture.run import CHECK_INPUTS, Run
+from roundtrip.exporters.capture.shadows import keeping_sizes_free
 from roundtrip.exporters.capture.shapes import KernelError
 from roundtrip.exporters.capture.signature import output_specs, settled_inputs
 from roundtrip.exporters.capture.sizes import Pin, Sizes, position_of
@@ -89,7 +90,7 @@ class _Capture:
         self.subject, self.inputs = subject, inputs
         self.known = known
         self.must_train = self.known.training if training is None else training
-        self.namespaces: dict[int, dict[str, Any]] = {}
+        self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
         self.exporting = self.was_asked = False
         self.eval_only: set[str] = set()
         self.holding: set[Place] = set()
@@ -157,8 +158,8 @@ class _Capture:
             except Refusal as refusal:
                 if self.must_train:
                     error = Refusal(
-                        f"{refusal}\nOnly training is affected. With `training=False`, eval mode is saved exactly, "
-                        "and this module raises in train mode."
+                        f"{refusal}\nOnly training is affected. With `training=False`, "
+                        "eval mode is saved exactly, and this module raises in train mode."
                     )
                     error.paths, error.line = refusal.paths, refusal.line
                     raise error from refusal.__cause__
@@ -171,8 +172,9 @@ class _Capture:
         numbers = run.tracer.numbers
         numbers.holding = self.holding
         with ExitStack() as stack:
-            for namespace in self.namespaces.values():
-                stack.enter_context(patches.keeping_sizes_free(namespace))
+            stack.callback(run.twin.belongings.restore)
+            for (_, name), namespace in self.namespaces.items():
+                stack.enter_context(keeping_sizes_free(namespace, {name}))
             stack.enter_context(patches.telling_if_exporting(self._is_exporting))
             if probing:
                 run.trace(self.inputs.stand_ins)
@@ -190,10 +192,12 @@ class _Capture:
             if not run.is_outdated():
                 confirm_guesses(run, self._prober(kernels, training))
             return run
-        if numbers.last_guess is None or numbers.last_guess in self.holding or failure.__cause__ is None:
-            raise failure
-        # The side that was guessed leads to an error, as in an assertion.
-        self.holding.add(numbers.last_guess)
+        untried = [place for place in numbers.guesses if place not in self.holding]
+        if not untried or not raised_on_purpose(failure.__cause__):
+            # An accident may come of a wrong guess too.
+            raise numbers.guesses[untried[-1]] if untried and failure.__cause__ else failure
+        # The side that was guessed leads to a `raise`, as in an assertion.
+        self.holding.add(untried[-1])
         return self._run(kernels, training)
 
     def _prober(self, kernels: Kernels, training: bool) -> TraceAt:
@@ -240,11 +244,12 @@ class _Capture:
 
 
 def _pinned_for(refusal: Refusal, sizes: Sizes) -> bool:
-    """Code that stumbles may only want plain numbers for sizes. Fix more axes, the batch last, if any are left."""
+    """Code that stumbles may only want plain numbers for sizes. Fix more axes, if any are left."""
     cause = refusal.__cause__
     if cause is None or isinstance(cause, KernelError) or raised_on_purpose(cause):
         return False
     free = sizes.axes_of(sympy.Tuple(*sizes.hints))
+    # The batch goes last.
     chosen = {symbol for symbol in free if position_of(symbol)[1] > 0} or free
     sizes.pin(sympy.Tuple(*chosen), Pin(f"the code at {refusal.line} fails on a free size"))
     return bool(chosen)

@@ -62,6 +62,17 @@ def raised_on_purpose(error: BaseException | None) -> bool:
     return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
+@lru_cache(maxsize=256)
+def called_names(code: CodeType) -> set[str]:
+    """The global names that it calls, or calls an attribute of. `dtype=float` is no call."""
+    steps = pairwise(dis.get_instructions(code))
+    return {
+        now.argval
+        for now, then in steps
+        if now.opname == "LOAD_GLOBAL" and ((now.arg or 0) & 1 or then.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    }
+
+
 def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -77,7 +77,7 @@ def storageless(cls: type, shape: list[int], dtype: torch.dtype) -> Any:
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)
+    return a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def in_custom_function() -> bool:

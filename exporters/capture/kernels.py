@@ -47,9 +47,10 @@ class Kernels:
             )
             if outcome.result is None:
                 outcome = self._run_without_ones(name, function, args, kwargs)
-            dims = [dim for meta in _metas(outcome.result) for dim in meta.shape or (meta.expr,)]
-            # A size that depends on data is a new one each time.
-            if all(dim is None or self.sizes.hint(dim) is not None for dim in dims):
+            # A size that the call itself takes from the data is a new one each time.
+            if all(
+                self.sizes.hint(s) is not None for s in _symbols(outcome.result) - _symbols((args, kwargs))
+            ):
                 self._outcomes[key] = outcome
         for a, b in outcome.equalities:
             self.sizes.equate(a, b, why())
@@ -73,9 +74,9 @@ class Kernels:
         return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))
 
     def _run_without_ones(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
-        """A kernel may seem to need a size of 1 only because it has a shortcut there. Try a larger one."""
+        """A kernel may need or give a size of 1 only because it has a shortcut there. Try a larger one."""
         outcome, hint = self._run(name, function, args, kwargs), self.sizes.hint
-        if all(hint(a) != 1 for a, _ in outcome.equalities):
+        if not any(hint(axis) == 1 for s in _symbols((args, kwargs)) for axis in self.sizes.axes_of(s)):
             return outcome
         larger = self.sizes.fork({symbol: 7 if n == 1 else n for symbol, n in self.sizes.hints.items()})
         try:
@@ -168,6 +169,11 @@ def _apply_rule(name: str, shaper: Shaper, args: Tree, kwargs: Tree) -> Tree:
 
 def _metas(result: Tree) -> list[Meta]:
     return leaves(result.items if type(result) is Named else result, Meta)
+
+
+def _symbols(tree: Tree) -> set[sympy.Symbol]:
+    dims = (dim for meta in _metas(tree) for dim in meta.shape or (meta.expr,))
+    return {symbol for dim in dims if isinstance(dim, sympy.Basic) for symbol in dim.free_symbols}
 
 
 def _ranks(result: Tree) -> list[int]:

@@ -13,8 +13,9 @@ import torch
 from torch.nn.utils.rnn import pad_packed_sequence
 
 from roundtrip.errors import CallError
-from roundtrip.exporters.capture.frames import Place, asking_frame, keeps_conditions, own_frame
+from roundtrip.exporters.capture.frames import Place, asking_frame, called_names, keeps_conditions, own_frame
 from roundtrip.exporters.capture.internals import SymNode, without_modes
+from roundtrip.exporters.capture.shadows import forcing_names
 from roundtrip.exporters.capture.sizes import SYM_TYPES, Pin, plain
 from roundtrip.exporters.capture.standins import TracedBool, TracedFloat, TracedInt, TracedNumber
 from roundtrip.exporters.tape import Dim, Step, Value
@@ -37,6 +38,7 @@ _SYMBOLIC: dict[str, Any] = {
     "math.pow": lambda x, y: torch.sym_float(x) ** y,
     "operator.not_": torch.sym_not,
 }
+_LOGICAL = ("operator.and_", "operator.or_", "operator.xor", "operator.not_")
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 _MOST_GUESSES = 2000
 BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`, which keep both sides."
@@ -60,12 +62,12 @@ class Numbers:
         # The branches on a tensor's values, each with its refusal, and those that are guessed to hold.
         self.guesses: dict[Place, Refusal] = {}
         self.holding: set[Place] = set()
-        self.last_guess: Place | None = None
         self._answers: dict[Any, bool] = {}
         # The symbols of the sizes that the model's code has read.
         self.mentioned: set[sympy.Symbol] = set()
-        # The global namespaces of the code that turned a size into a plain number, by identity.
-        self.forced_in: dict[int, dict[str, Any]] = {}
+        # The global namespaces of the code that turned a size into a plain number, by identity and by
+        # each name in that code that may have done it.
+        self.forced_in: dict[tuple[int, str], dict[str, Any]] = {}
 
     def number(self, kind: type, expression: Dim, target: str, *args: Any) -> Any:
         """Record a step that gives a number, unless that number is the same at every size."""
@@ -86,6 +88,9 @@ class Numbers:
             return NotImplemented
         exact = functions.resolve(target)
         assert exact is not None
+        if target not in _LOGICAL or not all(isinstance(operand, bool) for operand in operands):
+            # sympy has no arithmetic on conditions.
+            operands = tuple(self._counted(o) if type(o) is TracedBool else o for o in operands)
         trees = [self.tracer.tree(operand) for operand in operands]
         inner = [self.symbolic(tree) for tree in trees]
         if not any(type(operand) in SYM_TYPES.values() for operand in inner):
@@ -101,6 +106,16 @@ class Numbers:
         # `flag is True` and `is_causal=flag` need a real bool, so a comparison counts as a branch at once.
         is_known = type(number) is TracedBool and number.node.hint is not None
         return self.branch(number) if is_known and not keeps_conditions(own_frame()) else number
+
+    def _counted(self, condition: TracedBool) -> Any:
+        """0 or 1."""
+        hint, sources = condition.node.hint, condition.value.expr.free_symbols
+        count = (
+            plain(self.sizes.environment.unknown_size())
+            if hint is None
+            else self.sizes.derive(int(hint), sources)
+        )
+        return self.number(int, count, "int", condition)
 
     def symbolic(self, leaf: Any) -> Any:
         if type(leaf) is not Value:
@@ -132,8 +147,9 @@ class Numbers:
         return number.kind(hint)
 
     def note_forcing(self) -> None:
-        namespace = own_frame().f_globals
-        self.forced_in[id(namespace)] = namespace
+        source = own_frame()
+        for name in forcing_names(source.f_globals) & called_names(source.f_code):
+            self.forced_in[id(source.f_globals), name] = source.f_globals
 
     def guess(self, obstacle: str, about: Any) -> bool:
         """Take one side of a branch on a tensor's values. `confirm_guesses` looks at the other."""
@@ -143,7 +159,7 @@ class Numbers:
 
     def _new_guess(self, obstacle: str) -> bool:
         source = asking_frame()
-        place = self.last_guess = source.f_code, source.f_lasti
+        place = source.f_code, source.f_lasti
         if place not in self.guesses:
             self.guesses[place] = self.tracer.worded(obstacle, BRANCH_ADVICE)
         if len(self._answers) > _MOST_GUESSES:
@@ -187,7 +203,7 @@ class Numbers:
         if self.tracer.frame.call.stock:
             # A stock layer comes back with its own checks.
             if isinstance(condition, sympy.Eq):
-                self.sizes.equate(*condition.args, self.tracer.need())
+                self.sizes.equate(condition.lhs, condition.rhs, self.tracer.need())
         elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
             self.sizes.pin(condition, Pin(f"{self.tracer.where()} tests for that very size"))
         else:

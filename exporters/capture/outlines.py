@@ -18,7 +18,9 @@ def outline(call: Call, sizes: Sizes, at: Sizes | None = None) -> list[Any]:
 
     def name(leaf: Any) -> Any:
         if type(leaf) is Body:
-            return map_tree(name, leaf.inputs), visit(leaf.steps), map_tree(name, leaf.output)
+            inputs = map_tree(name, leaf.inputs)
+            visit(leaf.steps)
+            return inputs, map_tree(name, leaf.output)
         if type(leaf) is not Value:
             return repr(leaf)
         if leaf.shape is None:

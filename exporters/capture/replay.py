@@ -10,7 +10,7 @@ import torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import KINDS
 from roundtrip.exporters.capture.sizes import Sizes
-from roundtrip.exporters.tape import ALIAS, Step, Value
+from roundtrip.exporters.tape import ALIAS, Body, Step, Value
 from roundtrip.program import functions
 from roundtrip.program.graph import leaves, map_tree
 
@@ -50,7 +50,8 @@ class History:
         return len(self._writes.get(root_of(value), ()))
 
     def values(self) -> list[Value]:
-        return leaves([step.result for step in self._order], Value)
+        bodies = leaves([step.args for step in self._order if "." not in step.target], Body)
+        return leaves([[step.result for step in self._order], [body.inputs for body in bodies]], Value)
 
     def sources(self, value: Value) -> tuple[list[Step], list[Value]]:
         """The steps behind a value, in order, and the inputs, weights and sizes that they start from."""

@@ -67,7 +67,7 @@ class Run:
         args, kwargs = as_call(root, named)
         try:
             with ExitStack() as stack:
-                for manager in (
+                managers: tuple[Any, ...] = (
                     torch.inference_mode(False),
                     torch.enable_grad(),
                     torch.autocast("cpu", enabled=False),
@@ -75,7 +75,8 @@ class Run:
                     patches.no_outside_chance(self._chance),
                     *(patch(tracer) for patch in EXTRA_PATCHES),
                     tracer,
-                ):
+                )
+                for manager in managers:
                     stack.enter_context(manager)
                 root(*args, **kwargs)
         except Exception as error:

@@ -93,8 +93,9 @@ class Scoping:
         if source is None or source.stock:
             stock = source or visit
             raise ExportError(
-                f"cannot save `{stock.call.path or 'the model'}`: modules inside this {stock.scope.layer} share "
-                f"a tensor other than as an argument or a result.\n  {step.line if step else visit.call.line}\n"
+                f"cannot save `{stock.call.path or 'the model'}`: modules inside this {stock.scope.layer} "
+                "share a tensor other than as an argument or a result.\n"
+                f"  {step.line if step else visit.call.line}\n"
                 "Pass it as an argument, or call those modules from a `forward` of your own."
             )
         (inner.extra_outputs if inner else visit.extra_inputs).append(value)

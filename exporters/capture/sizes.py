@@ -42,7 +42,7 @@ class Sizes:
         self.guesses_since_turning: dict[Place, None] = {}
         # Expressions that this trace has found equal to simpler ones.
         self.equal: dict[Dim, Dim] = {}
-        # Symbols for long terms and for numbers that went through a tensor, and the axes that each depends on.
+        # Symbols for long terms and for numbers that went through a tensor, and the axes behind each.
         self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
         # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
         self.decide: Callable[[SymNode], Any] = lambda node: None
@@ -133,7 +133,7 @@ class Sizes:
             and all(r.is_Symbol for r in ratio)
         ):
             # `4 * batch` against `4 * other_batch`.
-            self.equate(*ratio, why)
+            self.equate(ratio[0], ratio[1], why)
         elif isinstance(a, int):
             # `x[:, :4]` has 4 columns at any larger size too, and so pins nothing.
             for symbol in b.free_symbols:

@@ -54,7 +54,7 @@ class TracedNumber:
         return self.kind
 
     def __bool__(self) -> bool:
-        return self.tracer.numbers.branch(self if self.kind is bool else self != 0)
+        return self.tracer.numbers.branch(self if self.kind is bool else operator.ne(self, 0))
 
     def __index__(self) -> int:
         return operator.index(self.tracer.numbers.force(self))

@@ -42,8 +42,8 @@ def check_repeats(run: Run, inputs: Inputs, before: dict[Any, list[Any]]) -> Non
         line, key = culprits[0]
         path, name = key or (moving or touched)[0]
         error = Refusal(
-            f"cannot save `{path or type(run.twin.root).__name__}`: each call depends on what the last one left "
-            f"in its attribute `{name}`.\n  {line}\n"
+            f"cannot save `{path or type(run.twin.root).__name__}`: each call depends on what "
+            f"the last one left in its attribute `{name}`.\n  {line}\n"
             "Keep that state in a buffer, or pass it in and return it."
         )
         error.paths = [path]

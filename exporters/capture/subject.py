@@ -54,7 +54,8 @@ class Subject:
 
     def is_stock(self, path: str) -> bool:
         module, layer = self.modules[path], self.scopes[path].layer
-        return layer != "Module" and "forward" not in vars(module) and _inherits_all(type(module), layer)
+        cls: type = type(module)
+        return layer != "Module" and "forward" not in vars(module) and _inherits_all(cls, layer)
 
     def has_hooks(self, path: str) -> bool:
         module = self.modules[path]
@@ -96,7 +97,7 @@ def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:
 
 
 def _captured(function: types.FunctionType) -> dict[str, Any]:
-    codes, names = [function.__code__], []
+    codes, names = [function.__code__], list[str]()
     while codes:
         code = codes.pop()
         names += code.co_names
@@ -123,7 +124,7 @@ def _check(name: str, module: nn.Module) -> None:
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         raise ExportError(f"cannot save `{name}`: it has extra state. Keep that in buffers.")
     for key, tensor in (module._parameters | module._buffers).items():
-        if nn.parameter.is_lazy(tensor):
+        if tensor is not None and nn.parameter.is_lazy(tensor):
             raise ExportError(
                 f"cannot save `{name}`: its `{key}` is not initialised. Run the model once first."
             )

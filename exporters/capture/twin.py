@@ -1,19 +1,24 @@
 """A copy of a model's modules, for tracing to run in and change. It shares the model's tensors."""
 
 import functools
+import random
 import types
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from roundtrip.errors import ExportError
+from roundtrip.exporters.capture.belongings import Belongings
 from roundtrip.exporters.capture.objects import copied
 from roundtrip.exporters.capture.standins import TracedTensor
 from roundtrip.program.graph import LITERAL_TYPES, leaves
 from roundtrip.program.layers import MODULE_STATE
 
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 
 
@@ -25,7 +30,10 @@ class Twin:
         self.modules: dict[str, nn.Module] = {path: self.copies[id(module)] for path, module in named}
         self.paths = {id(module): path for path, module in self.modules.items()}
         self.root = self.modules[""]
-        for _, module in named:
+        self.belongings = Belongings()
+        for path, module in named:
+            for name in vars(module).keys() - MODULE_STATE:
+                self.belongings.add(vars(module)[name], (path, name))
             state = {name: self._copy(item) for name, item in vars(module).items()}
             state.pop("_compiled_call_impl", None)
             state["_buffers"] = _Buffers(state["_buffers"], on_assign)
@@ -33,8 +41,9 @@ class Twin:
 
     def attributes(self) -> dict[tuple[str, str], list[Any]]:
         """What is in the plain attributes, for seeing whether a call has changed any."""
+        shared = self.belongings.contents()
         return {
-            (path, name): leaves(item, object)
+            (path, name): leaves(item, object) + shared.get((path, name), [])
             for path, module in self.modules.items()
             for name, item in vars(module).items()
             if name not in MODULE_STATE and name != "forward"
@@ -54,7 +63,7 @@ class Twin:
             return functools.partial(
                 self._swap(item.func), *self._copy(item.args), **self._copy(item.keywords)
             )
-        return self.copies.get(id(item), item)
+        return _NoChance() if isinstance(item, _GENERATORS) else self.copies.get(id(item), item)
 
 
 def changed(before: dict[Any, list[Any]], after: dict[Any, list[Any]]) -> list[Any]:
@@ -78,6 +87,15 @@ def _unconverted(item: Any) -> Any:
     while value.base is not None and value.step is not None and value.step.target == "Tensor.to":
         value = value.base
     return value if value.tensor is None else value.tensor
+
+
+class _NoChance:
+    """In place of a generator of random numbers, whose draws would be baked in as constants."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not any(hasattr(kind, name) for kind in _GENERATORS):
+            raise AttributeError(name)
+        raise ExportError("It draws a random number outside torch. Draw it with `torch.rand`.")
 
 
 class _Buffers(dict[str, torch.Tensor | None]):

@@ -41,6 +41,5 @@ def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
     # Recurrent layers know a packed sequence by its class.
     if (name, fields) == (PackedSequence.__name__, PackedSequence._fields):
         return PackedSequence
-    made: Any = namedtuple(name, fields)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (named_tuple, (name, self._asdict()))
-    return made
+    base = namedtuple(name, fields)  # type: ignore[misc]
+    return type(name, (base,), {"__reduce__": lambda self: (named_tuple, (name, self._asdict()))})

@@ -23,17 +23,30 @@ class Builder:
     def __init__(self) -> None:
         self.modules: dict[Scope, nn.Module] = {}
         self._parameters: dict[int, nn.Parameter] = {}
+        self._blanks: dict[Any, dict[str, Any]] = {}
         self._paths: dict[int, list[str]] = {}
         self._classes: dict[str, type[nn.Module]] = {}
 
     def module(self, scope: Scope) -> nn.Module:
         if scope not in self.modules:
             children = {name: child and self.module(child) for name, child in scope.children.items()}
-            module = layers.construct(self.class_of(scope), scope.settings, children.__getitem__)
+            module = self._blank(scope, children)
             self.fill(module, scope, children)
             module.training = False
             self.modules[scope] = module
         return self.modules[scope]
+
+    def _blank(self, scope: Scope, children: dict[str, Any]) -> nn.Module:
+        """Copying a layer of the same settings is ten times as fast as its constructor."""
+        cls = self.class_of(scope)
+        if children or not scope.settings:
+            return layers.construct(cls, scope.settings, children.__getitem__)
+        if (key := (cls, repr(scope.settings))) not in self._blanks:
+            self._blanks[key] = vars(layers.construct(cls, scope.settings, children.__getitem__))
+        module = cls.__new__(cls)
+        for name, item in self._blanks[key].items():
+            module.__dict__[name] = item.copy() if isinstance(item, (dict, set, list)) else item
+        return module
 
     def class_of(self, scope: Scope) -> type[nn.Module]:
         if scope.blueprint is None:

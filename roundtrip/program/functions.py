@@ -62,8 +62,8 @@ def name_of(function: Function) -> str | None:
     if isinstance(descriptor := getattr(function, "__self__", None), GetSetDescriptorType):
         name = f"Tensor.{descriptor.__name__}"
         return name if function.__name__ == "__get__" and name in _table() else None
-    if name := operator_name(function):
-        return name if name in _operators else None
+    if custom := operator_name(function):
+        return custom if custom in _operators else None
     return _names().get(function)
 
 

@@ -16,7 +16,7 @@ _ATTRIBUTE = "_roundtrip_interface"
 def interface_of(model: nn.Module) -> Interface | None:
     """If the model has been converted with `.half()` or the like, so are the inputs that matched it."""
     interface, before = vars(model).get(_ATTRIBUTE, (None, None))
-    if interface is None or (now := _precision(model)) == before or None in (now, before):
+    if interface is None or before is None or (now := _precision(model) or before) == before:
         return interface  # type: ignore[no-any-return]
 
     def converted(leaf: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
@@ -67,11 +66,16 @@ def construct(cls: type[nn.Module], settings: Settings, child: Callable[[str], A
         return cls()
     keywords = map_tree(lambda leaf: child(leaf.path) if type(leaf) is Attr else leaf, settings)
     with _Hollow():
-        if not issubclass(cls, nn.RNNBase):
-            return cls(**keywords)
+        if not issubclass(cls, nn.RNNBase) or "dropout" not in keywords:
+            blank = cls.__new__(cls)
+            vars(blank)["reset_parameters"] = lambda: None
+            cls.__init__(blank, **keywords)
+            del vars(blank)["reset_parameters"]
+            return blank
         # The warning about dropout in a single layer was given when the original was made.
-        with warnings.catch_warnings(action="ignore"):
-            return cls(**keywords)
+        layer = cls(**keywords | {"dropout": 0.0})
+        layer.dropout = float(keywords["dropout"])
+        return layer
 
 
 class _Hollow(TorchFunctionMode):

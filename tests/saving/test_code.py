@@ -1,6 +1,7 @@
 """Ways in which people write `forward`."""
 
 import math
+import types
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
@@ -359,3 +360,24 @@ def asserts_on_values(m, x):
 )
 def test_assertions_and_older_idioms(forward):
     check(Net(forward))
+
+
+def test_tests_of_type_hold_while_sizes_are_kept_free():
+    def forward(m, x):
+        scale = 2 if type(m.a.in_features) is int and issubclass(bool, int) else 3
+        return m.a(x)[:, : int(x.shape[1] / 2) + 1] * scale * len(x) + torch.ones(4, dtype=float)
+
+    check(Net(forward))
+
+
+def test_a_helper_object_is_left_as_it_was():
+    def forward(m, x):
+        if m.cache.table is None:
+            m.cache.table = torch.arange(4.0)
+        return m.a(x) + m.cache.table
+
+    model = Net(forward)
+    model.cache = types.SimpleNamespace(table=None)
+    back, x = roundtrip.load(roundtrip.to_onnx(model, torch.ones(2, 4))), torch.randn(3, 4)
+    assert model.cache.table is None
+    assert torch.equal(back(x), model(x))

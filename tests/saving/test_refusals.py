@@ -2,7 +2,9 @@
 
 import copy
 import random
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -25,6 +27,11 @@ class Reverse(torch.autograd.Function):
 def remembers(m, x):
     m.state = m.a(x) + getattr(m, "state", 0)
     return m.state
+
+
+def queues(m, x):
+    m.history.append(x)
+    return sum(m.history)
 
 
 def counts(m, x):
@@ -63,12 +70,16 @@ def halves_until_small(m, x):
         (lambda m, x: m.a(x[:, :3]), "fails on the example"),
         (halves_until_small, "torch.while_loop"),
         (asserts_on_one_side, "branches on a tensor's values"),
+        (lambda m, x: m.a(x) * np.random.exponential(), "random number outside torch"),
+        (lambda m, x: m.a(x) * m.generator.random(), "random number outside torch"),
+        (queues, "attribute `history`"),
         (remembers, "attribute `state`"),
         (counts, "attribute `calls`"),
     ],
 )
 def test_refusal_names_the_layer_and_changes_nothing(forward, message, tmp_path):
     model = nn.Sequential(nn.BatchNorm1d(4), Net(forward))
+    model[1].generator, model[1].history = np.random.default_rng(0), deque(maxlen=2)
     before, path = copy.deepcopy(model), tmp_path / "m.onnx"
     path.write_bytes(b"old")
     with pytest.raises(roundtrip.RoundtripError, match=rf"(?s)cannot save `1[`.].*{message}"):
@@ -76,6 +87,7 @@ def test_refusal_names_the_layer_and_changes_nothing(forward, message, tmp_path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
     assert roundtrip.compare(model, before) == []
     assert vars(model[1]).keys() == vars(before[1]).keys()
+    assert not model[1].history
 
 
 @pytest.mark.parametrize(

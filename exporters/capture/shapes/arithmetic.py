@@ -6,12 +6,14 @@ import sympy
 import torch
 
 from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, both, dim_of, dims_of, shapes
+from roundtrip.exporters.capture.shapes.selections import nonzero
 from roundtrip.exporters.capture.sizes import plain
 from roundtrip.program.graph import leaves, map_tree
 
 _ELEMENTWISE = (
-    "add sub mul div pow remainder eq ne lt le gt ge where masked_fill clamp clamp_min clamp_max maximum minimum "
-    "abs square reciprocal logical_and logical_or logical_not clone triu tril cumsum roll flip"
+    "add sub mul div pow remainder eq ne lt le gt ge where masked_fill clamp clamp_min clamp_max "
+    "maximum minimum abs square reciprocal logical_and logical_or logical_not "
+    "clone triu tril cumsum roll flip floor ceil log2"
 )
 _OPERATORS = "rsub rtruediv pow rpow floordiv and or xor invert eq"
 
@@ -31,7 +33,9 @@ def _sample(s: Shaper, *args: Any, **kwargs: Any) -> Any:
 
 
 @shapes(*both(_ELEMENTWISE), *(f"Tensor.__{name}__" for name in _OPERATORS.split()))
-def elementwise(s: Shaper, *args: Any, **kwargs: Any) -> Meta | None:
+def elementwise(s: Shaper, *args: Any, **kwargs: Any) -> Any:
+    if s.name == "torch.where" and len(args) == 1 and not kwargs:
+        return nonzero(s, args[0], as_tuple=True)
     shape: Any = ()
     for x in leaves((args, kwargs), Meta):
         if (shape := s.broadcast(shape, x.shape or ())) is None:
@@ -90,7 +94,7 @@ def arange(s: Shaper, *bounds: Any, **options: Any) -> Meta | None:
 @shapes("torch.tensor", "torch.as_tensor")
 def from_sizes(s: Shaper, data: Any, dtype: torch.dtype | None = None, **options: Any) -> Meta | None:
     items = data if isinstance(data, tuple | list) else [data]
-    if not items or not all(isinstance(dim_of(item), int | float | sympy.Expr) for item in items):
+    if not items or not all(isinstance(dim_of(item), int | float | sympy.Basic) for item in items):
         return None
     samples = [torch.ones((), dtype=item.dtype).item() if type(item) is Meta else item for item in items]
     return Meta(dtype or torch.tensor(samples).dtype, (len(items),) if items is data else ())

@@ -8,6 +8,7 @@ import torch
 
 from roundtrip.exporters.capture.internals import Max, Min
 from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, dim_of, floor_div, shapes
+from roundtrip.exporters.capture.shapes.selections import masked
 from roundtrip.exporters.capture.sizes import plain
 from roundtrip.exporters.tape import Dim
 
@@ -15,6 +16,8 @@ from roundtrip.exporters.tape import Dim
 @shapes("Tensor.__getitem__")
 def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
     items = list(index) if type(index) is tuple else [index]
+    if len(items) == 1 and type(items[0]) is Meta and items[0].shape and items[0].dtype == torch.bool:
+        return masked(s, x, items[0])
     if len(items) <= len(x.shape) and all(
         type(i) is Meta and i.shape and i.dtype == torch.int64 for i in items
     ):
@@ -25,7 +28,7 @@ def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
     if not all(i is None or i is ... or type(i) in (int, slice) or dim_of(i) is not i for i in items):
         return None
     x, items = sliced_first(s, x, tuple(items))
-    rest, shape = list(x.shape), []
+    rest, shape = list(x.shape), list[Dim]()
     for item in items:
         if item is ...:
             skipped = len(x.shape) - sum(i is not None and i is not ... for i in items)

@@ -36,9 +36,11 @@ class Shaper:
 
     def __init__(self, sizes: Sizes, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
-        self.hint = sizes.hint
-        self.unknown = lambda: plain(sizes.environment.unknown_size())
+        self.hint, self._environment = sizes.hint, sizes.environment
         self.equalities: list[tuple[Dim, Dim]] = []
+
+    def unknown(self) -> Dim:
+        return plain(self._environment.unknown_size())
 
     def match(self, a: Dim, b: Dim) -> bool:
         """Whether two sizes are equal in the example. If so, they are taken to be equal always."""

@@ -1,0 +1,74 @@
+"""Measuring one call in a process of its own."""
+
+import multiprocessing
+import re
+import statistics
+import sys
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Cost:
+    seconds: float
+    # The most memory that the call added, in MiB. Pages of shared libraries are left out.
+    peak: float
+
+
+def measured(call):
+    """The cost of a call, and its result. Linux only."""
+
+    def memory(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = memory("RssAnon"), time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - start
+    return Cost(seconds, memory("VmHWM") - memory("RssFile") - before), result
+
+
+def _quietly(function, *arguments):
+    warnings.simplefilter("ignore")
+    return function(*arguments), list(sys.modules)
+
+
+def cold(function, *arguments):
+    """The result in a new interpreter, and the modules that it had imported by the end."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_quietly, (function, *arguments))
+
+
+def preload(*imported):
+    """Have these modules, lazy ones included, imported in every later `fresh` process."""
+    modules = dict.fromkeys(name for names in imported for name in names if not name.startswith("__"))
+    multiprocessing.set_forkserver_preload(list(modules))
+
+
+def fresh(function, *arguments):
+    """The result in a new process that has done nothing but the imports."""
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        return pool.apply(_quietly, (function, *arguments))[0]
+
+
+def in_turns(function, tools, *arguments, rounds):
+    """Each tool's median cost."""
+    costs = {tool: [] for tool in tools}
+    for tool in [*tools] * rounds:
+        costs[tool].append(fresh(function, tool, *arguments))
+    return {
+        tool: Cost(statistics.median(c.seconds for c in found), statistics.median(c.peak for c in found))
+        for tool, found in costs.items()
+    }
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")

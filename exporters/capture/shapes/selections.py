@@ -1,0 +1,31 @@
+"""The result shapes of calls that pick elements, many of which depend on the data."""
+
+from typing import Any
+
+import torch
+
+from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, both, dim_of, shapes
+
+
+@shapes("torch.ops.torchvision.nms")
+def nms(s: Shaper, boxes: Meta, scores: Meta, iou_threshold: float) -> Meta | None:
+    return Meta(torch.int64, (s.unknown(),)) if s.match(boxes.shape[0], scores.shape[0]) else None
+
+
+@shapes("torch.ops.torchvision.roi_align")
+def roi_align(s: Shaper, x: Meta, boxes: Meta, scale: float, height: Any, width: Any, *_: Any) -> Meta:
+    s.one_dtype(x, boxes)
+    return Meta(x.dtype, (boxes.shape[0], x.shape[1], dim_of(height), dim_of(width)))
+
+
+@shapes(*both("nonzero"))
+def nonzero(s: Shaper, x: Meta, as_tuple: bool = False) -> Any:
+    count = s.unknown()
+    if as_tuple:
+        return (Meta(torch.int64, (count,)),) * max(len(x.shape), 1)
+    return Meta(torch.int64, (count, len(x.shape)))
+
+
+def masked(s: Shaper, x: Meta, mask: Meta) -> Meta | None:
+    fits = 0 < len(mask.shape) <= len(x.shape) and all(map(s.match, x.shape, mask.shape))
+    return Meta(x.dtype, (s.unknown(), *x.shape[len(mask.shape) :])) if fits else None
