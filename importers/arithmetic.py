@@ -119,9 +119,10 @@ def _reshape(items: Numbers, shape: list[Any], allowzero: int = 0) -> Numbers:
 
 def _cast(items: Numbers, to: int, **rounding: Any) -> Numbers:
     def one(item: Any) -> Any:
+        is_test = type(item) is Number and item.is_bool
         if to == TensorProto.BOOL:
-            return item != 0
-        if type(item) is not Number and to == TensorProto.INT32 and not is_small(item):
+            return item if is_test else item != 0
+        if is_test or (type(item) is not Number and to == TensorProto.INT32 and not is_small(item)):
             raise ValueError
         return item if type(item) is Number else int(item)
 

@@ -60,7 +60,9 @@ def bind(domain: str, operator: str, opset: int, attributes: dict[str, Any], out
             "Register one that does with `roundtrip.imports`."
         )
     given = _schema_defaults(domain, operator, opset) | attributes | {"outputs": outputs}
-    keywords = {name: None for name, parameter in named.items() if parameter.default is parameter.empty}
+    keywords: dict[str, Any] = {
+        name: None for name, parameter in named.items() if parameter.default is parameter.empty
+    }
     keywords |= {name: value for name, value in given.items() if name in named or name in positional}
     numbers = tuple(_number_type(parameter.annotation) for parameter in positional.values())
     # After an input that an attribute stands for, the omitted ones have to be passed by name too.

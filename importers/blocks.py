@@ -38,13 +38,17 @@ def _loop(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
     keywords = _empty(node, 1 + len(state))
     # Paddle carries every variable round, whether or not anything reads it.
     pairs = zip(node.attributes["body"].as_graph().inputs[2:], node.outputs)
-    unread = {index for index, pair in enumerate(pairs) if not any(v.uses() or v.is_graph_output() for v in pair)}
+    unread = {
+        index for index, pair in enumerate(pairs) if not any(v.uses() or v.is_graph_output() for v in pair)
+    }
 
     def kept(items: Sequence[Any], first: int) -> tuple[Any, ...]:
         return tuple(item for index, item in enumerate(items, -first) if index not in unread)
 
     body = Block(kept(body.inputs, 2), body.nodes, kept(body.output, 1))
-    recorder.emit(kept(translator.fresh(node.outputs), 0), "loop", [body, count, keep_going, *kept(state, 0)], keywords)
+    recorder.emit(
+        kept(translator.fresh(node.outputs), 0), "loop", [body, count, keep_going, *kept(state, 0)], keywords
+    )
 
 
 def _scan(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:

@@ -5,10 +5,10 @@ from collections import namedtuple
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from roundtrip.importers.arithmetic import as_list
+from roundtrip.importers.patterns.values import tidy
 from roundtrip.importers.standins import Known, StandIn
 
 _ARITHMETIC = {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow"}
@@ -94,8 +94,8 @@ def _scalar(known: Known) -> Any:
     if known.constant is None or known.constant.is_meta or known.constant.element_size() < 2:
         return None
     value = known.constant.item()
-    if known.dtype == torch.float32 and abs(value) < 1e38:
-        return float(str(np.float32(value)))  # The shortest spelling of the same float32.
+    if known.dtype == torch.float32:
+        return tidy(value)
     return value if type(value) is float or (type(value) is int and abs(value) < 2**63) else None
 
 
@@ -115,7 +115,7 @@ def result_type(target: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
 def results(target: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A nesting of None, if the call returns several tensors."""
     name = short_name(target)
-    second = args[1] if len(args) > 1 else kwargs.get("dim")
+    second: Any = args[1] if len(args) > 1 else kwargs.get("dim")
     if name in ("topk", "sort", "cummax", "cummin") or (name in ("max", "min") and type(second) is int):
         return _Found(None, None)
     if name in ("var_mean", "std_mean", "aminmax", "frexp") or name.endswith("_with_indices"):

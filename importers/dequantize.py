@@ -113,7 +113,11 @@ class Rewrite:
         return self.floats.of(self.node, bias, Scaling(scale, axis=-1))
 
     def dequantize_linear(self) -> Results:
-        return [self.floats.of(self.node, self.inputs[0], Scaling(*self.inputs[1:3], **self.settings))]
+        return [
+            self.floats.of(
+                self.node, self.inputs[0], Scaling(self.inputs[1], self.inputs[2], **self.settings)
+            )
+        ]
 
     def dequantize_packed(self) -> Results:
         known, packed = tensors(self.node.inputs), self.inputs[0]
@@ -171,7 +175,8 @@ class Rewrite:
         return self._affine(self._real(0, 2, 4, axis=-2), self._real(1, 3, 5, axis=-1), self.inputs[6])
 
     def dynamic_matmul(self) -> Results:
-        return self.inputs[0] and self._affine(self.inputs[0], self._real(1, 2, 3, axis=-1), self.inputs[4])
+        x = self.inputs[0]
+        return None if x is None else self._affine(x, self._real(1, 2, 3, axis=-1), self.inputs[4])
 
     def matmul_nbits(self) -> Results:
         (x, packed, _, _, groups, bias), known = self.inputs[:6], tensors(self.inputs[1:4])

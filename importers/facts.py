@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, final
 
 import onnx
 import onnx_ir as ir
@@ -42,6 +42,7 @@ class Operation:
         return "" if self.domain else self.name
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Fact:
     name: str

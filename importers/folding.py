@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from roundtrip import limits
+from roundtrip.importers import arithmetic
 from roundtrip.importers.binding import bind
 from roundtrip.importers.facts import Fact, Operation, constant_fact
 from roundtrip.importers.inference import known_values
@@ -105,4 +106,5 @@ def _run(operation: Operation, inputs: Sequence[Fact | None]) -> list[torch.Tens
 def _tensor(fact: Fact) -> torch.Tensor:
     if fact.tensor is not None:
         return fact.tensor
-    return torch.tensor(known_values(fact), dtype=HOLDING_DTYPES[fact.type.dtype]).reshape(fact.type.shape)
+    values = torch.tensor(known_values(fact), dtype=HOLDING_DTYPES[fact.type.dtype])
+    return values.reshape(arithmetic.shape_of(fact.numbers))

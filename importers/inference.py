@@ -166,7 +166,7 @@ def _ask_onnx(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
         output=outputs,
         attribute=operation.protos,
     )
-    given = [(name, *item) for name, item in zip(names, question) if item]
+    given = [(name, item[0], item[1]) for name, item in zip(names, question) if item]
     types = {name: valuetypes.to_proto(kind) for name, kind, _ in given}
     data = {
         name: helper.make_tensor(name, kind.dtype, kind.shape, values)

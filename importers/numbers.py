@@ -28,6 +28,7 @@ _NEUTRAL = {
     "operator.truediv": 1,
 }
 _COMPARISONS = {f"operator.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_TRUTHS = _COMPARISONS | {"operator.and_", "operator.or_", "operator.not_"}
 
 
 def calculate(target: str, *args: Any) -> Any:
@@ -36,6 +37,8 @@ def calculate(target: str, *args: Any) -> Any:
     numbers = [arg for arg in args if type(arg) is Number]
     if not numbers:
         return function(*args)
+    if target in ("operator.add", "operator.mul") and type(args[0]) is int and _NEUTRAL[target] == args[0]:
+        return args[1]
     if len(args) == 2 and type(args[1]) in (int, float) and type(args[0]) is Number:
         if _NEUTRAL.get(target) == args[1]:
             return args[0]
@@ -52,9 +55,8 @@ def calculate(target: str, *args: Any) -> Any:
     static = not any(value is None or type(value) is str for value in values)
     natural = target in _KEEP_SIGN and all(map(is_natural, args))
     recorder = numbers[0].recorder
-    return Number(
-        function(*values) if static else None, natural, recorder, recorder and recorder.pure(target, *args)
-    )
+    ref = recorder.pure(target, *args) if recorder else None
+    return Number(function(*values) if static else None, natural, recorder, ref, target in _TRUTHS)
 
 
 def is_natural(number: Any) -> bool:
@@ -80,12 +82,18 @@ class Number:
     `known` is that value, or the name that shape inference has for it, or None.
     """
 
-    __slots__ = ("known", "natural", "recorder", "ref")
+    __slots__ = ("is_bool", "known", "natural", "recorder", "ref")
 
     def __init__(
-        self, known: Any, natural: bool, recorder: Recorder | None = None, ref: Ref | None = None
+        self,
+        known: Any,
+        natural: bool,
+        recorder: Recorder | None = None,
+        ref: Ref | None = None,
+        is_bool: bool = False,
     ) -> None:
         self.known, self.natural, self.recorder, self.ref = known, natural, recorder, ref
+        self.is_bool = is_bool
 
     def value(self) -> Any:
         if self.known is None or type(self.known) is str:

@@ -1,5 +1,6 @@
 """From a node's operator and attributes to an `Operation`, and the one refusal for those with no rule."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -13,13 +14,14 @@ from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers import valuetypes
 from roundtrip.importers.binding import bind
 from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.patterns.values import tidy
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 
 READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda item: item.i,
-    AttributeProto.FLOAT: lambda item: item.f,
+    AttributeProto.FLOAT: lambda item: tidy(item.f),
     AttributeProto.STRING: lambda item: item.s.decode(errors="surrogateescape"),
     AttributeProto.INTS: lambda item: item.ints[:],
     AttributeProto.FLOATS: lambda item: item.floats[:],
@@ -117,7 +119,13 @@ def substituted(
     """The attributes of a node in a function, with those that refer to the caller's filled in."""
     results = []
     for item in protos:
-        if not item.ref_attr_name:
+        if not item.ref_attr_name and item.HasField("g"):
+            # The graph may be passed on to a function that has other attributes of the same names.
+            results.append(copy.deepcopy(item))
+            for node, original in zip(results[-1].g.node, item.g.node):
+                del node.attribute[:]
+                node.attribute.extend(substituted(original.attribute, given))
+        elif not item.ref_attr_name:
             results.append(item)
         elif item.ref_attr_name in given:
             results.append(AttributeProto())

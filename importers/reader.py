@@ -241,7 +241,7 @@ class Reader:
         return self._small[key]
 
     def _constants(self, stored: dict[str, Stored], weight: bool) -> dict[str, Fact]:
-        dtypes = {name: getattr(item, "values", item).data_type for name, item in stored.items()}
+        dtypes = {name: _values(item).data_type for name, item in stored.items()}
         large = [name for name, item in stored.items() if getattr(item, "data_location", 0)]
         turned = {
             index: (1, 0)
@@ -259,6 +259,10 @@ class Reader:
         for name in facts.keys() & self.survey.pinned:
             facts[name].pinned = True
         return facts
+
+
+def _values(stored: Stored) -> onnx.TensorProto:
+    return stored if isinstance(stored, onnx.TensorProto) else stored.values
 
 
 def without_dead(nodes: list[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:

@@ -35,6 +35,7 @@ class Recorder(TorchFunctionMode):
         self._dtype = dtype
         self._serial = count()
         self._computed: Any = {}
+        self._template: Attr | None = None
         self.begin(None, ())
 
     def begin(self, origin: Any, inputs: Sequence[Any]) -> None:

@@ -56,7 +56,7 @@ def read(
         return [item for index, item in enumerate(items, start) if index not in fixed]
 
     if fixed and len(fixed) + 1 < len(body.output):
-        rest = {"input": changing(body.input, 0), "output": changing(body.output, 1)}
+        rest: dict[str, Any] = {"input": changing(body.input, 0), "output": changing(body.output, 1)}
         body = onnx.GraphProto(
             name=body.name,
             node=body.node,

@@ -76,11 +76,11 @@ class Translator:
         return tuple(refs.values())
 
     def define(self, value: ir.Value, item: Any) -> None:
-        if type(item) is StandIn and type(item.known.ref) is Ref:
+        if type(item) is StandIn and type(ref := item.known.ref) is Ref:
             known = item.known
             known.dtype = known.dtype or dtype_of(value)
             if value.shape is not None and type(value.type) is not ir.SequenceType:
-                known.shape = self.shapes[known.ref] = sizes_of(value.shape)
+                known.shape = self.shapes[ref] = sizes_of(value.shape)
         self._items[value] = item
 
     def item(self, value: ir.Value | None) -> Any:
@@ -110,6 +110,7 @@ class Translator:
         self.recorder.begin(node, inputs)
         if standard in subgraphs.OPERATORS:
             return blocks.translate(self, node, inputs)
+        results: Sequence[Any] | None
         if standard == "Identity":
             results = inputs
         elif node.domain == RECOGNISED:
@@ -124,9 +125,8 @@ class Translator:
     def _arithmetic(self, node: ir.Node) -> bool:
         """Keep the node in Python numbers, if it computes with sizes."""
         output, name = node.outputs[0], node.op_type
-        exact = output.dtype in arithmetic.DTYPES or (
-            name == "Cast" and output.dtype in arithmetic.HOLD_SIZES
-        )
+        dtype = int(output.dtype or 0)
+        exact = dtype in arithmetic.DTYPES or (name == "Cast" and dtype in arithmetic.HOLD_SIZES)
         if not exact or not node.inputs:
             return False
         inputs: list[Any] = []

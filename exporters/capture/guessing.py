@@ -37,11 +37,11 @@ def guesses(
         changeable = hints.keys() - given
         for _ in range(_MOST_REPAIRS):
             yield sized
-            if not (changes := _repair(failures[-1], hints, changeable)):
+            if not (changes := failures and _repair(failures[-1], hints, changeable)):
                 break
             hints |= changes
             changeable -= changes.keys()
-            sizes = [tuple(hints.get(dim, dim) for dim in shape) for shape in shapes]
+            sizes = [tuple(dim if type(dim) is int else hints[dim] for dim in shape) for shape in shapes]
             sized = [replace(spec, example=example) for spec, example in zip(sized, sizes)]
         if hints.keys() <= given:
             return

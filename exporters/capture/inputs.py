@@ -95,9 +95,9 @@ def candidates(
     examples: Sequence[Any],
     shapes: Shapes | None,
     dtypes: Dtypes | None,
-    failures: Sequence[Exception] = (Exception(),),
+    failures: Sequence[Exception] = (),
 ) -> Iterator[Inputs]:
-    """The inputs to trace on. Where sizes have to be guessed, there are several, for as long as they fail."""
+    """The inputs to trace on. Where sizes are guessed, each of the `failures` leads to another try."""
     if examples:
         inputs = _from_examples(model, examples)
         inputs = _inherit(inputs, known.inputs, len(examples) == 1 and shapes is None) if known else inputs
@@ -225,6 +225,7 @@ def _declare(spec: TensorSpec, shape: Shape, exact: bool) -> TensorSpec:
         axis for axis in spec.enforced if spec.shape and tuple(shape[axis : axis + 1]) != (spec.shape[axis],)
     ]:
         raise ExportError(
-            f"axis {baked[0]} of `{spec.name}` is baked into this model. Use `roundtrip.edit.set_shapes` first."
+            f"axis {baked[0]} of `{spec.name}` is baked into this model. "
+            "Use `roundtrip.edit.set_shapes` first."
         )
     return replace(spec, shape=tuple(shape), example=sizes if fits else None)

@@ -9,8 +9,7 @@ import sympy
 import torch
 
 from roundtrip.errors import RoundtripError
-from roundtrip.exporters.capture.kernels import KernelError
-from roundtrip.exporters.capture.shapes.rules import floor_div
+from roundtrip.exporters.capture.shapes.rules import KernelError, floor_div
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.unknowns import either, record, unknown_size
 from roundtrip.exporters.lower import builder
@@ -156,7 +155,9 @@ def _of_unknown_sizes(tracer: Tracer, x: torch.Tensor | builder.Value) -> Value:
 def _resized(arguments: Tree, attributes: Tree, inferred: list[Dim]) -> list[Dim]:
     """ONNX's inference does not multiply a free size, nor pass on one that is asked for."""
     x, *rest = arguments
-    *_, scales, sizes = [attributes.get("scales"), *rest[:2], rest[2] if rest[2:] else None]
+    # The scales were an attribute at first, then the second input, and are now the third.
+    scales = [attributes.get("scales"), *rest[:2]][-1]
+    sizes = rest[2] if rest[2:] else None
     if type(sizes) is list and len(sizes) == len(inferred):
         return [getattr(size, "expr", size) for size in sizes]
     cropped = attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"

@@ -53,7 +53,7 @@ def attention(
     if not causal:
         mask = band(mask, query, key, start, left_window_size, 0 if is_causal else right_window_size)
     if outputs < 4 and softcap <= 0:
-        y, stages = attend(query, key, value, mask, scale, grouped, causal), []
+        y, stages = attend(query, key, value, mask, scale, grouped, causal), list[Tensor]()
     else:
         y, stages = attend_in_stages(query, key, value, mask, scale, softcap)
     return merge_heads(y) if flat else y, key, value, *stages[qk_matmul_output_mode:][:1]
@@ -73,7 +73,8 @@ def split_heads(x: Tensor, heads: int | None) -> Tensor:
         return x
     if not heads:
         raise UnsupportedError("an input with three axes needs the number of heads.")
-    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+    split: Tensor = x.unflatten(2, (heads, -1))
+    return split.transpose(1, 2)
 
 
 def merge_heads(x: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ def deform_conv(
     if mask is not None:
         columns = columns * mask.unflatten(1, (offset_group, 1, taps)).flatten(3)
     columns = columns.unflatten(3, (taps, -1)).flatten(1, 3)
-    return F.conv1d(columns, weight.flatten(1)[..., None], bias, groups=group).unflatten(2, places)
+    return torch.unflatten(F.conv1d(columns, weight.flatten(1)[..., None], bias, groups=group), 2, places)
 
 
 def _tap_coordinates(window: Window, places: list[int], x: Tensor) -> list[Tensor]:

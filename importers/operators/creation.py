@@ -21,7 +21,8 @@ def constant_of_shape(shape: list[int], *, value: Tensor | None) -> Tensor:
 
 @imports("Range")
 def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    first, end, step = start.item(), limit.item(), delta.item()
+    numbers: list[Any] = [start.item(), limit.item(), delta.item()]
+    first, end, step = numbers
     if start.dtype.is_floating_point:
         dtype = torch_dtype(stash_type) if start.dtype.itemsize < 4 else start.dtype
         count = max(math.ceil((end - first) / step), 0)

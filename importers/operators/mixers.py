@@ -35,7 +35,7 @@ def linear_attention(
     def by_head(x: Tensor, count: int) -> Tensor:
         """(batch, time, heads, rows, size), with a row for each head of `x` that shares a state."""
         split = widened(x).unflatten(2, (count, -1)).repeat_interleave(max(heads // count, 1), 2)
-        return split.unflatten(2, (heads, -1))
+        return torch.unflatten(split, 2, (heads, -1))
 
     queries, keys, values = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, heads)
     batch, length, _, _, size = keys.shape

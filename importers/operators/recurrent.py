@@ -190,7 +190,7 @@ def both_ways(
 def unrolled(
     step: Callable[[Tensor, State], State], projected: Tensor, lengths: Tensor | None, state: State
 ) -> tuple[Tensor, State]:
-    history = []
+    history: list[State] = []
     for row in projected.unbind():
         state = step(row, state)
         if lengths is not None:

@@ -154,7 +154,7 @@ def _sources(method: Method, length: int, size: int, scale: float, crop: tuple[f
     """Where in the input each element of the output comes from."""
     # Which side of a pixel's edge a source falls on depends on the precision. This is onnxruntime's.
     transform = method.transform
-    targets = np.arange(size, dtype=np.float32 if method.mode == "nearest" else np.float64)
+    targets: Any = np.arange(size, dtype=np.float32 if method.mode == "nearest" else np.float64)
     if transform in ("align_corners", "tf_crop_and_resize"):
         start, end = map(float, crop)
         if size == 1:

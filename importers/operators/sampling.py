@@ -58,5 +58,5 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     expect("mode", mode, ("DCR", "CRD"))
     # `pixel_unshuffle` returns an empty batch in the shape that it came in.
-    blocks = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
+    blocks: Tensor = x.unflatten(3, (-1, blocksize)).unflatten(2, (-1, blocksize))
     return blocks.permute((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)).flatten(1, 3)

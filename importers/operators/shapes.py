@@ -100,7 +100,7 @@ def tile(x: Tensor, repeats: list[int]) -> Tensor:
 
 @imports("Concat")
 def concatenate(*inputs: Tensor, axis: int = 1) -> Tensor:
-    return torch.cat(list(inputs), axis)
+    return torch.cat(list(inputs), axis) if inputs[1:] else inputs[0]
 
 
 @imports("Split", since=2)
@@ -109,6 +109,8 @@ def split_up(
 ) -> tuple[Tensor, ...]:
     if num_outputs not in (None, outputs):
         raise UnsupportedError(f"Split has num_outputs={num_outputs}, but {outputs} outputs.")
+    if outputs == 1:
+        return (x,)
     if split:
         return tuple(x.split(split, axis))
     size = x.shape[axis]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -45,10 +46,10 @@ class Window:
     def auto_padded(self, x: Tensor, auto_pad: str) -> "Window":
         if not is_same(auto_pad):
             return self if auto_pad == "NOTSET" else self.sharing([0] * self.rank, auto_pad)
-        totals = []
+        totals: list[Any] = []
         for axis, (span, stride) in enumerate(zip(self.spans, self.strides), 2):
             total = span - 1 if 1 in (span, stride) else span - 1 - (x.shape[axis] - 1) % stride
-            totals.append(total if span >= stride else max(total, 0))
+            totals.append(total if span >= stride else torch.sym_max(total, 0))
         return self.sharing(totals, auto_pad)
 
     def sharing(self, totals: list[int], auto_pad: str) -> "Window":

@@ -37,7 +37,10 @@ def stft(
     x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: int
 ) -> Tensor:
     length = length or (x.shape[1] if window is None else window.shape[0])
-    frames = widened(x if x.ndim == 3 else x[..., None]).unfold(1, length, step).mT
+    # In float32 a steady signal's weak bins cancel to exactly 0, and the phase that speech models take
+    # as `atan(imag / real)` is then NaN.
+    real = widened(x) if x.is_mps else x.double()
+    frames = (real if x.ndim == 3 else real[..., None]).unfold(1, length, step).mT
     frames = frames if window is None else frames * window[:, None]
     y = _transform(frames, None, -2, inverse=0, onesided=onesided and frames.shape[-1] == 1)
     return as_type(y[:, :, : length // 2 + 1] if onesided else y, x.dtype)

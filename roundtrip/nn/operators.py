@@ -21,7 +21,7 @@ def onnx_op(
     tensor([1., 1., 1.])
     """
     if has_torch_function(inputs or (None,)):
-        settings = {"opset": opset, "domain": domain, "outputs": outputs}
+        settings: dict[str, Any] = {"opset": opset, "domain": domain, "outputs": outputs}
         return handle_torch_function(onnx_op, inputs, operator, *inputs, **settings, **attributes)
     from roundtrip.importers.binding import bind
 

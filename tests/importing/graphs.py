@@ -10,7 +10,9 @@ import roundtrip
 
 def parse(text, opset=18, **weights):
     """A model from the text of its graph and functions. `weights` become initializers."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>\n{text}'
+    )
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()
     )

@@ -63,6 +63,18 @@ def test_local_functions_take_attributes_and_call_each_other():
     saved_again(model, proto, *ROWS)
 
 
+def test_a_graph_that_is_passed_on_keeps_the_attributes_of_the_function_that_wrote_it():
+    text = """g (float[n, 3] x, bool flag) => (float[n, 3] y) { y = local.Outer<slope=0.5>(x, flag) }
+        <domain: "local", opset_import: ["": 18, "local": 1]>
+        Outer <slope> (x, flag) => (y) {
+            y = local.Inner<slope=0.1, branch = b () => (float[n, 3] u) { u = LeakyRelu<alpha: float = @slope>(x) }>(flag)
+        }
+        <domain: "local", opset_import: ["": 18]>
+        Inner <slope, branch> (flag) => (y) { y = If(flag) <then_branch: graph = @branch, else_branch: graph = @branch> }"""
+    y = roundtrip.load(parse(text))(-torch.ones(1, 3), torch.tensor(True))
+    assert y.tolist() == [[-0.5] * 3]
+
+
 def test_only_what_was_learnt_becomes_a_parameter():
     text = """g (float[n, 3, 3] x) => (float[n, 3, 3] y) {
         normal = BatchNormalization(x, scale, shift, mean, variance)
@@ -155,6 +167,45 @@ SAVED_WITH_NO_EXAMPLE = {
         }""",
         {"scales": np.array([1.5, 1, 1], "f"), "w": weight(1, 2, 3), "r": weight(1, 2, 2)},
         batches((3, 1, 3), (4, 2, 3)),
+    ),
+    "a branch on how many were found": (
+        """g (float[n] x) => (float[?] y, int64 flag) {
+            positive = Greater(x, nothing)
+            found = Compress(x, positive)
+            count = Size(found)
+            equal = Equal(count, zero)
+            flag = Cast<to=7>(equal)
+            none = Cast<to=9>(flag)
+            y = If(none) <
+                then_branch = a () => (float[?] u) { u = Identity(x) },
+                else_branch = b () => (float[?] v) { v = Neg(found) }>
+        }""",
+        {"nothing": np.float32(0), "zero": 0},
+        [(torch.tensor([1.0, -2, 3]),), (-torch.ones(2),)],
+    ),
+    "a decoder's fused attention with a cache": (
+        """g (float[n, new, 16] x, int64[n, total] mask, float[n, 1, old, 8] keys, float[n, 1, old, 8] values)
+            => (float[n, new, 16] y, float[n, 1, total, 8] all_keys, float[n, 1, total, 8] all_values) {
+            lengths = ReduceSum<keepdims=0>(mask, ones)
+            before = Sub(lengths, ones)
+            last = Cast<to=6>(before)
+            shape = Shape(mask)
+            size = Gather(shape, one)
+            total = Cast<to=6>(size)
+            k = MatMul(x, narrow)
+            heads, all_keys, all_values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(x, k, k, keys, values, last, total)
+            mixed = MatMul(heads, square)
+            y = Add(mixed, x)
+        }""",
+        {"ones": [1], "one": 1, "narrow": weight(16, 8), "square": weight(16, 16)},
+        [
+            (
+                torch.rand(n, new, 16),
+                torch.ones(n, old + new, dtype=torch.int64),
+                *torch.rand(2, n, 1, old, 8),
+            )
+            for n, new, old in [(1, 3, 0), (2, 1, 5)]
+        ],
     ),
     "a loop variable that starts as a placeholder": (
         """g (float[n, 3] x, int64 count) => (float[n, 3] y) {
