@@ -79,7 +79,8 @@ def saved(case):
 
 
 def assert_same_results(model, other, inputs):
-    assert Reference(model, inputs).differences(run(other, inputs).tensors) == []
+    differences = Reference(model, inputs).differences(run(other, inputs).tensors)
+    assert not differences, differences
 
 
 @for_all(models(dtypes=FLOAT))
