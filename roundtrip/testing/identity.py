@@ -29,10 +29,10 @@ def layer_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
             yield f"{label} is in train mode"
         # What a hook does becomes part of the `forward` of a subclass.
         hooked = ours._forward_hooks or ours._forward_pre_hooks or "forward" in vars(ours)
-        if kind.__name__ != type(ours).__name__ or (
-            _is_stock(type(ours)) and not hooked and kind is not type(ours)
-        ):
+        if kind.__name__ != type(ours).__name__:
             yield f"{label} is a {kind.__name__}, not a {type(ours).__name__}"
+        elif _is_stock(type(ours)) and not hooked and kind is not type(ours):
+            yield f"{label} is a generated {kind.__name__}, not the stock one"
         if not kind.__module__.startswith(("torch.", "roundtrip.")):
             yield f"{label} needs the module {kind.__module__}"
         if (

@@ -1,0 +1,143 @@
+"""Each fault that the harness has found, cut down."""
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import roundtrip
+from roundtrip.testing import assert_imports, assert_roundtrip
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:axis .* is fixed")
+
+
+class Using(nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x)
+
+
+def decoder(**settings):
+    layer = nn.TransformerDecoderLayer(3, 3, 2, **settings)
+    return Using(
+        nn.TransformerDecoder(layer, 1, nn.LayerNorm(3)), lambda layer, x: layer(x, x.flip(-1).cos())
+    )
+
+
+def ctc(layer, x):
+    ones = torch.ones_like(x[0, :, 0]).long()
+    return layer(x.log_softmax(2), ones[:, None], ones, ones)
+
+
+# The model, the shape of its example, and the opset. The first axis is checked at another size too.
+MODELS = {
+    "a norm over one value": lambda: (nn.LayerNorm(1), (1, 1, 1), 20),
+    "a list whose first item leaves no node": lambda: (
+        nn.Sequential(nn.Dropout2d(), nn.Conv2d(1, 2, 1), nn.Dropout2d(), nn.Sequential(nn.Dropout())),
+        (1, 1, 4, 4),
+        20,
+    ),
+    "a cloned decoder layer, whose activation torch replaces": lambda: (
+        decoder(activation=nn.SiLU()),
+        (2, 2, 3),
+        20,
+    ),
+    "a cell at a batch of one": lambda: (Using(nn.RNNCell(4, 4), lambda f, x: f(x, f(x))), (1, 4), 20),
+    "attention with narrower keys at a batch of one": lambda: (
+        Using(
+            nn.MultiheadAttention(4, 1, kdim=1, vdim=2, batch_first=True),
+            lambda f, x: f(x, x[..., :1], x[..., :2])[0],
+        ),
+        (1, 5, 4),
+        20,
+    ),
+    "a loss whose kernel is special at a batch of one": lambda: (
+        Using(
+            nn.MultiLabelMarginLoss(reduction="none"), lambda f, x: f(x, (x > 0).long() - 1).reshape(-1, 1)
+        ),
+        (1, 4),
+        20,
+    ),
+    "class weights that broadcast": lambda: (
+        Using(
+            nn.MultiLabelSoftMarginLoss(torch.linspace(0.5, 2, 3)), lambda f, x: f(x, x.sigmoid().detach())
+        ),
+        (2, 1),
+        20,
+    ),
+    "output padding past the stride": lambda: (
+        nn.ConvTranspose1d(1, 4, 2, output_padding=1, dilation=2),
+        (3, 1, 4),
+        20,
+    ),
+    "a 2-D global pool of five axes": lambda: (nn.AdaptiveAvgPool2d(1), (3, 3, 2, 3, 2), 20),
+    "a window that overhangs its input": lambda: (
+        Using(
+            nn.LPPool2d(2, (3, 1), ceil_mode=True),
+            lambda f, x: (y := f(x.abs())).gather(-1, y.argmin(-1, True)),
+        ),
+        (1, 1, 2, 2),
+        9,
+    ),
+    "unpooling at a size of one": lambda: (
+        Using(nn.MaxUnpool3d(1), lambda f, x: f(*F.max_pool3d(x, 1, return_indices=True))),
+        (1, 1, 1, 6, 1),
+        20,
+    ),
+    "CTCLoss": lambda: (Using(nn.CTCLoss(), ctc), (2, 3, 4), 20),
+    "CrossMapLRN2d": lambda: (nn.CrossMapLRN2d(2), (1, 3, 3, 3), 20),
+    "FractionalMaxPool2d": lambda: (nn.FractionalMaxPool2d(2, output_size=1), (1, 2, 3, 6), 20),
+    "TripletMarginWithDistanceLoss": lambda: (
+        Using(nn.TripletMarginWithDistanceLoss(), lambda f, x: f(x, x.cos(), x.sin() + 1)),
+        (3, 2),
+        20,
+    ),
+    "AdaptiveLogSoftmaxWithLoss": lambda: (
+        Using(nn.AdaptiveLogSoftmaxWithLoss(4, 4, [2]), lambda f, x: f(x, x.argmax(1)).loss),
+        (3, 4),
+        20,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model(name):
+    model, shape, opset = MODELS[name]()
+    assert_roundtrip(model, torch.randn(shape), others=[torch.randn(shape[0] + 1, *shape[1:])], opset=opset)
+
+
+def test_float16_norms_that_crashed_onnxruntime():
+    model = Using(decoder(norm_first=True), lambda f, x: f(x * (x > 0))).half()
+    assert_roundtrip(model, torch.randn(3, 2, 3).half(), opset=11)
+
+
+@pytest.mark.parametrize("layer", [nn.Hardswish, nn.Tanhshrink, nn.Dropout])
+def test_bfloat16_before_it_existed(layer):
+    with pytest.raises(roundtrip.RoundtripError, match="lowest opset that works is 13"):
+        roundtrip.to_onnx(layer(), torch.randn(2, 3).bfloat16(), opset=11)
+
+
+# The nodes from `x` to `y`. The first and last axes of `x` are free.
+GRAPHS = {
+    "a reduction after Resize": """
+        scales = Constant<value = float[3] {1, 1, 1.5}>()
+        large = Resize<coordinate_transformation_mode = "asymmetric", mode = "linear">(x, "", scales)
+        y = ReduceLogSumExp<axes = [1]>(large)""",
+    "a recurrent layer after Resize": """
+        scales = Constant<value = float[3] {1.5, 1, 1}>()
+        w = Constant<value = float[1, 1, 1] {0.5}>()
+        large = Resize<coordinate_transformation_mode = "asymmetric", mode = "linear">(x, "", scales)
+        narrow = ReduceMean<axes = [2]>(large)
+        all, y = RNN<hidden_size = 1>(narrow, w, w)""",
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_graph(name):
+    header = '<ir_version: 8, opset_import: ["" : 14]> g (float[n, 2, w] x) => (float[?, ?, ?] y)'
+    proto = onnx.parser.parse_model(f"{header} {{ {GRAPHS[name]} }}")
+    assert_imports(proto, [torch.randn(2, 2, 4)], others=[[torch.randn(3, 2, 5)]])
