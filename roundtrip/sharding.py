@@ -44,7 +44,7 @@ def load_shards(
     filled: dict[int, torch.Tensor] = {}
     with onnxfile.read(source) as file, torch.no_grad():
         with _Recorder(file) as recorder:
-            again = load(file, fuse=fuse, device="meta", dequantize=dequantize)
+            again = load(file, fuse=fuse, device="meta", dequantize=dequantize)  # type: ignore[arg-type]
         originals = {path: tensor for path, *_, tensor in _slots(again)}
         for path, _, _, tensor in empty:
             if path not in originals or originals[path].shape != tensor.shape:
@@ -87,7 +87,7 @@ class _Recorder(TorchDispatchMode):
     """Notes how each meta tensor came about during a load, so that any one of them can be made for real."""
 
     def __init__(self, file: onnxfile.OnnxFile) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.file = file
         # For each storage: the operator that made it, its arguments, and which of its results it was.
         self.recipes: dict[torch.UntypedStorage, tuple[Any, Any, int] | None] = {}
@@ -104,7 +104,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         self.stored = {entry[0].untyped_storage(): entry for entry in self.file.unread}
 
     def read_part(self, tensor: torch.Tensor, window: Sequence[slice], target: torch.Tensor) -> None:

@@ -93,7 +93,7 @@ def read_inputs(path: Path) -> "tuple[torch.Tensor, ...] | dict[str, torch.Tenso
     try:
         if path.suffix == ".npy":
             return (from_numpy(np.load(path, allow_pickle=False)),)
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             tensors = {name: from_numpy(archive[name]) for name in archive}
     except Exception as error:
         raise typer.BadParameter(

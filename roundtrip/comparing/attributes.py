@@ -86,7 +86,8 @@ class _Likeness:
 
 def _has_value(item: Any) -> bool:
     """An object such as a lock or an open file is equal only to itself, and says nothing of the model."""
-    return callable(item) or type(item).__eq__ is not object.__eq__ or type(item) in LITERAL_TYPES
+    defines_equality = any("__eq__" in vars(base) for base in type(item).__mro__[:-1])
+    return defines_equality or callable(item) or type(item) in LITERAL_TYPES
 
 
 def _parts(item: Any) -> Mapping[Any, Any] | None:

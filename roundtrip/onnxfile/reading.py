@@ -186,7 +186,7 @@ def _parse(opened: Opened) -> ModelProto:
         try:
             skeleton = wire.skim(data)
             check_text(skeleton)
-            proto = ModelProto.FromString(skeleton)
+            proto: ModelProto = ModelProto.FromString(skeleton)
         except RecursionError:
             raise FileError(TOO_DEEP) from None
         except DecodeError as error:

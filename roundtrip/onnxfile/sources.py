@@ -99,7 +99,7 @@ def _serialise(model: ModelProto) -> Iterator[bytes]:
     def fields_but(message: Any, name: str) -> dict[str, Any]:
         return {field.name: value for field, value in message.ListFields() if field.name != name}
 
-    graph = {"graph": fields_but(model.graph, "initializer")} if model.HasField("graph") else {}
+    graph: Any = {"graph": fields_but(model.graph, "initializer")} if model.HasField("graph") else {}
     yield ModelProto(**fields_but(model, "graph"), **graph).SerializeToString()
     for tensor in model.graph.initializer:
         data = tensor.SerializeToString()

@@ -64,7 +64,7 @@ class _Walker:
         if depth > limits.MAX_NESTING:
             raise FileError(TOO_DEEP)
         defined, outputs = self._interface(body, depth)
-        reads, outside = [], set()
+        reads, outside = [], set[str]()
         for node in body.node:
             names = node.input[:]
             if node.attribute:

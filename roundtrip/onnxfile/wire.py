@@ -92,7 +92,7 @@ def pointer(location: str, offset: int, length: int) -> bytes:
     tensor = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=value)
-    return tensor.SerializeToString()
+    return bytes(tensor.SerializeToString())
 
 
 def skim(data: Buffer) -> bytes:

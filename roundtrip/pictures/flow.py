@@ -65,15 +65,9 @@ class Flow:
             if any(inner.kind in ("module", "weighted", "layer") for inner in inside):
                 box.kind, box.inside = "module", _closed(inside, form.output, origins)
             # One that only wraps a layer needs no frame.
-            if [inner.kind for inner in box.inside] in (
-                ["port", kind, "port"] for kind in ("weighted", "layer")
-            ):
-                inner = box.inside[1]
-                return (
-                    replace(inner, name=join(name, inner.name), sources=box.sources)
-                    if inner.repeats == 1
-                    else box
-                )
+            match box.inside:
+                case [Box("port"), Box("weighted" | "layer", repeats=1) as layer, Box("port")]:
+                    return replace(layer, name=join(name, layer.name), sources=box.sources)
         return box
 
     def _boxes(self, scope: Scope, nodes: Iterable[Node], origins: Origins, depth: int) -> list[Box]:
@@ -81,6 +75,7 @@ class Flow:
         for node in nodes:
             results = _union(origins.get(ref, []) for ref in reads(node))
             name = node.target.path if isinstance(node.target, Attr) else operation_name(node.target)
+            name = node.args[0] if node.target == "onnx_op" else name
             box = None
             if isinstance(node.target, Attr):
                 box = self._module(scope.find(name), name, results, depth)

@@ -44,7 +44,8 @@ class _Drawing:
 
     def measure(self, box: Box) -> tuple[float, float]:
         lines = _lines(box)
-        width, height = max(map(_width, lines), default=0) + 2 * _PAD, len(lines) * _LINE + _PAD
+        width = max(map(_width, lines), default=0) + 2 * _PAD
+        height: float = len(lines) * _LINE + _PAD
         if box.kind == "port":
             width, height = 0, 0
         elif box.inside:

@@ -88,6 +88,7 @@ def verify(
 class _Verification:
     def __init__(self, module: nn.Module, runtime: Runtime, example: Any, tolerance: float | None) -> None:
         self.module, self.runtime, self.is_made_up = module, runtime, example is None
+        self.example: Any
         self.example, run = made_up_run(module) if example is None else (example, observe(module, example))
         self.feeds = feeds_for(module, self.example, runtime.inputs)
         self.output, self.results = run.output, runtime.run(self.feeds)

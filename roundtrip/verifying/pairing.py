@@ -47,7 +47,7 @@ def output_pairs(output: Any, results: dict[str, Any]) -> list[Pair]:
     # A size that the model returns as a number is a tensor in the file. A constant is not there at all.
     numbers = count - len(tensors_in(output))
     for ours in leaves(tree, object):
-        if type(ours) in (bool, int, float) and numbers > 0 and _is_number(theirs[0][1], ours):
+        if isinstance(ours, int | float) and numbers > 0 and _is_number(theirs[0][1], ours):
             ours, numbers = torch.tensor(ours, dtype=theirs[0][1].dtype), numbers - 1
         if isinstance(ours, torch.Tensor) and theirs:
             name, tensor = theirs.popleft()

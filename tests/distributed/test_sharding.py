@@ -12,6 +12,7 @@ import roundtrip
 from roundtrip.onnxfile import read, reading
 from tests.distributed import worker
 from tests.onnxfile.models import model_of, weight
+from tests.real_files import TEN
 
 
 class Net(nn.Module):
@@ -93,3 +94,15 @@ def test_two_ranks_train_as_one_process_does_and_each_holds_half(tmp_path, pytes
         )
         torch.testing.assert_close(roundtrip.load(tmp_path / f"{name}.onnx").state_dict(), alone.state_dict())
     assert max(rank["memory"] for rank in ranks) < 0.6 * (tmp_path / "large.onnx").stat().st_size
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", TEN)
+def test_real_files_give_the_results_of_a_plain_load(name):
+    path = TEN[name].path()
+    model = roundtrip.load(path, device="meta")
+    roundtrip.load_shards(model, path)
+    # Without values, some formulas are not recognised, so the layers can differ.
+    inputs = TEN[name].inputs(0).values()
+    with torch.no_grad():
+        torch.testing.assert_close(model(*inputs), roundtrip.load(path)(*inputs), rtol=1e-4, atol=1e-4)

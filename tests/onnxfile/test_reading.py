@@ -233,6 +233,7 @@ def test_progress_shows_on_a_terminal_only(terminal, monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "progress_console", progress.progress_console.__wrapped__)
     threads = threading.active_count()
     tensors = weights_in(affine())
     write(skeleton_of(tensors), tensors, io.BytesIO())
