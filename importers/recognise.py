@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from roundtrip.importers.patterns import PATTERNS
 from roundtrip.importers.patterns.multihead import multihead
+from roundtrip.importers.patterns.reshapes import sizeless_reshape
 from roundtrip.importers.patterns.table import Mismatch, Pattern, Replacement
 from roundtrip.importers.places import common_place, restore_names
 from roundtrip.importers.recognised import RECOGNISED
@@ -40,6 +41,10 @@ def _recognise_in(graph: ir.Graph) -> None:
         with suppress(Mismatch):
             if node.graph is graph and (made := multihead(node)) and made.is_closed():
                 _replace(graph, made.outputs[0].producer() or node, made)
+    # Only now, as the layers above are known by their reshapes.
+    for node in reversed(nodes):
+        if node.graph is graph and (made := sizeless_reshape(node)):
+            _replace(graph, node, made)
     if not in_order:
         graph.sort()
 

@@ -71,7 +71,11 @@ def _blocks(chains: list[list[Unit]], regions: Regions) -> Iterator[list[Unit]]:
     def branches(unit: Unit) -> bool:
         # A product only gates: it is a part of a block.
         joins = any(regions.is_join(step) and step.operator != "Mul" for step in unit)
-        return joins and len(unit) > 1 and any(step.weighted for step in unit)
+        return (
+            joins
+            and len(unit) > 1
+            and any(layer != "Embedding" for layer, _ in _layers(unit) if "Norm" not in layer)
+        )
 
     known = {_layers(unit) for units in chains for unit in units if branches(unit)}
     marked = [list(_cores(units, [*map(branches, units)], known)) for units in chains]

@@ -102,11 +102,12 @@ def _permuted(x: Any, order: tuple[int, ...]) -> Any:
     return x if order == (0, 1, 2) else x.permute(*order)
 
 
-@recognises(
-    lambda x, w, own, added, given, product, total: biased(
-        op.Conv(x, w, own, others=given).named(product), added, total
-    )
-)
+def _either_convolution(x: Term, w: Term, the: Any) -> Term:
+    product = op.Conv(x, w, the.own, others=the.given) | op.ConvTranspose(x, w, the.own, others=the.given)
+    return biased(product.named(the.product), the.added, the.total)
+
+
+@recognises(_either_convolution)
 def convolution(
     x: Value,
     w: Weight,
@@ -117,25 +118,13 @@ def convolution(
     total: Seen | None,
 ) -> Rule:
     require_own_bias(product, total)
+    if (node := product.producer()) and node.op_type == "ConvTranspose":
+        return _transposed_convolution(w, own, added, given)
     window = Window.of(given, w.shape[2:], dims(x)[2:])
     return _convolution(w, _bias(own, added, w.shape[0], len(w.shape)), given["group"], window)
 
 
-@recognises(
-    lambda x, w, own, added, given, product, total: biased(
-        op.ConvTranspose(x, w, own, others=given).named(product), added, total
-    )
-)
-def transposed_convolution(
-    x: Value,
-    w: Weight,
-    own: Weight | None,
-    added: Weight | None,
-    given: Any,
-    product: Seen,
-    total: Seen | None,
-) -> Rule:
-    require_own_bias(product, total)
+def _transposed_convolution(w: Weight, own: Weight | None, added: Weight | None, given: Any) -> Rule:
     require("output_shape" not in given and "SAME" not in given["auto_pad"], "the padding follows the size")
     window, groups = Window.of(given, w.shape[2:], ()), given["group"]
     count, channels = len(window.kernel), w.shape[1] * groups

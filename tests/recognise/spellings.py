@@ -197,6 +197,9 @@ SPELLINGS = {
     "prelu": Spelling("PReLU", "y = PRelu(x, w)", {"w": (4, 1)}),
     "selu": Spelling("SELU", "y = Selu<gamma=1.05070099>(x)"),
     "dropout": Spelling("Dropout", "y = Dropout(x, half)", GELU),
+    "flatten": Spelling(".flatten(1)", "y = Reshape(x, shape)", {"shape": [-1, 16]}),
+    "flatten within": Spelling(".flatten(1, 2)", "y = Reshape(x, shape)", {"shape": [0, -1, 4]}, IMAGE),
+    "unsqueeze": Spelling(".unsqueeze(-1)", "y = Reshape(x, shape)", {"shape": [-1, 4, 4, 1, 1]}),
     "softmax": Spelling(
         "torch.softmax",
         "m = ReduceMax<axes=[1]>(x); d = Sub(x, m); e = Exp(d); s = ReduceSum(e, axes); y = Div(e, s)",

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from onnx import TensorProto, helper
 from torch import nn
 
 import roundtrip
@@ -20,7 +21,12 @@ def language():
 
 @cache
 def residual():
-    return exported(residual_network(), torch.randn(2, 3, 6, 6))
+    file = exported(residual_network(), torch.randn(2, 3, 6, 6))
+    # As torch's newer exporter writes it, with the number of channels.
+    [flatten] = (node for node in file.graph.node if node.op_type == "Flatten")
+    flatten.CopyFrom(helper.make_node("Reshape", [*flatten.input, "shape"], flatten.output, flatten.name))
+    file.graph.initializer.append(helper.make_tensor("shape", TensorProto.INT64, [2], [-1, 4]))
+    return file
 
 
 def assert_saves(model, *inputs):

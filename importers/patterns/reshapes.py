@@ -1,0 +1,53 @@
+"""Reshapes that were written without sizes. With sizes in them, no channel could be pruned."""
+
+from functools import reduce
+from math import prod
+from typing import Any
+
+import onnx_ir as ir
+
+from roundtrip.importers.patterns.table import Replacement, Rule
+from roundtrip.importers.patterns.values import Dim, dims
+
+Dims = tuple[Dim, ...]
+
+
+def sizeless_reshape(node: ir.Node) -> Replacement | None:
+    """A `flatten`, some `unsqueeze`s or nothing at all, if that is what a Reshape of floats amounts to."""
+    if node.op_type != "Reshape" or node.domain:
+        return None
+    x, y = node.inputs[0], node.outputs[0]
+    if not (x and x.dtype and x.dtype.is_floating_point()):
+        return None
+    before, after = dims(x), dims(y)
+    if not before or not after or 0 in before + after:
+        return None
+    rule = _flattening(before, after) if len(after) < len(before) else _unsqueezing(before, after)
+    return Replacement(rule, [x], [y], [node]) if rule else None
+
+
+def _doubts(one: Dims, other: Dims) -> int:
+    """How many sizes may differ. The number of elements stays, so a single one cannot."""
+    return sum(a is None or a != b for a, b in zip(one, other, strict=True))
+
+
+def _flattening(before: Dims, after: Dims) -> Rule | None:
+    def doubts(start: int) -> int:
+        merged: Any = before[start : start + extra + 1]
+        size = prod(merged) if all(isinstance(item, int) for item in merged) else None
+        others = before[:start] + before[start + extra + 1 :], after[:start] + after[start + 1 :]
+        return _doubts(*others) + _doubts((size,), after[start : start + 1])
+
+    extra = len(before) - len(after)
+    start = min(reversed(range(len(after))), key=doubts)
+    if doubts(start) > 1:
+        return None
+    axes = (start,) if start == len(after) - 1 else (start, start + extra)
+    return lambda x: x.flatten(*axes)
+
+
+def _unsqueezing(before: Dims, after: Dims) -> Rule | None:
+    added = after[len(before) :]
+    if set(added) - {1} or _doubts(before, after[: len(before)]) > 1:
+        return None
+    return lambda x: reduce(lambda x, _: x.unsqueeze(-1), added, x)
