@@ -102,6 +102,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     copy = cache(torch.clone)
     try:
         for module in states:
+            vars(module).pop("_compiled_call_impl", None)
             vars(module)["_buffers"] = {k: x if x is None else copy(x) for k, x in module._buffers.items()}
         yield
     finally:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from roundtrip import onnxfile
 from roundtrip.errors import RoundtripError
+from roundtrip.exporters.capture.unwrapping import unwrapped_path
 from roundtrip.loading import load
 from roundtrip.program.scope import join
 
@@ -24,7 +25,7 @@ def load_shards(
     fuse: bool | None = None,
     dequantize: bool = False,
 ) -> None:
-    """Give values to a model that was loaded with `device="meta"`. Of a sharded weight, each rank keeps its part.
+    """Give values to a model that was loaded with `device="meta"`. Each rank reads only its own shards.
 
     Tensors that have values already, such as a new head's, stay as they are. Make the optimiser afterwards.
 
@@ -45,12 +46,13 @@ def load_shards(
     with onnxfile.read(source) as file, torch.no_grad():
         with _Recorder(file) as recorder:
             again = load(file, fuse=fuse, device="meta", dequantize=dequantize)  # type: ignore[arg-type]
+        _check_lists(model, again)
         originals = {path: tensor for path, *_, tensor in _slots(again)}
         for path, _, _, tensor in empty:
             if path not in originals or originals[path].shape != tensor.shape:
                 raise RoundtripError(
-                    f"{file.name} has no `{path}` of shape {tuple(tensor.shape)}. The model is unchanged. Pass the "
-                    "options that `load` got, and give layers that were added or resized values of their own."
+                    f"{file.name} has no `{path}` of shape {tuple(tensor.shape)}. The model is unchanged. "
+                    "Pass the options that `load` got, and give added or resized layers values of their own."
                 )
             if id(tensor) not in filled:
                 filled[id(tensor)] = _filled(tensor, partial(recorder.read_part, originals[path]), target)
@@ -58,9 +60,22 @@ def load_shards(
         home[name] = filled[id(tensor)]
 
 
+def _check_lists(model: nn.Module, original: nn.Module) -> None:
+    """Tensors are found by path, and taking a block out of a list renumbers those after it."""
+    lists = nn.Sequential | nn.ModuleList | nn.ParameterList
+    lengths = {path: len(module) for path, module in original.named_modules() if isinstance(module, lists)}
+    for path, module in model.named_modules():
+        if isinstance(module, lists) and len(module) < lengths.get(unwrapped_path(path), 0):
+            raise RoundtripError(
+                f"`{path or 'the model'}` is shorter than in the file, so its weights cannot be matched. The "
+                "model is unchanged. Edit a model that has its values, save it, and shard that file."
+            )
+
+
 def _slots(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str, torch.Tensor]]:
     """Each parameter, buffer and constant: its path, the dict that holds it, its key there, and itself."""
     for path, module in model.named_modules():
+        path = unwrapped_path(path)
         for home in (module._parameters, module._buffers, vars(module)):
             for name, item in home.items():
                 if isinstance(item, torch.Tensor):

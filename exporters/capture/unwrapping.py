@@ -58,6 +58,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return twin.root
 
 
+def unwrapped_path(path: str) -> str:
+    """A module's path without the steps through compiled and checkpointed wrappers."""
+    steps = _WRAPPERS["OptimizedModule"], _WRAPPERS["ActivationWrapper"]
+    return ".".join(name for name in path.split(".") if name not in steps)
+
+
 def _peeled(module: nn.Module) -> nn.Module:
     wrapper = _wrapper_of(type(module))
     if wrapper == _FLATTENED:

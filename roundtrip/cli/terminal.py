@@ -18,11 +18,11 @@ DIFFERENT, FAILED = 1, 2
 
 
 def say(text: object, *, error: bool = False) -> None:
-    print(
-        "\n".join(map(printable, str(text).expandtabs(2).split("\n"))),
-        file=sys.stderr if error else sys.stdout,
-        flush=True,
-    )
+    stream = sys.stderr if error else sys.stdout
+    shown = "\n".join(map(printable, str(text).expandtabs(2).split("\n")))
+    # A pipe on Windows has no room for most of the world's letters.
+    encoding = stream.encoding or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def say_json(data: Any) -> None:

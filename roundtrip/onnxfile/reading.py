@@ -31,6 +31,7 @@ _MOST_SHARERS = 4
 def read(source: "Source | OnnxFile") -> Iterator["OnnxFile"]:
     """Open a model and check it, without reading its weights.
 
+    >>> roundtrip.save(nn.Linear(4, 2), "m.onnx", torch.randn(3, 4))
     >>> with read("m.onnx") as file:
     ...     weights = file.tensors(file.proto.graph.initializer)
     """

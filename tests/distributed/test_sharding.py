@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import roundtrip
 from roundtrip.onnxfile import read, reading
@@ -60,6 +61,18 @@ def test_new_layers_keep_their_values_or_are_refused():
     head = model.head.weight
     roundtrip.load_shards(model, proto)
     assert model.head.weight is head and not model.first.weight.is_meta
+
+
+def test_wrapped_blocks_are_filled_and_shortened_lists_are_refused():
+    original, x = nn.Sequential(*(nn.Linear(40, 40) for _ in range(3))), torch.randn(2, 40)
+    proto = roundtrip.to_onnx(original, x)
+    wrapped, shortened = (roundtrip.load(proto, device="meta") for _ in range(2))
+    wrapped[1] = checkpoint_wrapper(wrapped[1])
+    roundtrip.load_shards(wrapped, proto)
+    assert torch.equal(wrapped(x), original(x))
+    del shortened[0]
+    with pytest.raises(roundtrip.RoundtripError, match="shorter than in the file"):
+        roundtrip.load_shards(shortened, proto)
 
 
 def test_parts_of_a_stored_tensor(monkeypatch):

@@ -33,3 +33,11 @@ def test_a_wrapped_model_saves_as_the_plain_one(name):
     assert roundtrip.to_onnx(model) == roundtrip.to_onnx(wrap(copy.copy(model))) == plain
     assert model[1] is inner
     assert roundtrip.verify(model, plain).ok
+
+
+def test_a_model_that_is_compiled_in_place_is_not_run_compiled():
+    model, x = Block(), torch.randn(3, 4)
+    plain = roundtrip.to_onnx(model, x)
+    model.compile(backend=lambda *_: pytest.fail("it was compiled"))
+    assert roundtrip.to_onnx(model, x) == plain and roundtrip.verify(model, plain, x)
+    assert model._compiled_call_impl is not None
