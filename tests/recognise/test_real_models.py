@@ -43,7 +43,8 @@ def test_thirty_models_keep_their_layers_and_names(dynamo):
     missed = [(name, path) for name, found in scores.items() for path in found.missed]
     assert len(scores) == 30
     assert len(missed) <= 0.01 * sum(found.layers for found in scores.values()), missed
-    assert not [key for found in scores.values() for key in found.lost]
+    # A `weight_norm` is multiplied out, so that its convolution is a stock layer.
+    assert not [key for found in scores.values() for key in found.lost if ".parametrizations." not in key]
 
 
 def activations(model):
