@@ -148,8 +148,7 @@ class Builder(NodeBuilder):
             return self.constant(x.constant.reshape(dims))
         target = [dim if type(dim) is int else size for dim, size in zip(dims, sizes)]
         if x.known_shape is None or x.loose or any(map(self.may_be_empty, x.shape)):
-            # Unless told otherwise, ONNX reads 0 as "the size that this axis had".
-            result = self.Reshape(x, target, allowzero=1 if self.opset >= 14 and -1 not in target else None)
+            result = self._reshape_if_empty(x, target, dims)
             result.loose = False
             return result.declare(dims)
         source = x.node.inputs[0] if x.node and x.node.operator == "Reshape" else None
@@ -163,6 +162,25 @@ class Builder(NodeBuilder):
         if len(free) == 1:
             target[free[0]] = -1
         return self.Reshape(x, target).declare(dims)
+
+    def _reshape_if_empty(self, x: Value, target: list[Any], dims: tuple[Dim, ...]) -> Value:
+        """Unless told otherwise, which takes opset 14, ONNX reads 0 as "the size that this axis had"."""
+        if self.opset >= 14 or -1 in target:
+            return self.Reshape(x, target, allowzero=None if -1 in target else 1)
+        had = () if x.loose else x.known_shape or ()
+        unsure = [axis for axis, dim in enumerate(dims) if self.may_be_empty(dim)]
+        if all(had[axis : axis + 1] == (dims[axis],) for axis in unsure):
+            return self.Reshape(x, target)
+        if len(unsure) == 1:
+            return self.Reshape(x, [-1 if axis in unsure else size for axis, size in enumerate(target)])
+        # Fill an empty tensor up to sizes of 1, and cut those down afterwards.
+        wanted = self.vector(target)
+        sizes = self.extreme("Max", wanted, self.constant(1))
+        missing = self.Sub(self.ReduceProd(sizes), self.ReduceProd(wanted))
+        filled = self.Concat(self.Reshape(x, [-1]), self.Expand(self.constant(0, x.dtype), missing), axis=0)
+        return self.Slice(
+            self.Reshape(filled, sizes).declare(tuple(unknown_size() for _ in dims)), [0] * len(dims), wanted
+        )
 
     def flat(self, x: Value) -> Value:
         return self.reshape(x, [self.numel(x)])
@@ -191,8 +209,8 @@ class Builder(NodeBuilder):
 
     def permute(self, x: Value, axes: Sequence[int]) -> Value:
         order = [axis % len(axes) for axis in axes]
-        if x.node and x.node.operator == "Transpose" and (source := x.node.inputs[0]):
-            x, order = source, [x.node.attributes["perm"][axis] for axis in order]
+        if (node := x.node) and node.operator == "Transpose" and (source := node.inputs[0]):
+            x, order = source, [node.attributes["perm"][axis] for axis in order]
         return x if order == sorted(order) else self.Transpose(x, perm=order)
 
     def transpose(self, x: Value, a: int, b: int) -> Value:
@@ -220,9 +238,12 @@ def is_small(shape: Sequence[Dim]) -> bool:
 
 @lru_cache(1024)
 def _is_cut_to_nothing(dim: Dim) -> bool:
-    is_clamped = any(type(part).__name__ in ("Max", "Min") for part in sympy.preorder_traversal(dim))
+    # A strided layer's size comes to 0 too, but the layer then refuses its input.
+    calls = {type(part).__name__ for part in sympy.preorder_traversal(dim) if part.args} - {"Add", "Mul"}
     try:
-        return is_clamped and dim.xreplace(dict.fromkeys(dim.free_symbols, sympy.S.One)) == 0
+        return (not calls or "Max" in calls) and dim.xreplace(
+            dict.fromkeys(dim.free_symbols, sympy.S.One)
+        ) == 0
     except ZeroDivisionError:
         return False
 

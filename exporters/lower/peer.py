@@ -92,7 +92,7 @@ def _helper(parent: int) -> "subprocess.Popen[bytes]":
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
     )
-    atexit.register(lambda: os.getpid() == parent and _stop(helper))
+    atexit.register(lambda: _stop(helper) if os.getpid() == parent else None)
     return helper
 
 

@@ -102,7 +102,7 @@ def _name(function: Callable[..., Any]) -> str:
     if name := functions.name_of(function):
         return name
     # What `torch.library.custom_op` returns stands in front of the operator.
-    operator = getattr(function, "_opoverload", None) or getattr(function, "default", function)
+    operator: Any = getattr(function, "_opoverload", None) or getattr(function, "default", function)
     name = functions.operator_name(operator)
     if name is None or name.count(".") != 3:
         raise ExportError(f"{function!r} is not a torch function. Make it a `torch.library.custom_op`.")

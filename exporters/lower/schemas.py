@@ -78,7 +78,7 @@ def signature(operator: str, opset: int, domain: str = "") -> Signature | None:
         tuple(item.type_str for item in inputs),
         tuple(item.type_str for item in schema.outputs),
         {item.type_param_str: frozenset(item.allowed_type_strs) for item in schema.type_constraints},
-        {name: int(item.type) for name, item in schema.attributes.items()},
+        {name: item.type.value for name, item in schema.attributes.items()},
         variadic,
         not variadic or inputs[-1].is_homogeneous,
     )

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import torch
 
+from roundtrip import __version__
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.builder import Builder
@@ -48,6 +49,7 @@ def serialise(
         lowered.tensors[name] = tensor
         writer.name(value, name)
         lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=ONNX_DTYPES[value.dtype])
+    writer.kept_apart = _residual_branches(op.graph, readers)
     writer.write_model(lowered.proto, inputs, outputs)
     return lowered
 
@@ -60,9 +62,27 @@ def _only_transpose(weight: Value, readers: dict[Value, list[Node]]) -> Node | N
     return first if all(node.operator == "MatMul" for node in readers[first.outputs[0]]) else None
 
 
+def _residual_branches(graph: Graph, readers: dict[Value, list[Node]]) -> set[Value]:
+    """Values whose free sizes are to have names of their own.
+
+    Where the two sides of a sum name theirs alike, onnxruntime fuses it with the LayerNorm that follows.
+    On the CPU that kernel is slower than the two apart, by 8% of BERT's whole run.
+    """
+    return {
+        value
+        for node in graph.nodes
+        if node.operator == "Add" and node.outputs[0].dtype == torch.float32
+        if {reader.operator for reader in readers[node.outputs[0]]}
+        in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
+        for value in node.inputs
+        if value and len(readers[value]) == 1
+    }
+
+
 class _Writer:
     def __init__(self, op: Builder, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
         self.omitted: set[Node] = set()
+        self.kept_apart: set[Value] = set()
         self.taken: set[str] = set()
         self._op = op
         self._names: dict[Value, str] = {}
@@ -91,6 +111,7 @@ class _Writer:
     def write_model(
         self, model: onnx.ModelProto, inputs: list[TensorSpec], outputs: list[TensorSpec]
     ) -> None:
+        model.producer_name, model.producer_version = "roundtrip", __version__
         model.graph.name = "main"
         for infos, specs in ((model.graph.input, inputs), (model.graph.output, outputs)):
             for spec in specs:
@@ -154,6 +175,8 @@ class _Writer:
         return self._names[value] if value else ""
 
     def _type(self, value: Value) -> onnx.TypeProto:
+        if value in self.kept_apart and not value.loose:
+            return type_proto(value, lambda _: self._fresh("/size"))
         key = value.dtype, None if value.loose else value.known_shape, value.wrappers
         if key not in self._types:
             self._types[key] = type_proto(Value(*key), self._size_name)

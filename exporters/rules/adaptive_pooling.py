@@ -62,7 +62,7 @@ def fractional_max_pool(
     return_indices: bool = False,
     _random_samples: Value | None = None,
 ) -> Value | tuple[Value, Value]:
-    """Each channel has its own windows, which start at multiples of a fractional step from a random offset."""
+    """Each channel's windows start at multiples of a fractional step from a random offset."""
     outer, indices = op.sizes(x)[:-axes], _positions(op, x, axes)
     offsets = _random_samples or op.RandomUniformLike(op.full([*outer, axes], 0, x.dtype))
     offsets = op.reshape(offsets, [*outer, *[1] * axes, axes])

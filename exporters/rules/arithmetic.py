@@ -115,7 +115,8 @@ def ldexp(op: Builder, x: Value, other: Value) -> Value:
 
 
 def _extreme(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
-    return op.extreme(operator, *in_result_dtype(op, x, other))
+    a, b = in_result_dtype(op, x, other)
+    return op.extreme(operator, a, b)
 
 
 maximum = exports("torch.maximum")(partial(_extreme, "Max"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from roundtrip.exporters import tape
 from roundtrip.exporters.lower.builder import Builder, Value
 from roundtrip.exporters.lower.parts import Complex, exports_complex, stacked
 from roundtrip.exporters.lower.registry import find_rule
@@ -23,7 +24,7 @@ _LINEAR = """
 
 def as_complex(op: Builder, z: Any) -> Complex:
     """In the precision of the call's result."""
-    dtype = leaves(op.result, object)[0].dtype
+    dtype = leaves(op.result, tape.Value)[0].dtype
     if isinstance(z, Value):
         z = Complex(z, op.full(op.sizes(z), 0, dtype))
     return Complex(op.cast(z.real, dtype), op.cast(z.imag, dtype))
@@ -107,11 +108,11 @@ def subtract(op: Builder, a: Any, other: Any) -> Complex:
 @exports_complex("torch.mul", "operator.mul")
 def multiply(op: Builder, a: Any, other: Any) -> Complex:
     a, other = (other, a) if _is_real(a) else (a, other)
-    a, b = as_complex(op, a), as_complex(op, other)
+    z, w = as_complex(op, a), as_complex(op, other)
     if _is_real(other):
-        return a.map(lambda part: op.Mul(part, b.real))
-    real = op.Sub(op.Mul(a.real, b.real), op.Mul(a.imag, b.imag))
-    return Complex(real, op.Add(op.Mul(a.real, b.imag), op.Mul(a.imag, b.real)))
+        return z.map(lambda part: op.Mul(part, w.real))
+    real = op.Sub(op.Mul(z.real, w.real), op.Mul(z.imag, w.imag))
+    return Complex(real, op.Add(op.Mul(z.real, w.imag), op.Mul(z.imag, w.real)))
 
 
 @exports_complex("torch.div", "operator.truediv")

@@ -18,14 +18,14 @@ def linear(op: Builder, x: Value, weight: Value, bias: Value | None = None) -> V
 
 
 def affine(op: Builder, x: Value, matrix: Value, bias: Value | None) -> Value:
-    source = x.node.inputs[0] if x.node and x.node.operator == "Transpose" else None
-    order = x.node.attributes["perm"] if x.node and source else ()
-    if source and x.dtype == torch.float16 and matrix.rank == 2 and order[-1] == x.rank - 1:
-        if bias and bias.rank > 1:
-            return op.Add(affine(op, x, matrix, None), bias)
+    is_rotated = x.node and x.node.operator == "Transpose" and x.node.attributes["perm"][0] == 1
+    if is_rotated and x.dtype == torch.float16 and x.rank > matrix.rank == 2:
         # onnxruntime crashes while it fuses such a Transpose into a half-precision product.
-        return op.permute(affine(op, source, matrix, bias), order)
-    product = op.MatMul(x, matrix)
+        *outer, width = op.sizes(x)
+        product = op.MatMul(op.reshape(x, [op.product(outer), width]), matrix)
+        product = op.reshape(product, [*outer, op.size(matrix, 1)])
+    else:
+        product = op.MatMul(x, matrix)
     return op.Add(product, bias) if bias else product
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Size, Value
+from roundtrip.exporters.lower.inference import unknown_size
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.spatial import trailing
 
@@ -24,7 +25,7 @@ def pack(op: Builder, padded: Padded) -> Value:
     steps, batch, *features = op.sizes(padded.data)
     kept = op.reshape(present(op, steps, padded.lengths), [steps * batch])
     data = op.Compress(op.reshape(padded.data, [steps * batch, *features]), kept, axis=0)
-    data.declare((data.shape[0], *padded.data.shape[2:]))
+    data.declare((unknown_size(), *padded.data.shape[2:]))
     op.memo["padded", data] = padded
     return data
 

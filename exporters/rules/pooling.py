@@ -69,7 +69,8 @@ def _largest(op: Builder, x: Value, window: Window, outputs: int = 1) -> list[Va
         return [op.GlobalMaxPool(x)]
     if outputs == 2 and op.opset < 8:
         raise TooOld("MaxPool gives no indices")
-    attributes = window.attributes() | {"dilations": window.dilation if max(window.dilation) > 1 else None}
+    attributes = window.attributes()
+    attributes["dilations"] = window.dilation if max(window.dilation) > 1 else None
     # Before opset 22, `ceil_mode` keeps a window that starts in the padding.
     plain = window.after == [p + s - 1 for p, s in zip(window.before, window.stride)]
     if window.ceil_mode and op.opset >= (10 if plain else 22):

@@ -26,7 +26,7 @@ class Axis:
         old, new = (getattr(size, "expr", size) for size in (self.old, self.new))
         if self.factor is None and (old is None or new is None):
             return None
-        scale = new / old if self.factor is None else self.factor
+        scale: Any = new / old if self.factor is None else self.factor
         whole = isinstance(scale, int | float) and scale % 1 == 0
         return int(scale) if whole or getattr(scale, "is_Integer", False) else None
 

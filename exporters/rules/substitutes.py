@@ -10,6 +10,8 @@ from roundtrip.exporters.lower.builder import Builder, TooOld, Value
 from roundtrip.exporters.lower.nodes import SUBSTITUTES
 from roundtrip.exporters.lower.registry import Function
 
+Combine = Callable[[Value, Value], Value]
+
 
 def replaces(operator: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
@@ -154,9 +156,7 @@ def cumsum(op: Builder, x: Value, axis: int, exclusive: int = 0, reverse: int = 
     return op.Sub(totals, x) if exclusive else totals
 
 
-def running(
-    op: Builder, combine: Callable[[Value, Value], Value], x: Value, axis: int, neutral: float | None = None
-) -> Value:
+def running(op: Builder, combine: Combine, x: Value, axis: int, neutral: float | None = None) -> Value:
     """For each position on an axis, everything up to it combined. With no `neutral`, repeats are harmless."""
     axis %= x.rank
     if type(length := x.shape[axis]) is int:
@@ -167,6 +167,15 @@ def running(
         return x
     if op.opset < 9:
         raise TooOld("Scan needs a batch axis")
+    if op.may_be_empty(length):
+        # onnxruntime's Scan needs at least one step.
+        one = op.full([1 if at == axis else size for at, size in enumerate(op.sizes(x))], 0, x.dtype)
+        totals = _scanned(op, combine, op.Concat(x, one, axis=axis), axis, neutral)
+        return op.slice(totals, axis, 0, -1).declare(x.shape)
+    return _scanned(op, combine, x, axis, neutral)
+
+
+def _scanned(op: Builder, combine: Combine, x: Value, axis: int, neutral: float | None) -> Value:
     rows = op.transpose(x, 0, axis)
     start = op.Gather(rows, 0) if neutral is None else op.full(op.sizes(rows)[1:], neutral, x.dtype)
     body = op.subgraph(lambda total, row: [combine(total, row)] * 2, start, start)

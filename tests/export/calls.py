@@ -181,6 +181,10 @@ FAMILIES = {
         x[p], x[p[..., 0]], x[:, p[0]], x[p[:, 0, 0], :, 1], x[p[..., 0], [1]], x.masked_select(p[0])
         x.select(1, -1), x.narrow(2, 1, 2), x.narrow(1, -1, 1), x.index_select(-1, k.abs() % 3), x.take(k)
         x.gather(2, g), x.gather(-1, g[:1, :, :2]), x.take_along_dim(g[:1], 2)
+        x[x[..., 0] > 9].flatten(), (x[x > 1][:, None] * y[y > 1]).view(-1, 1).T, x[p[:, 0, 0]].flatten(0, 1)
+        (x[x > 1][:, None] * y[y > 1]).T.unsqueeze(0).flatten(0, 1), x[1:].flatten(1).flatten(), x[1:].mean(0)
+        x[x[..., 0] > 1].softmax(-1), x[x[..., 0] > 1] @ m.T, x[x[..., 0] > 1].max(1), x[x > 2].sort()[0]
+        x[x[..., 0] > 1].argmax(1), F.linear(x[x[..., 0] > 1], m), x[x[..., 0] > 1].cumsum(0), x[x > 2].flip(0)
         h.nonzero(), torch.where(p), i.nonzero(as_tuple=True)
     """,
     "scattering": """

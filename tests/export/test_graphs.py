@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,18 @@ def test_a_free_batch_needs_no_shape_node():
         export(lambda x: x.view(x.size(0), 2, 6).flatten(1), torch.randn(2, 3, 4), shapes=[("n", 3, 4)])
     )
     assert "Shape" not in found
+
+
+@pytest.mark.parametrize("opset", [14, 20])
+def test_onnxruntime_fuses_what_is_faster_fused(opset, tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True).eval()
+    proto = export(nn.Sequential(layer, nn.Linear(8, 8)), torch.randn(2, 3, 8), opset=opset)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 4
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    found = operators(onnx.load(options.optimized_model_filepath))
+    fused = ("BiasGelu", "LayerNormalization", "FusedMatMul", "SkipLayerNormalization")
+    assert [found.count(operator) for operator in fused] == [1, 2, 1, 0]
 
 
 def test_no_if_or_sequence_stands_for_squeezing_or_splitting():
