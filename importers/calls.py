@@ -33,7 +33,7 @@ _KEEP_TYPE = {
         "roll",
         "transpose",
     ),
-    *("softmax", "log_softmax", "relu", "floor", "ceil", "round", "tril", "triu", "detach"),
+    *("softmax", "precise_log_softmax", "relu", "floor", "ceil", "round", "tril", "triu", "detach"),
 }
 _KEEP_DTYPE = {
     "flatten",

@@ -9,7 +9,9 @@ import sympy
 import torch
 
 from roundtrip.errors import RoundtripError
-from roundtrip.exporters.capture.shapes.rules import KernelError, floor_div
+from roundtrip.exporters.capture.kernels import Kernels
+from roundtrip.exporters.capture.microsoft import microsoft_results
+from roundtrip.exporters.capture.shapes.rules import KernelError, Meta, floor_div, shapes
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.unknowns import either, record, unknown_size
 from roundtrip.exporters.lower import builder
@@ -29,6 +31,8 @@ def _capture(
     **given: Any,
 ) -> Any:
     arguments, attributes = tracer.tree(inputs), tracer.tree(given)
+    if operator == "Optional" and not domain and not any(arguments):
+        raise tracer.refusal("it makes an empty optional", "Such a model can only be run.")
     keywords: dict[str, Any] = {"opset": opset}
     keywords |= (
         ({"domain": domain} if domain else {}) | ({"outputs": outputs} if outputs > 1 else {}) | attributes
@@ -36,11 +40,17 @@ def _capture(
     args, node = (operator, *arguments), (operator, arguments, opset, outputs, attributes)
     inferred = None if domain else _by_onnx(tracer, *node)
     failures = [KernelError(f"the rank of the result of {operator} depends on the values of its inputs")]
-    results = None if inferred and _is_complete(inferred) else _by_rule(tracer, args, keywords, failures)
+    results: list[Value] | None = None
+    if domain == "com.microsoft":
+        results = microsoft_results(tracer, operator, arguments, attributes)[:outputs]
+    if not results:
+        results = None if inferred and _is_complete(inferred) else _by_rule(tracer, args, keywords, failures)
     if results is None and inferred:
         results = [_as_traced(tracer, operator, arguments, attributes, value) for value in inferred]
     if results is None:
-        results = _by_sample(tracer, args, keywords) if domain else _by_count(tracer, *node)
+        results = _by_count(tracer, *node) if not domain else _by_rule_at_a_guess(tracer, args, keywords)
+    if results is None and domain:
+        results = _by_sample(tracer, args, keywords)
     results = results or _by_rule(tracer, args, keywords, failures, may_pin=True)
     if results is None:
         # Other sizes are tried after this, unlike after a refusal.
@@ -49,6 +59,7 @@ def _capture(
 
 
 EXTENSIONS[onnx_op] = _capture
+shapes("precise_log_softmax")(lambda shaper, x, dim: Meta(x.dtype, x.shape))
 
 
 def _by_onnx(
@@ -106,10 +117,30 @@ def _by_rule(
     return [Value(meta.dtype, tuple(map(sizes.simplify, meta.shape))) for meta in metas]
 
 
+def _by_rule_at_a_guess(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value] | None:
+    """The same, with the sizes that depend on data taken for free axes, of which kernels may ask anything."""
+    values = leaves(args, Value)
+    dims = [dim for value in values for dim in value.shape or () if tracer.sizes.hint(dim) is None]
+    if not dims or any(value.wrappers for value in values):
+        return None
+    sizes = tracer.sizes.fork(
+        {symbol: 64 for dim in dims for symbol in dim.free_symbols} | tracer.sizes.hints
+    )
+    try:
+        found = Kernels(sizes).infer("onnx_op", onnx_op, args, keywords, tracer.need)
+    except KernelError:
+        return None
+    metas = found if type(found) is tuple else (found,)
+    is_general = not sizes.pins and all(sizes.hint(dim) is not None for meta in metas for dim in meta.shape)
+    return [Value(meta.dtype, meta.shape) for meta in metas] if is_general else None
+
+
 def _by_count(
     tracer: Tracer, operator: str, arguments: Tree, opset: int, outputs: int, attributes: Tree
 ) -> list[Value] | None:
     """The dtypes and ranks alone. They depend on how many axes or sizes a tensor lists, not on which."""
+    if operator == "MaxUnpool":  # ONNX infers nothing once it is given the shape.
+        return [_of_unknown_sizes(tracer, arguments[0])]
     if not onnx.defs.has(operator, opset):
         return None
     names = dict(enumerate(item.name for item in onnx.defs.get_schema(operator, opset).inputs))
@@ -148,8 +179,8 @@ def _by_sample(tracer: Tracer, args: Tree, keywords: Tree) -> list[Value] | None
     return [_of_unknown_sizes(tracer, x) for x in (found if type(found) is tuple else (found,))]
 
 
-def _of_unknown_sizes(tracer: Tracer, x: torch.Tensor | builder.Value) -> Value:
-    return Value(x.dtype, tuple(unknown_size(tracer) for _ in x.shape))
+def _of_unknown_sizes(tracer: Tracer, x: torch.Tensor | builder.Value | Value) -> Value:
+    return Value(x.dtype, tuple(unknown_size(tracer) for _ in x.shape or ()))
 
 
 def _resized(arguments: Tree, attributes: Tree, inferred: list[Dim]) -> list[Dim]:
@@ -176,7 +207,9 @@ def _as_traced(
 ) -> Value:
     if operator == "SequenceInsert":
         items = either(tracer, arguments[0], arguments[1])
-        if items is None:
+        # An input that is declared to hold scalars is not a new sequence, which has no rank yet.
+        declared = any(x.wrappers and x.shape == () for x in tracer.inputs) and arguments[0].shape == ()
+        if items is None or (declared and items.shape):
             raise tracer.refusal(
                 "a sequence holds tensors of different ranks", "Such a model can only be run."
             )

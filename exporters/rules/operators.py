@@ -1,9 +1,10 @@
-"""`onnx_op`, which is saved as the node that it stands for."""
+"""`onnx_op` and `precise_log_softmax`, which are saved as the nodes that they stand for."""
 
 from typing import Any
 
 from roundtrip.exporters.lower.builder import Builder, Value
-from roundtrip.exporters.lower.registry import RULES, Rule
+from roundtrip.exporters.lower.registry import RULES, Rule, exports
+from roundtrip.exporters.rules.activations import log_softmax
 from roundtrip.nn.operators import same_meaning
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 from roundtrip.program.graph import leaves
@@ -44,6 +45,11 @@ class _Verbatim(Rule):
 
 
 RULES["onnx_op"] = _Verbatim(onnx_op)
+
+
+@exports("precise_log_softmax")
+def precise_log_softmax(op: Builder, x: Value, dim: int) -> Value:
+    return log_softmax(op, x, dim)
 
 
 def _contents(name: str, attribute: Any) -> Any:

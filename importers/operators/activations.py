@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import MICROSOFT, as_type, expect, whole, widened
+from roundtrip.importers.operators.options import MICROSOFT, as_type, expect, widened
 from roundtrip.importers.registry import imports
+from roundtrip.nn.softmax import precise_log_softmax
 
 # Those that recurrent and fused operators name, each with the defaults of the settings that it takes.
 _NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -163,19 +164,7 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @imports("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    if x.dtype == torch.float64:
-        return precise_log_softmax(x, axis)
-    return as_type(torch.log_softmax(widened(x), axis), x.dtype)
-
-
-@whole
-def precise_log_softmax(x: Tensor, axis: int) -> Tensor:
-    """`torch.log_softmax` rounds the logarithm of a probability near 1 to zero. This keeps its digits."""
-    if not x.numel():
-        return x
-    largest, place = widened(x).max(axis, keepdim=True)
-    shifted = x - largest
-    return as_type(shifted - shifted.exp().scatter(axis, place, 0).sum(axis, keepdim=True).log1p(), x.dtype)
+    return precise_log_softmax(x, axis)  # type: ignore[no-any-return]
 
 
 @imports("Hardmax", since=13)

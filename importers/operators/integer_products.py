@@ -30,7 +30,10 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
     a_zero = a.new_zeros(()) if a_zero is None else _by_row(a_zero, a)
     b_zero = b.new_zeros(()) if b_zero is None else _by_column(b_zero)
     usual = b.ndim == 2 and a_zero.ndim == 0 and b_zero.ndim < 2 and a.dtype in _BYTES and b.dtype in _BYTES
-    if not (usual and a.numel() and min(b.shape) > 1 and a.is_cpu and _has_byte_products()):
+    # The fast path reads the zero points, which a traced tensor does not have.
+    if not (
+        usual and type(a) is Tensor and a.numel() and min(b.shape) > 1 and a.is_cpu and _has_byte_products()
+    ):
         dtype = torch.float32 if a.shape[-1] <= _EXACT_TERMS else torch.float64
         return (a.to(dtype) - a_zero.to(dtype)) @ (b.to(dtype) - b_zero.to(dtype))
     # With a's zero point as one more row, the product includes what has to be taken off each column.

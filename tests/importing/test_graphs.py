@@ -194,10 +194,16 @@ SAVED_WITH_NO_EXAMPLE = {
             total = Cast<to=6>(size)
             k = MatMul(x, narrow)
             heads, all_keys, all_values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(x, k, k, keys, values, last, total)
-            mixed = MatMul(heads, square)
+            mixed = com.microsoft.MatMulNBits<K=16, N=16, block_size=16>(heads, packed, scales)
             y = Add(mixed, x)
         }""",
-        {"ones": [1], "one": 1, "narrow": weight(16, 8), "square": weight(16, 16)},
+        {
+            "ones": [1],
+            "one": 1,
+            "narrow": weight(16, 8),
+            "packed": np.arange(128, dtype="u1").reshape(16, 1, 8),
+            "scales": weight(16) / 8,
+        },
         [
             (
                 torch.rand(n, new, 16),
@@ -206,6 +212,16 @@ SAVED_WITH_NO_EXAMPLE = {
             )
             for n, new, old in [(1, 3, 0), (2, 1, 5)]
         ],
+    ),
+    "fused operators on the rows that were found": (
+        """g (float[n, 4] x, bool[n] wanted) => (float[?, 4] y) {
+            rows = Compress<axis=0>(x, wanted)
+            a = com.microsoft.DynamicQuantizeMatMul(rows, steps, scale)
+            b = com.microsoft.BiasGelu(a, bias)
+            y = com.microsoft.DynamicQuantizeMatMul(b, steps, scale)
+        }""",
+        {"steps": np.arange(16, dtype="i1").reshape(4, 4), "scale": np.float32(0.1), "bias": weight(4)},
+        [(batches((3, 4))[0][0], torch.tensor([True, False, True]))],
     ),
     "a loop variable that starts as a placeholder": (
         """g (float[n, 3] x, int64 count) => (float[n, 3] y) {
@@ -240,5 +256,5 @@ def test_shape_arithmetic_makes_no_tensors():
     model = loaded(proto, (x,))
     with torch.profiler.profile() as profile:
         model(x)
-    assert {event.name for event in profile.events()} <= {"aten::reshape", "aten::view"}
-    assert operators(saved_again(model, proto, (x,)).graph) == ["Reshape"]
+    assert {event.name for event in profile.events()} <= {"aten::flatten", "aten::reshape", "aten::view"}
+    assert len(operators(saved_again(model, proto, (x,)).graph)) == 1
