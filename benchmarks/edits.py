@@ -1,16 +1,16 @@
 """How each edit's time grows with ten times the layers, on a loaded model of narrow residual blocks.
 
-python benchmarks/edits.py [--blocks 100] [--rounds 3] [--cpu-time]
+python -m benchmarks.edits [--blocks 100] [--rounds 3]
 """
 
 import argparse
 import copy
-import time
 
 import torch
 from torch import nn
 
 import roundtrip
+from benchmarks.isolation import heading, measured, row
 from roundtrip import edit
 
 WIDTH = 16
@@ -59,31 +59,26 @@ EDITS = {
 }
 
 
-def seconds(change, model, clock):
-    model = copy.deepcopy(model)
-    start = clock()
-    change(model)
-    return clock() - start
+def seconds(change, model):
+    twin = copy.deepcopy(model)
+    return measured(lambda: change(twin))[0].seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--blocks", type=int, default=100, help="of the smaller model; each has six nodes")
+    parser.add_argument("--blocks", type=int, default=100, help="of the smaller model; each has five nodes")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that has other work")
     options = parser.parse_args()
-    clock = time.process_time if options.cpu_time else time.perf_counter
     sizes = (options.blocks, 10 * options.blocks)
     files = [roundtrip.to_onnx(Tower(size).eval(), torch.randn(2, 4), shapes=[(2, 4)]) for size in sizes]
     plain, fused = ([roundtrip.load(file, fuse=fuse) for file in files] for fuse in (False, True))
-    print("| edit | {:,} nodes, s | {:,} nodes, s | growth |".format(*(len(f.graph.node) for f in files)))
-    print("|---|---|---|---|")
+    heading("edit", *(f"{len(file.graph.node):,} nodes, s" for file in files), "growth")
     for name, change in EDITS.items():
         small, large = (
-            min(seconds(change, model, clock) for _ in range(options.rounds))
+            min(seconds(change, model) for _ in range(options.rounds))
             for model in (fused if name == "unfuse" else plain)
         )
-        print(f"| {name} | {small:.3f} | {large:.3f} | {large / small:.1f}x |", flush=True)
+        row(name, f"{small:.3f}", f"{large:.3f}", f"{large / small:.1f}x")
 
 
 if __name__ == "__main__":

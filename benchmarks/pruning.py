@@ -3,14 +3,10 @@
 Each time is a first call in a fresh process, which has already imported all that either tool will import.
 The cold time starts with only torch and the model, so it includes the tool's imports.
 
-    python benchmarks/pruning.py [--rounds 5] [--cpu-time]
+    python -m benchmarks.pruning
 """
 
-import argparse
-import multiprocessing
-import statistics
-import sys
-import time
+from benchmarks.isolation import cold, heading, in_turns, measured, preload, row
 
 MODELS = ("resnet50", "vit_b_16")
 RATIO = 0.3
@@ -44,46 +40,33 @@ def with_torch_pruning(model, x):
 TOOLS = {"roundtrip": with_roundtrip, "torch-pruning": with_torch_pruning}
 
 
-def measure(tool, name, clock):
-    """The seconds, the share of parameters left, and the modules that have been imported by then."""
+def pruned(tool, name):
+    """The cost, and the share of parameters left."""
     import torch
     import torchvision
 
     model, x = torchvision.models.get_model(name).eval(), torch.randn(1, 3, 224, 224)
     before = sum(parameter.numel() for parameter in model.parameters())
-    start = clock()
-    TOOLS[tool](model, x)
-    seconds = clock() - start
+    spent, _ = measured(lambda: TOOLS[tool](model, x))
     with torch.no_grad():
         assert model(x).shape == (1, 1000)
-    return seconds, sum(parameter.numel() for parameter in model.parameters()) / before, list(sys.modules)
+    return spent, sum(parameter.numel() for parameter in model.parameters()) / before
 
 
-def in_new_process(method, *arguments):
-    with multiprocessing.get_context(method).Pool(1) as pool:
-        return pool.apply(measure, arguments)
+def cost(tool, name):
+    return pruned(tool, name)[0]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that has other work")
-    options = parser.parse_args()
-    clock = time.process_time if options.cpu_time else time.perf_counter
-    cold = {(name, tool): in_new_process("spawn", tool, name, clock) for name in MODELS for tool in TOOLS}
-    imported = dict.fromkeys(module for _, _, modules in cold.values() for module in modules)
-    multiprocessing.set_forkserver_preload([module for module in imported if not module.startswith("__")])
-    print("| model | tool | first call, s | cold, s | parameters left | time over roundtrip's |")
-    print("|---|---|---|---|---|---|")
+def main(rounds=5):
+    first = {(name, tool): cold(pruned, tool, name) for name in MODELS for tool in TOOLS}
+    preload(*(modules for _, modules in first.values()))
+    heading("model", "tool", "first call, s", "against roundtrip", "cold, s", "parameters left")
     for name in MODELS:
-        times = {tool: [] for tool in TOOLS}
-        for tool in [*TOOLS] * options.rounds:
-            times[tool].append(in_new_process("forkserver", tool, name, clock)[0])
-        medians = {tool: statistics.median(seconds) for tool, seconds in times.items()}
-        for tool, median in medians.items():
-            seconds, left, _ = cold[name, tool]
-            ratio = median / medians["roundtrip"]
-            print(f"| {name} | {tool} | {median:.2f} | {seconds:.2f} | {left:.0%} | {ratio:.1f}x |")
+        costs = in_turns(cost, TOOLS, name, rounds=rounds)
+        for tool, warm in costs.items():
+            (spent, left), _ = first[name, tool]
+            ratio = warm.seconds / costs["roundtrip"].seconds
+            row(name, tool, f"{warm.seconds:.2f}", f"{ratio:.1f}x", f"{spent.seconds:.2f}", f"{left:.0%}")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,9 @@ class Loosening:
         name, x, before = function_of(step), _given(step)[0], (step.target, step.args, step.kwargs)
         if not tensors_of(step.result):
             return
-        if name in ("view", "reshape", "unflatten") or self._moves_a_one(step, x):
+        if self.is_batch and (indices := self._indices(step, x)):
+            self._index_each_row(step, x, indices)
+        elif name in ("view", "reshape", "unflatten") or self._moves_a_one(step, x):
             self._reshape(step, x)
         else:
             self._adapt(step, name, x)
@@ -85,6 +87,44 @@ class Loosening:
             return False
         gone = [axis % len(old) for axis in sizes_in(step.args[1:], step.kwargs)] or range(len(old))
         return any(old[axis] == 1 and axis in gone for axis in self._changed(x))
+
+    def _indices(self, step: Step, x: Value) -> list[Any]:
+        """If a step looks entries up by number in what used to be the only row: an index for each axis."""
+        name, args = function_of(step), step.args
+        if 0 not in self._changed(x) or self._factors_of(x)[0][0].old != 1:
+            return []
+        if name == "onnx_op" and args[0] == "GatherND" and not step.kwargs.get("batch_dims"):
+            *shape, count = args[2].shape
+            return [self._tensor("Tensor.select", args[2], -1, at, shape=shape) for at in range(count)]
+        if name == "index_select" and len(args) == 3 and args[1] == 0:
+            return [args[2]]
+        items = list(args[1] if type(args[1]) is tuple else args[1:]) if name == "getitem" else []
+        arrays = tensors_of(items)
+        return items if arrays and arrays == items[: len(arrays)] and arrays[0].dtype != torch.bool else []
+
+    def _index_each_row(self, step: Step, x: Value, indices: list[Any]) -> None:
+        """Each row looks in its own stretch of the first axis, and the results follow one another."""
+        result, length = step.result, self.sizes.shape(x)[0]
+        batch, rank = self._factors_of(x)[0][0], max(len(index.shape or ()) for index in tensors_of(indices))
+        count = self.sizes.shape(result)[0] if rank else 1
+        is_apart = count > 1 and not any(self._changed(index) for index in tensors_of(indices))
+        starts = self._tensor("torch.arange", 0, self._number("Tensor.size", x, 0), length, shape=[1])
+        assert starts.step is not None
+        cpu = torch.device("cpu")
+        starts.step.kwargs, starts.step.borrowed = {"device": cpu}, {cpu: x}
+        starts = self._tensor("Tensor.view", starts, -1, *[1] * (max(rank, 1) - 1 + is_apart), shape=[1])
+        first = self._tensor("Tensor.remainder", indices[0], length, shape=[1])
+        first = self._tensor("Tensor.add", first, starts, shape=[1])
+        step.target, step.args, step.kwargs = "Tensor.__getitem__", (x, (first, *indices[1:])), {}
+        if is_apart:
+            rows = derive(self.place, step.target, *step.args, like=result, after=False)
+            step.target, step.args = "Tensor.flatten", (rows, 0, 1)
+        self.shapes[result] = (batch.new * count, *self.sizes.shape(result)[1:])
+        share = Factor(1, batch.new, (result, 0))
+        self.factors[result, 0] = [share, Factor(count, count)] if count > 1 else [share]
+
+    def _tensor(self, target: str, *args: Any, shape: Any) -> Value:
+        return derive(self.place, target, *args, like=Value(torch.int64, tuple(shape)), after=False)
 
     def _factors_of(self, x: Value) -> list[list[Factor]]:
         old = self.sizes.shape(x)

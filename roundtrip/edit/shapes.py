@@ -1,5 +1,7 @@
 """`set_shapes`."""
 
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,12 +23,15 @@ from roundtrip.program.scope import Interface, TensorSpec
 
 # By the position of an input and an axis of it.
 Axes = dict[tuple[int, int], Any]
+# Names that say that the first axis is no batch.
+_SEQUENCE = re.compile("len|time|seq|step|frame", re.IGNORECASE)
 
 
 def set_shapes(model: nn.Module, shapes: Shapes, *, example: Any = None, dry_run: bool = False) -> Account:
     """Pin free axes of the inputs, or free fixed ones and rewrite the constants that baked them in.
 
-    A batch axis is freed only if the model then gives each row the result that it gave before.
+    The first axis is freed only if the model then gives each row the result that it gave before, unless
+    its name says that it is no batch: "length", "time", "sequence", "steps" or "frames".
 
     Args:
         shapes: For each input, in order or by name: an int for a fixed axis, a name or None for a free one.
@@ -38,6 +43,8 @@ def set_shapes(model: nn.Module, shapes: Shapes, *, example: Any = None, dry_run
       outputs: output ('batch', 2)
     """
     with editing(model, "set the shapes", example, dry_run) as draft:
+        if not isinstance(shapes, Mapping | list | tuple):
+            raise Refused(f"{shapes!r:.60} is no list or dict of shapes", "Give a shape for each input.")
         old = draft.interface
         new = _declared(model, old, shapes)
         opened = {
@@ -64,8 +71,13 @@ def _declared(model: nn.Module, old: Interface, shapes: Shapes) -> Interface:
     except ExportError as error:
         raise Refused(cause_of(error), "") from error
     specs, named = inputs.specs, dict[str, int]()
+    # What is said of a named axis holds in the inputs that were left out too.
+    pairs = [pair for was, now in zip(_specs(old), specs) for pair in zip(was.shape or (), now.shape or ())]
+    renamed = {was: now for was, now in pairs if type(was) is str and now != was}
     for position, (was, spec) in enumerate(zip(_specs(old), specs)):
         before, shape = was.shape or (), spec.shape or ()
+        if (shapes.get(spec.name) if isinstance(shapes, Mapping) else shapes[position]) is None:
+            shape = tuple(renamed.get(dim, dim) if type(dim) is str else dim for dim in shape)
         if len(before) != len(shape):
             raise Refused(f"`{spec.name}` has {len(before)} axes", f"Give that many: now it is {before}.")
         sizes = [dim if type(dim) is int else max(size, 2) for dim, size in zip(shape, spec.example or ())]
@@ -74,7 +86,7 @@ def _declared(model: nn.Module, old: Interface, shapes: Shapes) -> Interface:
         fixed = [
             a for a, dim in enumerate(shape) if type(dim) is int and (a in was.enforced or dim != before[a])
         ]
-        specs[position] = replace(spec, example=tuple(sizes), enforced=tuple(fixed))
+        specs[position] = replace(spec, shape=shape, example=tuple(sizes), enforced=tuple(fixed))
     return replace(old, inputs=inputs.with_specs(specs).trees)
 
 
@@ -89,7 +101,8 @@ def _adopt(draft: Draft, new: Interface) -> None:
 
 def _open(draft: Draft, old: Interface, new: Interface, opened: Axes) -> None:
     """Leave the code as it is if that works, since it may have been written for any size."""
-    batch = [key for key, now in opened.items() if (0, 0) in opened and now == opened[0, 0]]
+    is_batch = (0, 0) in opened and not _SEQUENCE.search(str(opened[0, 0]))
+    batch = [key for key, now in opened.items() if is_batch and now == opened[0, 0]]
     batch = [key for key in batch if _size(old, key) == _size(old, (0, 0))]
     rows = RowCheck(draft.model, old, dict(reversed(batch)))
     before, state = Snapshot(draft.model), dict(vars(draft))
@@ -116,12 +129,11 @@ def _open(draft: Draft, old: Interface, new: Interface, opened: Axes) -> None:
             for position, value in enumerate(tensors_of(root.arguments))
         }
         changed = {value: shape for value, shape in shapes.items() if shape != draft.sizes.shape(value)}
-        draft.is_rewritten |= Loosening(root, draft.sizes, changed, bool(batch)).has_rewritten
-    # With nothing baked in, rows that affect each other are the model's own doing: that axis may be time.
-    is_checked = draft.is_rewritten
+        draft.is_rewritten |= Loosening(root, draft.sizes, changed, is_batch).has_rewritten
     _adopt(draft, new)
-    if is_checked and not keeps_rows():
-        raise Refused("The rows of a larger batch would affect each other", "Leave the batch size as it is.")
+    if not keeps_rows():
+        advice = 'Leave the batch size as it is. If that axis is no batch, name it "length" or "time".'
+        raise Refused("The rows of a larger batch would affect each other", advice)
 
 
 def _size(interface: Interface, key: tuple[int, int]) -> Any:

@@ -44,6 +44,9 @@ BAKED = {
         f(x).view(1, 5, 2, 3).transpose(1, 2).reshape(2, 5, 3).softmax(1).view(1, 30)
     ),
     "time first": lambda f, x: f(x.transpose(0, 1).reshape(5, 6)).view(5, 1, 6).cumsum(0).transpose(0, 1),
+    "row by number": lambda f, x: f(x)[torch.zeros(1, 1, dtype=torch.int64), torch.tensor([[3, -1, 0]])],
+    "flat lookup": lambda f, x: f(x).reshape(-1, 6)[torch.tensor([4, 0, -2])].view(1, 18),
+    "chosen by data": lambda f, x: f(x)[torch.arange(1), x.sum(2).argmax(1)],
     "joined constant": lambda f, x: f(torch.cat([torch.ones(1, 1, 6), x], 1)),
 }
 
@@ -68,6 +71,13 @@ def test_rows_that_would_affect_each_other_are_refused():
         edit.set_shapes(model, [("batch", 6)])
 
 
+def test_a_first_axis_that_is_time_may_mix():
+    original = Spelt(lambda f, x: f(x.view(5, 2, 3).flatten(1)).cumsum(0))
+    model = roundtrip.load(torch_file(original, vectors(5), free=False))
+    edit.set_shapes(model, [("time", 6)])
+    torch.testing.assert_close(model(x := vectors(9)), original.layer(x).cumsum(0))
+
+
 def test_pinning_and_freeing_again():
     model, x = get("resnet", "torch")
     before = model(x)
@@ -79,6 +89,18 @@ def test_pinning_and_freeing_again():
     edit.set_shapes(model, {"x": ("n", 3, "height", "width")})
     torch.testing.assert_close(model(x[:1]), before[:1])
     assert_sound(model, torch.randn(3, 3, 12, 10))
+
+
+class Pair(nn.Module):
+    def forward(self, a, b):
+        return a * b
+
+
+def test_a_named_axis_is_pinned_in_every_input():
+    model = roundtrip.load(roundtrip.to_onnx(Pair(), shapes=[("n", "width")] * 2))
+    edit.set_shapes(model, {"a": ("batch", 3)})
+    for value in roundtrip.to_onnx(model).graph.input:
+        assert [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim] == ["batch", 3]
 
 
 def test_a_baked_length_is_freed():
