@@ -81,6 +81,16 @@ def _cross_map_norm(tracer: Tracer, x: torch.Tensor, size: int, alpha: float, be
     return x * (torch.einsum("cd,ndhw->nchw", window.to(x.dtype), x * x) * (alpha / size) + k) ** -beta
 
 
+def _as_strided(function: Any, tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    layout = tracer.history.layout(tracer.tree(x))
+    if not layout.is_contiguous() or layout.untyped_storage().nbytes() != layout.nbytes:
+        raise tracer.refusal(
+            "it calls `as_strided` on a transposed or sliced tensor, and ONNX does not say how that lies in memory",
+            "Use `unfold`, or give it a contiguous `clone` and that tensor's strides.",
+        )
+    return tracer.call(function, (x, *args), kwargs)
+
+
 def _shape(tracer: Tracer, x: torch.Tensor) -> tuple[Dim, ...]:
     return tracer.value(x).shape or ()
 
@@ -106,4 +116,5 @@ EXTENSIONS.update(
 EXTRA_PATCHES.append(
     lambda tracer: patches.redirect(CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer))
 )
+EXTENSIONS.update({f: partial(_as_strided, f) for f in (torch.as_strided, torch.Tensor.as_strided)})
 EXTRA_PATCHES.append(lambda tracer: keeping_sizes_free(vars(nn.modules.rnn)))

@@ -160,6 +160,8 @@ class Engine:
             return []
         if step.state.autocast and step.writes is None and expected[0].dtype.is_floating_point:
             arguments = map_tree(partial(self._autocast, expected[0].dtype), arguments)
+        if "as_strided_" in step.target:
+            raise NotImplementedError("it depends on how a tensor lies in memory, which ONNX does not say")
         op.result = result
         reason: Exception | None = None
         is_complex = any(x.dtype.is_complex for x in leaves((step.args, step.kwargs, result), tape.Value))

@@ -28,10 +28,6 @@ def export_alone(op: Builder, step: tape.Step, arguments: Tree, reason: Exceptio
     is_torchs = functions.resolve(step.target) and not step.target.startswith("torch.ops.")
     if not is_torchs or leaves(step.args, tape.Body):
         raise reason or NotImplementedError("it has no rule")
-    if "as_strided" in step.target:
-        raise NotImplementedError(
-            "its result depends on how a tensor lies in memory, which ONNX does not say"
-        )
     traced = leaves((step.args, step.kwargs), tape.Value)
     template = map_tree(partial(_describe, op.hints), (step.args, step.kwargs))
     writes = traced.index(step.writes) if step.writes else None

@@ -32,6 +32,7 @@ def type_proto(value: Value, name_size: Callable[[Dim], str | None]) -> onnx.Typ
 def attribute_proto(name: str, value: Any, kind: Any = None) -> onnx.AttributeProto:
     if isinstance(value, onnx.AttributeProto):
         return value
+    kind = None if kind is None else int(kind)
     if isinstance(value, torch.Tensor):
         value = tensor_proto(value)
     elif kind == onnx.AttributeProto.FLOAT:

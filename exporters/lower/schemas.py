@@ -45,7 +45,7 @@ class Signature:
     input_types: tuple[str, ...]
     output_types: tuple[str, ...]
     allowed: dict[str, frozenset[str]]
-    attributes: dict[str, int]
+    attributes: dict[str, Any]
     # Whether the last input may be repeated, and if so whether all the repeats have one type.
     variadic: bool
     homogeneous: bool
@@ -78,7 +78,7 @@ def signature(operator: str, opset: int, domain: str = "") -> Signature | None:
         tuple(item.type_str for item in inputs),
         tuple(item.type_str for item in schema.outputs),
         {item.type_param_str: frozenset(item.allowed_type_strs) for item in schema.type_constraints},
-        {name: item.type.value for name, item in schema.attributes.items()},
+        {name: item.type for name, item in schema.attributes.items()},
         variadic,
         not variadic or inputs[-1].is_homogeneous,
     )

@@ -12,7 +12,7 @@ from roundtrip.exporters.rules.spatial import trailing
 
 @exports("F.relu", "torch.relu")
 def relu(op: Builder, x: Value) -> Value:
-    return op.Relu(x)
+    return op.Relu(x) if x.dtype.is_floating_point else clamp(op, x, 0)
 
 
 @exports("F.relu6")

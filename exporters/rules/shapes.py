@@ -222,6 +222,17 @@ def unfold(op: Builder, x: Value, dimension: int, size: Size, step: Size) -> Val
     return movedim(op, windows, axis + 1, -1)
 
 
+@exports("torch.as_strided", "Tensor.as_strided")
+def as_strided(
+    op: Builder, x: Value, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None = None
+) -> Value:
+    """Capture has made sure that `x` is contiguous, and all that its memory holds."""
+    places = op.cast(storage_offset or 0, torch.int64)
+    for count, step in zip(size, stride):
+        places = op.Add(op.unsqueeze(places, -1), op.Mul(op.arange(count), step))
+    return op.Gather(op.flat(x), places)
+
+
 @exports("torch.diagonal")
 def diagonal(op: Builder, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     x = movedim(op, x, [dim1, dim2], [-2, -1])

@@ -8,6 +8,7 @@ from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.reductions import count_nonzero
 from roundtrip.exporters.rules.shapes import axis_of, movedim
+from roundtrip.exporters.rules.substitutes import equal
 
 
 @exports("torch.topk")
@@ -116,3 +117,19 @@ def unique(
     if dim is None:
         inverse = op.reshape(inverse, op.sizes(x))
     return [values] + [inverse] * return_inverse + [counts] * return_counts
+
+
+@exports("torch.unique_consecutive")
+def unique_consecutive(
+    op: Builder, x: Value, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> list[Value]:
+    if dim is not None and x.rank > 1:
+        raise NotImplementedError("its rule compares only single elements")
+    flat = op.flat(x)
+    places = op.arange(op.size(flat, 0))
+    earlier = op.Gather(flat, op.extreme("Max", op.Sub(places, 1), op.constant(0)))
+    is_new = op.Or(op.Equal(places, 0), op.Not(equal(op, flat, earlier)))
+    starts = op.Squeeze(op.NonZero(is_new), [0])
+    inverse = op.reshape(op.Sub(op.CumSum(op.cast(is_new, torch.int64), 0), 1), op.sizes(x))
+    counts = op.Sub(op.slice(op.Concat(starts, op.Shape(flat), axis=0), 0, 1), starts)
+    return [op.Gather(flat, starts)] + [inverse] * return_inverse + [counts] * return_counts

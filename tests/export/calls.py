@@ -161,6 +161,7 @@ FAMILIES = {
         x.flip(0, -1), m.fliplr(), m.flipud(), x.rot90(), x.rot90(3, (1, 2))
         x.roll(1, 0), x.roll((-7, 2), (1, 2)), x.roll(4), x.roll(x.size(0), 1)
         x.unfold(2, 2, 1), x.flatten(1).unfold(1, 3, 2), x.diagonal(), x.diagonal(-1, 1, 2), m.diag(1)
+        x.as_strided((x.size(0), 2, 2), (x.size(1) * 3, 1, 1)), torch.as_strided(m * 2, (2,), (1,), 1)
         x.diag_embed(), x.diag_embed(-1, 0, 2), v.diag(2), torch.linalg.diagonal(x), m.diagflat()
     """,
     "joining": """
@@ -184,7 +185,8 @@ FAMILIES = {
         x[x[..., 0] > 9].flatten(), (x[x > 1][:, None] * y[y > 1]).view(-1, 1).T, x[p[:, 0, 0]].flatten(0, 1)
         (x[x > 1][:, None] * y[y > 1]).T.unsqueeze(0).flatten(0, 1), x[1:].flatten(1).flatten(), x[1:].mean(0)
         x[x[..., 0] > 1].softmax(-1), x[x[..., 0] > 1] @ m.T, x[x[..., 0] > 1].max(1), x[x > 2].sort()[0]
-        x[x[..., 0] > 1].argmax(1), F.linear(x[x[..., 0] > 1], m), x[x[..., 0] > 1].cumsum(0), x[x > 2].flip(0)
+        x[x[..., 0] > 1].argmax(1), F.linear(x[x[..., 0] > 1], m), x[x[..., 0] > 1].cumsum(0)
+        x[x > 2].flip(0)
         h.nonzero(), torch.where(p), i.nonzero(as_tuple=True)
     """,
     "scattering": """
@@ -220,6 +222,7 @@ FAMILIES = {
         h.sort(dim=1, stable=True), i.argsort(dim=0, descending=True, stable=True), w.sort()[0]
         x.kthvalue(2), x.median(), x.median(1, keepdim=True), x.quantile(0.3, 1), x.quantile(v.sigmoid())
         torch.searchsorted(h.sort()[0], h), torch.bucketize(h, torch.arange(3.0), right=True)
+        g.unique_consecutive(), torch.unique_consecutive(h[p].sign(), True, True)
         i.unique(), h.unique(return_inverse=True, return_counts=True), g[0].unique(dim=0)
     """,
     "products": """

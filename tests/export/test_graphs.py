@@ -142,6 +142,12 @@ def test_a_call_with_no_rule_exports_alike_beside_other_threads():
     assert export(function, x, fallback=True) == proto
 
 
+def test_strides_into_a_tensor_that_is_not_contiguous_are_refused():
+    for view in (lambda x: x.T, lambda x: x[1:], lambda x: x.T.cos()):
+        with pytest.raises(roundtrip.RoundtripError, match="lies in memory"):
+            export(lambda x, view=view: view(x).as_strided((2, 2), (1, 1)), torch.randn(3, 3))
+
+
 def test_a_call_that_nothing_can_export_is_refused_with_its_line():
     with pytest.raises(
         roundtrip.RoundtripError, match=r"(?s)linalg.qr.*test_graphs.py:\d+.*roundtrip.exports"

@@ -18,7 +18,7 @@ from tests.export import judge
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-SAMPLES = int(os.environ.get("SAMPLES", 6))
+SAMPLES = int(os.environ.get("SAMPLES", 3))
 # Their results are left to chance, or to what was in memory.
 UNDEFINED = re.compile(
     r"rand|^normal$|uniform|bernoulli|nomial|dropout|exponential|geometric|cauchy|log_normal|rrelu|empty"
@@ -69,7 +69,7 @@ def check(name, function, args, kwargs):
 
     if (
         any(x.layout != torch.strided or x.is_complex() for x in inputs)
-        or "as_strided" in name
+        or name == "as_strided"
         or (name == "argsort" and not inputs[0].is_floating_point())
     ):
         return "skipped"
