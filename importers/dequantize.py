@@ -154,7 +154,10 @@ class Rewrite:
 
     def integer_product(self) -> Results:
         """Dynamic quantisation's `Cast(product) * (a_scale * b_scale)`."""
-        cast = only_reader(self.node.outputs[0])
+        cast, bias = only_reader(self.node.outputs[0]), None
+        if cast and cast.op_type == "Add":
+            bias = _before_rounding(cast.inputs[cast.inputs[0] is self.node.outputs[0]])
+            cast = only_reader(cast.outputs[0]) if bias else None
         scaled = only_reader(cast.outputs[0]) if cast and cast.op_type == "Cast" else None
         source = self.inputs[0] and self.inputs[0].producer()
         if not cast or not scaled or scaled.op_type != "Mul" or not source or len(source.outputs) != 3:
@@ -169,7 +172,7 @@ class Rewrite:
             self.node, self.inputs[1], Scaling(b_scale, self.inputs[3], 0 if convolves else -1)
         )
         self.replaced = scaled.outputs
-        return self._float("Conv" if convolves else "MatMul", a, b)
+        return self._float("Conv", a, b, bias) if convolves else self._affine(a, b, bias)
 
     def integer_to_float(self) -> Results:
         return self._affine(self._real(0, 2, 4, axis=-2), self._real(1, 3, 5, axis=-1), self.inputs[6])
@@ -230,6 +233,15 @@ _METHODS = {
     "QAttention": Rewrite.attention,
     "QEmbedLayerNormalization": Rewrite.embed_layer_norm,
 }
+
+
+def _before_rounding(value: Input) -> Input:
+    """Early quantisers keep a float bias, and add `Floor(bias / scale)` to the integer product."""
+    node = value.producer() if value else None
+    while node and node.op_type in ("Reshape", "Cast", "Floor", "Round") and node.inputs[0]:
+        node = node.inputs[0].producer()
+    bias = node.inputs[0] if node and node.op_type == "Div" else None
+    return bias if (tensor := constant(bias)) is not None and tensor.ndim == 1 else None
 
 
 def _other_factor(node: ir.Node | None, factor: ir.Value) -> Input:

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 from roundtrip.importers import arithmetic, valuetypes
 from roundtrip.importers.facts import Fact, Operation
 from roundtrip.importers.numbers import Number
-from roundtrip.importers.valuetypes import Dim, Type
+from roundtrip.importers.valuetypes import FLOATS, Dim, Type
 
 Inputs = Sequence[Fact | None]
 
@@ -109,12 +109,12 @@ def numbers(operation: Operation, inputs: Inputs) -> arithmetic.Numbers | None:
     if name not in arithmetic.OPERATORS or not inputs or inputs[0] is None:
         return None
     if name in ("Shape", "Size") and inputs[0].numbers is None:
-        shape = inputs[0].type.shape
-        return (
-            None
-            if shape is None
-            else arithmetic.evaluate(name, [[Number(size, True) for size in shape]], operation.values)
-        )
+        if (shape := inputs[0].type.shape) is None:
+            return None
+        # Any other size is read in `forward` even where it is known, so that it follows an edit.
+        is_fixed = inputs[0].tensor is not None and not (inputs[0].weight and inputs[0].type.dtype in FLOATS)
+        sizes = [size if is_fixed else Number(size, True) for size in shape]
+        return arithmetic.evaluate(name, [sizes], operation.values)
     if name in ("Shape", "Size"):
         return arithmetic.evaluate(name, [arithmetic.shape_of(inputs[0].numbers)], operation.values)
     if any(fact is not None and fact.numbers is None for fact in inputs):

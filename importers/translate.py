@@ -132,7 +132,7 @@ class Translator:
         inputs: list[Any] = []
         source = None
         for value in node.inputs:
-            item = self._items.get(value)  # type: ignore[arg-type]
+            item = self.item(value) if name in ("Shape", "Size") else self._items.get(value)  # type: ignore[arg-type]
             if type(item) is StandIn:
                 known = item.known
                 source = source or known.source or known.ref

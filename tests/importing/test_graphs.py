@@ -1,6 +1,8 @@
 # ruff: noqa: E501 - graphs in text read best with a signature on one line
 """The ways that a file may lay out its nodes and weights."""
 
+import inspect
+
 import numpy as np
 import onnx
 import pytest
@@ -242,6 +244,13 @@ def test_a_loaded_model_is_saved_with_no_example(name):
     text, weights, examples = SAVED_WITH_NO_EXAMPLE[name]
     proto = parse(text, **weights)
     saved_again(loaded(proto, *examples), proto, *examples)
+
+
+@pytest.mark.parametrize("table", [weight(2, 40), np.ones((2, 40), "i8")], ids=["weight", "indices"])
+def test_the_shape_of_a_stored_tensor_is_plain_numbers(table):
+    text = "g (float[n] x) => (float[2, 40] y) { shape = Shape(table)  y = Reshape(x, shape) }"
+    model = loaded(parse(text, table=table), *batches((80,)))
+    assert "onnx_op" not in inspect.getsource(model.forward)
 
 
 def test_shape_arithmetic_makes_no_tensors():

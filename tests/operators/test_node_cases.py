@@ -130,6 +130,7 @@ NOT_SAVED = {
     "test_sequence_insert_at_front": "rank of `sequence` is not known",
     "test_if_opt": "empty optional",
     "test_loop13_seq": "different ranks",
+    "test_loop16_seq_none": "different ranks",
     "test_scan_sum": "lowest opset that works is 9",
 }
 

@@ -14,6 +14,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip.errors import UnsupportedError
+from tests.importing.graphs import parse
 from tests.operators.runner import make_model, make_node, run_onnxruntime, to_numpy
 
 
@@ -217,6 +218,26 @@ def test_dequantised_weights_have_their_own_names(tmp_path, step):
     original, _, proto = made(tmp_path, Convolutional, [step], "")
     weights = roundtrip.load(proto, dequantize=True, fuse=False).state_dict()
     torch.testing.assert_close(dict(weights), dict(original.state_dict()), atol=2e-3, rtol=0)
+
+
+def test_a_bias_that_is_rounded_in_the_graph_is_dequantised():
+    text = """g (float[n, 2, 5] x) => (float[n, 3, 5] y) {
+        steps, unit, zero = DynamicQuantizeLinear(x)
+        both = Mul(unit, scale)
+        exact = Div(bias, both)
+        rounded = Floor(exact)
+        whole = Cast<to=6>(rounded)
+        column = Reshape(whole, shape)
+        product = ConvInteger(steps, kernel, zero)
+        sums = Add(product, column)
+        real = Cast<to=1>(sums)
+        y = Mul(real, both)
+    }"""
+    kernel, scale, bias = torch.randint(255, (3, 2, 1), dtype=torch.uint8), torch.tensor(0.01), torch.randn(3)
+    proto, x = parse(text, kernel=kernel, scale=scale, bias=bias, shape=[1, -1, 1]), torch.randn(4, 2, 5)
+    model = roundtrip.load(proto, dequantize=True)
+    torch.testing.assert_close(model(x), F.conv1d(x, kernel * scale, bias))
+    assert count(model) == 9
 
 
 def test_a_product_with_no_scales_cannot_be_dequantised():
