@@ -62,7 +62,6 @@ spelt("LogSigmoid", lambda x: op.Log(op.Sigmoid(x)))
 spelt("Tanhshrink", lambda x: x - op.Tanh(x))
 spelt("Sigmoid", lambda x: op.Sigmoid(x))
 spelt("Tanh", lambda x: op.Tanh(x))
-spelt("Softplus", lambda x: op.Softplus(x))
 spelt("Softsign", lambda x: op.Softsign(x) | x / (1 + op.Abs(x)))
 
 
@@ -100,6 +99,45 @@ def hardtanh(x: Value, low: Any, high: Any) -> Rule:
     require(type(low) is float and type(high) is float, "it is not a float between two bounds")
     require(-1e30 < low < 0 < high < 1e30 and low == -high, "it clamps, but is no activation")
     return layer("Hardtanh", min_val=tidy(low), max_val=tidy(high))
+
+
+def _softplus(x: Term, beta: Term, share: Term, threshold: Term) -> Term:
+    curve = share * op.Softplus(beta * x)
+    return op.Where(op.Greater(beta * x, threshold), x, curve) | curve
+
+
+@recognises(_softplus)
+def scaled_softplus(x: Value, beta: float, share: float, threshold: float | None) -> Rule:
+    require(beta > 0 and close(beta * share, 1, torch.float32), "it is not scaled back")
+    return layer("Softplus", beta=tidy(beta), threshold=20.0 if threshold is None else tidy(threshold))
+
+
+def _hardshrink(x: Term, high: Term, low: Term) -> Term:
+    tests = op.Greater(x, high), op.Less(x, low)
+    outside = op.Or(*(test | op.Cast(test, to=ir.DataType.BOOL) for test in tests))
+    return op.Where(op.LessOrEqual(op.Abs(x), high), 0.0, x) | op.Where(outside, x, 0.0)
+
+
+def _softshrink(x: Term, high: Term, low: Term) -> Term:
+    halves = op.Where(op.Greater(x, high), x - high, 0.0) + op.Where(op.Less(x, low), x + high, 0.0)
+    return op.Where(op.Greater(op.Abs(x), high), x - op.Mul(op.Sign(x), high), op.Mul(x, 0.0)) | halves
+
+
+def _shrink(kind: str, formula: Callable[..., Term]) -> None:
+    @recognises(formula)
+    def shrink(x: Value, high: float, low: float | None) -> Rule:
+        require(high >= 0 and low in (None, -high), "the gap is not around zero")
+        return layer(kind, lambd=tidy(high))
+
+
+_shrink("Hardshrink", _hardshrink)
+_shrink("Softshrink", _softshrink)
+
+
+@recognises(lambda x, alpha: op.Max(op.Mul(x, alpha), x))
+def spelt_leaky_relu(x: Value, alpha: float) -> Rule:
+    require(0 < alpha < 1, "the slope is on the other side")
+    return leaky_relu(x, alpha)
 
 
 @recognises(lambda x, alpha: op.LeakyRelu(x, alpha=alpha))

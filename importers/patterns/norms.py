@@ -114,6 +114,7 @@ def grouped_instance_norm(
     require(len(dims(groups)) == 3 and same_dims(dims(x)[:1], dims(groups)[:1]), "the batch is regrouped")
     require(_is_all(ones, 1) and _is_all(zeros, 0), "the groups are scaled")
     require(total is None or same_module(y, total), "another module scales it")
+    w, b = _learnt(w, b) if w else (w, b)
     channels = dims(x)[1] if w is None else w.tensor.numel()
     require(isinstance(channels, int) and (channels > 1 or dims(x)[1] == 1), "the channels are not known")
     assert isinstance(channels, int)
@@ -213,7 +214,11 @@ def _spelt_layer_norm(x: Term, w: Term, b: Term, eps: Term, the: Any) -> Term:
     weighted = _scaled(centred * w, square)
     # Keras scales first, and moves the mean into the bias.
     folded = _scaled(x * w, square) + (b - _scaled(middle * w, square))
-    return (weighted + b | folded | weighted | _scaled(centred, square)).named(the.total)
+    # In half precision, torch's older exporter widens the middle part.
+    wide = op.Cast(centred, to=ir.DataType.FLOAT) | op.Cast(centred, to=ir.DataType.DOUBLE)
+    narrowed = op.Cast(_scaled(wide, mean(wide * wide, the).named(the.spread) + eps), to=...)
+    weighted |= narrowed * w
+    return (weighted + b | folded | weighted | _scaled(centred, square) | narrowed).named(the.total)
 
 
 def _require_mean(x: Value, axes: Any, share: float | None) -> None:
@@ -238,6 +243,7 @@ def spelt_layer_norm(
 ) -> Rule:
     _require_mean(x, axes, share)
     require_restored(x, axes, kept, centre, spread)
+    require(total.dtype == x.dtype, "the precisions differ")
     require(not w or same_module(spread, total), "another module scales it")
     return _over_axes("LayerNorm", x, axes, w, b, eps)
 

@@ -9,6 +9,7 @@ import torch
 from roundtrip.importers.patterns.formula import Behind, Operator, Term, op
 from roundtrip.importers.patterns.table import Rule, Seen, recognises, require
 from roundtrip.importers.patterns.values import Value, dims, same_dims
+from roundtrip.nn.functional import precise_log_softmax
 
 
 def reduced(operator: str, x: Term, the: Any) -> Term:
@@ -47,14 +48,20 @@ def require_restored(x: Value, axes: Any, kept: int, *results: Value) -> None:
             require(rank and len(dims(result)) == rank and len(unsure) <= 1, "the axes do not come back")
 
 
-def _softmax(x: Term, the: Any) -> Term:
+def _shifted(x: Term, the: Any) -> tuple[Term, Term]:
+    """The input less its maximum, and the sum of its exponentials."""
     highest = reduced("ReduceMax", x, the)
-    powers = op.Exp(x - restored(highest | op.Max(highest, -math.inf)).named(the.peak))
-    return powers / restored(reduced("ReduceSum", powers, the)).named(the.total)
+    shifted = x - restored(highest | op.Max(highest, -math.inf)).named(the.peak)
+    return shifted, restored(reduced("ReduceSum", op.Exp(shifted), the)).named(the.total)
 
 
-@recognises(_softmax)
-def softmax(x: Value, axes: Any, kept: int, peak: Seen, total: Seen) -> Rule:
+def _either_softmax(x: Term, the: Any) -> Term:
+    shifted, total = _shifted(x, the)
+    return op.Exp(shifted) / total | shifted - op.Log(total).named(the.logarithm)
+
+
+@recognises(_either_softmax)
+def softmax(x: Value, axes: Any, kept: int, peak: Seen, total: Seen, logarithm: Seen | None) -> Rule:
     require_restored(x, axes, kept, peak, total)
     require(len(axes) == 1, "it is over several axes")
-    return lambda x: torch.softmax(x, axes[0])
+    return lambda x: precise_log_softmax(x, axes[0]) if logarithm else torch.softmax(x, axes[0])

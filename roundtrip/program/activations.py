@@ -10,9 +10,10 @@ _LAYERS = (
 )
 _FUNCTIONS = {name: name.lower() for name in _LAYERS.split()} | {"LeakyReLU": "leaky_relu"}
 _BY_FUNCTION = {function: name for name, function in _FUNCTIONS.items()}
-_BENDS = frozenset({*_BY_FUNCTION, "erf", "clamp"})
+_BENDS = frozenset({*_BY_FUNCTION, "erf", "clamp", "where"})
 _ARITHMETIC = frozenset(
     {"add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "neg", "pow", "square", "abs", "exp"}
+    | {"gt", "ge", "lt", "le", "or", "sign"}
 )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from onnx import numpy_helper
 
-from roundtrip.program.layers import CONTAINERS, stock_base
+from roundtrip.program.layers import CONTAINERS, LAYERS, stock_base
 
 
 @dataclass
@@ -25,7 +25,7 @@ def layers_left(original, example, file):
     stored = [torch.tensor(numpy_helper.to_array(item)) for item in vectors]
 
     def is_left(module):
-        if hasattr(module, "running_var"):
+        if getattr(module, "running_var", None) is not None:
             return any(module.running_var.equal(item) for item in stored)
         return any(parameter.grad is not None for parameter in module.parameters())
 
@@ -35,6 +35,6 @@ def layers_left(original, example, file):
 
 def score(original, example, file, loaded):
     layers, own = layers_left(original, example, file), dict(loaded.named_modules(remove_duplicate=False))
-    missed = [path for path, kind in layers.items() if type(own.get(path)).__name__ != kind]
+    missed = [path for path, kind in layers.items() if type(own.get(path)) is not LAYERS[kind]]
     names = original.state_dict().keys() & {item.name for item in file.graph.initializer}
     return Score(len(layers), missed, len(names), sorted(names - loaded.state_dict().keys()))

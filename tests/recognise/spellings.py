@@ -53,6 +53,7 @@ QKV = {"q": (2, 4, 4, 4), "k": (2, 4, 4, 4), "v": (2, 4, 4, 4)}
 GELU = {"root": math.sqrt(2), "one": 1.0, "half": 0.5}
 TANH = {"a": 0.044715, "c": math.sqrt(2 / math.pi), "one": 1.0, "half": 0.5, "three": 3.0}
 SIX = {"three": 3.0, "zero": 0.0, "six": 6.0}
+GAP = {"high": 0.5, "low": -0.5, "zero": 0.0}
 NORM = {"two": 2.0, "eps": 1e-2, "w": (4,), "b": (4,), "one": 1.0}
 CENTRED = "m = ReduceMean<axes=[-1]>(x); d = Sub(x, m); p = Pow(d, two); v = ReduceMean<axes=[-1]>(p); e = Add(v, eps); s = Sqrt(e);"
 SCORES = "t = Transpose<perm=[0,1,3,2]>(k); s = MatMul(q, t); z = Div(s, two);"
@@ -196,6 +197,20 @@ SPELLINGS = {
     "relu6": Spelling("ReLU6", "y = Clip(x, zero, six)", SIX),
     "prelu": Spelling("PReLU", "y = PRelu(x, w)", {"w": (4, 1)}),
     "selu": Spelling("SELU", "y = Selu<gamma=1.05070099>(x)"),
+    "leaky relu": Spelling("LeakyReLU", "m = Mul(half, x); y = Max(x, m)", GELU),
+    "softplus": Spelling(
+        "Softplus",
+        "m = Mul(x, two); s = Softplus(m); d = Div(s, two); g = Greater(m, one); y = Where(g, x, d)",
+        {"two": 2.0, "one": 1.0},
+    ),
+    "hardshrink": Spelling(
+        "Hardshrink", "g = Greater(x, high); l = Less(x, low); o = Or(g, l); y = Where(o, x, zero)", GAP
+    ),
+    "softshrink": Spelling(
+        "Softshrink",
+        "a = Abs(x); g = Greater(a, high); s = Sign(x); m = Mul(s, high); d = Sub(x, m); z = Mul(x, zero); y = Where(g, d, z)",
+        GAP,
+    ),
     "dropout": Spelling("Dropout", "y = Dropout(x, half)", GELU),
     "flatten": Spelling(".flatten(1)", "y = Reshape(x, shape)", {"shape": [-1, 16]}),
     "flatten within": Spelling(".flatten(1, 2)", "y = Reshape(x, shape)", {"shape": [0, -1, 4]}, IMAGE),
@@ -203,6 +218,11 @@ SPELLINGS = {
     "softmax": Spelling(
         "torch.softmax",
         "m = ReduceMax<axes=[1]>(x); d = Sub(x, m); e = Exp(d); s = ReduceSum(e, axes); y = Div(e, s)",
+        {"axes": [1]},
+    ),
+    "log softmax": Spelling(
+        "precise_log_softmax(",
+        "m = ReduceMax<axes=[1]>(x); d = Sub(x, m); e = Exp(d); s = ReduceSum(e, axes); l = Log(s); y = Sub(d, l)",
         {"axes": [1]},
     ),
     "attention": Spelling(

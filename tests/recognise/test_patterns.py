@@ -30,7 +30,7 @@ def test_a_spelling_becomes_its_layer(name):
     model, feeds = spelling.model(), spelling.feeds()
     loaded = roundtrip.load(model, fuse=False)
     assert_agrees(loaded, feeds, run_onnxruntime(model, feeds))
-    if "." in spelling.layer:
+    if not spelling.layer.isidentifier():
         assert spelling.layer in inspect.getsource(loaded.forward)
         return
     [layer] = loaded.children()
@@ -177,3 +177,31 @@ def test_a_norm_over_one_element_runs(name):
     """torch's InstanceNorm would refuse it."""
     spelling = replace(SPELLINGS[name], constants=dict.fromkeys("wb", (1,)), inputs={"x": (1, 1, 1)})
     load_and_check(spelling.model(), torch.randn(1, 1, 1))
+
+
+ACTIVATIONS = [nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.1), nn.ELU(0.5), nn.CELU(), nn.SELU(), nn.GELU("tanh")]
+ACTIVATIONS += [nn.SiLU(), nn.Mish(), nn.Hardswish(), nn.Hardsigmoid(), nn.Hardtanh(), nn.LogSigmoid()]
+ACTIVATIONS += [
+    nn.Softplus(),
+    nn.Softplus(2.0),
+    nn.Softsign(),
+    nn.Softshrink(),
+    nn.Hardshrink(),
+    nn.Tanhshrink(),
+]
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_each_of_torchs_activations_comes_back_fused(dynamo):
+    original = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), activation) for activation in ACTIVATIONS))
+    x = torch.randn(3, 4)
+    loaded = load_and_check(exported(original, x, dynamo=dynamo, opset_version=18), x)
+    assert [str(pair[0].activation) for pair in loaded] == list(map(str, ACTIVATIONS))
+
+
+def test_norms_come_back_in_half_precision():
+    norms = nn.LayerNorm(6), nn.LayerNorm(6, elementwise_affine=False), nn.GroupNorm(2, 4, affine=False)
+    original, x = perturbed(nn.Sequential(*norms)).half(), torch.randn(3, 4, 6).half()
+    loaded = roundtrip.load(exported(original, x, opset_version=14))
+    assert list(map(str, loaded)) == list(map(str, norms))
+    assert torch.equal(loaded(x), original(x))
