@@ -88,13 +88,15 @@ def _last_layers(change: Change, root: Call) -> list[Layer]:
     """The layers whose results reach an output through no other layer."""
     layers = {layer.step: layer for layer in change.ties.layers}
     found = [layers[step] for step in _upstream(tensors_of(root.result), layers) if step in layers]
+    states = {atom for x in tensors_of(root.arguments) for axis in change.ties[x] for atom in axis.atoms()}
+    found = [layer for layer in found if states.isdisjoint(layer.output.atoms())] or found
     # A gate on the way to the output is no head.
     shown = {atom for axis in change.ties.choices for atom in axis.atoms()}
     shown |= {
         atom for value in tensors_of(root.result) for axis in change.ties[value] for atom in axis.atoms()
     }
     found = [layer for layer in found if shown.intersection(layer.output.atoms())] or found
-    # Nor is a layer whose result goes on to another, though it is returned too: features, or a state.
+    # Nor is a layer whose result goes on to another, though it is returned too.
     inner = _upstream([value for step in layers for value in tensors_of(reads_of(step))], ())
     return [layer for layer in found if layer.step not in inner] or found
 

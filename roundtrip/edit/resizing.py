@@ -85,7 +85,10 @@ def prune(
             )
         skipped = {inner for path in as_list(skip) for inner in draft.find(path).modules()}
         change = Change(draft)
-        layers = change.ties.layers
+        if not (layers := change.ties.layers):
+            raise Refused(
+                "It has no layer with float weights", "If it is quantised, load it with `dequantize=True`."
+            )
         change.ties.pin([root.result for root in draft.roots], Obstacle(None))
         for layer in layers:
             if draft.captured.modules[layer.path] in skipped:

@@ -5,8 +5,8 @@ from typing import Any
 
 from roundtrip.edit.refusals import Refused
 from roundtrip.edit.tapes import tensors_of
-from roundtrip.exporters.capture.kernels import Kernels, Named
-from roundtrip.exporters.capture.shapes import KernelError, Meta
+from roundtrip.exporters.capture.kernels import Kernels
+from roundtrip.exporters.capture.shapes import KernelError, Meta, Named
 from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate
 from roundtrip.exporters.tape import ALIAS, Dim, Step, Value
 from roundtrip.program import functions

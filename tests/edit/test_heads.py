@@ -40,6 +40,13 @@ def test_widths_in_later_reshapes_follow(origin):
     assert_sound(model, x)
 
 
+def test_a_head_behind_an_imported_log_softmax():
+    x = vectors(2)
+    model = roundtrip.load(torch_file(nn.Sequential(nn.Linear(6, 4), nn.LogSoftmax(1)), x))
+    edit.replace_head(model, 3)
+    assert model(x).shape == (2, 3)
+
+
 def test_same_size_is_a_fresh_head_that_trains_on_a_frozen_model():
     model, _ = get("resnet")
     old = model.requires_grad_(False).head.weight
@@ -111,6 +118,22 @@ def test_one_squeezed_output_becomes_several(squeeze):
     torch.testing.assert_close(model(x), F.linear(x, weight, bias).sigmoid())
     assert model(x).shape == (2, 3)
     assert_sound(model, x)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(6, 6), nn.Linear(6, 1)
+
+    def forward(self, x, state):
+        state = self.cell(x, state)
+        return self.head(state).squeeze(1), state
+
+
+def test_a_returned_state_is_no_head():
+    model, x = Streaming(), vectors(2)
+    edit.replace_head(model, 3, example=(x, x))
+    assert [y.shape for y in model(x, x)] == [(2, 3), (2, 6)]
 
 
 def test_a_backbone_has_no_head():

@@ -95,6 +95,18 @@ def test_the_form_of_a_refusal():
     edit.resize(model, "stem.conv", 48, example=images(2))
 
 
+def test_the_chain_of_a_refusal_leads_to_an_input():
+    model, _ = get("language")
+    edit.cut(model, start="blocks.2")
+    with refused(model, r"blocks.0.out -> .*\(input\)\n.*has to stay at 12"):
+        edit.resize(model, "blocks.0.out", 8)
+
+
+def test_a_model_without_float_layers_is_not_pruned_in_silence():
+    with refused(model := nn.Sequential(nn.ReLU()), "dequantize=True"):
+        edit.prune(model, 0.3, example=vectors(2))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -140,7 +152,7 @@ def test_edits_mix_with_plain_assignment(origin):
     edit.replace_head(model, 2)
     assert [tuple(y.shape) for y in model(x)] == [(2, 2), (2, 9, 8, 8)]
     assert_sound(model.eval(), x)
-    assert_same_outputs(pickle.loads(pickle.dumps(model)), model, x) if origin != "original" else None
+    assert_same_outputs(pickle.loads(pickle.dumps(model)), model, x)
 
 
 @pytest.mark.parametrize("origin", ORIGINS)

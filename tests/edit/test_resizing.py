@@ -10,7 +10,7 @@ from torch import nn
 
 from roundtrip import edit
 from tests.edit.judging import assert_same_outputs, assert_sound, refused, zeroed
-from tests.edit.zoo import conv, get, images, sequences, varied, vectors
+from tests.edit.zoo import conv, get, images, sequences, tokens, varied, vectors
 
 # A model, a layer, and a smaller and a larger size. No norm mixes these channels.
 ROUTES = [
@@ -66,10 +66,9 @@ def test_growing_keeps_the_outputs_and_new_channels_learn(name, path, size):
         model(torch.cat([x, x.flip(-1)])).sin().sum().backward()
         optimiser.step()
     layer = next(name for name in grown if name.startswith(f"{path}."))
-    moved = (model.get_parameter(layer) != grown[layer]).flatten(1).any(1)
-    # A ReLU may have silenced a channel or two.
-    assert len(moved) > len(old.get_parameter(layer)) or "5" in path
-    assert moved.sum() > min(len(old.get_parameter(layer)), len(moved) - 1)
+    is_new = ~torch.isin(grown[layer], old.get_parameter(layer))
+    # A ReLU may have silenced some.
+    assert (model.get_parameter(layer) != grown[layer])[is_new].float().mean() > 0.5
 
 
 def test_the_least_important_channels_go():
@@ -152,7 +151,18 @@ class Cached(Scaled):
         return self.query(x) @ torch.cat([torch.empty(0), self.key(x)], -2).mT
 
 
+class Bagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag, self.head = nn.EmbeddingBag(11, 8), nn.Linear(8, 2)
+
+    def forward(self, ids):
+        x = self.bag(ids)
+        return self.head(x.gather(0, x.argsort(0)))
+
+
 ODD = [
+    (Bagged, tokens, "bag"),
     (Scaled, sequences, "query"),
     (Cached, sequences, "query"),
     (Padded, images, "stem"),

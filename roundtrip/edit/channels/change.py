@@ -178,23 +178,28 @@ class Change:
     def _refusal(self, obstacle: Obstacle, axis: Axis, start: Step | None, advice: str) -> Refused:
         step = obstacle.step
         culprit = f"`{step.path}`" if step and step.path else "The model"
-        reason = obstacle.reason or f"calls `{step and step.target}`, which needs that axis as it is"
+        called = step and (step.args[0] if step.target == "onnx_op" else step.target)
+        reason = obstacle.reason or f"calls `{called}`, which needs that axis as it is"
         paths = self._chain(set(axis.atoms()), start, step) if start else []
         return Refused(f"{culprit} {reason}", advice, " -> ".join(paths) if paths[1:] else "")
 
     def _chain(self, atoms: set[Axis], start: Step, end: Step | None) -> list[str]:
         """The modules on the shortest way between two steps, or to an input, along these channels."""
-        touched: dict[Step, list[Value]] = {}
-        users: dict[Value, list[Step | None]] = defaultdict(list)
+        # The runs in the two modes meet only in their weights.
+        touched: dict[Step, list[int]] = {}
+        users: dict[int, list[Step | None]] = defaultdict(list)
         for root in self.draft.roots:
+            inputs = tensors_of(root.arguments)
             for step in (place.step for place in places(root) if isinstance(place.step, Step)):
-                given = tensors_of((step.args, step.kwargs, step.result))
-                touched[step] = [value for value in given if self._carries(value, atoms)]
-                for value in touched[step]:
-                    users[value] += [step, None] if value in self.draft.captured.tape.inputs else [step]
+                given = [
+                    v for v in tensors_of((step.args, step.kwargs, step.result)) if self._carries(v, atoms)
+                ]
+                touched[step] = [id(value if value.tensor is None else value.tensor) for value in given]
+                for key, value in zip(touched[step], given):
+                    users[key] += [step, None] if value in inputs else [step]
         came_from: dict[Step | None, Step | None] = {start: None}
         for step in (queue := [start]):
-            for other in (other for value in touched.get(step, ()) for other in users.pop(value, ())):
+            for other in (other for key in touched.get(step, ()) for other in users.pop(key, ())):
                 if other not in came_from:
                     came_from[other] = step
                     queue += [other] if other else []

@@ -44,6 +44,12 @@ def embedding(t: Ties, ids: Value, weight: Value, *args: Any, **kwargs: Any) -> 
     return (*t[ids], made)
 
 
+@ties("embedding_bag")
+def embedding_bag(t: Ties, ids: Value, weight: Value, *args: Any, **kwargs: Any) -> Axes:
+    t.pin([ids, args, kwargs], t.why)
+    return t.fixed(t.shape[0]), embedding(t, ids, weight)[-1]
+
+
 @ties("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 def conv(t: Ties, x: Value, weight: Value, bias: Value | None = None, *args: Any, **kwargs: Any) -> Axes:
     step, rank = t.step, len(t[weight]) - 2

@@ -308,6 +308,14 @@ def index_select(t: Ties, x: Value, dim: int, index: Value) -> Axes:
     return swapped(t[x], dim, *(t[index] or [t.fixed(1)]))
 
 
+@ties("gather")
+def gather(t: Ties, x: Value, dim: int, index: Value) -> Axes:
+    t[x][dim].pin(t.why)
+    for own, other in zip(swapped(t[x], dim), swapped(t[index], dim)):
+        t.tie(own, other)
+    return t[index]
+
+
 @ties("pixel_shuffle")
 def pixel_shuffle(t: Ties, x: Value, upscale_factor: int) -> Axes:
     channels = t.axis(t.shape[-3])

@@ -61,7 +61,7 @@ def cast(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
     return t[x]
 
 
-@ties("softmax log_softmax softmin")
+@ties("softmax log_softmax precise_log_softmax softmin")
 def softmax(t: Ties, x: Value, dim: int, *args: Any, **kwargs: Any) -> Axes | None:
     if dim is None or not t[x]:
         return None
@@ -112,6 +112,20 @@ def topk(t: Ties, x: Value, k: Any, dim: int = -1, *args: Any, **kwargs: Any) ->
     t.choices.append(t[x][dim])
     t.mixers.append((t.step, t[x][dim]))
     return [swapped(t[x], dim, t.fixed(least))] * 2
+
+
+@ties("sort argsort")
+def sort(t: Ties, x: Value, dim: int = -1, *args: Any, **kwargs: Any) -> list[Axes]:
+    t.choices.append(t[x][dim])
+    t.mixers.append((t.step, t[x][dim]))
+    return [t[x], t[x]]
+
+
+@ties("cosine_similarity")
+def cosine_similarity(t: Ties, a: Value, b: Value, dim: int = 1, eps: float = 0) -> Axes:
+    axes = t.broadcast(t[a], t[b])
+    t.mixers.append((t.step, axes[dim]))
+    return swapped(axes, dim)
 
 
 @ties("cumsum cumprod flip")
