@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,7 @@ def blocks(page, online):
         if "```python download" in PAGES[page].read_text()
     ],
 )
+@pytest.mark.filterwarnings("ignore:axis .* is fixed")
 def test_page(page, online):
     namespace = {"__name__": "__main__"}
     for block in blocks(page, online):
@@ -67,3 +69,10 @@ def test_links_lead_somewhere(page):
         r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", re.sub(r"(?s)```.*?```", "", PAGES[page].read_text())
     )
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+
+
+def test_the_readmes_first_command(capsys):
+    runpy.run_path(ROOT / "examples" / "round_trip.py")
+    printed = capsys.readouterr().out
+    assert "original: []" in printed
+    assert "new size: True" in printed

@@ -9,7 +9,7 @@ import torch
 
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import DTYPES, KINDS
-from roundtrip.exporters.capture.shapes import SHAPE_RULES, KernelError, Meta, Shaper, sliced_first
+from roundtrip.exporters.capture.shapes import SHAPE_RULES, KernelError, Meta, Named, Shaper, sliced_first
 from roundtrip.exporters.capture.sizes import Pin, Sizes, plain
 from roundtrip.exporters.tape import Dim, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
@@ -20,6 +20,10 @@ class _Outcome:
     result: Tree = None
     # Pairs of sizes that the call needs to be equal.
     equalities: list[tuple[Dim, Dim]] = field(default_factory=list)
+
+
+_LASTING: dict[Any, _Outcome] = {}
+_MOST_LASTING = 4096
 
 
 class Kernels:
@@ -46,7 +50,7 @@ class Kernels:
                 None if autocast else _apply_rule(name, shaper, args, kwargs), shaper.equalities
             )
             if outcome.result is None:
-                outcome = self._run_without_ones(name, function, args, kwargs)
+                outcome = self._recall_or_run(key, function, args, kwargs)
             # A size that the call itself takes from the data is a new one each time.
             if all(
                 self.sizes.hint(s) is not None for s in _symbols(outcome.result) - _symbols((args, kwargs))
@@ -72,6 +76,21 @@ class Kernels:
         if leaf.shape is None:
             return Meta(leaf.dtype, None, expr=plain(self.sizes.simplify(leaf.expr)))
         return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))
+
+    def _recall_or_run(self, key: Any, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
+        """Saving, comparing and editing trace the same calls again, so outcomes outlast a capture."""
+        name, symbols = key[0], _symbols((args, kwargs))
+        axes = self.sizes.hints.keys() - self.sizes.derived.keys()
+        if not symbols <= axes or name.startswith("torch.ops."):
+            return self._run_without_ones(name, function, args, kwargs)
+        sizes = frozenset((symbol, self.sizes.hints[symbol]) for symbol in symbols)
+        lasting = name, repr((args, kwargs)), key[-1], sizes, torch.get_default_dtype()
+        outcome = _LASTING.pop(lasting, None) or self._run_without_ones(name, function, args, kwargs)
+        if _symbols(outcome.result) <= symbols:
+            _LASTING[lasting] = outcome
+            if len(_LASTING) > _MOST_LASTING:
+                del _LASTING[next(iter(_LASTING))]
+        return outcome
 
     def _run_without_ones(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
         """A kernel may need or give a size of 1 only because it has a shortcut there. Try a larger one."""
@@ -192,14 +211,7 @@ def _describe(result: Any, inputs: list[torch.Tensor]) -> Tree:
         return Meta(result.dtype, tuple(map(plain, result.shape)), base)
     if isinstance(result, tuple | list):
         items = [_describe(item, inputs) for item in result]
-        # `torch.max` and its kin return tuples with named fields.
         return Named(type(result), items) if hasattr(result, "n_fields") else type(result)(items)
     if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
         return Meta(DTYPES[result.node.pytype], None, expr=plain(result))
     return result
-
-
-@dataclass
-class Named:
-    cls: type
-    items: list[Tree]

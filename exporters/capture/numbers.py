@@ -61,6 +61,7 @@ class Numbers:
         self._turned: set[Any] = set()
         # The branches on a tensor's values, each with its refusal, and those that are guessed to hold.
         self.guesses: dict[Place, Refusal] = {}
+        self.switches: dict[Value, Refusal] = {}
         self.holding: set[Place] = set()
         self._answers: dict[Any, bool] = {}
         # The symbols of the sizes that the model's code has read.
@@ -151,8 +152,23 @@ class Numbers:
         for name in forcing_names(source.f_globals) & called_names(source.f_code):
             self.forced_in[id(source.f_globals), name] = source.f_globals
 
-    def guess(self, obstacle: str, about: Any) -> bool:
+    def guess(self, obstacle: str, test: Value | None) -> bool:
         """Take one side of a branch on a tensor's values. `confirm_guesses` looks at the other."""
+        tracer = self.tracer
+        if test is not None and (switch := tracer.history.switch(test)):
+            # The file has the buffers' present values. A loaded model checks that they have not changed.
+            self.switches |= dict.fromkeys(switch[1], tracer.worded(obstacle, BRANCH_ADVICE))
+            if not switch[0]:
+                item = tracer.stand_in(test)
+                test = tracer.value(
+                    tracer.call(torch.logical_not, (item,), {})
+                    if test.shape is not None
+                    else self._opposite(item)
+                )
+            tracer.add("require", (test,), {}, None)
+            return switch[0]
+        # Asked twice about a tensor that nothing has written to, it has to say the same.
+        about = object() if test is None else (test, tracer.history.writes(test))
         if about not in self._answers:
             self._answers[about] = self._new_guess(obstacle)
         return self._answers[about]
@@ -215,6 +231,9 @@ class Numbers:
 
     def require(self, condition: Any) -> None:
         """Record a check that a loaded model already has."""
+        if isinstance(condition, torch.Tensor):
+            self.tracer.add("require", (self.tracer.value(condition),), {}, None)
+            return
         if isinstance(condition, TracedNumber):
             self.tracer.add("require", (condition.value,), {}, None)
             condition = self.sizes.hint(condition.value.expr) is not False

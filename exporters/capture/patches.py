@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from roundtrip.exporters.capture.shadows import keeping_sizes_free  # noqa: F401
-
 # One trace at a time, so that replacements are undone in the order that they were made.
 LOCK = threading.RLock()
 

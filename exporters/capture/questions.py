@@ -225,8 +225,6 @@ def _unknown(tracer: Tracer, name: str, value: Value) -> Any:
     if name == "__float__" and tracer.frame.call.stock and tracer.frame.call.training:
         return 1.0  # BatchNorm counts its batches. It comes back whole, so any count will do.
     if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
-        # Asked twice about a tensor that nothing has written to, it has to say the same.
-        about = (value, tracer.history.writes(value)) if name == "__bool__" else object()
-        return tracer.numbers.guess("it branches on a tensor's values", about)
+        return tracer.numbers.guess("it branches on a tensor's values", value if name == "__bool__" else None)
     tracer.numbers.note_forcing()
     raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")

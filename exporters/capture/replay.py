@@ -28,6 +28,7 @@ def root_of(value: Value) -> Value:
 class History:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
+        self.assigned: set[Value] = set()
         self._order: dict[Step, int] = {}
         self._writes: dict[Value, list[Step]] = defaultdict(list)
         self._unsure: dict[Value, list[Value]] = defaultdict(list)
@@ -35,6 +36,8 @@ class History:
 
     def note(self, step: Step) -> None:
         self._order[step] = len(self._order)
+        if step.target == functions.ASSIGN:
+            self.assigned.add(step.args[0])
         if step.writes is not None:
             # Only now does it matter which of these are views.
             for value in self._unsure.pop(root_of(step.writes), []):
@@ -76,17 +79,29 @@ class History:
 
     def constant(self, value: Value) -> tuple[torch.Tensor, set[Any]] | None:
         """A tensor that no input, weight or chance bears on, and the symbols that it depends on."""
-        steps, starts = self.sources(value)
+        starts = self.sources(value)[1]
         if self.varies(value) or any(start.name for start in starts):
             return None
-        known: dict[Value, Any] = {
-            start: start.tensor.cpu().clone() for start in starts if start.tensor is not None
-        }
-        for step in steps:
-            self._run(step, known, "cpu")
-        return known[value], {
-            symbol for start in starts if start.shape is None for symbol in start.expr.free_symbols
-        }
+        sizes = (start.expr for start in starts if start.shape is None)
+        return self._computed(value), {symbol for size in sizes for symbol in size.free_symbols}
+
+    def switch(self, value: Value) -> tuple[bool, list[Value]] | None:
+        """The truth of a condition on buffers alone, such as `if self.enabled`, and those buffers."""
+        starts = self.sources(value)[1]
+        if self.varies(value) or any(
+            x.tensor is None or x.tensor.requires_grad or x.tensor.is_meta for x in starts
+        ):
+            return None
+        with internals.without_modes():
+            return bool(self._computed(value)), starts
+
+    def _computed(self, value: Value) -> Any:
+        steps, starts = self.sources(value)
+        with internals.without_modes():
+            known: dict[Value, Any] = {x: x.tensor.cpu().clone() for x in starts if x.tensor is not None}
+            for step in steps:
+                self._run(step, known, "cpu")
+        return known[value]
 
     def layout(self, value: Value) -> torch.Tensor:
         """A tensor without data that has the value's strides at the example's sizes."""

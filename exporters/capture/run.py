@@ -53,9 +53,11 @@ class Run:
         self.equal: dict[Any, Any] = {}
         # For a module with hooks: what its `forward` itself was given, and what it returned.
         self._inner: dict[Call, Any] = {}
+        self._forwards: dict[int, Any] = {}
         self._frames_at_error: tuple[BaseException, list[Frame]] | None = None
         for module in self.twin.modules.values():
             self._watch_forward(module)
+        self.twin.remember()
 
     def trace(self, arguments: Callable[[Tracer], tuple[dict[str, Any], list[Value]]]) -> Call:
         """Call the model once, on the stand-ins that `arguments` makes."""
@@ -72,6 +74,7 @@ class Run:
                     torch.enable_grad(),
                     torch.autocast("cpu", enabled=False),
                     patches.redirect(nn.Module, "__call__", self._module_called),
+                    *map(self._watching_calls, self.subject.own_callers),
                     patches.no_outside_chance(self._chance),
                     *(patch(tracer) for patch in EXTRA_PATCHES),
                     tracer,
@@ -118,7 +121,7 @@ class Run:
             self.tracer.add(functions.ASSIGN, self.tracer.tree((buffer, new)), {}, None)
 
     def _watch_forward(self, module: nn.Module) -> None:
-        forward = module.forward
+        forward = self._forwards[id(module)] = module.forward
 
         @functools.wraps(forward)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -136,6 +139,18 @@ class Run:
 
         vars(module)["forward"] = watched
 
+    def _watching_calls(self, cls: type) -> Any:
+        """What a class's own `__call__` does around `forward` is part of the call."""
+        original = cls.__call__
+
+        def called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            module = self.twin.copies.get(id(module), module)
+            if module is self.tracer.frame.module and len(self.tracer.frames) > 1:
+                return original(module, *args, **kwargs)
+            return self._enter(module, functools.partial(original, module), args, kwargs)
+
+        return patches.redirect(cls, "__call__", called)
+
     def _module_called(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A closure may hold the original module.
         module = self.twin.copies.get(id(module), module)
@@ -144,12 +159,14 @@ class Run:
     def _enter(self, module: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer, path = self.tracer, self.twin.paths.get(id(module))
         caller, is_root = tracer.frame, len(tracer.frames) == 1
-        if path is None or not (is_root or self.subject.holds(caller.call.path, path)):
-            # The caller has no name for this module, so its calls count as the caller's own.
-            return run(*args, **kwargs) if path is None else self._inline(module, args, kwargs)
-        original = self.subject.modules[path]
+        if path is None:
+            return run(*args, **kwargs)
+        original, stock = self.subject.modules[path], self.subject.is_stock(path)
         hooked = bool(module._forward_hooks or module._forward_pre_hooks) and self.subject.has_hooks(path)
-        stock = self.subject.is_stock(path)
+        is_held = self.subject.holds(caller.call.path, path)
+        if not is_root and (not is_held or (not caller.call.stock and self.twin.is_altered(module, stock))):
+            # The caller has no name for this module, or has changed it: its calls count as the caller's own.
+            return self._inline(module, run, args, kwargs)
         with internals.without_modes():
             if not stock:
                 args, kwargs = self._told_apart(original, args, kwargs)
@@ -179,11 +196,11 @@ class Run:
         finally:
             tracer.frames.pop()
 
-    def _inline(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _inline(self, module: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         watched = vars(module)["forward"]
-        vars(module)["forward"] = watched.__wrapped__
+        vars(module)["forward"] = self._forwards[id(module)]
         try:
-            return _plain_call(module, *args, **kwargs)
+            return run(*args, **kwargs)
         finally:
             vars(module)["forward"] = watched
 

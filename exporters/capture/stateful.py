@@ -17,6 +17,8 @@ def check_repeats(run: Run, inputs: Inputs, before: dict[Any, list[Any]]) -> Non
     if not (touched := changed(before, between)):
         return
     first, first_inputs, guards = run.root, run.inputs, len(run.tracer.numbers.guards)
+    # The second call has to start from what the first knew of the sizes.
+    run.tracer.sizes.equal = {}
     second = run.trace(inputs.stand_ins)
     run.root, run.inputs = first, first_inputs
     del run.tracer.numbers.guards[guards:]

@@ -37,6 +37,8 @@ class Subject:
         for path, scope in self.scopes.items():
             for name, tensor in (scope.parameters | scope.buffers).items():
                 self.names.setdefault(id(tensor), join(path, name))
+        bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
+        self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
         self._below: dict[Scope, dict[int, str]] = {}
 
     def below(self, scope: Scope) -> dict[int, str]:
@@ -121,6 +123,10 @@ def _inherits_all(cls: type, layer: str) -> bool:
 def _check(name: str, module: nn.Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise ExportError(f"cannot save `{name}`: it is TorchScript. Save the module that it was made from.")
+    if isinstance(module, torch.fx.GraphModule) and "train" in vars(module):
+        raise ExportError(
+            f"cannot save `{name}`: it is from `torch.export`. Save the module that it was made from."
+        )
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         raise ExportError(f"cannot save `{name}`: it has extra state. Keep that in buffers.")
     for key, tensor in (module._parameters | module._buffers).items():

@@ -18,12 +18,12 @@ from torch.overrides import TorchFunctionMode
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.frames import line_of, own_frame, quote, spells
-from roundtrip.exporters.capture.kernels import Kernels, Named
+from roundtrip.exporters.capture.kernels import Kernels
 from roundtrip.exporters.capture.numbers import DTYPES, Numbers
 from roundtrip.exporters.capture.objects import from_tree, to_tree
 from roundtrip.exporters.capture.questions import QUESTIONS
-from roundtrip.exporters.capture.replay import History
-from roundtrip.exporters.capture.shapes import Meta
+from roundtrip.exporters.capture.replay import History, root_of
+from roundtrip.exporters.capture.shapes import Meta, Named
 from roundtrip.exporters.capture.sizes import Pin
 from roundtrip.exporters.capture.standins import TracedTensor
 from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
@@ -95,7 +95,20 @@ class Tracer(TorchFunctionMode):
             return QUESTIONS[name](self, func, *args, **(kwargs or {}))
         if name == "__set__" and getattr(owner, "__name__", "") == "requires_grad":
             return self.call(torch.Tensor.requires_grad_, args, {})
+        if name == "__set__" and getattr(owner, "__name__", "") == "data":
+            return self._set_data(*args)
+        if name.startswith("_record_function_"):
+            return func(*args, **(kwargs or {}))
         return self.call(func, args, kwargs or {})
+
+    def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        old, new = self.value(tensor), self.value(data)
+        if (old.dtype, old.shape) != (new.dtype, new.shape):
+            raise self.refusal("it gives a tensor data of another shape or dtype", "Use a new tensor.")
+        # `weight.data *= mask` has written already.
+        if new.step is None or new.step.writes is None or root_of(new) is not root_of(old):
+            parts = [self.call(torch.Tensor.detach, (part,), {}) for part in (tensor, data)]
+            self.call(torch.Tensor.copy_, tuple(parts), {})
 
     def call(self, function: Any, args: Tree, kwargs: dict[str, Any]) -> Any:
         """Record one torch call, and return stand-ins for its results."""

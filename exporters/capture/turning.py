@@ -44,7 +44,11 @@ class Turning:
 
 
 def confirm_guesses(run: Run, trace_at: TraceAt) -> None:
-    """Refuse each branch on a tensor's values, unless it is only an assertion or a message."""
+    """Refuse each branch on a tensor's values, unless it is an assertion, a message or a fixed switch."""
+    history = run.tracer.history
+    for buffer, refusal in run.tracer.numbers.switches.items():
+        if history.writes(buffer) or buffer in history.assigned:
+            raise refusal
     if not (guesses := run.tracer.numbers.guesses):
         return
     turning, idle = Turning(run, trace_at), set()

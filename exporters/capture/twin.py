@@ -31,6 +31,7 @@ class Twin:
         self.paths = {id(module): path for path, module in self.modules.items()}
         self.root = self.modules[""]
         self.belongings = Belongings()
+        self._start: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         for path, module in named:
             for name in vars(module).keys() - MODULE_STATE:
                 self.belongings.add(vars(module)[name], (path, name))
@@ -38,6 +39,24 @@ class Twin:
             state.pop("_compiled_call_impl", None)
             state["_buffers"] = _Buffers(state["_buffers"], on_assign)
             vars(self.copies[id(module)]).update(state)
+
+    def remember(self) -> None:
+        self._start = {id(m): (dict(vars(m)), dict(m._parameters)) for m in self.modules.values()}
+
+    def is_altered(self, module: nn.Module, stock: bool) -> bool:
+        """Whether `forward` has switched its mode since `remember`, or a stock layer's settings or weights."""
+        if not stock:
+            return module.training is not self._start[id(module)][0]["training"]
+        for part in module.modules():
+            if id(part) not in self._start:
+                return True
+            state, parameters = self._start[id(part)]
+            if any(weight is not parameters.get(name) for name, weight in part._parameters.items()):
+                return True
+            new = (name for name, item in vars(part).items() if item is not state.get(name, item))
+            if any(name != "forward" and not name.startswith("_") for name in new):
+                return True
+        return False
 
     def attributes(self) -> dict[tuple[str, str], list[Any]]:
         """What is in the plain attributes, for seeing whether a call has changed any."""

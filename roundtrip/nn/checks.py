@@ -11,10 +11,12 @@ from roundtrip.errors import CallError
 
 
 @wrap_torch_function(lambda condition: (condition,))  # type: ignore[untyped-decorator]
-def require(condition: bool) -> None:
-    """A condition on sizes that the original model checked."""
+def require(condition: bool | torch.Tensor) -> None:
+    """A condition on sizes or buffers that held when the model was saved."""
     if not condition:
-        raise CallError("the model does not take inputs of this size: the condition in the line above fails.")
+        raise CallError(
+            "the model was not saved for inputs of this size, or for these values of its buffers."
+        )
 
 
 def require_length(modules: nn.ModuleList | nn.Sequential, length: int) -> None:

@@ -170,6 +170,12 @@ _READERS: dict[str, Callable[[Any], Settings]] = {
     "MultiheadAttention": lambda m: _by_signature(
         m, "MultiheadAttention", bias=m.in_proj_bias is not None, add_bias_kv=m.bias_k is not None
     ),
+    "AdaptiveLogSoftmaxWithLoss": lambda m: _by_signature(
+        m, "AdaptiveLogSoftmaxWithLoss", cutoffs=m.cutoffs[:-1]
+    ),
+    "TripletMarginWithDistanceLoss": lambda m: _by_signature(
+        m, "TripletMarginWithDistanceLoss", **{name: Attr(name) for name in m._modules}
+    ),
     "Fused": lambda m: {"layer": Attr("layer"), "activation": Attr("activation")},
     # These would clone their layer. They are made empty, and their children and attributes put in after.
     "TransformerEncoder": lambda m: {"encoder_layer": None, "num_layers": 0, "enable_nested_tensor": False},

@@ -277,6 +277,9 @@ TIMM = {
             "visformer_tiny",
         ]
     },
+    "sequencer2d_s": timm("sequencer2d_s", (56, 56)),
+    "twins_svt_small": timm("twins_svt_small"),
+    "crossvit_tiny_240": timm("crossvit_tiny_240", (240, 240)),
     "levit_128s": timm("levit_128s", (224, 224)),
     "tiny_vit_5m_224": timm("tiny_vit_5m_224", (224, 224)),
 }
@@ -307,6 +310,8 @@ TRANSFORMERS = {
     # Its GELU has a backward of its own.
     "bloom": hub("bloom", options={"training": False}),
     "gptj": hub("gptj", rotary_dim=4),
+    "convbert": hub("convbert", embedding_size=32),
+    "mamba": hub("mamba", state_size=4),
     "modernbert": hub("modernbert", cls_token_id=1, sep_token_id=2),
     "t5": hub("t5", token_pairs, d_kv=8, d_ff=48, num_decoder_layers=2),
     "bart": hub("bart", token_pairs, **_SEQ2SEQ),

@@ -5,12 +5,13 @@ A rule returns None where it is not sure, and the fake kernel decides.
 
 from roundtrip.exporters.capture.shapes import arithmetic, common, layers, views
 from roundtrip.exporters.capture.shapes.indexing import sliced_first
-from roundtrip.exporters.capture.shapes.rules import SHAPE_RULES, KernelError, Meta, Shaper
+from roundtrip.exporters.capture.shapes.rules import SHAPE_RULES, KernelError, Meta, Named, Shaper
 
 __all__ = [
     "SHAPE_RULES",
     "KernelError",
     "Meta",
+    "Named",
     "Shaper",
     "arithmetic",
     "common",

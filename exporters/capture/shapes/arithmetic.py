@@ -81,6 +81,13 @@ def factory(s: Shaper, *args: Any, **options: Any) -> Meta | None:
     return Meta(_sample(s, *like, (), **options)[0].dtype, tuple(shape))
 
 
+@shapes("torch.full", "Tensor.new_full")
+def full(s: Shaper, *args: Any, **options: Any) -> Meta | None:
+    if "fill_value" in options or (shape := dims_of([args[-2]])) is None:
+        return None
+    return Meta(_sample(s, *args[:-2], (), args[-1], **options)[0].dtype, tuple(shape))
+
+
 @shapes("torch.arange")
 def arange(s: Shaper, *bounds: Any, **options: Any) -> Meta | None:
     if any(type(b) is not int and (b.dtype, b.shape) != (torch.int64, None) for b in bounds) or bounds[2:]:

@@ -23,8 +23,9 @@ from roundtrip.program.graph import leaves
 _ACTIVATIONS = "relu relu6 gelu silu mish hardswish hardsigmoid hardtanh leaky_relu elu selu celu softplus"
 
 
-@shapes(*(f"F.{name}" for name in f"{_ACTIVATIONS} dropout dropout2d softmax log_softmax".split()))
+@shapes(*(f"F.{name}" for name in f"{_ACTIVATIONS} dropout dropout2d softmax log_softmax normalize".split()))
 @shapes(*both("relu sigmoid tanh exp log sqrt rsqrt erf sin cos softmax neg"), "Tensor.bernoulli")
+@shapes("torch.fake_quantize_per_tensor_affine", "torch.fake_quantize_per_channel_affine")
 def same(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta | None:
     if not x.dtype.is_floating_point or kwargs.get("dtype") or any(type(a) is torch.dtype for a in args):
         return None
@@ -196,7 +197,9 @@ def multi_head(
     if not len(q.shape) == len(k.shape) == len(v.shape) or not all(s.match(a, b) for a, b in pairs):
         return None
     each_head = () if kwargs.get("average_attn_weights", True) else (heads,)
-    weights = Meta(q.dtype, (*batch, *each_head, q.shape[0], keys + (bias_k is not None) + add_zero_attn))
+    weights = Meta(
+        q.dtype, (*batch, *each_head, q.shape[0], keys + int(bias_k is not None) + int(add_zero_attn))
+    )
     return replace(q, base=None), weights if kwargs.get("need_weights", True) else None
 
 

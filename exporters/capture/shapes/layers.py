@@ -33,9 +33,11 @@ def interpolate(
     if (size is None) == (scale_factor is None) or axes < 1:
         return None
     sizes = dims_of(per_axis(size, axes))
-    if size is None and all(type(factor) in (int, float) for factor in per_axis(scale_factor, axes)):
+    if size is None:
         sizes = [
-            old * int(factor) if factor % 1 == 0 else _truncated(old * factor)
+            old * int(factor)
+            if isinstance(factor, int | float) and factor % 1 == 0
+            else _truncated(old * factor)
             for old, factor in zip(x.shape[2:], per_axis(scale_factor, axes))
         ]
     return Meta(x.dtype, (*x.shape[:2], *sizes)) if sizes and len(sizes) == axes else None

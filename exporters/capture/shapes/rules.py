@@ -31,6 +31,14 @@ class Meta:
     expr: Dim = None
 
 
+@dataclass
+class Named:
+    """A tuple with named fields, as `torch.max` and its kin return."""
+
+    cls: type
+    items: list[Any]
+
+
 class Shaper:
     """What a rule may ask about the call and its sizes."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, both, dim_of, shapes
+from roundtrip.exporters.capture.shapes.rules import Meta, Named, Shaper, both, dim_of, shapes
 
 
 @shapes("torch.ops.torchvision.nms")
@@ -29,3 +29,12 @@ def nonzero(s: Shaper, x: Meta, as_tuple: bool = False) -> Any:
 def masked(s: Shaper, x: Meta, mask: Meta) -> Meta | None:
     fits = 0 < len(mask.shape) <= len(x.shape) and all(map(s.match, x.shape, mask.shape))
     return Meta(x.dtype, (s.unknown(), *x.shape[len(mask.shape) :])) if fits else None
+
+
+@shapes(*both("topk"))
+def topk(s: Shaper, x: Meta, k: Any, dim: int = -1, *_: Any, **__: Any) -> Named | None:
+    axis, count = range(len(x.shape))[dim], dim_of(k)
+    if type(count) is Meta or (s.hint(x.shape[axis] - count) or 0) < 0:
+        return None
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return Named(torch.return_types.topk, [Meta(x.dtype, shape), Meta(torch.int64, shape)])

@@ -83,6 +83,11 @@ def expand(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
 @shapes(*both("split chunk unbind"))
 def pieces(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Any:
     axis = kwargs.get("dim", args[-1] if len(args) > (s.name[-6:] != "unbind") else 0)
+    if s.name.endswith("split") and isinstance(args[0], tuple | list) and leaves(args[0], Meta):
+        axis, lengths = range(len(x.shape))[axis], dims_of(args[:1])
+        if lengths is None or not s.match(sum(lengths), x.shape[axis]):
+            return None
+        return tuple(Meta(x.dtype, (*x.shape[:axis], n, *x.shape[axis + 1 :]), 0) for n in lengths)
     length = s.hint(x.shape[axis])
     # The number of pieces would follow a free axis, except with `chunk`.
     if leaves((args, kwargs), Meta) or length is None or ("chunk" in s.name and length is not x.shape[axis]):
@@ -144,3 +149,12 @@ def pad(s: Shaper, x: Meta, pad: Any, mode: str = "constant", value: Any = None)
     for at in range(len(widths) // 2):
         shape[-1 - at] = plain(shape[-1 - at] + widths[2 * at] + widths[2 * at + 1])
     return Meta(x.dtype, tuple(shape)) if all((s.hint(size) or 0) >= 0 for size in shape) else None
+
+
+@shapes("torch.meshgrid")
+def meshgrid(s: Shaper, *vectors: Any, indexing: str | None = None) -> Any:
+    found = leaves(vectors, Meta)
+    if indexing != "ij" or any(len(x.shape) != 1 for x in found):
+        return None
+    s.one_dtype(*found)
+    return tuple(Meta(x.dtype, tuple(other.shape[0] for other in found), at) for at, x in enumerate(found))
