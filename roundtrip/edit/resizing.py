@@ -28,7 +28,8 @@ def resize(
     """Shrink or grow a layer's output, and with it every layer that shares those channels.
 
     Shrinking keeps the most important channels. Growing adds channels that nothing reads yet, so the
-    outputs stay as they were unless a norm mixes the channels, and training puts them to use.
+    outputs stay as they were, and training puts them to use. Where a norm mixes the channels, that
+    holds for a multiple of the old size.
 
     Args:
         path: A layer, or a block that stands for its last layer.

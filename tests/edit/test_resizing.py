@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from roundtrip import edit
-from tests.edit.judging import assert_same_outputs, assert_sound, refused, zeroed
+from tests.edit.judging import assert_same_outputs, assert_sound, refused, run, zeroed
 from tests.edit.zoo import conv, get, images, sequences, tokens, varied, vectors
 
 # A model, a layer, and a smaller and a larger size. No norm mixes these channels.
@@ -109,6 +109,19 @@ def test_through_norms_that_mix(name, size, origin):
     )
     assert any("mixed" in note for note in account.notes) == (size == 20)
     assert_sound(model, x)
+
+
+@pytest.mark.parametrize("origin", ["ours", "torch"])
+@pytest.mark.parametrize(("name", "size"), [("vision", 32), ("vision", 48), ("two heads", 24)])
+def test_growing_to_a_multiple_is_exact_through_norms(name, size, origin):
+    (model, x), (old, _) = get(name, origin), get(name, origin)
+    assert not any("mixed" in note for note in edit.resize(model, "stem", size).notes)
+    assert_same_outputs(model, old, x)
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(3):
+        sum(y.sin().sum() for y in run(model, x)).backward()
+        optimiser.step()
+    assert len(next(model.stem.parameters()).unique(dim=0)) == size
 
 
 def test_tied_weights_stay_tied():

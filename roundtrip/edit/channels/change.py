@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from roundtrip.edit.channels.axes import NEW, Axis, Obstacle
-from roundtrip.edit.channels.importance import Importance, best
+from roundtrip.edit.channels.importance import Importance, best, copies
 from roundtrip.edit.channels.sizing import Sizing
 from roundtrip.edit.channels.ties import RULES, Layer, Ties
 from roundtrip.edit.channels.weights import is_affected, resized
@@ -19,6 +19,9 @@ from roundtrip.exporters.tape import Step, Value
 
 # Beside rearrangements, these leave a channel of zeros at zero.
 _KEEP_ZERO = frozenset({"alias", "mul", "div", "add", "sub", "neg", "to", "contiguous", "dropout", "float"})
+
+# These give the same result if every channel is there the same number of times.
+_AVERAGES = frozenset({"layer_norm", "rms_norm", "group_norm", "mean", "amax", "amin"})
 
 
 class Change:
@@ -80,8 +83,13 @@ class Change:
     def make(self) -> None:
         """Keep the most important channels of each axis that has no plan yet, and change the model."""
         importance = Importance(self.ties)
+        averaged = self._averaged()
         for atom in {atom: None for axis in self._asked for atom in axis.atoms()}:
-            if atom.plan is None and atom.wanted != atom.size:
+            if atom.plan is not None or atom.wanted == atom.size:
+                continue
+            if atom in averaged and atom.wanted % atom.size == 0:
+                atom.plan = copies(atom.size, atom.wanted // atom.size, atom.groups)
+            else:
                 scores = importance(atom) if atom.wanted < atom.size else torch.ones(atom.size)
                 atom.plan = best(scores, atom.wanted, atom.groups)
         for planner in self.ties.planners:
@@ -110,6 +118,13 @@ class Change:
     def is_unnoticed(self) -> bool:
         """Whether the model takes the very same steps as before, since none of its code knows these sizes."""
         return not (self._is_spelt or self.draft.is_rewritten or self.draft.captured.reads_sizes)
+
+    def _averaged(self) -> set[Axis]:
+        """The free axes that a norm averages over, and where copies of every channel would change nothing."""
+        ties = self.ties
+        found = [axis for step, axis in ties.mixers if function_of(step) in _AVERAGES]
+        barred = [*ties.two_way, *(axis for _, axis, *_ in ties.products)]
+        return {atom for axis in found for atom in axis.atoms()}.difference(*map(Axis.atoms, barred))
 
     def _read_settings(self) -> list[tuple[str, dict[str, Any]]]:
         return [(path, {name: read() for name, read in own.items()}) for path, own in self.ties.settings]
@@ -168,7 +183,15 @@ class Change:
         return any(atom in atoms for axis in self.ties[value] for atom in axis.atoms())
 
     def _note_mixers(self, others: list[tuple[Step, Axis]]) -> None:
-        grown = [step for step, axis in (*self.ties.mixers, *others) if axis.new_size() > axis.size]
+        def is_even(axis: Axis) -> bool:
+            counts = (axis.index() - NEW).bincount(minlength=axis.size + 1)
+            return not counts[0] and bool((counts[1:] == counts[1]).all())
+
+        grown = [
+            step
+            for step, axis in (*self.ties.mixers, *others)
+            if axis.new_size() > axis.size and not (function_of(step) in _AVERAGES and is_even(axis))
+        ]
         if paths := list(dict.fromkeys(step.path or "forward" for step in grown)):
             more = f" and {len(paths) - 1} more" if paths[1:] else ""
             self.draft.account.notes.append(

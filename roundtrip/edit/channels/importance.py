@@ -69,6 +69,11 @@ def _squares(groups: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(rows, 1).flatten().cpu(), reduce(torch.add, columns).cpu()
 
 
+def copies(size: int, times: int, groups: int) -> Tensor:
+    """A plan that has each group's channels several times over."""
+    return torch.arange(size).view(groups, -1).repeat(1, times).flatten()
+
+
 def best(scores: Tensor, size: int, groups: int = 1) -> Tensor:
     """A plan for `size` channels: each group's best, in their old order, and then any new ones."""
     rows = scores.view(groups, -1)

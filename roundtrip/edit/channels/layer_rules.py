@@ -37,17 +37,21 @@ def bilinear(t: Ties, a: Value, b: Value, weight: Value, bias: Value | None = No
 
 @ties("embedding")
 def embedding(t: Ties, ids: Value, weight: Value, *args: Any, **kwargs: Any) -> Axes:
-    rows, made = t[weight]
-    rows.pin(Obstacle(t.step, "looks its rows up by number"))
-    t.layer(t.use(made, "makes"), weight)
-    t.set(weight, embedding_dim=made.new_size)
-    return (*t[ids], made)
+    return (*t[ids], _looked_up(t, weight))
 
 
 @ties("embedding_bag")
 def embedding_bag(t: Ties, ids: Value, weight: Value, *args: Any, **kwargs: Any) -> Axes:
     t.pin([ids, args, kwargs], t.why)
-    return t.fixed(t.shape[0]), embedding(t, ids, weight)[-1]
+    return t.fixed(t.shape[0]), _looked_up(t, weight)
+
+
+def _looked_up(t: Ties, weight: Value) -> Axis:
+    rows, made = t[weight]
+    rows.pin(Obstacle(t.step, "looks its rows up by number"))
+    t.layer(t.use(made, "makes"), weight)
+    t.set(weight, embedding_dim=made.new_size)
+    return made
 
 
 @ties("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")

@@ -70,6 +70,8 @@ class Ties:
         self.why = Obstacle(None)
         self.weights: dict[int, Weight] = {}
         self.roles: dict[Axis, Role] = {}
+        # Axes along which a tied weight both makes and reads.
+        self.two_way: list[Axis] = []
         # For each value that is computed from weights alone, one of those weights.
         self.sources: dict[Value, Value] = {}
         self.layers: list[Layer] = []
@@ -146,6 +148,8 @@ class Ties:
 
     def use(self, own: Axis, role: Role | None, *others: Axis) -> Axis:
         """Give an axis of a weight its role. Reading wins, so that new channels change nothing."""
+        if {role, self.roles.get(own)} == {"makes", "reads"}:
+            self.two_way.append(own)
         if role and self.roles.get(own) != "reads":
             self.roles[own] = role
         return self.tie(own, *others)

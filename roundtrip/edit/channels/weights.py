@@ -1,5 +1,7 @@
 """Making a weight anew at the sizes that were planned."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor, nn
 
@@ -20,26 +22,50 @@ def resized(weight: Weight, roles: dict[Axis, Role]) -> Tensor:
     old = weight.tensor
     plans = {place: axis.index() for place, axis in enumerate(weight.axes) if axis.is_changed}
     tensor = _selected(old.detach(), {place: plan.clamp(min=0) for place, plan in plans.items()})
-    plans = {place: plan.view(-1, *[1] * (old.ndim - 1 - place)) for place, plan in plans.items()}
     if weight.grouped and weight.grouped[0].is_changed:
-        whole, groups = weight.grouped
-        plan = whole.index().view(groups, -1).repeat_interleave(len(tensor) // groups, 0)
-        plans[1] = plan.view(*plan.shape, *[1] * (old.ndim - 2))
-        tensor = tensor.take_along_dim(plans[1].to(old.device) % old.shape[1], 1)
-    fills = [(roles.get(weight.axes[at]), at, plan == NEW) for at, plan in plans.items() if plan.min() == NEW]
-    for role, place, is_new in sorted(() if old.is_meta else fills, key=lambda fill: _ORDER.index(fill[0])):
-        if role == "makes":
-            # As torch starts its layers.
-            bound = (tensor.numel() // tensor.shape[place]) ** -0.5
-            fresh = torch.empty(tensor.shape).uniform_(-bound, bound)
-        else:
-            fresh = torch.zeros(()) if role else old.detach().cpu().double().mean()
-        tensor = torch.where(is_new.to(old.device), fresh.to(tensor), tensor)
+        plans[1] = weight.grouped[0].index()
+        index = _laid_out(plans[1], weight, tensor, 1) % old.shape[1]
+        tensor = tensor.take_along_dim(index.to(old.device), 1)
+    for place in sorted(
+        () if old.is_meta else plans, key=lambda at: _ORDER.index(roles.get(weight.axes[at]))
+    ):
+        role, plan = roles.get(weight.axes[place]), plans[place]
+        if role == "reads" and tensor.shape[place] > old.shape[place]:
+            tensor = tensor * _laid_out(_shares(plan), weight, tensor, place).to(tensor)
+        if plan.min() == NEW:
+            is_new = _laid_out(plan == NEW, weight, tensor, place).to(old.device)
+            tensor = torch.where(is_new, _fresh(role, old, tensor, place).to(tensor), tensor)
     if weight.adjust:
         weight.adjust(tensor)
     if old.ndim == 4 and not old.is_contiguous() and old.stride(1) == 1:
         tensor = tensor.contiguous(memory_format=torch.channels_last)
     return nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor
+
+
+def _laid_out(channels: Tensor, weight: Weight, tensor: Tensor, place: int) -> Tensor:
+    """An entry for each channel, shaped to broadcast along that axis of the new tensor."""
+    trailing = [1] * (tensor.ndim - 1 - place)
+    if place != 1 or not weight.grouped:
+        return channels.view(-1, *trailing)
+    groups = weight.grouped[1]
+    return channels.view(groups, -1, *trailing).repeat_interleave(len(tensor) // groups, 0)
+
+
+def _fresh(role: Role | None, old: Tensor, tensor: Tensor, place: int) -> Tensor:
+    if role != "makes":
+        return torch.zeros(()) if role else old.detach().cpu().double().mean()
+    # As torch starts its layers.
+    bound = (tensor.numel() // tensor.shape[place]) ** -0.5
+    return torch.empty(tensor.shape).uniform_(-bound, bound)
+
+
+def _shares(plan: Tensor) -> Tensor:
+    """How strongly to read each channel. Its copies' shares add up to 0, yet differ, so they drift apart."""
+    counts, seen, shares = Counter(indices := plan.tolist()), Counter[int](), []
+    for index in indices:
+        shares.append((seen[index] - counts[index] / 2) / 16 if seen[index] else 1.0)
+        seen[index] += 1
+    return torch.tensor(shares)
 
 
 def _selected(tensor: Tensor, indices: dict[int, Tensor]) -> Tensor:
