@@ -23,7 +23,7 @@ __all__ = ["Report", "verify"]
 
 # A difference is put down to rounding if it is within so many times what one sample of rounding does,
 # and within this part of the output's largest value.
-_MARGIN, _MOST_ROUNDING = 4, 0.05
+_MARGIN, _MOST_ROUNDING = 2, 0.05
 
 
 @dataclass
@@ -152,7 +152,8 @@ class _Verification:
         run = observe(self.module, self.example, keep=True)
         sizes = {x.numel() for call in run.calls for x in (*call.inputs, *call.outputs)}
         values = tensors_in([self.runtime.every_value(self.feeds, sizes), self.feeds])
-        return first_divergence(run, values, self.tolerance)
+        has_loops = any(node.op_type in ("Loop", "Scan") for node in self.runtime.graph.node)
+        return first_divergence(run, values, self.tolerance, has_loops)
 
 
 def _kind(tensor: torch.Tensor) -> str:

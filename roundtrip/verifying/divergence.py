@@ -1,7 +1,7 @@
 """Finding the first module whose result is nowhere in a file's run. Other tools keep no layer names."""
 
 from bisect import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -13,13 +13,17 @@ from roundtrip.verifying.closeness import error_overall, is_inexact
 _NEIGHBOURS = 6
 
 
-def first_divergence(run: Observed, values: Iterable[torch.Tensor], tolerance: float) -> str:
+def first_divergence(run: Observed, values: Iterable[torch.Tensor], tolerance: float, has_loops: bool) -> str:
     """The path of that module. The whole model goes by its class's name."""
     is_absent = cache(_Index(values, tolerance).is_absent)
     # A layer may have been folded into the next one, as a convolution is into its BatchNorm.
     excused: set[torch.Tensor] = set()
     culprit = run.ended[-1]
+    counts = Counter(call.path for call in run.calls)
     for call in reversed(run.ended):
+        # The values inside a loop cannot be seen, so the module around it answers for them.
+        if has_loops and counts[call.path] > 1:
+            continue
         verdicts = [x not in excused and is_absent(x) for x in call.outputs]
         if any(verdicts):
             culprit = call

@@ -28,10 +28,12 @@ def noises(
         if not is_inexact(x) or x.itemsize == 1:
             return x
         signs = torch.randint(2, x.shape, generator=generator).to(x.device) * 2 - 1
+        # A whole number was not rounded. It may be an id or a size, which a nudge would make another.
+        signs *= x.is_complex() or x != x.round()
         return x + x * signs * max(_NUDGE, torch.finfo(x.dtype).eps)
 
     for _ in range(_ROUNDS):
-        # A float that holds an index or a size does not bear a nudge, and the run then shows nothing.
+        # A nudge can change a size that depends on data, and the run then shows nothing.
         with suppress(RuntimeError, ValueError, IndexError, Mismatch):
             pairs = output_pairs(observe(model, example, disturb=nudge).output, results)
             yield [_moved(old, new) for old, (_, new, _) in zip(ours, pairs, strict=True)]

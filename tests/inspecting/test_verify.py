@@ -178,6 +178,13 @@ def test_a_model_that_amplifies_rounding_agrees_with_a_note():
     assert not verify(model, file, x)
 
 
+def test_ids_that_are_floats_excuse_nothing():
+    table, ids = nn.Embedding(9, 4), torch.arange(9.0)
+    file = to_onnx(lambda ids: table(ids.long()), ids)
+    table.weight.data += 0.01
+    assert not verify(lambda ids: table(ids.long()), file, ids)
+
+
 def test_made_up_ids_reach_the_whole_table():
     file = to_onnx(nn.Embedding(100, 2), torch.ones(4, 20, dtype=torch.long))
     model = roundtrip.load(file)
