@@ -26,7 +26,7 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
     Returns the path of `model.py`.
 
     >>> model = roundtrip.load(roundtrip.to_onnx(nn.Linear(4, 2), torch.randn(3, 4)))
-    >>> "nn.Linear(in_features=4, out_features=2)" in roundtrip.to_source(model, "linear").read_text()
+    >>> "nn.Linear(4, 2)" in roundtrip.to_source(model, "linear").read_text()
     True
     """
     scopes: dict[nn.Module, Any] = {}

@@ -142,7 +142,15 @@ class Tensors:
         module = self._root.at(reader if home is None or (not related and is_uniform(tensor)) else home)
         if not learnt and home is None and tensor.numel() <= _SMALL and not tensor.is_meta:
             # Each reader was given a copy. One for each module will do.
-            name = self._equal.setdefault((module, tensor.dtype, tensor.shape, str(tensor.tolist())), name)
+            text = self._flat.file_names.get(name, "")
+            key = (
+                module,
+                "" if is_numbered(text) else text,
+                tensor.dtype,
+                tensor.shape,
+                str(tensor.tolist()),
+            )
+            name = self._equal.setdefault(key, name)
         if (name, module) not in self._homes:
             again = memory(tensor) in self._first or memory(tensor) in self._of_layers
             twin = self._first.setdefault(memory(tensor), name) != name

@@ -2,6 +2,9 @@
 
 import inspect
 import io
+import re
+import runpy
+from pathlib import Path
 
 import onnx
 import pytest
@@ -118,3 +121,11 @@ def test_a_pretrained_resnet_gets_a_new_head_trains_and_saves(dynamo):
     [scores] = run_onnxruntime(saved, {"x": x[:3].numpy()})
     torch.testing.assert_close(torch.from_numpy(scores), model.eval()(x[:3]), rtol=1e-4, atol=1e-4)
     assert roundtrip.compare(roundtrip.load(saved), model) == []
+
+
+@pytest.mark.download
+def test_the_digits_example_reaches_95_percent(tmp_path, monkeypatch, capsys):
+    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "finetune_digits.py")
+    monkeypatch.chdir(tmp_path)
+    example["main"](example["pretrained_file"]())
+    assert float(re.search(r"gets ([\d.]+)%", capsys.readouterr().out)[1]) >= 95
