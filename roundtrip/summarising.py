@@ -9,10 +9,11 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.capturing import Captured
 from roundtrip.exporters.capture.scoping import calls_in
-from roundtrip.exporters.capture.subject import as_module
 from roundtrip.exporters.tape import Dim, Value
 from roundtrip.nn import Fused
 from roundtrip.observing import observe
+from roundtrip.onnxfile import Source
+from roundtrip.opening import opened
 from roundtrip.program.graph import leaves
 from roundtrip.program.scope import Program, TensorSpec
 from roundtrip.saving import Model
@@ -55,8 +56,8 @@ class Summary:
         return f"{table(['Layer', 'Type', 'Output', 'Parameters', 'Trains'], cells, right={3})}\n{totals}"
 
 
-def summary(model: Model, example: Any = None) -> Summary:
-    """The layers with their output shapes and parameters. Shapes need an example or a loaded model.
+def summary(model: Model | Source, example: Any = None) -> Summary:
+    """The layers, their output shapes and parameters. Shapes need an example, a file or a loaded model.
 
     With an example they are its sizes, apart from a free batch. Without one, a free axis shows its name or ?.
 
@@ -66,7 +67,7 @@ def summary(model: Model, example: Any = None) -> Summary:
     0        Linear      (batch, 2)          10  yes
     10 parameters, of which 10 train
     """
-    return Summary(survey(as_module(model), example)[0])
+    return Summary(survey(opened(model, "meta"), example)[0])
 
 
 def survey(model: nn.Module, example: Any) -> tuple[list[Row], Program | None]:

@@ -24,7 +24,7 @@ def inspect(file: File, depth: Depth = None, as_json: Json = False) -> None:
         facts = read_facts(file)
         # A file whose layers cannot be rebuilt still has a signature and operators to show.
         try:
-            rows = roundtrip.summary(roundtrip.load(file, device="meta")).rows
+            rows = roundtrip.summary(file).rows
         except roundtrip.RoundtripError as error:
             problem = str(error)
     rows = [row for row in rows if depth is None or row.path.count(".") < depth]

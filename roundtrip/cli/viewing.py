@@ -34,7 +34,7 @@ def view(
     if output.suffix.lower() != ".svg":
         raise typer.BadParameter(f"pictures are SVG, so {output} should end in .svg.")
     with working("Drawing"):
-        roundtrip.picture(roundtrip.load(file, device="meta"), depth=depth).save(output)
+        roundtrip.picture(file, depth=depth).save(output)
     say(f"Wrote {output}.")
 
 

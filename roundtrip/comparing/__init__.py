@@ -9,9 +9,8 @@ from roundtrip.comparing import attributes, tensors
 from roundtrip.comparing.trees import Structural, Trees, label, same_paths
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture import capture
-from roundtrip.exporters.capture.subject import as_module
-from roundtrip.loading import load
 from roundtrip.onnxfile import Source
+from roundtrip.opening import opened
 from roundtrip.program.classes import is_current
 from roundtrip.program.describe import describe
 from roundtrip.program.encoding import encode_blueprint
@@ -38,7 +37,7 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
     >>> roundtrip.compare(model, back)
     ['bias: requires_grad is True against False']
     """
-    models = [as_module(item) if callable(item) else load(item) for item in (a, b)]
+    models = [opened(a), opened(b)]
     scopes: dict[nn.Module, Scope] = {}
     programs = [describe(model, scopes) for model in models]
     found = list(Trees().differences(programs[0].root, programs[1].root))

@@ -70,7 +70,7 @@ def open_source(source: Source, stack: ExitStack) -> Opened:
         source = stack.enter_context(open(source, "rb"))  # noqa: SIM115
     if not hasattr(source, "read"):
         kind = type(source).__name__
-        raise FileError(f"it is a {kind}. Pass a path, bytes, a binary file or an onnx.ModelProto.")
+        raise FileError(f"it is of type {kind}. Pass a path, bytes, a binary file or an onnx.ModelProto.")
     if isinstance(source, io.IOBase) and (isinstance(source, io.TextIOBase) or not source.readable()):
         raise FileError('it is not open for reading bytes. Open it with mode "rb".')
     storage, name = _open_stream(source, stack), getattr(source, "name", None)

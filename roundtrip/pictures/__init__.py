@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from roundtrip.exporters.capture.subject import as_module
+from roundtrip.onnxfile import Source
+from roundtrip.opening import opened
 from roundtrip.pictures.flow import Flow
 from roundtrip.pictures.svg import draw
 from roundtrip.program.describe import describe
@@ -28,17 +29,17 @@ class Picture:
         return self.svg
 
 
-def picture(model: Model, example: Any = None, *, depth: int | None = None) -> Picture:
+def picture(model: Model | Source, example: Any = None, *, depth: int | None = None) -> Picture:
     """Draw the modules and the data that flows between them, with shapes. Repeated blocks are drawn once.
 
     Args:
-        example: As for `save`. A loaded model needs none.
+        example: As for `save`. A file or a loaded model needs none.
         depth: How many levels of modules to open. By default all.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
     >>> roundtrip.picture(model, torch.randn(3, 4)).save("model.svg")
     """
-    module = as_module(model)
+    module = opened(model, "meta")
     # Tracing also sees the edits made since a model was loaded.
     rows, traced = survey(module, example)
     return Picture(draw(Flow(traced or describe(module), rows, depth).root()))

@@ -9,8 +9,8 @@ from torch import nn
 
 from roundtrip import onnxfile
 from roundtrip.errors import RoundtripError
-from roundtrip.exporters.capture.subject import as_module
 from roundtrip.observing import observe, tensors_in
+from roundtrip.opening import opened
 from roundtrip.saving import Model
 from roundtrip.verifying import closeness
 from roundtrip.verifying.divergence import first_divergence
@@ -56,7 +56,11 @@ class Report:
 
 
 def verify(
-    model: Model, source: onnxfile.Source, example: Any = None, *, tolerance: float | None = None
+    model: Model | onnxfile.Source,
+    source: onnxfile.Source,
+    example: Any = None,
+    *,
+    tolerance: float | None = None,
 ) -> Report:
     """Run a model in eval mode and a file in onnxruntime, on the same inputs.
 
@@ -76,7 +80,7 @@ def verify(
     >>> roundtrip.verify(model, roundtrip.to_onnx(model, x), x).ok
     True
     """
-    module, runtime = as_module(model), Runtime(source)
+    runtime, module = Runtime(source), opened(model)
     if any(weight.is_meta for weight in module.parameters()):
         raise RoundtripError("the model is on the meta device, so it has no values to verify. Load them.")
     try:

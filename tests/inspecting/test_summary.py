@@ -30,10 +30,10 @@ def test_the_table():
     ]
 
 
-def test_a_loaded_model_needs_no_example_and_no_weights():
+def test_a_file_needs_no_example_and_no_weights():
     for size, expected in [(9, 4), ("side", None)]:
         file = roundtrip.to_onnx(network(), shapes=[("n", 3, size, 9)])
-        assert shapes(roundtrip.summary(roundtrip.load(file, device="meta")))["0"] == [("n", 4, expected, 4)]
+        assert shapes(roundtrip.summary(file))["0"] == [("n", 4, expected, 4)]
 
 
 def test_without_inputs_there_are_no_shapes():
