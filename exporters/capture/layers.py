@@ -85,7 +85,7 @@ def _as_strided(function: Any, tracer: Tracer, x: torch.Tensor, *args: Any, **kw
     layout = tracer.history.layout(tracer.tree(x))
     if not layout.is_contiguous() or layout.untyped_storage().nbytes() != layout.nbytes:
         raise tracer.refusal(
-            "it calls `as_strided` on a transposed or sliced tensor, and ONNX does not say how that lies in memory",
+            "it calls `as_strided` on a transposed or sliced tensor. ONNX cannot say how that lies in memory",
             "Use `unfold`, or give it a contiguous `clone` and that tensor's strides.",
         )
     return tracer.call(function, (x, *args), kwargs)

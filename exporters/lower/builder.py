@@ -173,6 +173,10 @@ class Builder(NodeBuilder):
             return self.Reshape(x, target)
         if len(unsure) == 1:
             return self.Reshape(x, [-1 if axis in unsure else size for axis, size in enumerate(target)])
+        # Sizes that are only unknown to ONNX's inference are not 0 unless something has been selected.
+        traced = [dim for dim in had + dims if not isinstance(dim, sympy.Dummy)]
+        if not self.has_selected and (self.opset < 10 or not any(map(self.may_be_empty, traced))):
+            return self.Reshape(x, target)
         # Fill an empty tensor up to sizes of 1, and cut those down afterwards.
         wanted = self.vector(target)
         sizes = self.extreme("Max", wanted, self.constant(1))

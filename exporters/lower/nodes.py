@@ -23,6 +23,7 @@ from roundtrip.program.graph import Tree, leaves
 SUBSTITUTES: dict[str, Callable[..., Any]] = {}
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_SELECTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 _OLD_NAMES = {"constant_value": "value", "K": "k"}
 _FOLDS: dict[str, Callable[..., torch.Tensor]] = {
     "Add": torch.add,
@@ -45,6 +46,8 @@ class NodeBuilder:
         self.path = ""
         # What has been computed so far, in this graph or one around it.
         self.memo: ChainMap[Any, Any] = ChainMap()
+        # Whether there is a node whose result's size depends on data.
+        self.has_selected = False
         self._constants: dict[Any, Value] = {}
         self._inference = Inference(opset)
 
@@ -241,6 +244,7 @@ class NodeBuilder:
         if outputs is None:
             outputs = node.outputs = self.memo[key] = self._inference.outputs(node, signature, count)
             self.graph.nodes.append(node)
+            self.has_selected |= node.operator in _SELECTING
             if node.operator != "Shape" and any(value and value.loose for value in node.inputs):
                 for value in outputs:
                     value.loose = True

@@ -16,9 +16,8 @@ from roundtrip.program.graph import Tree, leaves, map_tree
 _LINEAR = """
     torch.reshape torch.flatten torch.unflatten torch.squeeze torch.unsqueeze torch.permute torch.transpose
     torch.cat torch.stack torch.chunk torch.split torch.unbind torch.narrow torch.flip torch.roll torch.clone
-    torch.resolve_conj
-    torch.detach torch.sum torch.mean torch.neg torch.fft.fftshift torch.fft.ifftshift operator.neg
-    operator.getitem Tensor.view Tensor.expand Tensor.repeat Tensor.contiguous
+    torch.detach torch.sum torch.mean torch.neg torch.fft.fftshift torch.fft.ifftshift
+    torch.resolve_conj operator.getitem Tensor.view Tensor.expand Tensor.repeat Tensor.contiguous
 """
 
 

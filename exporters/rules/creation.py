@@ -25,12 +25,6 @@ def item(op: Builder, x: Value) -> Value:
     return op.reshape(x, [1])
 
 
-@exports("Tensor.tolist")
-def tolist(op: Builder, x: Value) -> list[Value]:
-    flat = op.flat(x)
-    return [op.Gather(flat, [index]) for index in range(flat.shape[0])]
-
-
 @exports("torch._shape_as_tensor")
 def shape_as_tensor(op: Builder, x: Value) -> Value:
     return op.vector(op.sizes(x))

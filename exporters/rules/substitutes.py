@@ -114,11 +114,6 @@ def expand(op: Builder, x: Value, shape: Any) -> Value:
     return op.cast(op.Mul(op.cast(x, wide), op.cast(ones, wide)), x.dtype)
 
 
-@replaces("ConstantOfShape")
-def constant_of_shape(op: Builder, shape: Any, value: torch.Tensor | None = None) -> Value:
-    return op.Expand(op.constant(0.0 if value is None else value.reshape(())), shape)
-
-
 @replaces("Range")
 def arange(op: Builder, start: Any, limit: Any, delta: Any) -> Value:
     start, limit, delta = op.promote(start, limit, delta)

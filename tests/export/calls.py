@@ -240,7 +240,7 @@ FAMILIES = {
         F.softplus(x), F.logsigmoid(x), F.softsign(x), F.tanhshrink(x), F.softshrink(x), F.hardshrink(x)
         F.threshold(x, 0.5, 2), x.softmax(1), x.log_softmax(0), F.softmin(x, 2), i.relu(), F.relu6(i)
         F.dropout(x, training=False), torch.dropout(x, 0.5, False), F.dropout2d(b, training=False)
-        F.alpha_dropout(x), torch.feature_dropout(b, 0.5, False)
+        F.alpha_dropout(x), torch.feature_dropout(b, 0.5, False), precise_log_softmax(x, 1)
     """,
     "randomness": """
         about(torch.rand(noise(x).shape), 0.5), about(torch.randn(99, 999), 0), x.new_zeros(1)

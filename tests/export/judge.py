@@ -68,12 +68,12 @@ def lowered(captured, opset):
     return assemble(made.proto, weights)
 
 
-def forms(model, inputs, shapes, since):
+def forms(captured, since):
     """The graph at each opset where its nodes change, or the version of one of their operators.
 
     Every opset from `since` on has to work. The first one that does not has to name the last that did.
     """
-    captured, found = capture(model, [inputs], shapes), {}
+    found = {}
     for opset in range(NEWEST, 6, -1):
         try:
             proto = lowered(captured, opset)
@@ -166,7 +166,7 @@ def agrees(model, examples, since=7, tolerance=2e-5):
         ]
         for twins in zip(*map(tensors, calls))
     ]
-    protos = forms(model, calls[0], shapes, since)
+    protos = forms(capture(model, calls[:1], shapes), since)
     runners = {opset: session(proto) for opset, proto in protos.items()}
     for call in calls:
         agree(runners, model, call, tolerance)

@@ -42,7 +42,7 @@ class Regions(nn.Module):
             scores = hidden @ hidden.T + x[:, :1]
             with torch.autocast("cpu", enabled=False):
                 exact = self.second(hidden.float())
-            loss = F.mse_loss(hidden[:, :4], x)
+            loss = F.mse_loss(hidden[:, :2], exact)
         return hidden, scores, exact, loss
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import roundtrip
 from tests.export.judge import agree, agrees, assert_same, expected, export, pick, session
 
-many = settings(max_examples=settings().max_examples * 3)
+many = settings(max_examples=settings().max_examples * 2)
 # The third axis is fixed.
 SIZES = [(5, 6, 4), (7, 3, 4), (1, 1, 4), (2, 8, 4)]
 

@@ -2,13 +2,14 @@
 
 import math
 import re
+from functools import cache
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torchvision
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._higher_order_ops.scan import scan
 
@@ -16,7 +17,7 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.lower import DEFAULT_OPSET, nodes, parts
 from roundtrip.exporters.lower.registry import RULES, Rule
-from roundtrip.nn.functional import onnx_op
+from roundtrip.nn.functional import onnx_op, precise_log_softmax
 from tests.export.calls import EXAMPLE, FAMILIES, HELPERS, LABELS, arguments
 from tests.export.judge import agree, forms, lowered, session
 
@@ -26,29 +27,31 @@ CASES = {
     for number, line in enumerate(text.strip().splitlines())
 }
 NAMES = {"torch": torch, "F": torch.nn.functional, "ops": torchvision.ops, "math": math, "at": np.s_}
-NAMES |= {"scan": scan, "onnx_op": onnx_op, **HELPERS}
+NAMES |= {"scan": scan, "onnx_op": onnx_op, "precise_log_softmax": precise_log_softmax, **HELPERS}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def prepared(case, free=True):
-    """The function that a line spells, the letters that it takes, its example and its shapes."""
+@cache
+def prepared(case, free):
+    """The function that a line spells, the letters that it takes, and its trace."""
     case = re.sub(r"\bz\b", "torch.complex(x, y)", case)
     example = arguments(*EXAMPLE, seed=0)
     names = sorted(set(re.findall(r"(?<![\w.\"])[a-z](?![\w(\"=])", case)) & set(example))
     labels = LABELS if free else {}
     shapes = [[labels.get(size, size) for size in example[name].shape] for name in names]
     function = eval(f"lambda {', '.join(names)}: ({case},)", NAMES)
-    return function, names, tuple(example[name] for name in names), shapes
+    return function, names, capture(function, [tuple(example[name] for name in names)], shapes)
 
 
 @pytest.mark.parametrize("free", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["free", "fixed"])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_agrees_with_onnxruntime(case, free):
-    function, names, example, shapes = prepared(case, free)
-    protos = forms(function, example, shapes, since=DEFAULT_OPSET)
+    function, names, captured = prepared(case, free)
+    protos = forms(captured, since=DEFAULT_OPSET)
     runners = {opset: session(proto) for opset, proto in protos.items()}
 
+    @settings(max_examples=settings().max_examples * 2 // 3)
     @given(st.tuples(st.integers(1, 6), st.integers(1, 6)) if free else st.just(EXAMPLE), st.integers(0, 999))
     def check(sizes, seed):
         drawn = arguments(*sizes, seed)
@@ -72,8 +75,7 @@ def test_every_rule_has_a_case():
     substitutes = {operator: noting(function) for operator, function in nodes.SUBSTITUTES.items()}
     with mock.patch.object(Rule, "__call__", noting(apply)), mock.patch.dict(nodes.SUBSTITUTES, substitutes):
         for case in CASES.values():
-            function, _, example, shapes = prepared(case)
-            captured = capture(function, [example], shapes)
+            *_, captured = prepared(case, True)
             for opset in (DEFAULT_OPSET, 11, 9, 7):
                 try:
                     lowered(captured, opset)

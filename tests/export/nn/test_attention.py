@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -66,6 +67,7 @@ def test_self_attention_projects_once_and_moves_no_batch_axis():
     assert (found.count("MatMul"), found.count("Transpose")) == (4, 4)
 
 
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @drawn
 def test_transformer(data):
     flags = {"norm_first": pick(data, False, True), "activation": pick(data, "relu", "gelu")}
