@@ -139,6 +139,8 @@ def stock_layer(cls: type[nn.Module], draw: Draw, x: Tensor) -> Layer:
         window = ", ".join(f"{key}={value}" for key, value in settings.items())
         pooled = f"*F.max_pool{name[-2:]}(x, {window}, return_indices=True)"
         calls = [f"{{}}({pooled})", f"{{}}({pooled}, output_size=x.shape)"]
+    elif settings.get("include_last_offset"):
+        calls = [call.replace("[0, 1]", "[0, 1, x.numel()]") for call in calls]
     elif "kdim" in settings or "vdim" in settings:
         settings |= {"kdim": 1, "vdim": 2}
         calls = calls[-1:]

@@ -28,7 +28,7 @@ def activation(op: "Writer", x: str) -> str:
             lambda: op.HardSigmoid(x, alpha=op.pick([None, 1 / 6]), beta=op.pick([None, 0.25])),
             lambda: op.Gelu(x, approximate=op.pick([None, "tanh"])),
             lambda: op.Clip(x, min=op.pick([0.0, -1.0, None]), max=op.pick([6.0, 0.5, None])),
-            lambda: op.PRelu(x, op.weight(*op.pick([(1,), op.per_channel]))),
+            lambda: op.PRelu(x, op.weight(1)),
             lambda: op.node(op.pick(["Softmax", "LogSoftmax"]), x, axis=op.pick([None, -1, 1])),
         ]
     )
@@ -190,8 +190,8 @@ def resizing(op: "Writer", x: str) -> str:
 @piece
 def arithmetic(op: "Writer", x: str) -> str:
     """With a constant, or with any earlier value: that makes residuals, and second readers."""
-    other = op.pick([op.earlier, op.earlier, lambda: op.weight(*op.per_channel), lambda: 0.75])()
-    kind = op.pick(["Add", "Mul", "Sub", "Max", "Sum", "Concat", "Where"])
+    other = op.either([op.earlier, op.earlier, lambda: op.weight(*op.per_channel), lambda: op.weight()])
+    kind = op.pick(["Add", "Mul", "Sub", "Max", "Sum", "Concat", "Where", "PRelu"])
     if kind == "Where":
         return op.Where(op.Greater(x, 0.25), x, other)
     return op.node(kind, x, other, axis=op.pick([1, -1]) if kind == "Concat" else None)

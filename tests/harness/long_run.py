@@ -4,6 +4,7 @@ Each example is drawn from its own seed, so the examples are independent, and `-
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import sys
@@ -36,6 +37,8 @@ def outcome(seed):
 
 def work(seeds, log, current):
     torch.set_num_threads(1)
+    # Else a tenth of the time goes on looking through torch's own objects.
+    gc.freeze()
     for current.value in seeds:
         append(log, outcome(current.value))
 

@@ -123,6 +123,10 @@ def test_bfloat16_before_it_existed(layer):
 
 # The nodes from `x` to `y`. The first and last axes of `x` are free.
 GRAPHS = {
+    "an instance norm of one value": """
+        ones = Constant<value = float[2] {1, 2}>()
+        single = ReduceMax<axes = [2]>(x)
+        y = InstanceNormalization(single, ones, ones)""",
     "a reduction after Resize": """
         scales = Constant<value = float[3] {1, 1, 1.5}>()
         large = Resize<coordinate_transformation_mode = "asymmetric", mode = "linear">(x, "", scales)
