@@ -17,6 +17,7 @@ from roundtrip.exporters.capture.sizes import Pin, axis_symbol
 from roundtrip.exporters.capture.tracer import Tracer
 from roundtrip.exporters.tape import Dim, Value
 from roundtrip.program.graph import Tree, keyed_leaves, leaves, map_tree
+from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import Interface, TensorSpec
 
 Shape = Sequence[int | str | None]
@@ -115,8 +116,8 @@ def candidates(
     specs = inputs.specs
     for position, dtype in _per_input(dtypes, specs, "dtypes"):
         specs[position] = replace(specs[position], dtype=dtype)
-    for position, shape in _per_input(shapes, specs, "shapes"):
-        specs[position] = _declare(specs[position], shape, exact=bool(examples))
+    for position, shape in _with_namesakes(dict(_per_input(shapes, specs, "shapes")), specs).items():
+        specs[position] = _declare(specs[position], shape, has_example=bool(examples))
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
@@ -194,7 +195,10 @@ def _from_shapes(model: nn.Module, shapes: Shapes) -> Inputs:
                 f"`shapes` names {sorted(odd)}, but `forward` takes {[p.name for p in parameters]}."
             )
     named = by_name(model, *(((), dict(shapes)) if isinstance(shapes, Mapping) else (tuple(shapes), {})))
-    return Inputs({name: replace(blank, name=name) for name in named})
+    # An input that a loaded part of the model knows by name has the dtype that it has there.
+    inner = leaves([known.inputs for known in map(interface_of, model.modules()) if known], TensorSpec)
+    dtypes = {spec.name: spec.dtype for spec in inner}
+    return Inputs({name: replace(blank, name=name, dtype=dtypes.get(name, blank.dtype)) for name in named})
 
 
 def _per_input(given: Any, specs: list[TensorSpec], what: str) -> list[tuple[int, Any]]:
@@ -208,19 +212,31 @@ def _per_input(given: Any, specs: list[TensorSpec], what: str) -> list[tuple[int
     return [(position, item) for position, item in enumerate(given or ()) if item is not None]
 
 
-def _declare(spec: TensorSpec, shape: Shape, exact: bool) -> TensorSpec:
-    if not isinstance(shape, tuple | list) or not all(d is None or type(d) in (int, str) for d in shape):
-        raise ExportError(f"the shape of `{spec.name}` is {shape!r}. Give a tuple of ints, names and None.")
-    sizes = spec.example
-    fits = (
-        sizes is not None
-        and len(sizes) == len(shape)
-        and all(d == n for d, n in zip(shape, sizes) if type(d) is int)
-    )
-    if exact and not fits:
-        raise ExportError(f"`{spec.name}` is declared as {tuple(shape)}, but the example has shape {sizes}.")
-    if not fits and sizes is not None and len(sizes) == len(shape):
-        sizes, fits = tuple(d if type(d) is int else n for d, n in zip(shape, sizes)), True
+def _with_namesakes(given: dict[int, Shape], specs: list[TensorSpec]) -> dict[int, Shape]:
+    """An axis that is fixed in one input is fixed in the others that have its name."""
+    for position, shape in given.items():
+        if not isinstance(shape, tuple | list) or not all(d is None or type(d) in (int, str) for d in shape):
+            name = specs[position].name
+            raise ExportError(f"the shape of `{name}` is {shape!r}. Give a tuple of ints, names and None.")
+    pairs = (pair for at, shape in given.items() for pair in zip(specs[at].shape or (), shape))
+    fixed: dict[Any, int] = {old: new for old, new in pairs if type(old) is str and type(new) is int}
+    others = {
+        position: [fixed.get(dim, dim) for dim in spec.shape]
+        for position, spec in enumerate(specs)
+        if spec.shape and not fixed.keys().isdisjoint(spec.shape)
+    }
+    return others | given
+
+
+def _declare(spec: TensorSpec, shape: Shape, has_example: bool) -> TensorSpec:
+    sizes = None
+    if spec.example is not None and len(spec.example) == len(shape):
+        sizes = tuple(dim if type(dim) is int else size for dim, size in zip(shape, spec.example))
+    elif has_example:
+        raise ExportError(
+            f"`{spec.name}` is declared as {tuple(shape)}, but the example has shape {spec.example}. "
+            "Give one entry for each of its axes."
+        )
     if baked := [
         axis for axis in spec.enforced if spec.shape and tuple(shape[axis : axis + 1]) != (spec.shape[axis],)
     ]:
@@ -228,4 +244,4 @@ def _declare(spec: TensorSpec, shape: Shape, exact: bool) -> TensorSpec:
             f"axis {baked[0]} of `{spec.name}` is baked into this model. "
             "Use `roundtrip.edit.set_shapes` first."
         )
-    return replace(spec, shape=tuple(shape), example=sizes if fits else None)
+    return replace(spec, shape=tuple(shape), example=sizes)

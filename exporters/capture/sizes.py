@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import blake2s
 from typing import Any
 
@@ -80,9 +81,10 @@ class Sizes:
     def simplify(self, dim: Dim) -> Dim:
         if not isinstance(dim, sympy.Basic):
             return dim
-        for known in (self.settled, self.equal):
-            if known:
-                dim = sympy.sympify(dim.xreplace(known))
+        if self.settled and not self.settled.keys().isdisjoint(_symbols_in(dim)):
+            dim = sympy.sympify(dim.xreplace(self.settled))
+        if self.equal and not dim.is_Symbol:
+            dim = sympy.sympify(dim.xreplace(self.equal))
         return int(dim) if dim.is_Integer else dim
 
     def hint(self, dim: Dim) -> Any:
@@ -171,6 +173,11 @@ def plain(size: Any) -> Dim:
     if not isinstance(size, sympy.Basic) or size.free_symbols:
         return size
     return bool(size) if size.is_Boolean else int(size) if size.is_integer else float(size)
+
+
+@lru_cache(maxsize=8192)
+def _symbols_in(expression: Any) -> frozenset[sympy.Symbol]:
+    return frozenset(expression.free_symbols)
 
 
 def _complexity(dim: Dim) -> tuple[int, str]:

@@ -44,7 +44,7 @@ class Twin:
         self._start = {id(m): (dict(vars(m)), dict(m._parameters)) for m in self.modules.values()}
 
     def is_altered(self, module: nn.Module, stock: bool) -> bool:
-        """Whether `forward` has switched its mode since `remember`, or a stock layer's settings or weights."""
+        """Whether its mode has changed since `remember`, or a stock layer's settings or weights have."""
         if not stock:
             return module.training is not self._start[id(module)][0]["training"]
         for part in module.modules():

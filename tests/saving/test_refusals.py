@@ -119,7 +119,7 @@ def test_saving_leaves_the_model_its_modes_and_the_random_state():
     ("options", "message"),
     [
         ({}, "Pass an example"),
-        ({"example": torch.ones(3, 4), "shapes": [(2, 4)]}, r"example has shape \(3, 4\)"),
+        ({"example": torch.ones(3, 4), "shapes": [(2, 3, 4)]}, r"example has shape \(3, 4\)"),
         ({"example": torch.ones(3, 4), "shapes": {"y": (2, 4)}}, "the inputs are"),
         ({"example": torch.ones(3, 4), "shapes": ("batch", 4)}, "one for each"),
         ({"example": torch.ones(3, 4), "input_names": ["weight"]}, "already in use"),

@@ -119,3 +119,13 @@ def test_a_call_that_was_not_saved_raises(other):
     back = roundtrip.load(roundtrip.to_onnx(Nested(), nested_inputs(3, mode="sum")))
     with pytest.raises(roundtrip.RoundtripError, match="was not saved"):
         back(**nested_inputs(3, **other))
+
+
+def test_shapes_may_fix_other_sizes_than_the_examples():
+    file = roundtrip.to_onnx(lambda x: x.view(x.shape[0] * x.shape[1]), torch.ones(6, 8), shapes=[(1, 16)])
+    assert shapes_of([*file.graph.input, *file.graph.output]) == {"x": [1, 16], "output": [16]}
+
+
+def test_fixing_an_axis_fixes_its_namesakes():
+    back = roundtrip.load(roundtrip.to_onnx(lambda a, b: a + b, shapes=[("n", 3), ("n", 3)]))
+    assert shapes_of(roundtrip.to_onnx(back, shapes={"a": (5, 3)}).graph.input) == {"a": [5, 3], "b": [5, 3]}

@@ -83,8 +83,8 @@ def _windows(s: Shaper, sizes: Any, *settings: Any, ceil: bool = False) -> list[
     for size, kernel, stride, padding, dilation in zip(
         sizes, *(per_axis(item, len(sizes)) for item in settings)
     ):
-        room = size + 2 * padding - dilation * (kernel - 1) - 1
-        count = floor_div(room + (stride - 1 if ceil else 0), stride) + 1
+        offset = 2 * padding - dilation * (kernel - 1) - 1 + (stride - 1 if ceil else 0)
+        count = size + (offset + 1) if stride == 1 else floor_div(size + offset, stride) + 1
         # The last window has to start inside the input.
         counts.append(plain(Min(count, floor_div(size + padding - 1, stride) + 1)) if ceil else plain(count))
     return counts if all(s.hint(count) is None or s.hint(count) > 0 for count in counts) else None
