@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from roundtrip.codegen import loops
-from roundtrip.codegen.expressions import BINARY, Starred, call_source, path_source, tree_source
+from roundtrip.codegen.expressions import call_source, path_source, tree_source
+from roundtrip.codegen.grouping import Statement, all_reads, group, needs_of, refs_in
+from roundtrip.codegen.hints import STREAM, Hints
 from roundtrip.codegen.loops import Loop, Member
 from roundtrip.codegen.names import identifier
 from roundtrip.program.graph import (
@@ -23,46 +24,16 @@ from roundtrip.program.graph import (
     Tree,
     blocks_of,
     leaves,
-    reads,
 )
 
-# Calls are nested in one another up to this many characters.
-_NESTED_WIDTH = 80
-_NAME_WIDTH = 8
-_SIZES = ("Tensor.size", "Tensor.numel")
-_QUESTIONS = (*_SIZES, "Tensor.dtype", "Tensor.device")
-_ARITHMETIC = (*_SIZES, "operator.", "math.", "int", "float", "min", "max")
-_STATEMENTS = ("assign", "Tensor.__setitem__", "operator.setitem")
 # Past this many statements, a few variables take turns: one for each value would keep them all in memory.
 _LONG = 24
-# What people call the value that goes from layer to layer.
-_STREAM = re.compile(r"(x|y|h|out)\d*|input|hidden_states?|src|tgt")
-_RESULTS = {
-    "scaled_dot_product_attention": "attended",
-    "cat": "joined",
-    "pad": "padded",
-    "interpolate": "resized",
-}
-_RESULTS |= dict.fromkeys(("getitem", "rsub", "to", "onnx_op", "cond", "loop", "scan"), "out")
-_RESULTS |= dict.fromkeys(("reshape", "squeeze", "unsqueeze", "expand", "permute", "transpose"), "view")
-
-
-@dataclass
-class _Statement:
-    """An item, and the single-use items just before it that are written inside it."""
-
-    item: Node | Loop
-    needs: list[Ref]
-    nested: dict[Ref, _Statement] = field(default_factory=dict)
-    width: int = 0
-    # Whether it is a layer whose result only the next statement reads.
-    passing: bool = False
 
 
 def body_lines(form: Form, lists: dict[str, int]) -> list[str]:
     nodes, output = loops.pack(list(form.nodes), form.output)
     items, output = loops.roll(nodes, output, lists)
-    writer = _Writer(lists, set(form.inputs), Counter(_needs_of(items, output)))
+    writer = _Writer(lists, set(form.inputs), Counter(all_reads(items, output)))
     lines: list[str] = []
     for name, pattern in form.inputs.items():
         if isinstance(pattern, Ref):
@@ -78,33 +49,6 @@ def indent(lines: list[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
 
 
-def _refs(tree: Tree) -> list[Ref]:
-    found: list[Any] = leaves(tree, object)
-    return [leaf if type(leaf) is Ref else leaf.items for leaf in found if type(leaf) in (Ref, Starred)]
-
-
-def _needs(item: Node | Loop) -> list[Ref]:
-    if isinstance(item, Node):
-        if not blocks_of(item):
-            return _refs((*item.args, item.kwargs))
-        return reads(item) + [star.items for star in leaves((item.args, item.kwargs), Starred)]
-    own = {*leaves([node.out for node in item.body], Ref), *(inner for inner, _, _ in item.carried.values())}
-    starts = _refs([start for _, start, _ in item.carried.values()])
-    return starts + [ref for node in item.body for ref in _needs(node) if ref not in own]
-
-
-def _needs_of(items: Any, output: Tree) -> list[Ref]:
-    """Every read, at any depth, once."""
-    found = _refs(output)
-    for item in items:
-        if isinstance(item, Loop):
-            found += _needs_of(item.body, [[c[1:] for c in item.carried.values()], item.collected])
-        else:
-            found += _refs((item.args, item.kwargs))
-            found += [ref for b in blocks_of(item) for ref in _needs_of(b.nodes, b.output)]
-    return found
-
-
 class _Writer:
     def __init__(self, lists: dict[str, int], taken: set[str], uses: Counter[Ref]) -> None:
         self.lists = lists
@@ -114,17 +58,15 @@ class _Writer:
         self.names: dict[Any, str] = {}
         # Lists whose modules are called by index.
         self.indexed: dict[str, None] = {}
-        # The values that are Python numbers, computed from sizes.
-        self._numbers: set[Ref] = set()
-        self._carried: set[Ref] = set()
-        self._layer_reads: Counter[Ref | None] = Counter()
+        self._hints = Hints(self.parameters)
         self._counts: Counter[str] = Counter()
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
         """Lines for the items, then `ending` around the output. Only `owned` variables may be reused."""
-        statements = self._nest([*items, Node(None, "return", (output,))] if ending else items)
+        self._hints.survey(items)
+        statements = group([*items, Node(None, "return", (output,))] if ending else items, self.uses)
         last_use = {ref: at for at, statement in enumerate(statements) for ref in statement.needs}
-        last_use |= dict.fromkeys([] if ending else _refs(output), len(statements))
+        last_use |= dict.fromkeys([] if ending else refs_in(output), len(statements))
         spare: list[str] = []
         lines: list[str] = []
         region = Region()
@@ -175,45 +117,7 @@ class _Writer:
                 lines += self.unpack(part, names[-1], spare, hint)
         return [f"{', '.join(names) if names[1:] else f'({names[0]},)'} = {source}", *lines]
 
-    def _nest(self, items: list[Node | Loop]) -> list[_Statement]:
-        statements: list[_Statement] = []
-        for item in items:
-            statement = _Statement(item, _needs(item))
-            if isinstance(item, Node) and not blocks_of(item) and item.target not in _STATEMENTS:
-                statement.width = _width(item)
-                if (subject := _layer_input(item)) is not None:
-                    self._layer_reads[subject] += 1
-                if _is_arithmetic(item) and (
-                    item.target in _SIZES or self._numbers.issuperset(statement.needs)
-                ):
-                    self._numbers.update(leaves(item.out, Ref))
-                # Taking the latest argument first, and only off the top, keeps the order of evaluation.
-                for ref in reversed(list(statement.needs)):
-                    if statements and self._fits(statements[-1], ref, item, statement.width):
-                        inner = statement.nested[ref] = statements.pop()
-                        at = statement.needs.index(ref)
-                        statement.needs[at : at + 1] = inner.needs
-                        statement.width += inner.width - _NAME_WIDTH
-            if statements and isinstance(last := statements[-1].item, Node) and type(last.out) is Ref:
-                is_next = type(last.target) is not str and last.out in _subjects(statement)
-                statements[-1].passing = is_next and self.uses[last.out] == statement.needs.count(last.out)
-            statements.append(statement)
-        return statements
-
-    def _fits(self, inner: _Statement, ref: Ref, outer: Node, width: int) -> bool:
-        node = inner.item
-        if (
-            not isinstance(node, Node)
-            or node.out != ref
-            or self.uses[ref] != 1
-            or node.region != outer.region
-        ):
-            return False
-        # A layer's input keeps a line of its own, as people write it.
-        reads_well = not isinstance(outer.target, (Attr, Member)) or node.target == "Tensor.size"
-        return reads_well and inner.width > 0 and inner.width + width - _NAME_WIDTH <= _NESTED_WIDTH
-
-    def _spell(self, leaf: Any, statement: _Statement) -> str:
+    def _spell(self, leaf: Any, statement: Statement) -> str:
         if type(leaf) is Attr:
             return path_source("self", leaf.path, self.lists)
         if type(leaf) is Member:
@@ -224,7 +128,7 @@ class _Writer:
             return self._call(statement.nested[leaf])
         return self.names[leaf]
 
-    def _call(self, statement: _Statement) -> str:
+    def _call(self, statement: Statement) -> str:
         node = statement.item
         assert isinstance(node, Node)
         if self.lists and isinstance(node.target, Attr):
@@ -234,7 +138,7 @@ class _Writer:
         return call_source(node, lambda leaf: self._spell(leaf, statement))
 
     def _node(
-        self, statement: _Statement, node: Node, dying: list[Ref], spare: list[str], long: bool
+        self, statement: Statement, node: Node, dying: list[Ref], spare: list[str], long: bool
     ) -> list[str]:
         lines = []
         for block in blocks_of(node):
@@ -244,47 +148,22 @@ class _Writer:
             lines += [f"def {name}({inputs}):", *indent(body)]
         source = self._call(statement)
         spare += [self.names[ref] for ref in dying]
-        return lines + (
-            self.unpack(node.out, source, spare, self._hint(statement, dying, spare, long)) or [source]
-        )
-
-    def _hint(self, statement: _Statement, dying: list[Ref], spare: list[str], long: bool) -> str:
-        """What to call a statement's result."""
-        whole, node = statement.item, _receiver(statement)
-        assert isinstance(whole, Node)
-        if type(whole.out) is Ref and whole.out in self._numbers:
-            return _number_hint(whole)
-        if node.target in _QUESTIONS:
-            return _named_after(node.target)
-        # Several layers on one input give their names to their results: `value = self.value(x)`.
-        one_of_many = self._layer_reads[_layer_input(node)] > 1 and not statement.passing
-        # Taking over a dying variable reads as `x = self.conv(x)`, and frees the old value.
-        given = _refs(node.args)[:1] if _is_method(node) or type(node.target) is not str else dying
-        for ref in sorted(
-            filter(dying.__contains__, given), key=lambda r: self.names[r] not in self.parameters
-        ):
-            is_stream = ref in self._carried or _STREAM.fullmatch(self.names[ref])
-            is_all = node.target in BINARY and statement.needs == [ref]
-            if _is_method(node) or is_all or (is_stream and not one_of_many):
-                return self.names[ref]
-        is_free = type(node.target) is not str and ("out" in spare or "out" not in self.taken)
-        return (
-            "out" if long or statement.passing or (is_free and not one_of_many) else _named_after(node.target)
-        )
+        out_is_free = "out" in spare or "out" not in self.taken
+        hint = self._hints.of(statement, {ref: self.names[ref] for ref in dying}, out_is_free, long)
+        return lines + (self.unpack(node.out, source, spare, hint) or [source])
 
     def _loop(self, loop: Loop, dying: list[Ref]) -> list[str]:
         lines = []
-        needs = Counter(_needs(loop))
+        needs = Counter(needs_of(loop))
         for result, (inner, start, _) in loop.carried.items():
             if start in dying and needs[start] == 1:
                 name = self.names[start]
             else:
                 name = self._fresh("out")
                 lines.append(
-                    f"{name} = {tree_source(start, lambda leaf: self._spell(leaf, _Statement(loop, [])))}"
+                    f"{name} = {tree_source(start, lambda leaf: self._spell(leaf, Statement(loop, [])))}"
                 )
             self.names[inner] = self.names[result] = name
-            self._carried.add(inner)
         for name_of_list in loop.collected:
             lines.append(f"{self._bind(name_of_list, 'outputs', [])} = []")
         for items in loop.lists:
@@ -302,7 +181,7 @@ class _Writer:
         return lines + indent(body)
 
     def _bind(self, ref: Ref, hint: str, spare: list[str]) -> str:
-        stem = hint.rstrip("0123456789") if _STREAM.fullmatch(hint) else hint
+        stem = hint.rstrip("0123456789") if STREAM.fullmatch(hint) else hint
         alike = (name for name in spare if name.rstrip("0123456789_") == stem)
         name = hint if hint in spare else next(alike, None)
         if name:
@@ -315,61 +194,6 @@ class _Writer:
         name = identifier(hint, self.taken, self._counts[hint])
         self.taken.add(name)
         return name
-
-
-def _is_method(node: Node) -> bool:
-    if not isinstance(node.target, str) or node.target in BINARY or node.target in _QUESTIONS:
-        return False
-    return node.target.startswith("Tensor.")
-
-
-def _is_arithmetic(node: Node) -> bool:
-    return type(node.target) is str and node.target.startswith(_ARITHMETIC) and not leaves(node.args, Attr)
-
-
-def _layer_input(node: Node) -> Ref | None:
-    return node.args[0] if type(node.target) is not str and node.args and type(node.args[0]) is Ref else None
-
-
-def _receiver(statement: _Statement) -> Node:
-    """The call that a chain of methods starts from: `self.fc(x)` in `self.fc(x).view(...)`."""
-    node = statement.item
-    assert isinstance(node, Node)
-    inner = statement.nested.get(node.args[0]) if _is_method(node) and type(node.args[0]) is Ref else None
-    return _receiver(inner) if inner else node
-
-
-def _subjects(statement: _Statement) -> list[Ref]:
-    """What the statement works on first, and so does each call in it."""
-    return statement.needs[:1] + [ref for inner in statement.nested.values() for ref in _subjects(inner)]
-
-
-def _number_hint(node: Node) -> str:
-    axis = node.args[1] if node.target == "Tensor.size" and node.args[1:] else None
-    return "batch" if axis == 0 else "length" if axis == 1 else "size"
-
-
-def _named_after(target: str | Attr) -> str:
-    if target in BINARY:
-        return "out"
-    if isinstance(target, str):
-        name = target.rpartition(".")[2].strip("_")
-        return _RESULTS.get(name, name)
-    name = re.sub(r"_\d+$", "", target.path.rpartition(".")[2])
-    return name if name.isidentifier() and name not in ("l", "I", "O") else "out"
-
-
-def _width(node: Node) -> int:
-    """About how long the call is, without what is nested in it."""
-    name = node.target if isinstance(node.target, str) else f"self.{node.target.path}"
-    arguments = leaves((node.args, node.kwargs), object)
-    spelt = sum(
-        len(leaf.path) + 7 if type(leaf) is Attr else _NAME_WIDTH if type(leaf) is Ref else 4
-        for leaf in arguments
-    )
-    return (
-        (0 if name in BINARY else len(name.removeprefix("Tensor"))) + sum(map(len, node.kwargs)) + spelt + 1
-    )
 
 
 def _region_source(region: Region) -> str:
