@@ -22,6 +22,7 @@ from roundtrip.exporters.capture import Captured, capture
 from roundtrip.exporters.capture.blueprints import draw_blueprints
 from roundtrip.exporters.capture.subject import Subject
 from roundtrip.exporters.capture.tracer import Refusal
+from roundtrip.exporters.capture.unwrapping import is_wrapped
 from roundtrip.exporters.tape import ALIAS, Call
 from roundtrip.nn import Fused
 from roundtrip.program.build import Builder
@@ -75,6 +76,8 @@ class Draft:
 
     @cached_property
     def captured(self) -> Captured:
+        if is_wrapped(self.model):
+            raise Refused("It is compiled, sharded or wrapped", "Edit the plain model, and then wrap it.")
         if not self._examples and interface_of(self.model) is None:
             raise Refused("This model does not know its inputs", "Pass `example=`.")
         try:
@@ -216,6 +219,12 @@ class Draft:
             order = [*self.interface.inputs, *blueprint.forms[0].inputs]
             forms = [replace(f, inputs={name: f.inputs[name] for name in order}) for f in blueprint.forms]
             subject.scopes[""].blueprint = replace(blueprint, forms=tuple(forms))
+        # Generated code passes as arguments what went through an object. Caller and callee have to agree.
+        visits = [visit for visit in scoping.visits.values() if visit.extra_inputs or visit.extra_outputs]
+        linked = {v.call.path for visit in visits for v in (visit, visit.caller) if v}
+        if any(self._is_outdated(subject.modules[path], subject.scopes[path]) for path in linked):
+            for path in linked:
+                self.drawn.pop(subject.modules[path], None)
         builder, hooked = Builder(), {call.path for call in custom if call.hooked}
         for path in dict.fromkeys(call.path for call in custom):
             if self.rewrite(subject.modules[path], subject.scopes[path], builder) and path in hooked:
@@ -226,22 +235,26 @@ class Draft:
 
     def rewrite(self, module: nn.Module, scope: Scope, builder: Builder) -> bool:
         """Give a module the class that its scope calls for, unless its own still does that."""
-        recipe = recipe_of(type(module))
+        if not self._is_outdated(module, scope):
+            return False
         if scope.layer == "Fused" and scope.blueprint and scope.blueprint.forms:
             # It is no longer just a layer and its activation.
             scope.layer, scope.settings = "Module", {}
-        if (
-            repr(scope.blueprint) == repr(self.drawn.get(module))
-            and (recipe is None or recipe.lists == recipe_for(scope).lists)
-            and not any(id(tensor) in self.homeless for tensor in scope.constants.values())
-        ):
-            return False
+        recipe = recipe_of(type(module))
         self.drawn.pop(module, None)
         module.__class__ = builder.class_of(scope)
         for name in ["forward", *(recipe.constants if recipe else ())]:
             vars(module).pop(name, None)
         vars(module).update(scope.constants)
         return True
+
+    def _is_outdated(self, module: nn.Module, scope: Scope) -> bool:
+        recipe = recipe_of(type(module))
+        return (
+            repr(scope.blueprint) != repr(self.drawn.get(module))
+            or (recipe is not None and recipe.lists != recipe_for(scope).lists)
+            or any(id(tensor) in self.homeless for tensor in scope.constants.values())
+        )
 
 
 def _blueprints(captured: Captured) -> dict[nn.Module, Blueprint | None]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,7 +14,7 @@ from roundtrip.edit.gaps import Gap, needs_copy, reconcile
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.tapes import Place, Writes, derive, is_spare, places, reads_of, substitute, tensors_of
 from roundtrip.exporters.tape import Call, Step, Value
-from roundtrip.program.graph import leaves
+from roundtrip.program.graph import Struct, Tree, leaves
 
 
 def drop(
@@ -22,6 +23,7 @@ def drop(
     """Take out a layer or a block, or several. Its input goes straight to what read its output.
 
     If their sizes differ, the layers around the gap are resized. A list closes up, as it does with `del`.
+    Outputs of the model that only that block gave, such as its cache, go too.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 6), nn.Linear(6, 2))
     >>> account = roundtrip.edit.drop(model, "1", example=torch.randn(3, 4))
@@ -32,7 +34,7 @@ def drop(
         named = {draft.inner(path) for path in as_list(path)}
         gone = set(model.modules()) - tree.modules_without(model, named)
         calls = [draft.calls_into(gone, places(root)) for root in draft.roots]
-        gaps = [_open(root, found) for root, found in zip(draft.roots, calls)]
+        gaps = [_open(draft, root, found) for root, found in zip(draft.roots, calls)]
         _check_unused(draft, gone)
         reconcile(draft, [gap for found in gaps for gap in found])
         for root, found in zip(draft.roots, gaps):
@@ -43,29 +45,68 @@ def drop(
     return draft.account
 
 
-def _open(root: Call, dropped: list[Place]) -> list[Gap]:
-    """Empty the calls, and find the argument that can stand in for each result that is read."""
+def _open(draft: Draft, root: Call, dropped: list[Place]) -> list[Gap]:
+    """Empty the calls, and find the argument that can stand in for each result that is used."""
     made: dict[Call, set[Value]] = {}
     for call in (place.step for place in dropped):
         results = leaves([inner.step.result for inner in places(call)], Value)
         made[call], call.steps = set(results) - set(reads_of(call)), []
     steps = [place.step for place in places(root)]
-    read = {value for step in steps for value in reads_of(step)}
-    read.update(leaves([s.result for s in steps if isinstance(s, Call) and s not in made], Value))
-    gaps: dict[Value, Gap] = {}
-    for call, own in made.items():
+    callers = [step for step in steps if isinstance(step, Call) and step not in made]
+    read = {value for step in steps if isinstance(step, Step) for value in reads_of(step)}
+    handed = set(leaves([(call.arguments, call.result) for call in callers], Value))
+    used = read | handed | {value for call in made for value in reads_of(call)}
+    gaps: list[Gap] = []
+    sources: dict[Value, Value] = {}
+    everything = set().union(*made.values())
+    for call in made:
         given = tensors_of(call.arguments)
-        results = [value for value in tensors_of(call.result) if value in read]
+        shapes = {value.shape for value in given}
+        results = [value for value in tensors_of(call.result) if value in used]
+        # The main result comes first. Only that one may differ in shape from what stands in for it.
+        results.sort(key=lambda value: (value.shape not in shapes, value not in read))
         for result in results:
-            source = _stand_in(result, given)
-            if source is not None and (result is results[0] or source.shape == result.shape):
+            source, is_main = _stand_in(result, given), result is results[0]
+            if source is not None and (is_main or source.shape == result.shape):
                 given.remove(source)
-                source = gaps[source].source or source if source in gaps else source
-                gaps[result] = Gap(call, result, source.shape or (), source)
-        if any(value not in gaps for value in own & read):
+                if (source := sources.get(source, source)) not in everything:
+                    sources[result] = source
+                    gaps += (
+                        [Gap(call, result, source.shape or (), source)] if is_main or result in read else []
+                    )
+        if any(value not in sources for value in [*(made[call] & read), *results[:1]]):
             obstacle = f"`{call.path}` gives a value that none of its inputs can stand in for"
             raise Refused(obstacle, "Use `replace` instead.")
-    return list(gaps.values())
+    if lost := (everything & handed) - {gap.result for gap in gaps}:
+        _withdraw(draft, root, callers, lost)
+    return gaps
+
+
+def _withdraw(draft: Draft, root: Call, callers: list[Call], lost: set[Value]) -> None:
+    """Outputs that only a dropped block gave, such as its cache, go with it."""
+    if root is draft.roots[0]:
+        pairs = zip(draft.interface.outputs, leaves(root.result, Value))
+        draft.interface = replace(
+            draft.interface, outputs=tuple(s for s, value in pairs if value not in lost)
+        )
+    for call in callers:
+        if lost.intersection(leaves((call.arguments, call.result), Value)):
+            call.arguments = {name: _without(item, lost) for name, item in call.arguments.items()}
+            call.result, call.stock = _without(call.result, lost), False
+
+
+def _without(result: Tree, lost: set[Value]) -> Tree:
+    def stays(part: Tree) -> bool:
+        values = leaves(part, Value)
+        return not values or not lost.issuperset(values)
+
+    if isinstance(result, Struct):
+        return replace(result, fields=_without(result.fields, lost))
+    if isinstance(result, dict):
+        return {key: _without(part, lost) for key, part in result.items() if stays(part)}
+    if isinstance(result, tuple | list):
+        return type(result)(_without(part, lost) for part in result if stays(part))
+    return result if stays(result) else None
 
 
 def _stand_in(result: Value, given: list[Value]) -> Value | None:

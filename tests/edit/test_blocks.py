@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+import roundtrip
 from roundtrip import edit
 from tests.edit.judging import assert_same_outputs, assert_sound, refused
-from tests.edit.zoo import ORIGINS, conv, get
+from tests.edit.zoo import ORIGINS, conv, get, torch_file, vectors
 
 
 def with_hook(model, path, hook):
@@ -38,6 +39,40 @@ def test_paths_in_a_list_mean_what_they_did_before():
     last = model.blocks[2]
     edit.drop(model, ["blocks.0", "blocks.1", "blocks.1.norm"])
     assert list(model.blocks) == [last]
+    assert_sound(model, x)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.out = nn.Linear(6, 3), nn.Linear(3, 6)
+
+    def forward(self, x, cache):
+        cache.append(key := self.key(x))
+        return x + self.out(key)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Remembering() for _ in range(3))
+
+    def forward(self, x):
+        cache = []
+        for block in self.blocks:
+            x = block(x, cache)
+        return x, cache
+
+
+@pytest.mark.parametrize("origin", ORIGINS)
+@pytest.mark.parametrize("at", [1, 2])
+def test_a_dropped_block_takes_its_cache_along(at, origin):
+    original, x = Decoder().eval(), vectors(2)
+    file = torch_file(original, x) if origin == "torch" else roundtrip.to_onnx(original, x)
+    model = copy.deepcopy(original) if origin == "original" else roundtrip.load(file)
+    edit.drop(model, f"blocks.{at}", example=x)
+    del original.blocks[at]
+    assert_same_outputs(model, original, x)
     assert_sound(model, x)
 
 

@@ -129,6 +129,12 @@ def test_wrong_requests(change, message):
         change(model)
 
 
+def test_a_wrapped_model_is_edited_before_wrapping():
+    model, x = get("mlp")
+    with refused(wrapped := nn.DataParallel(model), "Edit the plain model"):
+        edit.prune(wrapped, 0.3, example=x)
+
+
 def test_only_the_first_edit_of_an_unsaved_model_needs_an_example():
     model, x = mlp().eval(), vectors(2)
     with refused(model, "Pass `example=`"):

@@ -124,6 +124,8 @@ def joined(parts: Sequence[Axis]) -> Axis:
     parts = [part for part in parts if part.size]
     if len(parts) == 1:
         return parts[0]
+    # Kept flat, since a dense block joins what it has joined before, layer after layer.
+    parts = [run for part in map(Axis.find, parts) for run in (part.parts if part.kind == "sum" else [part])]
     axis = Axis(sum(part.size for part in parts))
     if parts:
         axis.kind, axis.parts = "sum", parts
