@@ -124,7 +124,7 @@ def candidates(
     yield from map(inputs.with_specs, guesses(specs, lambda sized: inputs.with_specs(sized).dims(), failures))
 
 
-def named_leaves(tree: Tree, name: str, kind: type) -> list[tuple[str, Any]]:
+def named_leaves(tree: Tree, name: str, kind: type[Any]) -> list[tuple[str, Any]]:
     """The leaves of one type, each named after the way to it: `state_0`, `batch_image`."""
     return [
         ("_".join(filter(None, [name, *map(str, keys)])), leaf) for keys, leaf in keyed_leaves(tree, kind)

@@ -26,7 +26,8 @@ def number_range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int
     if start.dtype.is_floating_point:
         dtype = torch_dtype(stash_type) if start.dtype.itemsize < 4 else start.dtype
         count = max(math.ceil((end - first) / step), 0)
-        return (first + torch.arange(count, dtype=dtype, device=start.device) * step).to(start.dtype)
+        values: Tensor = first + torch.arange(count, dtype=dtype, device=start.device) * step
+        return values.to(start.dtype)
     # torch refuses a limit on the wrong side of the start, where ONNX gives an empty result.
     if (end < first if step > 0 else end > first) is not False:
         end = torch.sym_max(end, first) if step > 0 else torch.sym_min(end, first)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.operators.drawing import each_revision, ints
 from tests.operators.layers import check_trainable, maybe, real, revised, some, window
-from tests.operators.runner import check, run_reference
+from tests.operators.runner import check, run_judge, run_reference
 
 
 @each_revision("Conv")
@@ -63,7 +63,9 @@ def test_deform_conv(case):
 def test_col2im(case):
     settings, sizes = window(case, case.integer(1, 3))
     x = real(case, 2, 2 * math.prod(settings["kernel_shape"]), math.prod(places(settings, sizes)))
-    check_trainable(case, x, ints(sizes), ints(settings.pop("kernel_shape")), **settings)
+    # With other than two axes, onnxruntime departs from the specification for some uneven pads.
+    judge = run_judge if len(sizes) == 2 else run_reference
+    check_trainable(case, x, ints(sizes), ints(settings.pop("kernel_shape")), judge=judge, **settings)
 
 
 @each_revision("CausalConvWithState")
