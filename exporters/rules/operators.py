@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roundtrip.exporters.lower.builder import Builder, Value
+from roundtrip.exporters.lower.builder import Builder, TooOld, Value
 from roundtrip.exporters.lower.registry import RULES, Rule, exports
 from roundtrip.exporters.rules.activations import log_softmax
 from roundtrip.nn.operators import same_meaning
@@ -23,12 +23,14 @@ def onnx_op(
     settings = {name: _contents(name, item) for name, item in attributes.items()}
     if domain and op.domains.get(domain, opset) != opset:
         raise NotImplementedError(f"it is from version {opset} of {domain}, and other nodes from another")
+    # The node's own opset works, so the lowest that does can be found.
+    refusal = TooOld if op.opset < opset else NotImplementedError
     if not domain and not same_meaning(operator, attributes, opset, op.opset):
-        raise NotImplementedError(f"{operator} has changed between its opset, {opset}, and {op.opset}")
+        raise refusal(f"{operator} has changed between its opset, {opset}, and {op.opset}")
     if operator == "QuantizeLinear" and attributes.get("output_dtype") in PACKED_DTYPES:
         raise NotImplementedError("its result has under 8 bits")
     if not domain and not op.has(operator):
-        raise NotImplementedError(f"{operator} is not in the standard at opset {op.opset}")
+        raise refusal(f"{operator} is not in the standard at opset {op.opset}")
     results = op.multi(operator, outputs, *inputs, domain=domain, version=opset, **settings)
     if any(value.wrappers for value in leaves(inputs, Value) + results):
         # The items of a sequence have no one shape to declare.

@@ -134,6 +134,12 @@ def test_an_axis_that_is_dropped_has_to_be_of_size_one():
         model(torch.ones(3, 2))
 
 
+def test_an_opset_that_lacks_an_operator_is_told_the_lowest_that_has_it():
+    model = roundtrip.load(parse("g (float[n] x) => (float[?] y) { y = Unique(x) }"))
+    with pytest.raises(roundtrip.RoundtripError, match="lowest opset that works is 11"):
+        roundtrip.to_onnx(model, opset=9)
+
+
 def test_a_recurrent_state_of_another_batch_is_refused():
     text = (
         "g (float[t, n, 3] x, float[1, m, 2] h) => (float y) { y = LSTM<hidden_size=2>(x, w, r, , , h, h) }"
