@@ -16,7 +16,7 @@ from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 from roundtrip.record.packing import UnusableRecord, unpack
 
 _RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes")
-_TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count")
+_TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count", "empty")
 _MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")
 _MODULE_NAMES = MODULE_STATE | {"forward", "_recipe"}
 

@@ -42,7 +42,7 @@ def restore(file: OnnxFile, device: torch.device) -> Program:
 
 def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, torch.Tensor]:
     initializers = {tensor.name: tensor for tensor in file.proto.graph.initializer}
-    stored = [name for name, entry in entries.items() if "count" not in entry and "view" not in entry]
+    stored = [name for name, entry in entries.items() if entry.keys().isdisjoint(("view", "count", "empty"))]
     permutations = {}
     for index, name in enumerate(stored):
         entry, axes = entries[name], list(range(len(initializers[name].dims)))
@@ -64,6 +64,9 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
             tensor = data[outer].as_strided(*geometry).detach()
             if name in initializers and not tensor.is_meta:
                 _check_copy(name, tensor, file.tensor(initializers[name]), entry.get("permute"))
+        elif "empty" in entry:
+            dtype, shape = entry["empty"]
+            tensor = torch.empty(0, dtype=decode(dtype), device=device).view(shape)
         else:
             tensor = torch.tensor(entry["count"]).to(device) if "count" in entry else data[name].detach()
         trains = entry.get("requires_grad", False)

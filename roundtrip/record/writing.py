@@ -38,6 +38,8 @@ def add_record(
         elif name not in stored and tensor.ndim == 0 and tensor.dtype == torch.int64:
             # onnxruntime would warn of every BatchNorm's unused counter.
             entry["count"] = int(tensor)
+        elif name not in stored and not tensor.numel():
+            entry["empty"] = [encode(tensor.dtype), list(tensor.shape)]
         elif name not in stored:
             if tensor.dtype not in ONNX_DTYPES:
                 raise ExportError(f"cannot save `{name}`: ONNX has no {tensor.dtype}. Convert it first.")

@@ -53,18 +53,31 @@ class Layer:
 
 
 @dataclass(repr=False)
-class Case:
-    """A model in eval mode, and inputs for it."""
-
-    model: nn.Module
-    # The arguments of `forward`.
+class _Drawn:
+    # The arguments of `forward`, or the graph's inputs.
     inputs: tuple[torch.Tensor, ...]
     # The same at other sizes of the free axes.
     others: list[tuple[torch.Tensor, ...]]
-    # Keywords for `save`.
-    options: dict[str, Any]
-    # Defines the four above.
+    # Defines all the other fields.
     source: str
+
+    def _explain(self, error: Exception, call: str) -> None:
+        error.add_note(f"To reproduce:\n\n{self.source}\nroundtrip.testing.{call}\n")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}\n{self.source}\n>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis would print a dataclass field by field, with every number in it."""
+        printer.text(repr(self))
+
+
+@dataclass(repr=False)
+class Case(_Drawn):
+    """A model in eval mode, inputs for it, and keywords for `save`."""
+
+    model: nn.Module
+    options: dict[str, Any]
 
     @classmethod
     def from_source(cls, lines: list[str], foreign: dict[str, Any]) -> "Case":
@@ -73,7 +86,7 @@ class Case:
         imports = [f"from {item.__module__} import {name}" for name, item in foreign.items() if name in body]
         names = execute([*IMPORTS, body], foreign)
         source = "\n".join([*IMPORTS, *imports, "", body])
-        return cls(names["model"], names["inputs"], names["others"], names["options"], source)
+        return cls(names["inputs"], names["others"], source, names["model"], names["options"])
 
     def check(self, opset: int | None = None) -> nn.Module:
         """`assert_roundtrip`, at a newer opset if that one is too old. A failure carries the code for it."""
@@ -82,35 +95,26 @@ class Case:
         except Exception as error:
             lowest = re.search(r"The lowest opset that works is (\d+)", str(error))
             if not (isinstance(error, ExportError) and lowest and int(lowest[1]) > (opset or 0)):
-                call = f"assert_roundtrip(model, inputs, others=others, opset={opset}, **options)"
-                error.add_note(f"To reproduce:\n\n{self.source}\nroundtrip.testing.{call}\n")
+                self._explain(
+                    error, f"assert_roundtrip(model, inputs, others=others, opset={opset}, **options)"
+                )
                 raise
         return self.check(int(lowest[1]))
 
-    def __repr__(self) -> str:
-        return f'Case("""\n{self.source}\n""")'
-
 
 @dataclass(repr=False)
-class GraphCase:
+class GraphCase(_Drawn):
     """An ONNX model that roundtrip did not write, and inputs for it."""
 
     proto: onnx.ModelProto
-    inputs: tuple[torch.Tensor, ...]
-    others: list[tuple[torch.Tensor, ...]]
-    source: str
 
     def check(self) -> nn.Module:
         """`assert_imports`. A failure carries the code for it."""
         try:
             return assert_imports(self.proto, self.inputs, others=self.others)
         except Exception as error:
-            call = "assert_imports(proto, inputs, others=others)"
-            error.add_note(f"To reproduce:\n\n{self.source}\nroundtrip.testing.{call}\n")
+            self._explain(error, "assert_imports(proto, inputs, others=others)")
             raise
-
-    def __repr__(self) -> str:
-        return f'GraphCase("""\n{self.source}\n""")'
 
 
 def execute(lines: Iterable[str], names: dict[str, Any]) -> dict[str, Any]:

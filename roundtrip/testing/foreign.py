@@ -51,7 +51,7 @@ def graphs(draw: st.DrawFn, max_steps: int = 5) -> GraphCase:
         f'proto = onnx.parser.parse_model("""\n{text}\n""")',
     ]
     names = execute([*lines, *writer.examples], {})
-    return GraphCase(names["proto"], names["inputs"], names["others"], "\n".join([*lines, *writer.examples]))
+    return GraphCase(names["inputs"], names["others"], "\n".join([*lines, *writer.examples]), names["proto"])
 
 
 class Writer:

@@ -34,7 +34,7 @@ _USES: dict[str, tuple[tuple[int, ...], list[str]]] = {
     "CrossEntropyLoss": ((2, 3, 4), [f"{{}}(x, {_LABELS})", f"{{}}(x, {_OTHER}.softmax(1))"]),
     "CTCLoss": (
         (3,),
-        ["{}(x.log_softmax(2), (ones := torch.ones_like(x[0, :, 0]).long())[:, None], ones, ones)"],
+        ["{}(torch.cat([x, -x, x], 2).log_softmax(2), (n := x.new_ones(x.size(1)).long())[:, None], n, n)"],
     ),
     "Embedding": ((1, 2), [f"{{}}({_IDS})"]),
     "EmbeddingBag": ((2,), [f"{{}}({_IDS})", f"{{}}(({_IDS}).flatten(), torch.tensor([0, 1]))"]),
@@ -172,7 +172,8 @@ def _fitted(cls: type[nn.Module], draw: Draw, x: Tensor) -> dict[str, list[Any]]
     """The values of the settings that depend on the input, or on the kind of layer."""
     name, width = cls.__name__, x.shape[-1]
     axes = x.ndim - 2 if cls is nn.Upsample else _spatial_axes(cls)
-    channels = x.shape[min(1, x.ndim - 1) if x.ndim != axes + 1 or not axes else 0]
+    unbatched = x.ndim == 1 or (x.ndim == axes + 1 and cls is not nn.BatchNorm1d)
+    channels = x.shape[0 if unbatched else 1]
 
     def per_axis(*sizes: Any) -> list[Any]:
         return [*sizes, (sizes * 3)[:axes], (sizes[::-1] * 3)[:axes]]

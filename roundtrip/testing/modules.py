@@ -227,7 +227,8 @@ class _Author:
         return layer and _Child(f"roundtrip.nn.Fused({layer.source}, {activation})", layer.calls, [])
 
     def subclass(self, draft: Draft) -> "_Child | None":
-        if (layer := self.plain_layer(draft)) is None:
+        # CrossMapLRN2d has a custom backward, which is kept only as part of the stock layer.
+        if (layer := self.plain_layer(draft)) is None or "CrossMap" in layer.source:
             return None
         name, (base, arguments) = draft.name("Special"), layer.source.split("(", 1)
         body = self.pick([["pass"], ["def forward(self, x):", "    return super().forward(x) * 2"]])

@@ -40,6 +40,7 @@ EXAMPLES = {
     "control": [wave(3), -wave(4)],
     "imported": [([wave(2), wave(2) + 1], torch.tensor(2)), ([wave(2)], torch.tensor(3))],
     "eval_only": [wave(2, 2), wave(1, 2)],
+    "empty": [wave(2, 2)],
     "compressed": [wave(2, 2), wave(1, 2)],
 }
 
@@ -98,7 +99,7 @@ def test_the_files_use_every_key_and_tag():
 
 
 PARTS = """
-    zlib parameter requires_grad permute strides view count layer settings attributes blueprint children
+    zlib parameter requires_grad permute strides view count empty layer settings attributes blueprint children
     parameters buffers non_persistent constants forms defaults keep_eval inherits_forward enforced wrappers
     ref attr tuple list dict slice ... float complex torch device namedtuple output block tensor
     assign cond loop onnx_op require sequence
@@ -108,5 +109,5 @@ PARTS = """
 def test_nothing_has_been_regenerated():
     everything = b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in sorted(FROZEN.iterdir()))
     assert (
-        sha256(everything).hexdigest() == "f6ffd452a6839698fcd6703a012383e047f70672cf240cec7f8341776e9e9790"
+        sha256(everything).hexdigest() == "332187424efaa08d160d5b604d6f092cce7d322b36886f9ed52edd21aa43bf72"
     )

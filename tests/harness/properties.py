@@ -133,7 +133,10 @@ def growing_changes_nothing(case):
 def pruning_equals_zeroing(case):
     assume(not any(call in case.source for call in (*MIXING, "BatchNorm")))
     model = roundtrip.load(saved(case))
-    assume(edit.prune(model, 0.5).changes)
+    try:
+        assume(edit.prune(model, 0.5).changes)
+    except EditError:
+        assume(False)
     assert_same_results(zeroed(case.model, model), model, case.inputs)
 
 

@@ -91,6 +91,11 @@ MODELS = {
     "CTCLoss": lambda: (Using(nn.CTCLoss(), ctc), (2, 3, 4), 20),
     "CrossMapLRN2d": lambda: (nn.CrossMapLRN2d(2), (1, 3, 3, 3), 20),
     "FractionalMaxPool2d": lambda: (nn.FractionalMaxPool2d(2, output_size=1), (1, 2, 3, 6), 20),
+    "fractional pooling by a ratio, along a free axis": lambda: (
+        Using(nn.FractionalMaxPool2d((2, 1), output_ratio=0.5), lambda f, x: f(x[None])),
+        (4, 3),
+        20,
+    ),
     "TripletMarginWithDistanceLoss": lambda: (
         Using(nn.TripletMarginWithDistanceLoss(), lambda f, x: f(x, x.cos(), x.sin() + 1)),
         (3, 2),
@@ -110,6 +115,10 @@ def test_model(name):
     assert_roundtrip(model, torch.randn(shape), others=[torch.randn(shape[0] + 1, *shape[1:])], opset=opset)
 
 
+def test_fractional_pooling_of_bfloat16():
+    assert_roundtrip(nn.FractionalMaxPool2d(1, output_size=2), torch.randn(2, 2, 6).bfloat16())
+
+
 def test_float16_norms_that_crashed_onnxruntime():
     model = Using(decoder(norm_first=True), lambda f, x: f(x * (x > 0))).half()
     assert_roundtrip(model, torch.randn(3, 2, 3).half(), opset=11)
@@ -119,6 +128,13 @@ def test_float16_norms_that_crashed_onnxruntime():
 def test_bfloat16_before_it_existed(layer):
     with pytest.raises(roundtrip.RoundtripError, match="lowest opset that works is 13"):
         roundtrip.to_onnx(layer(), torch.randn(2, 3).bfloat16(), opset=11)
+
+
+def test_resizing_a_layer_whose_weight_is_read_again():
+    tied = Using(nn.Linear(4, 4), lambda f, x: f(x) @ f.weight)
+    model = nn.Sequential(nn.Linear(2, 4), tied, nn.Linear(4, 2))
+    roundtrip.edit.resize(model, "1.layer", 8, example=torch.randn(3, 2))
+    assert tied.layer.weight.shape == (8, 4)
 
 
 # The nodes from `x` to `y`. The first and last axes of `x` are free.
