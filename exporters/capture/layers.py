@@ -67,7 +67,12 @@ def _triplet_loss(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     function = F.triplet_margin_with_distance_loss
     if kwargs.get("distance_function") is None:
         return tracer.call(function, args, kwargs)
-    # The distance is the model's own code, so the loss is traced from within.
+    # The distance is the model's own code.
+    return _from_within(function, tracer, *args, **kwargs)
+
+
+def _from_within(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
+    """Record the calls that one of torch's Python functions makes, in place of its own."""
     with tracer:
         return torch.overrides.redispatch_function(function, (), args, kwargs)
 
@@ -117,4 +122,6 @@ EXTRA_PATCHES.append(
     lambda tracer: patches.redirect(CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer))
 )
 EXTENSIONS.update({f: partial(_as_strided, f) for f in (torch.as_strided, torch.Tensor.as_strided)})
+if _fused_loss := getattr(F, "linear_cross_entropy", None):
+    EXTENSIONS[_fused_loss] = partial(_from_within, _fused_loss)
 EXTRA_PATCHES.append(lambda tracer: keeping_sizes_free(vars(nn.modules.rnn)))

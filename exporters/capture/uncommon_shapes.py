@@ -1,12 +1,12 @@
 """The result shapes of rarer calls whose fake kernels fix a free size, need data, or take seconds."""
 
-import math
 from functools import partial
 from typing import Any
 
 import torch
 
 from roundtrip.exporters.capture.shapes.common import avg_pool
+from roundtrip.exporters.capture.shapes.layers import interpolate
 from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, both, dim_of, per_axis, shapes
 
 
@@ -68,10 +68,8 @@ def fractional_pool(
 ) -> Any:
     sizes = per_axis(output_size, axes)
     if output_size is None:
-        sizes = [s.hint(size) for size in x.shape[-axes:]]
-        if not all(map(s.match, x.shape[-axes:], sizes)):
-            return None
-        sizes = [math.trunc(size * ratio) for size, ratio in zip(sizes, per_axis(output_ratio, axes))]
+        scaled = interpolate(s, Meta(x.dtype, (1, 1, *x.shape[-axes:])), scale_factor=output_ratio)
+        sizes = scaled.shape[2:]
     values = Meta(x.dtype, (*x.shape[:-axes], *sizes))
     return (values, Meta(torch.int64, values.shape)) if return_indices else values
 

@@ -88,6 +88,9 @@ class NodeBuilder:
         results = self._add(Node(operator, "", values, _frozen(attributes), self.path), signature, count)
         if not widened:
             return results
+        if operator.startswith("Random") and "dtype" not in attributes:
+            # The output has a type variable of its own, which by default follows the input.
+            widened["T2"] = widened["T1"]
         variables = signature.output_types + signature.output_types[-1:] * count
         return [self.cast(x, widened.get(variable, x.dtype)) for x, variable in zip(results, variables)]
 

@@ -7,8 +7,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.shapes import listed
-from roundtrip.exporters.rules.spatial import Sizes, batched, exports_1d_to_3d, per_axis, trailing
+from roundtrip.exporters.rules.spatial import Sizes, batched, exports_1d_to_3d, per_axis, trailing, whole
 
 
 @exports_1d_to_3d("F.adaptive_avg_pool{}d")
@@ -66,7 +65,11 @@ def fractional_max_pool(
     outer, indices = op.sizes(x)[:-axes], _positions(op, x, axes)
     offsets = _random_samples or op.RandomUniformLike(op.full([*outer, axes], 0, x.dtype))
     offsets = op.reshape(offsets, [*outer, *[1] * axes, axes])
-    counts = per_axis(output_size or listed([op.result])[0].shape[-axes:], axes)
+    counts = per_axis(output_size, axes)
+    if output_size is None:
+        counts = [
+            whole(op, size * ratio) for size, ratio in zip(op.sizes(x)[-axes:], per_axis(output_ratio, axes))
+        ]
     for at, kernel in reversed(list(enumerate(per_axis(kernel_size, axes)))):
         axis, count = len(outer) + at, counts[at]
         # With two axes, torch lists the width's offset first.

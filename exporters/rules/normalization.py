@@ -1,6 +1,7 @@
 """Normalisation layers. Their weights stay as they are: runtimes fold them into a convolution."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -61,6 +62,18 @@ def builtin_batch_norm(
     cudnn_enabled: bool,
 ) -> Value:
     return batch_norm(op, x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@exports("torch.native_batch_norm")
+def native_batch_norm(op: Builder, x: Value, *args: Any) -> list[Value]:
+    *_, training, _, eps = args
+    y = builtin_batch_norm(op, x, *args, False)
+    if not training:
+        return [y, *[op.constant([], x.dtype)] * 2]
+    axes = [0, *range(2, x.rank)]
+    mean = op.ReduceMean(x, axes=axes)
+    variance = op.ReduceMean(op.Pow(op.Sub(x, mean), op.cast(2, x.dtype)), axes=axes, keepdims=0)
+    return [y, op.flat(mean), op.Reciprocal(op.Sqrt(op.Add(variance, eps)))]
 
 
 @exports("F.group_norm", "torch.group_norm")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from roundtrip.errors import ExportError
-from roundtrip.exporters.lower.builder import Builder, Number, Size, Value
+from roundtrip.exporters.lower.builder import Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules import filters
 from roundtrip.exporters.rules.adaptive_pooling import adaptive_avg_pool
-from roundtrip.exporters.rules.spatial import per_axis, trailing
+from roundtrip.exporters.rules.spatial import per_axis, trailing, whole
 
 
 @dataclass
@@ -27,8 +27,8 @@ class Axis:
         if self.factor is None and (old is None or new is None):
             return None
         scale: Any = new / old if self.factor is None else self.factor
-        whole = isinstance(scale, int | float) and scale % 1 == 0
-        return int(scale) if whole or getattr(scale, "is_Integer", False) else None
+        is_whole = isinstance(scale, int | float) and scale % 1 == 0
+        return int(scale) if is_whole or getattr(scale, "is_Integer", False) else None
 
 
 @exports("F.interpolate")
@@ -46,7 +46,7 @@ def interpolate(
     if size is None:
         axes = [_scaled(op, x, index, factor, not recompute_scale_factor) for index, factor in settings]
     else:
-        axes = [Axis(index, op.size(x, index), _whole(op, new)) for index, new in settings]
+        axes = [Axis(index, op.size(x, index), whole(op, new)) for index, new in settings]
     if mode == "area":
         return adaptive_avg_pool(len(axes), op, x, [axis.new for axis in axes])
     if mode.startswith("nearest"):
@@ -68,15 +68,7 @@ def _scaled(op: Builder, x: Value, index: int, factor: Any, keep: bool) -> Axis:
         return Axis(index, old, old * int(factor), factor)
     new = old * factor
     exact = isinstance(new, float) and new.is_integer()
-    return Axis(index, old, _whole(op, new), factor if keep and not exact else None)
-
-
-def _whole(op: Builder, size: Any) -> Size:
-    if not isinstance(size, Value):
-        return int(size)
-    if isinstance(size, Number) and size.dtype == torch.int64:
-        return size
-    return Number(op, op.vector([size]), natural=True)
+    return Axis(index, old, whole(op, new), factor if keep and not exact else None)
 
 
 def _nearest(op: Builder, x: Value, axes: list[Axis], centred: bool) -> Value:
@@ -146,7 +138,7 @@ def _filtered(op: Builder, x: Value, axis: Axis, mode: str, align_corners: bool,
     else:
         centres = op.Sub(op.Mul(op.Add(targets, 0.5), step), 0.5)
     stretch = op.greatest(step, 1.0) if antialias else 1
-    reach = _whole(op, radius * stretch) + int(antialias)
+    reach = whole(op, radius * stretch) + int(antialias)
     taps = op.Add(op.Floor(centres), op.Sub(op.arange(2 * reach, dtype), reach - 1))
     distances = op.Sub(taps, centres)
     weights = weight(op, op.Div(distances, stretch) if antialias else distances)

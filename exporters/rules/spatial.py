@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from roundtrip.exporters.lower.builder import Builder, Value
+import torch
+
+from roundtrip.exporters.lower.builder import Builder, Number, Size, Value
 from roundtrip.exporters.lower.registry import Function, exports
 
 # A setting for all spatial axes, or one for each.
@@ -35,3 +37,12 @@ def batched(op: Builder, x: Value, axes: int, function: Callable[[Value], Value]
 def trailing(op: Builder, x: Value, count: int) -> Value:
     """Add axes of size 1 at the end."""
     return op.unsqueeze(x, *range(x.rank, x.rank + count))
+
+
+def whole(op: Builder, size: Any) -> Size:
+    """A scaled size, rounded down."""
+    if not isinstance(size, Value):
+        return int(size)
+    if isinstance(size, Number) and size.dtype == torch.int64:
+        return size
+    return Number(op, op.vector([size]), natural=True)

@@ -259,6 +259,7 @@ FAMILIES = {
         F.embedding(g, fill(3, 2)), torch.embedding(fill(3, 2), g), F.embedding_bag(g[0], fill(3, 2))
         F.one_hot(g, 3), F.scaled_dot_product_attention(x, y, y), attend(x, y, y)
         F.batch_norm(b, e, e), torch.batch_norm(a, e, e, e, e, False, 0.1, 0.1, False), F.instance_norm(b)
+        torch.native_batch_norm(a, e, e, None, None, True, 0.1, 0.1)
         F.group_norm(b, 2, e), F.layer_norm(x, [3], v), F.rms_norm(x, [3]), F.local_response_norm(b, 3)
         torch._weight_norm(m, m[:, :1]), F.normalize(x), F.pairwise_distance(x, y), F.cosine_similarity(x, y)
         F.pdist(m), torch.cdist(x, fill(30, 3)), torch.cdist(x, y + 9, compute_mode="use_mm_for_euclid_dist")
@@ -277,6 +278,7 @@ FAMILIES = {
         F.adaptive_max_pool1d(a, 3, True), F.adaptive_max_pool2d(b, 4, True)
         F.adaptive_max_pool3d(c, 1, True), F.fractional_max_pool2d(b * 0 + 1, 2, 3)
         F.fractional_max_pool2d(b, (3, 2), (3, 4), None, True, b[..., 0, :2].sigmoid())
+        F.fractional_max_pool2d(b, 2, output_ratio=(0.5, 0.7), _random_samples=b[..., 0, :2].sigmoid())
         F.fractional_max_pool3d(c, (2, 1, 1), (4, 1, 2), _random_samples=c[..., 0, 0, :].sigmoid())
     """,
     "images": """

@@ -118,7 +118,8 @@ LAYERS = [
 @pytest.mark.parametrize(("info", "dtype"), OPERATORS)
 def test_operator(info, dtype):
     for sample in some(info.sample_inputs("cpu", dtype)):
-        if not sample.kwargs.get("dropout_p"):
+        drops = sample.args[9] if "multi_head" in info.name else sample.kwargs.get("dropout_p")
+        if not drops:
             check(info.name, info.op, (sample.input, *sample.args), sample.kwargs)
 
 
