@@ -103,10 +103,12 @@ def norm(op: "Writer", x: str) -> str:
         return [op.weight(channels, role="running_mean"), op.weight(channels, role="running_var")]
 
     channels, epsilon = op.shape[1], op.pick([None, 0.125])
+    # Where `load` cannot know the size, it gives an nn.InstanceNorm, and that refuses a single value.
+    per_image = op.InstanceNormalization if max(op.smallest[2:], default=1) > 1 else op.LayerNormalization
     return op.either(
         [
             lambda: op.BatchNormalization(x, *affine(channels), *statistics(), epsilon=epsilon),
-            lambda: op.InstanceNormalization(x, *affine(channels), epsilon=epsilon),
+            lambda: per_image(x, *affine(channels), epsilon=epsilon),
             lambda: op.LayerNormalization(x, *affine(op.shape[-1])[: op.pick([2, 1])], epsilon=epsilon),
             lambda: op.LpNormalization(x, axis=op.pick([-1, 1]), p=op.pick([2, 1])),
             lambda: op.LRN(x, size=3, alpha=0.5),
