@@ -10,4 +10,6 @@ from roundtrip.saving import Model
 
 def opened(model: Model | Source, device: str = "cpu") -> nn.Module:
     """A module without torch's wrappers, a function as a module, or a file's model, loaded to `device`."""
-    return as_module(model) if callable(model) else load(model, device=device)
+    if isinstance(model, nn.Module) or callable(model):
+        return as_module(model)
+    return load(model, device=device)

@@ -68,7 +68,9 @@ class _Walker:
         for node in body.node:
             names = node.input[:]
             if node.attribute:
-                names += self._attributes(node.attribute[:], depth)
+                attributes = node.attribute[:]
+                _check_axes(node, attributes)
+                names += self._attributes(attributes, depth)
             reads.append(names)
             if not defined.issuperset(names):
                 outside.update(name for name in names if name not in defined)
@@ -108,6 +110,17 @@ class _Walker:
                 else:
                     self.visit_tensor(value)
         return outside
+
+
+def _check_axes(node: NodeProto, attributes: Iterable[AttributeProto]) -> None:
+    """Rules count up to an axis, which must not take for ever."""
+    for attribute in attributes:
+        if attribute.name in ("axis", "axes") and not node.domain:
+            axis = max(attribute.i, *attribute.ints, 0, key=abs)
+            if abs(axis) > limits.MAX_RANK:
+                raise FileError(
+                    f"a {node.op_type!r} node has the axis {axis}. The limit is {limits.MAX_RANK}."
+                )
 
 
 def _held(attribute: AttributeProto) -> Iterator[GraphProto | AnyTensor]:

@@ -64,7 +64,7 @@ def test_what_is_not_a_file(tmp_path):
     refused("a\0b", "null")
     refused("https://example.invalid/m.onnx", "Download it first")
     refused(io.StringIO("x"), '"rb"')
-    refused(torch.nn.ReLU(), "it is a ReLU")
+    refused(torch.nn.ReLU(), "it is of type ReLU")
     with open(tmp_path / "closed", "wb") as file:
         refused(file, '"rb"')
     refused(file, "closed")
@@ -209,3 +209,9 @@ def test_graphs_that_are_handed_down_count_each_time():
         for index in range(10):
             uses.attribute.add(name=f"branch{index}", ref_attr_name="G", type=onnx.AttributeProto.GRAPH)
     refused(model, "expand to more than")
+
+
+@pytest.mark.parametrize("attributes", [{"axis": -(2**58)}, {"axes": [0, 2**40]}])
+def test_axes_are_limited(attributes):
+    node = helper.make_node("ReduceSum", ["x"], ["y"], **attributes)
+    refused(model_of([node], inputs=[value("x")], outputs=[value("y")]), "has the axis")

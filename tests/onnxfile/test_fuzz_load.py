@@ -11,6 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import roundtrip
@@ -116,6 +117,8 @@ def check_damaged(original, seed):
             (expected,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     except Exception:  # There is no judge for this one.
         return
+    if model(x).isnan().any():  # onnxruntime's GRU turns NaN into numbers.
+        (expected,) = ReferenceEvaluator(data).run(None, {session.get_inputs()[0].name: x.numpy()})
     # Damaged weights can be so large that rounding decides the result.
     if all(weight.abs().max() < 100 for weight in model.state_dict().values()):
         torch.testing.assert_close(model(x), torch.from_numpy(expected), atol=1e-3, rtol=1e-3, equal_nan=True)
