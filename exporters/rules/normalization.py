@@ -66,8 +66,8 @@ def builtin_batch_norm(
 
 @exports("torch.native_batch_norm")
 def native_batch_norm(op: Builder, x: Value, *args: Any) -> list[Value]:
-    *_, training, _, eps = args
-    y = builtin_batch_norm(op, x, *args, False)
+    weight, bias, running_mean, running_var, training, momentum, eps = args
+    y = batch_norm(op, x, running_mean, running_var, weight, bias, training, momentum, eps)
     if not training:
         return [y, *[op.constant([], x.dtype)] * 2]
     axes = [0, *range(2, x.rank)]
