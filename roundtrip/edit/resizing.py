@@ -111,9 +111,11 @@ def layer_at(draft: Draft, change: Change, path: str) -> Layer:
     """The last layer at or under a path. A norm stands for the channels that it scales."""
     weights = {value.name: value for weight in change.ties.weights.values() for value in weight.values}
     inside = set() if path in weights and path else set(draft.find(path).modules())
-    for layer in reversed(change.ties.layers):
-        if layer.weight.name == path or draft.captured.modules[layer.path] in inside:
-            return layer
+    modules = draft.captured.modules
+    found = [x for x in change.ties.layers if x.weight.name == path or modules[x.path] in inside]
+    # Its own use of a weight comes before another module's.
+    if found := [layer for layer in found if modules[layer.step.path] in inside] or found:
+        return found[-1]
     for name, value in weights.items():
         if name and is_within(name, path) and len(axes := change.ties[value]) == 1:
             return Layer(_first_reader(draft, value), path, axes[0], value)

@@ -89,6 +89,24 @@ def test_a_file_for_one_image_takes_four(name, dynamo):
     assert_sound(model, x)
 
 
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(input_ids=x, attention_mask=(x > 20).long(), use_cache=False)[0]
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_file_for_one_sentence_takes_four(dynamo):
+    original, x = FirstOutput(SWEEP["transformers/bert"].model()).eval(), torch.randint(3, 90, (4, 9))
+    model = roundtrip.load(torch_file(original, x[:1], free=False, dynamo=dynamo))
+    edit.set_shapes(model, [("batch", 9)])
+    torch.testing.assert_close(model(x), original(x), rtol=1e-3, atol=1e-4)
+    assert_sound(model, x)
+
+
 def test_a_published_file_for_one_image_takes_four():
     (model, _), x = get("captcha"), torch.rand(4, 1, 64, 96)
     expected = torch.cat([model(row[None]) for row in x], 1)

@@ -174,7 +174,17 @@ class Bagged(nn.Module):
         return self.head(x.gather(0, x.argsort(0)))
 
 
+class Mirrored(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(6, 8)
+
+    def forward(self, x):
+        return self.encoder(x).tanh() @ self.encoder.weight
+
+
 ODD = [
+    (Mirrored, vectors, "encoder"),
     (Bagged, tokens, "bag"),
     (Scaled, sequences, "query"),
     (Cached, sequences, "query"),
