@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules._functions import CrossMapLRN2d
 
-from roundtrip.exporters.capture import patches, uncommon_shapes  # noqa: F401
+from roundtrip.exporters.capture import patches
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.shadows import keeping_sizes_free
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer

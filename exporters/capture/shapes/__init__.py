@@ -3,7 +3,7 @@
 A rule returns None where it is not sure, and the fake kernel decides.
 """
 
-from roundtrip.exporters.capture.shapes import arithmetic, common, layers, views
+from roundtrip.exporters.capture.shapes import arithmetic, common, layers, uncommon, views
 from roundtrip.exporters.capture.shapes.indexing import sliced_first
 from roundtrip.exporters.capture.shapes.rules import SHAPE_RULES, KernelError, Meta, Named, Shaper
 
@@ -17,5 +17,5 @@ __all__ = [
     "common",
     "layers",
     "sliced_first",
-    "views",
+    "uncommon", "views",
 ]

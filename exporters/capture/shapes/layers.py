@@ -63,6 +63,14 @@ def conv_tbc(s: Shaper, x: Meta, weight: Meta, bias: Meta, pad: Any = 0) -> Meta
     )
 
 
+@shapes("F.mse_loss", "F.smooth_l1_loss", "F.huber_loss")
+def regression_loss(s: Shaper, x: Meta, target: Meta, reduction: str = "mean", **settings: Any) -> Meta | None:
+    is_alike = (x.dtype, len(x.shape)) == (target.dtype, len(target.shape))
+    if not is_alike or not all(map(s.match, x.shape, target.shape)) or settings.keys() - {"beta", "delta"}:
+        return None
+    return Meta(x.dtype, x.shape if reduction == "none" else ())
+
+
 @shapes("F.gaussian_nll_loss")
 def gaussian_nll(s: Shaper, x: Meta, target: Meta, var: Any, reduction: str = "mean", **settings: Any) -> Any:
     shape = s.broadcast(x.shape, target.shape)
