@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from roundtrip.onnxfile.dtypes import to_numpy
+from roundtrip.onnxfile.pages import ask_for_huge_pages
 from roundtrip.onnxfile.progress import progress
 from roundtrip.onnxfile.storage import Storage
 
@@ -41,6 +42,7 @@ def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
 def fill(transfers: Sequence[Transfer]) -> None:
     if not transfers:
         return
+    ask_for_huge_pages(transfer.target for transfer in transfers)
     pieces = []
     for transfer in transfers:
         offset = transfer.offset
