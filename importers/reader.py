@@ -1,5 +1,6 @@
 """One pass from a file's nodes to a graph: functions are inlined, types inferred and constants folded."""
 
+import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from roundtrip.importers.survey import Survey
 from roundtrip.importers.valuetypes import FLOATS, Type
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
+
+_MOST_INDICES = 4096
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -242,7 +245,7 @@ class Reader:
 
     def _constants(self, stored: dict[str, Stored], weight: bool) -> dict[str, Fact]:
         dtypes = {name: _values(item).data_type for name, item in stored.items()}
-        large = [name for name, item in stored.items() if getattr(item, "data_location", 0)]
+        large = [name for name, item in stored.items() if _is_large(item)]
         turned = {
             index: (1, 0)
             for index, name in enumerate(large)
@@ -259,6 +262,14 @@ class Reader:
         for name in facts.keys() & self.survey.pinned:
             facts[name].pinned = True
         return facts
+
+
+def _is_large(stored: Stored) -> bool:
+    """Short tables of indices are read even for the meta device, since patterns look at their values."""
+    if not isinstance(stored, onnx.TensorProto) or not stored.data_location:
+        return False
+    is_indices = stored.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+    return not is_indices or math.prod(stored.dims) > _MOST_INDICES
 
 
 def _values(stored: Stored) -> onnx.TensorProto:

@@ -6,6 +6,7 @@ import math
 import numbers
 import traceback
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import sympy
@@ -147,8 +148,8 @@ class Numbers:
             self.sizes.pin(expression, Pin(f"{self.tracer.where()} needs it as a plain number"))
         return number.kind(hint)
 
-    def note_forcing(self) -> None:
-        source = own_frame()
+    def note_forcing(self, source: FrameType | None = None) -> None:
+        source = source or own_frame()
         for name in forcing_names(source.f_globals) & called_names(source.f_code):
             self.forced_in[id(source.f_globals), name] = source.f_globals
 

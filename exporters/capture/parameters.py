@@ -16,10 +16,15 @@ _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 
 def parameters_of(module: nn.Module) -> list[_Parameter]:
     forward = module.forward
-    return _parameters(forward.__func__)[1:] if inspect.ismethod(forward) else _parameters(forward)
+    return _of_method(forward.__func__)[1:] if inspect.ismethod(forward) else _parameters(forward)
 
 
+# Only methods are remembered. A closure would keep its model alive.
 @lru_cache(maxsize=1024)
+def _of_method(function: Callable[..., Any]) -> list[_Parameter]:
+    return _parameters(function)
+
+
 def _parameters(function: Callable[..., Any]) -> list[_Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from roundtrip.exporters.capture.frames import asking_frame
 from roundtrip.exporters.capture.sizes import Pin, plain
 from roundtrip.exporters.tape import Value
 from roundtrip.program.graph import leaves
@@ -226,5 +227,5 @@ def _unknown(tracer: Tracer, name: str, value: Value) -> Any:
         return 1.0  # BatchNorm counts its batches. It comes back whole, so any count will do.
     if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
         return tracer.numbers.guess("it branches on a tensor's values", value if name == "__bool__" else None)
-    tracer.numbers.note_forcing()
+    tracer.numbers.note_forcing(asking_frame())
     raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")

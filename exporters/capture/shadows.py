@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
+import torch
+
 from roundtrip.exporters.capture.standins import TracedNumber, TracedTensor
 
 _MISSING = object()
@@ -42,7 +44,7 @@ def keeping_sizes_free(namespace: dict[str, Any], names: set[str] | None = None)
 
 def _recorded(target: str, function: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and type(args[0]) is TracedTensor and target in ("int", "float"):
+        if len(args) == 1 and isinstance(args[0], torch.Tensor) and target in ("int", "float"):
             args = (args[0].item(),)
         traced = next((arg for arg in args if isinstance(arg, TracedNumber)), None)
         if traced is None or kwargs or (target == "math.log" and args[1:]):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundtrip import limits
+
 EVERYTHING = slice(None)
 
 
@@ -16,6 +18,8 @@ def is_literal(size: Any, number: int) -> bool:
 
 def of_one_sign(axes: Sequence[int], x: Tensor, added: int = 0) -> list[int]:
     """Axes that all count from one end. Only a mix needs the rank, which is `x`'s plus `added`."""
+    if any(abs(axis) > limits.MAX_RANK for axis in axes):
+        raise ValueError(f"{list(axes)} are not axes")
     mixed = len({axis < 0 for axis in axes}) > 1
     return [axis % (x.ndim + added) for axis in axes] if mixed else list(axes)
 

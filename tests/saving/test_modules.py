@@ -92,3 +92,11 @@ def test_a_module_from_torch_export_is_refused():
     x = torch.ones(2, 4)
     with pytest.raises(roundtrip.RoundtripError, match="module that it was made from"):
         roundtrip.to_onnx(torch.export.export(nn.Linear(4, 2), (x,)).module(), x)
+
+
+def test_a_subclass_of_batch_norm_that_counts_its_batches():
+    class Shifted(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x.mT) + 1
+
+    check(Shifted(4, momentum=None), [(2, 5, 4), (3, 7, 4)])

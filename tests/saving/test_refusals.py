@@ -1,7 +1,9 @@
 """What cannot be kept is refused at `save`, and nothing is lost."""
 
 import copy
+import gc
 import random
+import weakref
 from collections import deque
 
 import numpy as np
@@ -130,3 +132,16 @@ def test_saving_leaves_the_model_its_modes_and_the_random_state():
 def test_bad_requests(options, message):
     with pytest.raises(roundtrip.RoundtripError, match=message):
         roundtrip.to_onnx(nn.Linear(4, 2), **options)
+
+
+@pytest.mark.parametrize("use", [roundtrip.to_onnx, roundtrip.summary, roundtrip.trace, assert_roundtrip])
+@pytest.mark.parametrize("closure", [False, True])
+def test_nothing_keeps_the_model_alive(use, closure):
+    def run():
+        model = Net(lambda m, x: m.a(x).sort(1).values[:, : int(len(x) / 2) + 1])
+        use((lambda x: model(x)) if closure else model, torch.ones(3, 5, 4))
+        return weakref.ref(model.a.weight)
+
+    weight = run()
+    gc.collect()
+    assert weight() is None

@@ -17,5 +17,6 @@ __all__ = [
     "common",
     "layers",
     "sliced_first",
-    "uncommon", "views",
+    "uncommon",
+    "views",
 ]

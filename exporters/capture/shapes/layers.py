@@ -64,7 +64,9 @@ def conv_tbc(s: Shaper, x: Meta, weight: Meta, bias: Meta, pad: Any = 0) -> Meta
 
 
 @shapes("F.mse_loss", "F.smooth_l1_loss", "F.huber_loss")
-def regression_loss(s: Shaper, x: Meta, target: Meta, reduction: str = "mean", **settings: Any) -> Meta | None:
+def regression_loss(
+    s: Shaper, x: Meta, target: Meta, reduction: str = "mean", **settings: Any
+) -> Meta | None:
     is_alike = (x.dtype, len(x.shape)) == (target.dtype, len(target.shape))
     if not is_alike or not all(map(s.match, x.shape, target.shape)) or settings.keys() - {"beta", "delta"}:
         return None
