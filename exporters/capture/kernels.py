@@ -1,7 +1,8 @@
 """The dtypes and shapes that a call returns: remembered, worked out directly, or run on fake tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -51,6 +52,11 @@ class Kernels:
             )
             if outcome.result is None:
                 outcome = self._recall_or_run(key, function, args, kwargs)
+                if autocast and outcome.equalities and type(outcome.result) is Meta:
+                    # Only the dtype needed the kernel. The rule may leave more sizes free.
+                    with suppress(KernelError):
+                        if type(ruled := _apply_rule(name, shaper, args, kwargs)) is Meta:
+                            outcome = _Outcome(replace(outcome.result, shape=ruled.shape), shaper.equalities)
             # A size that the call itself takes from the data is a new one each time.
             if all(
                 self.sizes.hint(s) is not None for s in _symbols(outcome.result) - _symbols((args, kwargs))

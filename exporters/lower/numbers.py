@@ -67,7 +67,8 @@ class Number(Value):
         """An elementwise operator on numbers."""
         dtype = dtype or (torch.float64 if any(map(is_float, operands)) else torch.int64)
         vector = self.op.node(operator, *[self.op.vector([item], dtype) for item in operands])
-        natural = operator in ("Add", "Mul", "Div", "Min", "Max") and all(map(is_natural, operands))
+        natural = operator in ("Add", "Mul", "Div", "Min") and all(map(is_natural, operands))
+        natural |= operator == "Max" and any(map(is_natural, operands))
         return Number(self.op, vector, natural=natural)
 
     def _floor_divide(self, a: Any, b: Any) -> Number:

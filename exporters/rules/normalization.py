@@ -88,6 +88,10 @@ def group_norm(
 ) -> Value:
     # onnxruntime has no kernel for GroupNormalization, and the formula that it runs instead loses digits.
     sizes = op.sizes(x)
+    if x.rank == 3 and x.shape[1] == num_groups:
+        # With no Reshape it would read as an InstanceNorm, which torch refuses to run on a length of 1.
+        normed = instance_norm(op, op.Reshape(x, [0, 0, -1]), eps=eps)
+        return _per_channel(op, op.Reshape(normed, [0, 0, -1]), weight, bias)
     groups = op.reshape(x, [sizes[0], num_groups, op.product([sizes[1] // num_groups, *sizes[2:]])])
     return _per_channel(op, op.reshape(instance_norm(op, groups, eps=eps), sizes, x.shape), weight, bias)
 

@@ -16,6 +16,9 @@ def pad(
     before, after = [*others, *pad[::2][::-1]], [*others, *pad[1::2][::-1]]
     if all(size == 0 for size in pad):
         return x
+    is_computed = not all(isinstance(size, int) for size in pad)
+    if mode == "constant" and is_computed and op.opset < 11 and all(map(is_natural, pad)):
+        return _joined(op, x, before, after, value or 0)
     if mode == "constant":
         return op.Pad(x, before + after, value or None)
     grown = [size if is_natural(size) else op.greatest(size, 0) for size in before + after]
@@ -27,6 +30,19 @@ def pad(
 @exports("torch.constant_pad_nd")
 def constant_pad_nd(op: Builder, x: Value, sizes: Sequence[Size], value: float = 0) -> Value:
     return pad(op, x, sizes, value=value)
+
+
+def _joined(op: Builder, x: Value, before: list[Size], after: list[Size], value: float) -> Value:
+    """Before opset 11, Pad takes only constant amounts."""
+    sizes = op.sizes(x)
+    for axis, (first, last) in enumerate(zip(before, after)):
+        if not (first == 0 and last == 0):
+            head, tail = (
+                op.full([*sizes[:axis], n, *sizes[axis + 1 :]], value, x.dtype) for n in (first, last)
+            )
+            x = op.Concat(head, x, tail, axis=axis)
+            sizes[axis] = sizes[axis] + first + last
+    return x
 
 
 def _cropped(op: Builder, x: Value, before: list[Size], after: list[Size]) -> Value:

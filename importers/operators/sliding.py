@@ -46,16 +46,15 @@ class Window:
     def auto_padded(self, x: Tensor, auto_pad: str) -> "Window":
         if not is_same(auto_pad):
             return self if auto_pad == "NOTSET" else self.sharing([0] * self.rank, auto_pad)
-        totals: list[Any] = []
-        for axis, (span, stride) in enumerate(zip(self.spans, self.strides), 2):
-            total = span - 1 if 1 in (span, stride) else span - 1 - (x.shape[axis] - 1) % stride
-            totals.append(total if span >= stride else torch.sym_max(total, 0))
+        axes = enumerate(zip(self.spans, self.strides), 2)
+        totals = [same_padding(1 if 1 in pair else x.shape[axis], *pair) for axis, pair in axes]
         return self.sharing(totals, auto_pad)
 
     def sharing(self, totals: list[int], auto_pad: str) -> "Window":
         """With each axis's total padding split between its sides."""
-        before = [total // 2 if auto_pad == "SAME_UPPER" else (total + 1) // 2 for total in totals]
-        return replace(self, before=before, after=[total - size for total, size in zip(totals, before)])
+        less, more = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
+        before, after = (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+        return replace(self, before=before, after=after)
 
     def counts(self, sizes: Sequence[int], ceil_mode: int = 0) -> list[int]:
         """How many places the window takes on each axis."""
@@ -89,6 +88,12 @@ class Window:
 def is_same(auto_pad: str) -> bool:
     expect("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
     return auto_pad.startswith("SAME")
+
+
+def same_padding(size: int, span: int, stride: int) -> int:
+    """What SAME adds to an axis, on both sides together."""
+    total = span - 1 if 1 in (span, stride) else -size % stride + (span - stride)
+    return total if span >= stride else torch.sym_max(total, 0)
 
 
 def pad_sides(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:

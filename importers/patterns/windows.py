@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from roundtrip.importers.operators.sliding import same_padding
 from roundtrip.importers.patterns.table import Rule, require
 from roundtrip.importers.patterns.values import Dim
 
@@ -55,10 +56,7 @@ class Window:
         return self.pads[:count] if self.pads and self.pads[:count] == self.pads[count:] else None
 
     def pads_for(self, sizes: Any) -> Sizes:
-        totals = [
-            span - 1 - (size - 1) % step if span > 1 else 0
-            for size, span, step in zip(sizes, self.spans, self.stride)
-        ]
+        totals = list(map(same_padding, sizes, self.spans, self.stride))
         less, more = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
         return (*more, *less) if self.extra_first else (*less, *more)
 

@@ -161,3 +161,28 @@ def test_graph(name):
     header = '<ir_version: 8, opset_import: ["" : 14]> g (float[n, 2, w] x) => (float[?, ?, ?] y)'
     proto = onnx.parser.parse_model(f"{header} {{ {GRAPHS[name]} }}")
     assert_imports(proto, [torch.randn(2, 2, 4)], others=[[torch.randn(3, 2, 5)]])
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_group_norm_with_one_channel_a_group(affine):
+    assert_roundtrip(nn.GroupNorm(3, 3, 0.1, affine), torch.randn(2, 3, 6), others=[torch.randn(2, 3, 1)])
+
+
+def test_fractional_pooling_under_autocast_leaves_its_axes_free():
+    pool = nn.FractionalMaxPool3d(1, output_ratio=0.5)
+
+    def forward(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return pool(x).float()
+
+    file = roundtrip.to_onnx(forward, torch.randn(2, 2, 2, 3, 2))
+    assert all(dim.dim_param for dim in file.graph.input[0].type.tensor_type.shape.dim[2:])
+
+
+@pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_of_free_sizes_keeps_an_old_opset(padding):
+    proto = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 9]> g (float[n, 1, h, w] x) => (float[?, ?, ?, ?] y)
+        <float[1, 1, 2, 3] weight = {{1, 2, 3, 4, 5, 6}}>
+        {{ y = Conv<auto_pad = "{padding}", strides = [2, 2]>(x, weight) }}""")
+    assert_imports(proto, [torch.randn(2, 1, 3, 5)], others=[[torch.randn(1, 1, 4, 6)]])

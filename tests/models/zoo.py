@@ -60,8 +60,12 @@ def detection(name):
 def with_distinct_scores(model, inputs):
     """A fresh detector scores all boxes alike, and rounding would decide their order."""
 
+    done = set()
+
     def normalise(layer, args, output):
-        if output.numel() > 1 and (spread := output.std()) > 0:
+        # A head runs once for each level.
+        if layer not in done and output.numel() > 1 and (spread := output.std()) > 0:
+            done.add(layer)
             layer.weight /= spread
             return output / spread
 
@@ -76,7 +80,8 @@ def with_distinct_scores(model, inputs):
 
 
 def video(name, frames, size):
-    return Family(vision(name).build, lambda batch, which: torch.randn(batch, 3, frames, size, size))
+    # Clips are large, so batches are one smaller.
+    return Family(vision(name).build, lambda batch, which: torch.randn(batch - 1, 3, frames, size, size))
 
 
 def timm(name, sizes=(64, 96), **settings):
