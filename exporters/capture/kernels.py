@@ -23,6 +23,8 @@ class _Outcome:
     equalities: list[tuple[Dim, Dim]] = field(default_factory=list)
 
 
+# Rules know nothing of autocast, which leaves these alone.
+_NEVER_CAST = frozenset({"F.batch_norm"})
 _LASTING: dict[Any, _Outcome] = {}
 _MOST_LASTING = 4096
 
@@ -48,7 +50,8 @@ class Kernels:
             args, kwargs = map_tree(self._meta, (args, kwargs))
             shaper = Shaper(self.sizes, name, function)
             outcome = _Outcome(
-                None if autocast else _apply_rule(name, shaper, args, kwargs), shaper.equalities
+                None if autocast and name not in _NEVER_CAST else _apply_rule(name, shaper, args, kwargs),
+                shaper.equalities,
             )
             if outcome.result is None:
                 outcome = self._recall_or_run(key, function, args, kwargs)
@@ -103,16 +106,21 @@ class Kernels:
         outcome, hint = self._run(name, function, args, kwargs), self.sizes.hint
         if not any(hint(axis) == 1 for s in _symbols((args, kwargs)) for axis in self.sizes.axes_of(s)):
             return outcome
-        larger = self.sizes.fork({symbol: 7 if n == 1 else n for symbol, n in self.sizes.hints.items()})
-        try:
-            general = Kernels(larger)._run(name, function, args, kwargs)
-        except KernelError:
-            return outcome
-        here, there = (
-            [[*map(hint, meta.shape or ())] for meta in _metas(o.result)] for o in (outcome, general)
-        )
-        agrees = here == there and all(None not in shape for shape in here)
-        return general if agrees and all(hint(a) == hint(b) for a, b in general.equalities) else outcome
+        # Some of those axes may really have to be 1.
+        needed = {axis for pair in outcome.equalities for dim in pair for axis in self.sizes.axes_of(dim)}
+        for kept in [set(), needed] if needed else [set()]:
+            hints = {
+                symbol: 7 if n == 1 and symbol not in kept else n for symbol, n in self.sizes.hints.items()
+            }
+            with suppress(KernelError):
+                general = Kernels(self.sizes.fork(hints))._run(name, function, args, kwargs)
+                here, there = (
+                    [[*map(hint, x.shape or ())] for x in _metas(o.result)] for o in (outcome, general)
+                )
+                agrees = here == there and all(None not in shape for shape in here)
+                if agrees and all(hint(a) == hint(b) for a, b in general.equalities):
+                    return general
+        return outcome
 
     def _run(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
         """Run it at the example's sizes, and find out which of their coincidences it depends on."""

@@ -167,7 +167,9 @@ def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | Non
     require(len(set(given)) <= 1 and all(len(shape) == rank for shape in given), "the weights add axes")
     if kind == "LayerNorm" and w and b and 2 < rank < 6 and axes == list(range(2, rank)):
         channels = w.tensor.numel()
-        if w.lies_along(1, channels, rank) and dims(x)[1] == channels and not _is_one_point(x):
+        # A sequence of free length may have one step.
+        may_be_one = _is_one_point(x) or (rank == 3 and not isinstance(dims(x)[2], int))
+        if w.lies_along(1, channels, rank) and dims(x)[1] == channels and not may_be_one:
             return _instance_norm(rank - 2, channels, w.reshape(channels), b.reshape(channels), eps)
     known = [dims(x)[axis] if dims(x) else None for axis in axes]
     sizes: Any = tuple(given[0][axis] for axis in axes) if given else tuple(known)

@@ -40,13 +40,18 @@ class Runtime:
 def runtime_for(proto: onnx.ModelProto) -> Runtime | None:
     """None if onnxruntime lacks a kernel for one of the rarer dtypes, or cannot be handed one."""
     ends = {value.type.tensor_type.elem_type for value in (*proto.graph.input, *proto.graph.output)}
-    if TensorProto.BFLOAT16 in ends:
+    operators = {node.op_type for node in proto.graph.node}
+    stored = {tensor.data_type for tensor in proto.graph.initializer}
+    # It loads the first kind and fails when it runs. For the second it has no kernel in any dtype.
+    is_double_recurrent = TensorProto.DOUBLE in stored and not operators.isdisjoint({"RNN", "GRU", "LSTM"})
+    is_new_random = proto.opset_import[0].version >= 22 and any(op.startswith("Random") for op in operators)
+    if TensorProto.BFLOAT16 in ends or is_double_recurrent or is_new_random:
         return None
     try:
         return Runtime(proto)
     except errors.NotImplemented:
         casts = {a.i for node in proto.graph.node for a in node.attribute if a.name == "to"}
-        if (ends | casts | {tensor.data_type for tensor in proto.graph.initializer}) <= _USUAL_TYPES:
+        if (ends | casts | stored) <= _USUAL_TYPES:
             raise
         return None
 

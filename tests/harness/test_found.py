@@ -186,3 +186,40 @@ def test_same_padding_of_free_sizes_keeps_an_old_opset(padding):
         <float[1, 1, 2, 3] weight = {{1, 2, 3, 4, 5, 6}}>
         {{ y = Conv<auto_pad = "{padding}", strides = [2, 2]>(x, weight) }}""")
     assert_imports(proto, [torch.randn(2, 1, 3, 5)], others=[[torch.randn(1, 1, 4, 6)]])
+
+
+def test_free_axes_of_size_one_beside_one_that_has_to_be():
+    layer = nn.Bilinear(1, 1, 3)
+    assert_roundtrip(lambda x: layer(x, x.cos()), torch.randn(2, 1, 1), others=[torch.randn(3, 2, 1)])
+
+
+def test_channel_shuffle_leaves_an_axis_that_pooling_made_one_free():
+    model = nn.Sequential(nn.AvgPool2d(2), nn.ChannelShuffle(1))
+    assert_roundtrip(model, torch.randn(3, 2, 3, 3), others=[torch.randn(1, 2, 4, 6)])
+
+
+def test_a_counting_batch_norm_under_autocast():
+    layer = nn.SyncBatchNorm(4, momentum=None)
+
+    def forward(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(x).float()
+
+    assert_roundtrip(forward, torch.randn(2, 4, 3))
+
+
+def test_a_spelt_out_norm_over_a_length_of_one():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 14]> g (float[n, 2, t] x) => (float[?, ?, ?] y)
+        <float[2, 1] w = {2, 3}, float[2, 1] b = {1, -1}, float two = {2}, float eps = {0.125}> {
+            mean = ReduceMean<axes = [-1]>(x)
+            centred = Sub(x, mean)
+            square = Pow(centred, two)
+            variance = ReduceMean<axes = [-1]>(square)
+            padded = Add(variance, eps)
+            spread = Sqrt(padded)
+            normed = Div(centred, spread)
+            scaled = Mul(normed, w)
+            y = Add(scaled, b)
+        }""")
+    assert_imports(proto, [torch.randn(2, 2, 3)], others=[[torch.randn(2, 2, 1)]])

@@ -41,6 +41,11 @@ def kron(s: Shaper, a: Meta, b: Meta) -> Meta | None:
     return Meta(a.dtype, tuple(m * n for m, n in zip(first, second))) if a.dtype == b.dtype else None
 
 
+@shapes("F.channel_shuffle", "torch.channel_shuffle")
+def channel_shuffle(s: Shaper, x: Meta, groups: int) -> Meta | None:
+    return Meta(x.dtype, x.shape) if len(x.shape) > 2 and (s.hint(x.shape[1]) or 0) % groups == 0 else None
+
+
 @shapes("F.grid_sample")
 def grid_sample(s: Shaper, x: Meta, grid: Meta, **settings: Any) -> Meta | None:
     fits = len(x.shape) == len(grid.shape) and x.dtype == grid.dtype and s.match(x.shape[0], grid.shape[0])
