@@ -1,9 +1,12 @@
 """Measuring one call in a process of its own."""
 
+import atexit
 import multiprocessing
+import os
 import re
 import statistics
 import sys
+import tempfile
 import time
 import warnings
 from dataclasses import dataclass
@@ -44,7 +47,11 @@ def cold(function, *arguments):
 def preload(*imported):
     """Have these modules, lazy ones included, imported in every later `fresh` process."""
     modules = dict.fromkeys(name for names in imported for name in names if not name.startswith("__"))
-    multiprocessing.set_forkserver_preload(list(modules))
+    with tempfile.NamedTemporaryFile("w", delete=False) as file:
+        file.write("\n".join(modules))
+    atexit.register(os.unlink, file.name)
+    os.environ["BENCHMARK_MODULES"] = file.name
+    multiprocessing.set_forkserver_preload(["benchmarks.preloaded"])
 
 
 def fresh(function, *arguments):
