@@ -72,7 +72,7 @@ class StandIn(torch.Tensor):
     def dim(self) -> int:
         return self.ndim
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         if dim is None:
             return self.shape
         size = None if self.known.shape is None else self.known.shape[dim]

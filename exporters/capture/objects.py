@@ -109,7 +109,7 @@ def copied(item: Any, swap: Convert, objects: bool, depth: int = 8) -> Any:
 
     if isinstance(item, tuple):
         parts = [inner(part) for part in item]
-        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)  # type: ignore[attr-defined]
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
     if isinstance(item, list | dict | set):
         made: Any = copy.copy(item)
         for key in (

@@ -24,7 +24,7 @@ class TracedTensor(torch.Tensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         # Libraries look for fake tensors, and then take the path that suits any data.
         return internals.FakeTensor
 
@@ -106,7 +106,7 @@ for _name, _target in {"abs": "abs", "sym_max": "max", "sym_min": "min", "sym_fl
 
 
 # torch's argument parser lets its own symbolic types through to the tracer.
-class TracedInt(TracedNumber, torch.SymInt):  # type: ignore[misc]
+class TracedInt(TracedNumber, torch.SymInt):
     kind = int
 
 
@@ -114,5 +114,5 @@ class TracedFloat(TracedNumber, torch.SymFloat):  # type: ignore[misc]
     kind = float
 
 
-class TracedBool(TracedNumber, torch.SymBool):  # type: ignore[misc]
+class TracedBool(TracedNumber, torch.SymBool):
     kind = bool

@@ -26,7 +26,7 @@ _INFERRED_AS = {
 }
 
 
-class InvalidNode(NotImplementedError, onnx.shape_inference.InferenceError):  # type: ignore[misc]
+class InvalidNode(NotImplementedError, onnx.shape_inference.InferenceError):
     """ONNX rejects a node that a rule has asked for."""
 
 

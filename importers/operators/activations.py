@@ -11,6 +11,14 @@ from roundtrip.importers.operators.options import MICROSOFT, as_type, expect, wi
 from roundtrip.importers.registry import imports
 from roundtrip.nn.softmax import precise_log_softmax
 
+
+@imports("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5:
+        return F.hardsigmoid(x)
+    return (x * alpha + beta).clamp(0, 1)
+
+
 # Those that recurrent and fused operators name, each with the defaults of the settings that it takes.
 _NAMED: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (torch.relu, ()),
@@ -111,13 +119,6 @@ def sigmoid(x: Tensor) -> Tensor:
     return torch.sigmoid(x)
 
 
-@imports("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
-    if math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5:
-        return F.hardsigmoid(x)
-    return (x * alpha + beta).clamp(0, 1)
-
-
 @imports("Swish")
 def swish(x: Tensor, *, alpha: float) -> Tensor:
     return F.silu(x) if alpha == 1 else x * torch.sigmoid(x * alpha)
@@ -164,7 +165,7 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @imports("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    return precise_log_softmax(x, axis)  # type: ignore[no-any-return]
+    return precise_log_softmax(x, axis)
 
 
 @imports("Hardmax", since=13)

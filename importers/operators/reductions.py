@@ -77,7 +77,7 @@ def _extreme(
 ) -> Tensor:
     if any(is_literal(x.shape[dim], 0) for dim in dims):
         return torch.full_like(total(x, dims, keepdim), of_nothing)
-    return selecting(lambda x: _over(function, x, dims, keepdim))(x)  # type: ignore[no-any-return]
+    return selecting(lambda x: _over(function, x, dims, keepdim))(x)
 
 
 def _limits(dtype: torch.dtype) -> tuple[float, float]:

@@ -90,7 +90,7 @@ def is_same(auto_pad: str) -> bool:
     return auto_pad.startswith("SAME")
 
 
-def same_padding(size: int, span: int, stride: int) -> int:
+def same_padding(size: int, span: int, stride: int) -> Any:
     """What SAME adds to an axis, on both sides together."""
     total = span - 1 if 1 in (span, stride) else -size % stride + (span - stride)
     return total if span >= stride else torch.sym_max(total, 0)

@@ -10,7 +10,7 @@ from torch.overrides import wrap_torch_function
 from roundtrip.errors import CallError
 
 
-@wrap_torch_function(lambda condition: (condition,))  # type: ignore[untyped-decorator]
+@wrap_torch_function(lambda condition: (condition,))
 def require(condition: bool | torch.Tensor) -> None:
     """A condition on sizes or buffers that held when the model was saved."""
     if not condition:

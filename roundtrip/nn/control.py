@@ -22,7 +22,7 @@ def cond(
     (tensor([2., 2.]),)
     """
     if has_torch_function((condition,)):
-        return handle_torch_function(cond, (condition,), condition, then, otherwise)  # type: ignore[no-any-return]
+        return handle_torch_function(cond, (condition,), condition, then, otherwise)
     return then() if condition else otherwise()
 
 
@@ -42,7 +42,7 @@ def loop(
     (tensor(8),)
     """
     if has_torch_function((keep_going,)):
-        return handle_torch_function(loop, (keep_going,), body, count, keep_going, *state, empty=empty)  # type: ignore[no-any-return]
+        return handle_torch_function(loop, (keep_going,), body, count, keep_going, *state, empty=empty)
     rounds = []
     for index in counter() if count is None else range(int(count)):
         if not keep_going:
@@ -68,7 +68,7 @@ def scan(
     (tensor(6), tensor([0, 1, 3, 6]))
     """
     if has_torch_function(tuple(inputs)):
-        return handle_torch_function(scan, inputs, body, state, inputs, empty=empty)  # type: ignore[no-any-return]
+        return handle_torch_function(scan, inputs, body, state, inputs, empty=empty)
     rounds = []
     for slices in zip(*(tensor.unbind() for tensor in inputs), strict=True):
         results = body(*state, *slices)

@@ -4,7 +4,7 @@ import torch
 from torch.overrides import wrap_torch_function
 
 
-@wrap_torch_function(lambda x, dim: (x,))  # type: ignore[untyped-decorator]
+@wrap_torch_function(lambda x, dim: (x,))
 def precise_log_softmax(x: torch.Tensor, dim: int) -> torch.Tensor:
     """Like `torch.log_softmax`, which rounds the logarithm of a probability near 1 to zero.
 
