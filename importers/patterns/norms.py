@@ -64,6 +64,10 @@ def _is_one_point(x: Value) -> bool:
     return all(size == 1 for size in dims(x)[2:])
 
 
+def _may_be_one_point(x: Value) -> bool:
+    return all(size == 1 or not isinstance(size, int) for size in dims(x)[2:])
+
+
 def _instance_norm(axes: int, channels: int, w: Weight | None, b: Weight | None, eps: float) -> Layer:
     settings: Any = {"num_features": channels, "eps": _eps(eps), "affine": w is not None}
     return _with_statistics(layer(f"InstanceNorm{axes}d", {"weight": w, "bias": b}, **settings), None, None)
@@ -143,6 +147,8 @@ def group_norm_by_channel(
 @recognises(lambda x, w, b, eps: op.InstanceNormalization(x, w, b, epsilon=eps))
 def instance_norm(x: Value, w: Weight, b: Weight, eps: float) -> Rule:
     require(not _is_one_point(x), "there is nothing to average over")
+    is_grouped = (node := x.producer()) is not None and node.op_type == "Reshape" and len(dims(x)) == 3
+    require(not (is_grouped and _may_be_one_point(x)), "it may be a GroupNorm, which takes one element too")
     return _instance_norm(_spatial_axes(x, w, b), w.shape[0], *_learnt(w, b), eps)
 
 
@@ -167,9 +173,7 @@ def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | Non
     require(len(set(given)) <= 1 and all(len(shape) == rank for shape in given), "the weights add axes")
     if kind == "LayerNorm" and w and b and 2 < rank < 6 and axes == list(range(2, rank)):
         channels = w.tensor.numel()
-        # A sequence of free length may have one step.
-        may_be_one = _is_one_point(x) or (rank == 3 and not isinstance(dims(x)[2], int))
-        if w.lies_along(1, channels, rank) and dims(x)[1] == channels and not may_be_one:
+        if w.lies_along(1, channels, rank) and dims(x)[1] == channels and not _may_be_one_point(x):
             return _instance_norm(rank - 2, channels, w.reshape(channels), b.reshape(channels), eps)
     known = [dims(x)[axis] if dims(x) else None for axis in axes]
     sizes: Any = tuple(given[0][axis] for axis in axes) if given else tuple(known)

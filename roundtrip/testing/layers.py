@@ -205,7 +205,7 @@ def _fitted(cls: type[nn.Module], draw: Draw, x: Tensor) -> dict[str, list[Any]]
         fitted["padding"] = [1, (1, 0, 0, 2, 1, 1)[: 2 * axes], (2, -1, 1, 0, 0, 1)[: 2 * axes]]
         if "Circular" in name:
             # Cropping one side and wrapping the other, torch can return memory that it never wrote.
-            fitted["padding"].pop()
+            fitted["padding"][-1] = (1, 0, 1, 0, 0, 1)[: 2 * axes]
     elif name.startswith("ConvTranspose"):
         fitted["padding_mode"] = ["zeros"]
     elif name.startswith("Conv"):

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -67,9 +68,14 @@ class _OtherRounding(TorchFunctionMode):
         if not given:
             return func(*args, **kwargs)
         result = func(*(self._moved(x) if isinstance(x, nn.Parameter) else x for x in args), **kwargs)
-        # Views and the results of in-place calls have to stay what they are.
+        if func is F.tanhshrink:
+            # It is a difference of near-equal numbers, each rounded by itself.
+            return args[0] - self._moved(args[0].tanh())
+        # Views have to stay what they are.
         for x in leaves(result, Tensor):
-            if all(x.untyped_storage().data_ptr() != y.untyped_storage().data_ptr() for y in given):
+            if kwargs.get("inplace") or all(
+                x.untyped_storage().data_ptr() != y.untyped_storage().data_ptr() for y in given
+            ):
                 x.copy_(self._moved(x))
         return result
 

@@ -223,3 +223,23 @@ def test_a_spelt_out_norm_over_a_length_of_one():
             y = Add(scaled, b)
         }""")
     assert_imports(proto, [torch.randn(2, 2, 3)], others=[[torch.randn(2, 2, 1)]])
+
+
+def test_the_sign_of_a_cancelled_difference_is_no_false_alarm():
+    assert_roundtrip(lambda x: nn.functional.tanhshrink(x) > 0, torch.linspace(-1e-4, 1e-4, 9))
+
+
+def test_half_precision_in_place_is_no_false_alarm():
+    layer = nn.Hardswish(inplace=True)
+    assert_roundtrip(lambda x: layer(x.clone()).float(), torch.randn(5, 3).half())
+
+
+def test_a_group_norm_of_free_channels():
+    examples = [torch.randn(2, 1), torch.randn(2, 2)]
+    layer = nn.GroupNorm(1, 1, 0.1, affine=False)
+    assert_roundtrip(layer, examples[0], others=examples[1:], examples=examples[1:])
+
+
+@pytest.mark.filterwarnings("ignore:axis 1 of `x` is fixed")
+def test_broadcasting_fixes_only_the_axis_that_it_stretches():
+    assert_roundtrip(lambda x: x[:, -1] * x, torch.randn(3, 1, 1), others=[torch.randn(4, 1, 2)])

@@ -75,6 +75,8 @@ class Shaper:
                 shape.append(self.unknown())  # Either may turn out to be 1.
             elif self.match(x, y):
                 shape.append(y if isinstance(y, int) else x)
+            elif self.match(x, 1) or self.match(y, 1):
+                shape.append(y if self.hint(x) == 1 else x)
             else:
                 return None
         return tuple(shape)
