@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
@@ -88,3 +88,7 @@ def in_custom_function() -> bool:
 def autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
+
+
+def autocast_dtype() -> torch.dtype | Literal[False]:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")

@@ -11,7 +11,7 @@ import torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import DTYPES, KINDS
 from roundtrip.exporters.capture.shapes import SHAPE_RULES, KernelError, Meta, Named, Shaper, sliced_first
-from roundtrip.exporters.capture.sizes import Pin, Sizes, plain
+from roundtrip.exporters.capture.sizes import Pin, Sizes, plain, symbols_in
 from roundtrip.exporters.tape import Dim, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
 
@@ -44,22 +44,11 @@ class Kernels:
 
     def infer(self, name: str, function: Any, args: Tree, kwargs: Tree, why: Callable[[], Pin]) -> Tree:
         """A tree of `Meta`s and literals. What the call needs of the sizes is noted, for the reason given."""
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        autocast = internals.autocast_dtype()
         key = (name, self._key(args), self._key(kwargs), autocast)
         if (outcome := self._outcomes.get(key)) is None:
             args, kwargs = map_tree(self._meta, (args, kwargs))
-            shaper = Shaper(self.sizes, name, function)
-            outcome = _Outcome(
-                None if autocast and name not in _NEVER_CAST else _apply_rule(name, shaper, args, kwargs),
-                shaper.equalities,
-            )
-            if outcome.result is None:
-                outcome = self._recall_or_run(key, function, args, kwargs)
-                if autocast and outcome.equalities and type(outcome.result) is Meta:
-                    # Only the dtype needed the kernel. The rule may leave more sizes free.
-                    with suppress(KernelError):
-                        if type(ruled := _apply_rule(name, shaper, args, kwargs)) is Meta:
-                            outcome = _Outcome(replace(outcome.result, shape=ruled.shape), shaper.equalities)
+            outcome = self._work_out(name, function, args, kwargs, autocast)
             # A size that the call itself takes from the data is a new one each time.
             if all(
                 self.sizes.hint(s) is not None for s in _symbols(outcome.result) - _symbols((args, kwargs))
@@ -86,14 +75,27 @@ class Kernels:
             return Meta(leaf.dtype, None, expr=plain(self.sizes.simplify(leaf.expr)))
         return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))
 
-    def _recall_or_run(self, key: Any, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
+    def _work_out(self, name: str, function: Any, args: Tree, kwargs: Tree, autocast: Any) -> _Outcome:
+        shaper = Shaper(self.sizes, name, function)
+        has_say = not autocast or name in _NEVER_CAST
+        if has_say and (ruled := _apply_rule(name, shaper, args, kwargs)) is not None:
+            return _Outcome(ruled, shaper.equalities)
+        outcome = self._recall_or_run(name, function, args, kwargs, autocast)
+        if autocast and outcome.equalities and type(outcome.result) is Meta:
+            # Only the dtype needed the kernel. The rule may leave more sizes free.
+            with suppress(KernelError):
+                if type(ruled := _apply_rule(name, shaper, args, kwargs)) is Meta:
+                    return _Outcome(replace(outcome.result, shape=ruled.shape), shaper.equalities)
+        return outcome
+
+    def _recall_or_run(self, name: str, function: Any, args: Tree, kwargs: Tree, autocast: Any) -> _Outcome:
         """Saving, comparing and editing trace the same calls again, so outcomes outlast a capture."""
-        name, symbols = key[0], _symbols((args, kwargs))
+        symbols = _symbols((args, kwargs))
         axes = self.sizes.hints.keys() - self.sizes.derived.keys()
         if not symbols <= axes or name.startswith("torch.ops."):
             return self._run_without_ones(name, function, args, kwargs)
         sizes = frozenset((symbol, self.sizes.hints[symbol]) for symbol in symbols)
-        lasting = name, repr((args, kwargs)), key[-1], sizes, torch.get_default_dtype()
+        lasting = name, repr((args, kwargs)), autocast, sizes, torch.get_default_dtype()
         outcome = _LASTING.pop(lasting, None) or self._run_without_ones(name, function, args, kwargs)
         if _symbols(outcome.result) <= symbols:
             _LASTING[lasting] = outcome
@@ -206,7 +208,7 @@ def _metas(result: Tree) -> list[Meta]:
 
 def _symbols(tree: Tree) -> set[sympy.Symbol]:
     dims = (dim for meta in _metas(tree) for dim in meta.shape or (meta.expr,))
-    return {symbol for dim in dims if isinstance(dim, sympy.Basic) for symbol in dim.free_symbols}
+    return {symbol for dim in dims if isinstance(dim, sympy.Basic) for symbol in symbols_in(dim)}
 
 
 def _ranks(result: Tree) -> list[int]:

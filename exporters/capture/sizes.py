@@ -81,7 +81,7 @@ class Sizes:
     def simplify(self, dim: Dim) -> Dim:
         if not isinstance(dim, sympy.Basic):
             return dim
-        if self.settled and not self.settled.keys().isdisjoint(_symbols_in(dim)):
+        if self.settled and not self.settled.keys().isdisjoint(symbols_in(dim)):
             dim = sympy.sympify(dim.xreplace(self.settled))
         if self.equal and not dim.is_Symbol:
             dim = sympy.sympify(dim.xreplace(self.equal))
@@ -176,7 +176,7 @@ def plain(size: Any) -> Dim:
 
 
 @lru_cache(maxsize=8192)
-def _symbols_in(expression: Any) -> frozenset[sympy.Symbol]:
+def symbols_in(expression: Any) -> frozenset[sympy.Symbol]:
     return frozenset(expression.free_symbols)
 
 

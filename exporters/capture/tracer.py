@@ -223,7 +223,7 @@ class Tracer(TorchFunctionMode):
     def state(self) -> Region:
         autocast = None
         if internals.autocast_depth() > self.frame.autocast_depth or torch.is_autocast_enabled("cpu"):
-            autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+            autocast = internals.autocast_dtype()
         return Region(torch.is_grad_enabled(), autocast)
 
     def escaped(self, tensor: TracedTensor) -> torch.Tensor:

@@ -52,8 +52,7 @@ class Window:
 
     def sharing(self, totals: list[int], auto_pad: str) -> "Window":
         """With each axis's total padding split between its sides."""
-        less, more = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
-        before, after = (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+        before, after = split_padding(totals, extra_first=auto_pad != "SAME_UPPER")
         return replace(self, before=before, after=after)
 
     def counts(self, sizes: Sequence[int], ceil_mode: int = 0) -> list[int]:
@@ -94,6 +93,12 @@ def same_padding(size: int, span: int, stride: int) -> Any:
     """What SAME adds to an axis, on both sides together."""
     total = span - 1 if 1 in (span, stride) else -size % stride + (span - stride)
     return total if span >= stride else torch.sym_max(total, 0)
+
+
+def split_padding(totals: list[int], extra_first: bool) -> tuple[list[int], list[int]]:
+    """What goes before each axis, and what after."""
+    less, more = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
+    return (more, less) if extra_first else (less, more)
 
 
 def pad_sides(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:

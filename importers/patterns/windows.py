@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.sliding import same_padding
+from roundtrip.importers.operators.sliding import same_padding, split_padding
 from roundtrip.importers.patterns.table import Rule, require
 from roundtrip.importers.patterns.values import Dim
 
@@ -57,8 +57,8 @@ class Window:
 
     def pads_for(self, sizes: Any) -> Sizes:
         totals = list(map(same_padding, sizes, self.spans, self.stride))
-        less, more = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
-        return (*more, *less) if self.extra_first else (*less, *more)
+        before, after = split_padding(totals, self.extra_first)
+        return (*before, *after)
 
     def padded(self, layer: Callable[[Tensor], Any], fill: float | None = None) -> Rule:
         """A rule that pads the input, and then calls a layer that does not."""
