@@ -32,6 +32,15 @@ def evaluate(operator: str, inputs: list[Numbers | None], attributes: dict[str, 
     return None if len(as_list(result)) > LONGEST else result
 
 
+def dtype_of(operator: str, operands: int, attributes: dict[str, Any]) -> int:
+    """The dtype of the result of one of `OPERATORS`, from that of its operands."""
+    if operator in ("Shape", "Size"):
+        return int(TensorProto.INT64)
+    if operator.startswith(("Equal", "Less", "Greater")):
+        return int(TensorProto.BOOL)
+    return int(attributes.get("to", operands))
+
+
 def is_literal(numbers: Numbers) -> bool:
     return all(type(item) is not Number for item in as_list(numbers))
 

@@ -14,6 +14,7 @@ import torch
 import roundtrip.importers.operators  # noqa: F401 - fills the table of rules
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.registry import find_rule
+from roundtrip.importers.schemas import defaults_of
 
 _NUMBER_TYPES = (int, float, bool, list[int], list[float])
 
@@ -102,14 +103,8 @@ def _number_type(annotation: Any) -> Any:
 
 @cache
 def _schema_defaults(domain: str, operator: str, opset: int) -> dict[str, Any]:
-    if not onnx.defs.has(operator, opset, domain):
-        return {}
-    attributes = onnx.defs.get_schema(operator, opset, domain).attributes
-    return {
-        name: _decoded(onnx.helper.get_attribute_value(attribute.default_value))
-        for name, attribute in attributes.items()
-        if attribute.default_value.type
-    }
+    defaults = defaults_of(domain, operator, opset)
+    return {item.name: _decoded(onnx.helper.get_attribute_value(item)) for item in defaults}
 
 
 def _decoded(value: Any) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import onnx_ir as ir
 import torch
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers import arithmetic
+from roundtrip.importers.graph import Node
 from roundtrip.importers.standins import Known, StandIn, stand_in
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
 from roundtrip.program.graph import Block
@@ -18,18 +18,18 @@ if TYPE_CHECKING:
     from roundtrip.importers.translate import Translator
 
 
-def translate(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
+def translate(translator: Translator, node: Node, inputs: list[Any]) -> None:
     {"If": _cond, "Loop": _loop, "Scan": _scan}[node.op_type](translator, node, inputs)
 
 
-def _cond(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
+def _cond(translator: Translator, node: Node, inputs: list[Any]) -> None:
     numbers = inputs[0].known.numbers
     condition = inputs[0] if numbers is None else arithmetic.as_list(numbers)[0]
     branches = [_block(translator, node, name) for name in ("then_branch", "else_branch")]
     translator.recorder.emit(translator.fresh(node.outputs), "cond", [condition, *branches], {})
 
 
-def _loop(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
+def _loop(translator: Translator, node: Node, inputs: list[Any]) -> None:
     count, keep_going, *state = map(translator.whole, inputs, node.inputs)
     recorder = translator.recorder
     if keep_going is None:
@@ -37,10 +37,8 @@ def _loop(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
     body = _block(translator, node, "body")
     keywords = _empty(node, 1 + len(state))
     # Paddle carries every variable round, whether or not anything reads it.
-    pairs = zip(node.attributes["body"].as_graph().inputs[2:], node.outputs)
-    unread = {
-        index for index, pair in enumerate(pairs) if not any(v.uses() or v.is_graph_output() for v in pair)
-    }
+    pairs = zip(node.graphs["body"].inputs[2:], node.outputs)
+    unread = {index for index, pair in enumerate(pairs) if not any(v.is_read for v in pair)}
 
     def kept(items: Sequence[Any], first: int) -> tuple[Any, ...]:
         return tuple(item for index, item in enumerate(items, -first) if index not in unread)
@@ -51,8 +49,8 @@ def _loop(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
     )
 
 
-def _scan(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
-    if (node.version or 1) >= 9:
+def _scan(translator: Translator, node: Node, inputs: list[Any]) -> None:
+    if node.version >= 9:
         results = _scan_once(translator, node, inputs)
     elif inputs[0] is not None:
         raise UnsupportedError(
@@ -69,16 +67,14 @@ def _scan(translator: Translator, node: ir.Node, inputs: list[Any]) -> None:
         translator.define(value, result)
 
 
-def _scan_once(translator: Translator, node: ir.Node, inputs: list[Any]) -> list[StandIn]:
+def _scan_once(translator: Translator, node: Node, inputs: list[Any]) -> list[StandIn]:
     def setting(*names: str) -> dict[int, int]:
-        return {
-            index: item for name in names for index, item in enumerate(node.attributes.get_ints(name, ()))
-        }
+        return {index: item for name in names for index, item in enumerate(node.attributes.get(name, ()))}
 
     def arranged(x: StandIn, target: str, *args: Any) -> StandIn:
         return _call(translator, target, [x, *args], {})[0]
 
-    kept = len(inputs) - node.attributes["num_scan_inputs"].as_int()
+    kept = len(inputs) - node.attributes["num_scan_inputs"]
     state, scanned = inputs[:kept], inputs[kept:]
     for index, axis in setting("scan_input_axes").items():
         scanned[index] = arranged(scanned[index], "Tensor.movedim", axis, 0) if axis else scanned[index]
@@ -103,16 +99,16 @@ def _call(
     return [stand_in(Known(recorder, ref)) for ref in refs]
 
 
-def _block(translator: Translator, node: ir.Node, name: str) -> Block:
+def _block(translator: Translator, node: Node, name: str) -> Block:
     with translator.recorder.block() as nodes:
-        inputs, results = translator.graph(node.attributes[name].as_graph())
+        inputs, results = translator.graph(node.graphs[name])
         output = translator.recorder.lower(tuple(results))
     return Block(inputs, tuple(nodes), output)
 
 
-def _empty(node: ir.Node, carried: int) -> dict[str, Any]:
+def _empty(node: Node, carried: int) -> dict[str, Any]:
     """The types of the stacked outputs after no rounds. As in onnxruntime, a size that is not known is 0."""
-    rows = node.attributes["body"].as_graph().outputs[carried:]
-    dtypes = [HOLDING_DTYPES.get(value.dtype or 0, torch.float32) for value in rows]
+    rows = node.graphs["body"].outputs[carried:]
+    dtypes = [HOLDING_DTYPES.get(value.dtype, torch.float32) for value in rows]
     shapes = [tuple(size if type(size) is int else 0 for size in value.shape or ()) for value in rows]
     return {"empty": list(zip(dtypes, shapes))} if rows else {}

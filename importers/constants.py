@@ -1,22 +1,21 @@
-"""Values whose tensor is known at load. `recognised.constant` reads it back."""
+"""Values whose tensor is known at load."""
 
-import onnx_ir as ir
 import torch
 
+from roundtrip.importers import arithmetic
+from roundtrip.importers.graph import Value
+from roundtrip.importers.valuetypes import Type
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 
 
-def make_constant(name: str | None, tensor: torch.Tensor, *, weight: bool = True, dtype: int = 0) -> ir.Value:
-    """A constant with no producer.
-
-    A `weight` is stored the way that the file stores what it learnt, so it may become a parameter.
-    `dtype` is its ONNX type, where the tensor's own is only a wider one that holds it.
-    """
-    kind = ir.TensorType(ir.DataType(dtype or ONNX_DTYPES[tensor.dtype]))
-    value = ir.Value(name=name, type=kind, shape=ir.Shape(tensor.shape))
-    value.meta.data.update(tensor=tensor, weight=weight)
-    return value
+def make_constant(name: str, tensor: torch.Tensor, dtype: int = 0, *, weight: bool) -> Value:
+    """`dtype` is its ONNX type, where the tensor's own is only a wider one that holds it."""
+    dtype, shape = dtype or ONNX_DTYPES[tensor.dtype], tuple(tensor.shape)
+    small = dtype in arithmetic.DTYPES and len(shape) <= 1 and sum(shape) <= arithmetic.LONGEST
+    numbers = tensor.tolist() if small and not tensor.is_meta else None
+    return Value(name, Type(dtype, shape), numbers, tensor, weight)
 
 
-def is_weight(value: ir.Value) -> bool:
-    return bool(value.meta.get("weight"))
+def constant(value: Value | None) -> torch.Tensor | None:
+    """The tensor in an initializer, a Constant node or something folded from those."""
+    return None if value is None else value.tensor

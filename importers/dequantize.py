@@ -3,19 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
 
-import onnx_ir as ir
+from onnx import TensorProto
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.binding import bind
-from roundtrip.importers.constants import make_constant
-from roundtrip.importers.floats import Floats, Input, Scaling, add, fold_reshapes, settings, tensors, weight
+from roundtrip.importers.constants import constant, make_constant
+from roundtrip.importers.floats import Floats, Input, Scaling, add, fold_reshapes, tensors, weight
+from roundtrip.importers.graph import Graph, Node, Value
 from roundtrip.importers.operators.quantisation import block_weight, dequantize_table
 from roundtrip.importers.patterns.values import only_reader
-from roundtrip.importers.recognised import constant
 
-Results = Sequence[ir.Value] | None
+Results = Sequence[Value] | None
 
 # These are the float operator of the same name, on operands of three inputs each.
 _QLINEAR = re.compile("QLinear(Add|Mul|Sigmoid|LeakyRelu|Softmax|AveragePool|GlobalAveragePool|Concat|Where)")
@@ -24,22 +23,20 @@ _QUANTISED_LAYERS = re.compile(
 )
 
 
-def dequantize(model: ir.Model) -> None:
+def dequantize(prepared: Graph) -> None:
     """In place. Activations are no longer rounded. Its inputs and outputs keep their types."""
     floats = Floats()
     # Inner graphs read the outer ones' values, which have to be final by then.
-    graphs = list(model.graphs())
+    graphs = list(prepared.walk())
     for graph in graphs:
-        for node in list(graph):
+        for node in list(graph.nodes):
             rewrite = Rewrite(node, floats)
             if (results := rewrite.results()) is not None:
                 for old, new in zip(rewrite.replaced, results):
                     _replace(old, new)
     for graph in reversed(graphs):
-        for node in list(graph)[::-1]:
-            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-                graph.remove(node, safe=True)
-    left = Counter(node.op_type for node in chain(*graphs) if _QUANTISED_LAYERS.fullmatch(node.op_type))
+        graph.remove_unread()
+    left = Counter(node.op_type for node in prepared.all_nodes() if _QUANTISED_LAYERS.fullmatch(node.op_type))
     if left:
         listed = ", ".join(f"{count} {name}" for name, count in left.items())
         raise UnsupportedError(
@@ -48,13 +45,13 @@ def dequantize(model: ir.Model) -> None:
         )
 
 
-def _replace(old: ir.Value, new: ir.Value) -> None:
-    node = old.producer()
-    if node and old.is_graph_output():
+def _replace(old: Value, new: Value) -> None:
+    node = old.producer
+    if node and old.is_output:
         # The output keeps its name and type, even if the new value is an input or a constant.
         new = add(node, "Identity", [new], [old])[0]
-        new.type = old.type or new.type
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.type = old.type if old.dtype else new.type
+    old.replace_with(new)
     if constant(new) is not None:
         fold_reshapes(new)
 
@@ -62,8 +59,8 @@ def _replace(old: ir.Value, new: ir.Value) -> None:
 class Rewrite:
     """One node in float form. A quantised result is quantised again, which its readers then undo."""
 
-    def __init__(self, node: ir.Node, floats: Floats) -> None:
-        self.node, self.floats, self.settings = node, floats, settings(node)
+    def __init__(self, node: Node, floats: Floats) -> None:
+        self.node, self.floats, self.settings = node, floats, dict(node.operation.settings)
         self.replaced = node.outputs
         # Omitted inputs at the end read as None, too.
         self.inputs: list[Input] = [*node.inputs, *[None] * 18]
@@ -76,28 +73,28 @@ class Rewrite:
         method = _METHODS.get(self.node.op_type)
         return method(self) if method else None
 
-    def _real(self, stored: int, scale: int, zero: int, axis: int = 1) -> ir.Value:
+    def _real(self, stored: int, scale: int, zero: int, axis: int = 1) -> Value:
         """The float for the inputs at these positions."""
         return self.floats.of(
             self.node, self.inputs[stored], Scaling(self.inputs[scale], self.inputs[zero], axis)
         )
 
-    def _float(self, operator: str, *inputs: Input) -> Sequence[ir.Value]:
+    def _float(self, operator: str, *inputs: Input) -> Sequence[Value]:
         given = list(inputs)
         while given[-1] is None:
             given.pop()
         return add(self.node, operator, given, **self.settings)
 
-    def _stored(self, y: Sequence[ir.Value], scale: int, like: int) -> Results:
+    def _stored(self, y: Sequence[Value], scale: int, like: int) -> Results:
         """Quantised by the inputs from `scale` on, or with no zero point to the type of another."""
         zero, other = self.inputs[scale + 1], self.inputs[like]
         dtype = zero.dtype if zero else other and other.dtype
         inputs = [y[0], self.inputs[scale], zero]
         (stored,) = add(self.node, "QuantizeLinear", inputs, output_dtype=int(dtype or 0))
-        stored.type = ir.TensorType(dtype or ir.DataType.UINT8)
+        stored.type = stored.type._replace(dtype=dtype or TensorProto.UINT8)
         return [stored]
 
-    def _affine(self, a: ir.Value, b: ir.Value, bias: Input) -> Results:
+    def _affine(self, a: Value, b: Value, bias: Input) -> Results:
         product = add(self.node, "MatMul", [a, b])
         return product if bias is None else add(self.node, "Add", [product[0], bias])
 
@@ -108,7 +105,9 @@ class Rewrite:
             return None
         known = tensors(scales)
         scale = (
-            make_constant(None, known[0] * known[1]) if known else add(self.node, "Mul", scales, [bias])[0]
+            make_constant("", known[0] * known[1], weight=True)
+            if known
+            else add(self.node, "Mul", scales, [bias])[0]
         )
         return self.floats.of(self.node, bias, Scaling(scale, axis=-1))
 
@@ -124,19 +123,14 @@ class Rewrite:
         if not known or not packed:
             return None
         return [
-            weight(
-                packed.name, bind("", self.node.op_type, self.node.version or 1, self.settings, 1)(*known)[0]
-            )
+            weight(packed.name, bind("", self.node.op_type, self.node.version, self.settings, 1)(*known)[0])
         ]
 
     def _qlinear(self, operator: str) -> Results:
         first = {"Concat": 2, "Where": 1}.get(operator, 0)
         count = (len(self.node.inputs) - first) // 3
         operands = [self._real(start, start + 1, start + 2) for start in range(first, first + 3 * count, 3)]
-        opset = self.settings.pop("opset", None)
         y = self._float(operator, *self.inputs[: operator == "Where"], *operands)
-        if opset and (made := y[0].producer()):
-            made.version = opset
         return self._stored(y, 0 if operator == "Concat" else first + 3 * count, first)
 
     def qlinear_conv(self) -> Results:
@@ -159,11 +153,11 @@ class Rewrite:
             bias = _before_rounding(cast.inputs[cast.inputs[0] is self.node.outputs[0]])
             cast = only_reader(cast.outputs[0]) if bias else None
         scaled = only_reader(cast.outputs[0]) if cast and cast.op_type == "Cast" else None
-        source = self.inputs[0] and self.inputs[0].producer()
+        source = self.inputs[0] and self.inputs[0].producer
         if not cast or not scaled or scaled.op_type != "Mul" or not source or len(source.outputs) != 3:
             return None
         both, a_scale = _other_factor(scaled, cast.outputs[0]), source.outputs[1]
-        b_scale = both and _other_factor(both.producer(), a_scale)
+        b_scale = both and _other_factor(both.producer, a_scale)
         if b_scale is None:
             return None
         convolves = self.node.op_type == "ConvInteger"
@@ -213,7 +207,7 @@ class Rewrite:
         weights = [self.inputs[index] and self._real(index, index + 6, index + 11) for index in range(2, 7)]
         y = self._float("com.microsoft.EmbedLayerNormalization", *self.inputs[:2], *weights, self.inputs[7])
         for lengths in y[1:]:
-            lengths.type = ir.TensorType(ir.DataType.INT32)
+            lengths.type = lengths.type._replace(dtype=TensorProto.INT32)
         return y
 
 
@@ -237,14 +231,14 @@ _METHODS = {
 
 def _before_rounding(value: Input) -> Input:
     """Early quantisers keep a float bias, and add `Floor(bias / scale)` to the integer product."""
-    node = value.producer() if value else None
+    node = value.producer if value else None
     while node and node.op_type in ("Reshape", "Cast", "Floor", "Round") and node.inputs[0]:
-        node = node.inputs[0].producer()
+        node = node.inputs[0].producer
     bias = node.inputs[0] if node and node.op_type == "Div" else None
     return bias if (tensor := constant(bias)) is not None and tensor.ndim == 1 else None
 
 
-def _other_factor(node: ir.Node | None, factor: ir.Value) -> Input:
+def _other_factor(node: Node | None, factor: Value) -> Input:
     if node is None or node.op_type != "Mul" or factor not in node.inputs:
         return None
     return node.inputs[node.inputs[0] is factor]

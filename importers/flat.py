@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 import torch
 
 from roundtrip.codegen.names import identifier
 from roundtrip.importers import operations, valuetypes
-from roundtrip.importers.constants import is_weight
+from roundtrip.importers.graph import Graph, Value
 from roundtrip.importers.recognised import Flat
 from roundtrip.importers.recorder import Recorder
 from roundtrip.importers.translate import Translator, main_dtype
@@ -19,17 +18,17 @@ from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree
 from roundtrip.program.scope import Blueprint, Interface, Program, Scope, TensorSpec
 
 
-def flat_program(model: ir.Model, proto: onnx.ModelProto) -> Flat:
-    recorder = Recorder(main_dtype(model.graph))
+def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
+    recorder = Recorder(main_dtype(graph))
     translator = Translator(recorder)
     with torch.enable_grad():
-        refs, results = translator.graph(model.graph)
+        refs, results = translator.graph(graph)
         recorder.begin(None, results)
         output = recorder.lower(results[0] if len(results) == 1 else tuple(results))
     used: set[Ref | Attr] = set()
     _mark(output, used)
     nodes = _needed(recorder.nodes, used)
-    interface = _interface(model.graph, proto)
+    interface = _interface(graph, proto)
     form = Form(dict(zip(interface.inputs, refs)), nodes, output)
     root = Scope(blueprint=Blueprint("Model", (form,)))
     layers = {name: layer for layer, name in recorder.layers.items() if Attr(name) in used}
@@ -86,7 +85,7 @@ def _add_tensors(root: Scope, translator: Translator, used: set[Ref | Attr]) -> 
         else:
             root.buffers[name] = tensor.clone() if id(tensor) in seen else _compact(tensor)
             seen.add(id(tensor))
-        if value is not None and is_weight(value) and (tensor.dtype != torch.int64 or tensor.ndim > 1):
+        if value is not None and value.weight and (tensor.dtype != torch.int64 or tensor.ndim > 1):
             names[name] = value.name or name
         else:
             root.non_persistent.add(name)
@@ -99,7 +98,7 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _interface(graph: ir.Graph, proto: onnx.ModelProto) -> Interface:
+def _interface(graph: Graph, proto: onnx.ModelProto) -> Interface:
     declared = {item.name: item for item in proto.graph.input}
     inputs: dict[str, Any] = {}
     for value in graph.inputs:
@@ -114,12 +113,12 @@ def _interface(graph: ir.Graph, proto: onnx.ModelProto) -> Interface:
     return Interface(inputs, outputs, opset, metadata)
 
 
-def _spec(declared: onnx.ValueInfoProto, value: ir.Value) -> TensorSpec:
+def _spec(declared: onnx.ValueInfoProto, value: Value) -> TensorSpec:
     # "?" is how some tools write a size with no name. Two of them need not be equal.
     kind = valuetypes.from_proto(declared.type)
     kind = kind.map_sizes(
         lambda size: None if type(size) is str and not any(map(str.isalnum, size)) else size
     )
-    dtype = HOLDING_DTYPES.get(kind.dtype or value.dtype or 0, torch.float32)
-    wrappers = kind.wrappers or (("sequence",) if type(value.type) is ir.SequenceType else ())
+    dtype = HOLDING_DTYPES.get(kind.dtype or value.dtype, torch.float32)
+    wrappers = kind.wrappers or (("sequence",) if value.is_sequence else ())
     return TensorSpec(declared.name, dtype, kind.shape, wrappers=wrappers)

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_ir as ir
 import torch
+from onnx import TensorProto
 
+from roundtrip.importers import operations
 from roundtrip.importers.binding import bind
-from roundtrip.importers.constants import make_constant
+from roundtrip.importers.constants import constant, make_constant
+from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.values import scalar
-from roundtrip.importers.recognised import constant
+from roundtrip.importers.valuetypes import Type
+from roundtrip.onnxfile.dtypes import BITS
 
-Input = ir.Value | None
+Input = Value | None
 
 # The opset of new nodes, which has every attribute that the quantised operators have.
 _OPSET = 23
@@ -38,13 +41,9 @@ class Scaling:
     output_dtype: int = 0
 
 
-def settings(node: ir.Node) -> dict[str, Any]:
-    return {name: list(a.value) if type(a.value) is tuple else a.value for name, a in node.attributes.items()}
-
-
-def weight(name: str | None, tensor: torch.Tensor) -> ir.Value:
+def weight(name: str, tensor: torch.Tensor) -> Value:
     """A float weight, under the name that it had before it was quantised."""
-    return make_constant(_MARKS.sub("", name or ""), tensor)
+    return make_constant(_MARKS.sub("", name), tensor, weight=True)
 
 
 def tensors(values: Sequence[Input]) -> list[Any] | None:
@@ -57,45 +56,50 @@ def tensors(values: Sequence[Input]) -> list[Any] | None:
 
 
 def add(
-    old: ir.Node, operator: str, inputs: Sequence[Input], like: Sequence[ir.Value] = (), **attributes: Any
-) -> Sequence[ir.Value]:
-    """The outputs of a new node before the old one. They are shaped `like` these, or like the old one's."""
+    old: Node,
+    operator: str,
+    inputs: Sequence[Input],
+    like: Sequence[Value] = (),
+    opset: int = 0,
+    **attributes: Any,
+) -> Sequence[Value]:
+    """The outputs of a new node before the old one. They are shaped `like` these, or like the old one's.
+
+    `opset` is the attribute by which QLinearSoftmax says which Softmax it stands for.
+    """
     domain, _, operator = operator.rpartition(".")
     same = (domain, operator) == (old.domain, old.op_type)
-    kind = next((v.type for v in inputs if v and v.dtype and v.dtype.is_floating_point()), None)
-    outputs = [ir.Value(name=v.name, type=kind, shape=v.shape) for v in like or old.outputs]
-    given = ir.convenience.convert_attributes(attributes)
-    version = old.version if same else 1 if domain else _OPSET
-    name = _MARKS.sub("", old.name or "")
-    node = ir.Node(domain, operator, inputs, given, outputs=outputs, version=version, name=name)
-    node.metadata_props.update(old.metadata_props)
+    dtype = next((value.dtype for value in inputs if value and value.is_float), 0)
+    outputs = [Value(value.name, Type(dtype, value.shape)) for value in like or old.outputs]
+    version = old.version if same else 1 if domain else opset or _OPSET
+    operation = operations.make(domain, operator, version, attributes, len(outputs))
     assert old.graph is not None
-    old.graph.insert_before(old, node)
+    old.graph.add(Node(operation, inputs, outputs, _MARKS.sub("", old.name), old.notes), old)
     return outputs
 
 
-def reshaped(old: ir.Node, operator: str, inputs: Sequence[Input], **attributes: Any) -> ir.Value:
+def reshaped(old: Node, operator: str, inputs: Sequence[Input], **attributes: Any) -> Value:
     """The first input with its axes rearranged: at once, if it is a weight."""
     if inputs[0] is None or (known := tensors(inputs)) is None:
-        return add(old, operator, inputs, [ir.Value()], **attributes)[0]
-    opset = old.version if operator == old.op_type and old.version else _OPSET
+        return add(old, operator, inputs, [Value("", Type())], **attributes)[0]
+    opset = old.version if operator == old.op_type else _OPSET
     return weight(inputs[0].name, bind("", operator, opset, attributes, 1)(*known)[0])
 
 
-def fold_reshapes(value: ir.Value) -> None:
+def fold_reshapes(value: Value) -> None:
     """Apply to a new weight the reshapes that read it, as they would have been in a float file."""
-    for node in value.consumers():
-        if node.op_type in _RESHAPES and tensors(node.inputs) and not node.outputs[0].is_graph_output():
-            folded = reshaped(node, node.op_type, node.inputs, **settings(node))
-            node.outputs[0].replace_all_uses_with(folded)
+    for node in value.readers():
+        if node.op_type in _RESHAPES and tensors(node.inputs) and not node.outputs[0].is_output:
+            folded = reshaped(node, node.op_type, node.inputs, **node.operation.settings)
+            node.outputs[0].replace_with(folded)
             fold_reshapes(folded)
 
 
 class Floats:
     def __init__(self) -> None:
-        self._known: dict[Any, ir.Value] = {}
+        self._known: dict[Any, Value] = {}
 
-    def of(self, reader: ir.Node, stored: Input, scaling: Scaling) -> ir.Value:
+    def of(self, reader: Node, stored: Input, scaling: Scaling) -> Value:
         assert stored is not None
         # A node that is added for a reader in one branch cannot be seen from another.
         key = stored, scaling, None if constant(stored) is not None else reader.graph
@@ -103,17 +107,17 @@ class Floats:
             self._known[key] = self._make(reader, stored, scaling)
         return self._known[key]
 
-    def _make(self, reader: ir.Node, stored: ir.Value, scaling: Scaling) -> ir.Value:
+    def _make(self, reader: Node, stored: Value, scaling: Scaling) -> Value:
         inputs = [stored, scaling.scale, scaling.zero]
         form = {"axis": scaling.axis, "block_size": scaling.block_size, "output_dtype": scaling.output_dtype}
         dequantize = bind("", "DequantizeLinear", _OPSET, form, 1)
         if known := tensors(inputs):
             return weight(stored.name, dequantize(*known)[0])
-        node = stored.producer()
+        node = stored.producer
         if node and node.op_type == "QuantizeLinear" and node.inputs[0]:
             if (known := tensors(node.inputs)) and (own := tensors(inputs[1:])):
                 # A weight from quantisation-aware training is only ever used rounded.
-                (rounded,) = bind(node.domain, node.op_type, node.version or 1, settings(node), 1)(*known)
+                (rounded,) = bind(node.domain, node.op_type, node.version, node.operation.settings, 1)(*known)
                 return weight(node.inputs[0].name, dequantize(rounded, *own)[0])
             if _undoes(node, scaling):
                 return self._source(node)
@@ -124,26 +128,26 @@ class Floats:
             return self._moved(node, stored, scaling)
         return add(reader, "DequantizeLinear", inputs, [stored], **form)[0]
 
-    def _moved(self, node: ir.Node, stored: ir.Value, scaling: Scaling) -> ir.Value:
+    def _moved(self, node: Node, stored: Value, scaling: Scaling) -> Value:
         """The same node on floats."""
         inputs = list(node.inputs)
         for index in {"Concat": range(len(inputs)), "Pad": (0, 2)}.get(node.op_type, (0,)):
             if index < len(inputs) and inputs[index] is not None:
                 inputs[index] = self.of(node, inputs[index], scaling)
         if node.op_type in _RESHAPES and tensors(inputs):
-            return reshaped(node, node.op_type, inputs, **settings(node))
-        outputs = add(node, node.op_type, inputs, **settings(node))
+            return reshaped(node, node.op_type, inputs, **node.operation.settings)
+        outputs = add(node, node.op_type, inputs, **node.operation.settings)
         self._known |= {(old, scaling, node.graph): new for old, new in zip(node.outputs, outputs)}
-        return outputs[stored.index() or 0]
+        return outputs[stored.index]
 
-    def _source(self, node: ir.Node) -> ir.Value:
+    def _source(self, node: Node) -> Value:
         """What a QuantizeLinear reads, behind the activation that a quantiser may have folded into it."""
         if node not in self._known:
             self._known[node] = _activated(node)
         return self._known[node]
 
 
-def _undoes(node: ir.Node, scaling: Scaling) -> bool:
+def _undoes(node: Node, scaling: Scaling) -> bool:
     """Whether dequantising in this way gives back the node's input, apart from rounding."""
     source = node.inputs[0]
     wanted = scaling.output_dtype or (scaling.scale and scaling.scale.dtype)
@@ -160,29 +164,30 @@ def _undoes(node: ir.Node, scaling: Scaling) -> bool:
     return True
 
 
-def _activated(node: ir.Node) -> ir.Value:
+def _activated(node: Node) -> Value:
     """Quantisers drop a Relu or Clip where the stored range does its work. Other ranges are only observed."""
     source, scale, zero = [*node.inputs, None][:3]
     assert source is not None
     step, middle = scalar(scale), scalar(zero) if zero else 0.0
-    kind = node.attributes.get_int("output_dtype") or (zero.dtype if zero else None) or ir.DataType.UINT8
-    dtype = ir.DataType(kind)
-    if step is None or middle is None or not dtype.is_integer() or source.producer() is None:
+    dtype = node.attributes.get("output_dtype") or (zero and zero.dtype) or TensorProto.UINT8
+    kind = TensorProto.DataType.Name(dtype)
+    if step is None or middle is None or "INT" not in kind or source.producer is None:
         return source
-    low, high = ((limit - middle) * step for limit in (dtype.min, dtype.max))
+    first = 0 if kind.startswith("U") else -(2 ** (BITS[dtype] - 1))
+    low, high = ((limit - middle) * step for limit in (first, first + 2 ** BITS[dtype] - 1))
     if _is_bounded(source):
         return source
-    if math.isclose(high - low, round(high - low), rel_tol=1e-6) or _CLIPS.search(source.name or ""):
+    if math.isclose(high - low, round(high - low), rel_tol=1e-6) or _CLIPS.search(source.name):
         like = constant(scale)
         assert like is not None
-        bounds = [make_constant(None, like.new_tensor(limit), weight=False) for limit in (low, high)]
+        bounds = [make_constant("", like.new_tensor(limit), weight=False) for limit in (low, high)]
         return add(node, "Clip", [source, *bounds], [source])[0]
     return add(node, "Relu", [source], [source])[0] if low == 0 else source
 
 
-def _is_bounded(value: ir.Value) -> bool:
+def _is_bounded(value: Value) -> bool:
     """Whether it has been through an activation already."""
-    node = value.producer()
+    node = value.producer
     while node and node.op_type in _KEEP_RANGE and node.inputs[0]:
-        node = node.inputs[0].producer()
+        node = node.inputs[0].producer
     return node is not None and node.op_type in _ACTIVATIONS

@@ -7,8 +7,8 @@ import torch
 
 from roundtrip import limits
 from roundtrip.importers import arithmetic
-from roundtrip.importers.binding import bind
-from roundtrip.importers.facts import Fact, Operation, constant_fact
+from roundtrip.importers.constants import make_constant
+from roundtrip.importers.graph import Operation, Value
 from roundtrip.importers.inference import known_values
 from roundtrip.importers.valuetypes import FLOATS, Type
 from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES
@@ -32,51 +32,53 @@ class Folder:
         self._budget = limits.MAX_CONSTANT_BYTES
 
     def fold(
-        self, operation: Operation, inputs: Sequence[Fact | None], names: list[str], types: list[Type]
-    ) -> list[Fact] | None:
+        self, operation: Operation, inputs: Sequence[Value | None], names: list[str], types: list[Type]
+    ) -> list[Value] | None:
         """The node's outputs as constants, or None if it stays in the graph."""
-        given = [fact for fact in inputs if fact is not None]
-        if not given or any(fact.tensor is None and known_values(fact) is None for fact in given):
+        for value in inputs:
+            if value and value.tensor is None and (value.numbers is None or known_values(value) is None):
+                return None
+        if not (given := list(filter(None, inputs))):
             return None
-        weights = [
-            fact for fact in given if fact.weight and fact.type.dtype in FLOATS and _count(fact.type) > 1
-        ]
+        weights = [value for value in given if value.weight and value.is_float and _count(value.type) > 1]
         if not _allowed(operation, given, weights, types):
             return None
         owner = next(iter(weights), None)
         key = (
             operation,
-            *[fact and (str(fact.numbers) if fact.numbers is not None else id(fact)) for fact in inputs],
+            *[value and (str(value.numbers) if value.numbers is not None else id(value)) for value in inputs],
         )
-        if owner is not None and owner.folded and key in owner.folded:
-            return owner.folded[key]
+        if owner is not None and owner.derived and key in owner.derived:
+            return list(owner.derived[key])
         # The first thing made of a weight takes its place. Anything else is new memory.
-        if owner is None or owner.folded is not None:
+        if owner is None or owner.derived is not None:
             self._budget -= sum(_count(kind) * BITS[kind.dtype] // 8 for kind in types)
         tensors = _run(operation, inputs) if self._budget >= 0 else None
         if tensors is None:
             return None
         if owner is not None and len(names) == 1:
             names = [owner.name]
-        weight = any(fact.weight for fact in given if fact.numbers is None)
-        results = [constant_fact(*row, weight) for row in zip(names, tensors, [kind.dtype for kind in types])]
+        weight = any(value.weight for value in given if value.numbers is None)
+        results = [
+            make_constant(*row, weight=weight) for row in zip(names, tensors, [kind.dtype for kind in types])
+        ]
         if owner is not None:
             results[0].notes = owner.notes if len(names) == 1 else None
-            owner.folded = owner.folded or {}
-            if all(fact is owner or fact.numbers is not None for fact in given):
-                owner.folded[key] = results
+            owner.derived = owner.derived or {}
+            if all(value is owner or value.numbers is not None for value in given):
+                owner.derived[key] = results
         return results
 
 
-def _allowed(operation: Operation, given: list[Fact], weights: list[Fact], types: list[Type]) -> bool:
+def _allowed(operation: Operation, given: list[Value], weights: list[Value], types: list[Type]) -> bool:
     if not operation.standard or operation.name in NEVER_FOLDED:
         return False
     if not all(kind.is_static() and kind.dtype in BITS and not kind.wrappers for kind in types):
         return False
     # Folding one of a weight's readers would untie it from the others.
-    if weights and (operation.name in KEEP_WEIGHTS or any(fact.pinned for fact in weights)):
+    if weights and (operation.name in KEEP_WEIGHTS or any(value.pinned for value in weights)):
         return False
-    size, before = sum(map(_count, types)), sum(_count(fact.type) for fact in set(given))
+    size, before = sum(map(_count, types)), sum(_count(value.type) for value in set(given))
     if weights:
         return size <= before
     dequantises = types[0].dtype in FLOATS and given[0].type.dtype not in FLOATS
@@ -87,24 +89,24 @@ def _count(kind: Type) -> int:
     return math.prod(size for size in kind.shape or () if type(size) is int)
 
 
-def _run(operation: Operation, inputs: Sequence[Fact | None]) -> list[torch.Tensor] | None:
-    tensors = [fact and _tensor(fact) for fact in inputs]
+def _run(operation: Operation, inputs: Sequence[Value | None]) -> list[torch.Tensor] | None:
+    tensors = [value and _tensor(value) for value in inputs]
     device = next((item.device for item in tensors if item is not None and not item.is_cpu), None)
     if device is not None:
         # Small constants are always read to the CPU. Those that a rule reads as numbers have to stay there.
         tensors = [
             item.to(device) if item is not None and item.is_floating_point() else item for item in tensors
         ]
-    rule = bind(operation.domain, operation.name, operation.opset, operation.settings, operation.outputs)
+    assert operation.rule is not None
     try:
-        return list(rule(*tensors))
+        return list(operation.rule(*tensors))
     except (RuntimeError, ValueError, IndexError):
         # The node may be on a branch that is never taken. If it is not, `forward` fails in the same way.
         return None
 
 
-def _tensor(fact: Fact) -> torch.Tensor:
-    if fact.tensor is not None:
-        return fact.tensor
-    values = torch.tensor(known_values(fact), dtype=HOLDING_DTYPES[fact.type.dtype])
-    return values.reshape(arithmetic.shape_of(fact.numbers))
+def _tensor(value: Value) -> torch.Tensor:
+    if value.tensor is not None:
+        return value.tensor
+    values = torch.tensor(known_values(value), dtype=HOLDING_DTYPES[value.type.dtype])
+    return values.reshape(arithmetic.shape_of(value.numbers))

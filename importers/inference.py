@@ -15,11 +15,11 @@ import onnx
 from onnx import TensorProto, helper
 
 from roundtrip.importers import arithmetic, valuetypes
-from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.graph import Operation, Value
 from roundtrip.importers.numbers import Number
-from roundtrip.importers.valuetypes import FLOATS, Dim, Type
+from roundtrip.importers.valuetypes import Dim, Type
 
-Inputs = Sequence[Fact | None]
+Inputs = Sequence[Value | None]
 
 # Their sizes depend on float inputs.
 _READ_FLOATS = {"Resize", "Upsample", "Range", "OneHot"}
@@ -68,7 +68,7 @@ class Inference:
             return names.setdefault(size, str(len(names))) if type(size) is str else size
 
         floats = operation.standard in _READ_FLOATS
-        question = tuple([fact and (fact.type.map_sizes(number), _data(fact, floats)) for fact in inputs])
+        question = tuple([value and (value.type.map_sizes(number), _data(value, floats)) for value in inputs])
         if question not in operation.inferred:
             operation.inferred[question] = _infer(operation, question)
         back = {number: name for name, number in names.items()}
@@ -103,40 +103,47 @@ def _without_asking(operation: Operation, inputs: Inputs) -> Type | None:
     return None
 
 
-def numbers(operation: Operation, inputs: Inputs) -> arithmetic.Numbers | None:
-    """The elements of the node's output, if it is shape arithmetic."""
-    name = operation.standard
-    if name not in arithmetic.OPERATORS or not inputs or inputs[0] is None:
+def numbers(operation: Operation, inputs: Inputs) -> tuple[int, arithmetic.Numbers] | None:
+    """The dtype and the elements of the node's output, if it is shape arithmetic."""
+    name, first = operation.name, inputs[0] if inputs else None
+    if first is None:
         return None
-    if name in ("Shape", "Size") and inputs[0].numbers is None:
-        if (shape := inputs[0].type.shape) is None:
-            return None
+    given: list[Any] = []
+    if name not in ("Shape", "Size"):
+        for value in inputs:
+            if value is not None and value.numbers is None:
+                return None
+            given.append(value and value.numbers)
+    elif first.numbers is not None:
+        given = [arithmetic.shape_of(first.numbers)]
+    elif first.shape is None:
+        return None
+    else:
         # Any other size is read in `forward` even where it is known, so that it follows an edit.
-        is_fixed = inputs[0].tensor is not None and not (inputs[0].weight and inputs[0].type.dtype in FLOATS)
-        sizes = [size if is_fixed else Number(size, True) for size in shape]
-        return arithmetic.evaluate(name, [sizes], operation.values)
-    if name in ("Shape", "Size"):
-        return arithmetic.evaluate(name, [arithmetic.shape_of(inputs[0].numbers)], operation.values)
-    if any(fact is not None and fact.numbers is None for fact in inputs):
-        return None
-    return arithmetic.evaluate(name, [fact and fact.numbers for fact in inputs], operation.values)
+        is_fixed = first.tensor is not None and not (first.weight and first.is_float)
+        given = [[size if is_fixed else Number(size, True) for size in first.shape]]
+    dtype = arithmetic.dtype_of(
+        name, (inputs[-1] or first if name == "Where" else first).dtype, operation.attributes
+    )
+    found = arithmetic.evaluate(name, given, operation.attributes) if dtype in arithmetic.DTYPES else None
+    return None if found is None else (dtype, found)
 
 
-def known_values(fact: Fact) -> list[Any] | None:
+def known_values(value: Value) -> list[Any] | None:
     """The elements of a value that is the same for every input, be it a constant or made of fixed sizes."""
-    if fact.numbers is None:
+    if value.numbers is None:
         return None
-    items = [item.known if type(item) is Number else item for item in arithmetic.as_list(fact.numbers)]
+    items = [item.known if type(item) is Number else item for item in arithmetic.as_list(value.numbers)]
     if any(item is None or type(item) is str for item in items):
         return None
     return items
 
 
-def _data(fact: Fact, floats: bool) -> tuple[Any, ...] | None:
-    if (values := known_values(fact)) is not None:
+def _data(value: Value, floats: bool) -> tuple[Any, ...] | None:
+    if (values := known_values(value)) is not None:
         return tuple(values)
-    if floats and fact.tensor is not None and fact.tensor.numel() <= arithmetic.LONGEST:
-        return tuple(fact.tensor.flatten().tolist())
+    if floats and value.tensor is not None and value.tensor.numel() <= arithmetic.LONGEST:
+        return tuple(value.tensor.flatten().tolist())
     return None
 
 
@@ -148,7 +155,7 @@ def _infer(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             results = _ask_onnx(operation, question)
     first = next(iter(inputs), None) or Type()
-    if operation.standard in _ROUNDED or operation.values.get("ceil_mode"):
+    if operation.standard in _ROUNDED or operation.attributes.get("ceil_mode"):
         results = [_only_unchanged(kind, first, operation) for kind in results]
     return [_completed(kind, index, operation, inputs) for index, kind in enumerate(results)]
 
@@ -208,7 +215,7 @@ def _completed(kind: Type, index: int, operation: Operation, inputs: list[Type |
 def _constrained_dtype(operation: Operation, index: int, inputs: list[Type | None]) -> int:
     assert operation.schema is not None
     if operation.standard in ("Cast", "Shape", "Size"):
-        return int(operation.values.get("to", TensorProto.INT64))
+        return int(operation.attributes.get("to", TensorProto.INT64))
     outputs = operation.schema.outputs
     variable = outputs[min(index, len(outputs) - 1)].type_str
     same = (kind for kind, formal in zip(inputs, operation.schema.inputs) if formal.type_str == variable)
@@ -221,7 +228,7 @@ def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
     if source is None or target is None or len(arithmetic.shape_of(target.numbers)) != 1:
         return kind
     assert target.numbers is not None
-    copies = operation.name == "Reshape" and not operation.values.get("allowzero")
+    copies = operation.name == "Reshape" and not operation.attributes.get("allowzero")
     copied = dict(enumerate(source.type.shape or ())) if copies else {}
     sizes = list(kind.shape or [None] * len(target.numbers))
     for axis, item in enumerate(target.numbers[: len(sizes)]):
@@ -234,7 +241,7 @@ def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
     return kind._replace(shape=tuple(sizes))
 
 
-def _expanded(kind: Type, source: Fact | None, target: Fact | None) -> Type:
+def _expanded(kind: Type, source: Value | None, target: Value | None) -> Type:
     if not source or not target or source.type.shape is None or target.numbers is None:
         return kind
     wanted = [item.known if type(item) is Number else item for item in arithmetic.as_list(target.numbers)]
@@ -244,7 +251,7 @@ def _expanded(kind: Type, source: Fact | None, target: Fact | None) -> Type:
 
 def _counted(inputs: Inputs) -> str | None:
     """The name of the size that a Range counts up to, from 0 and by 1."""
-    numbers = [fact and fact.numbers for fact in inputs]
+    numbers = [value and value.numbers for value in inputs]
     known = [item.known if type(item) is Number else item for item in numbers]
     return known[1] if known[::2] == [0, 1] and type(known[1]) is str else None
 

@@ -7,25 +7,25 @@ from functools import cache
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 from onnx import AttributeProto, helper
 
-from roundtrip.errors import FileError, UnsupportedError
+from roundtrip.errors import UnsupportedError
 from roundtrip.importers import valuetypes
 from roundtrip.importers.binding import bind
-from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.graph import Operation, Value
 from roundtrip.importers.patterns.values import tidy
 from roundtrip.importers.registry import find_rule
+from roundtrip.importers.schemas import defaults_of, schema_of
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 
 READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda item: item.i,
     AttributeProto.FLOAT: lambda item: tidy(item.f),
-    AttributeProto.STRING: lambda item: item.s.decode(errors="surrogateescape"),
-    AttributeProto.INTS: lambda item: item.ints[:],
-    AttributeProto.FLOATS: lambda item: item.floats[:],
-    AttributeProto.STRINGS: lambda item: [text.decode(errors="surrogateescape") for text in item.strings],
+    AttributeProto.STRING: lambda item: _text(item.s),
+    AttributeProto.INTS: lambda item: tuple(item.ints[:]),
+    AttributeProto.FLOATS: lambda item: tuple(item.floats[:]),
+    AttributeProto.STRINGS: lambda item: tuple(map(_text, item.strings)),
     AttributeProto.TYPE_PROTO: lambda item: valuetypes.from_proto(item.tp).dtype,
 }
 SEE_PACKED_TYPES = frozenset({"QuantizeLinear", "GatherBlockQuantized", "CastLike", "BitCast"})
@@ -37,66 +37,72 @@ class Operations:
         self._known: dict[Any, Operation] = {}
 
     def of(self, domain: str, name: str, opset: int, protos: list[AttributeProto], outputs: int) -> Operation:
-        key = (domain, name, opset, outputs, *[item.SerializeToString() for item in protos])
-        if key not in self._known:
-            schema = schema_of(domain, name, opset)
-            # Before opset 6, `consumed_inputs` said which inputs a runtime might overwrite.
-            protos = list({item.name: item for item in protos if item.name != "consumed_inputs"}.values())
-            everything = {item.name: item for item in (*_defaults(domain, name, opset), *protos)}
-            attributes = [self._attribute(name, item) for item in everything.values()]
-            given = settings(domain, name, opset, attributes)
-            # This comes first, since a node that becomes part of a layer never reaches its rule.
-            if find_rule(domain, name, opset):
-                bind(domain, name, opset, given, outputs)
-            elif schema and (unknown := given.keys() - schema.attributes.keys()):
-                raise UnsupportedError(f"{name} has no attribute {min(unknown)} at opset {opset}.")
-            self._known[key] = Operation(domain, name, opset, outputs, schema, protos, attributes, given)
-        return self._known[key]
+        key = (domain, name, opset, outputs, *map(AttributeProto.SerializeToString, protos))
+        if (operation := self._known.get(key)) is None:
+            operation = self._known[key] = self._read(domain, name, opset, protos, outputs)
+        return operation
 
-    def _attribute(self, operator: str, item: AttributeProto) -> ir.Attr:
+    def _read(
+        self, domain: str, name: str, opset: int, protos: list[AttributeProto], outputs: int
+    ) -> Operation:
+        has_rule = find_rule(domain, name, opset) is not None
+        given = {item.name: item for item in protos if has_rule or item.type in READERS}
+        # Before opset 6, this said which inputs a runtime might overwrite.
+        given.pop("consumed_inputs", None)
+        attributes = {key: self._attribute(name, item) for key, item in given.items()}
+        operation = make(domain, name, opset, attributes, outputs)
+        operation.protos = list(given.values())
+        # This comes first, since a node that becomes part of a layer never reaches its rule.
+        if has_rule:
+            operation.rule = bind(domain, name, opset, operation.settings, outputs)
+        elif operation.schema and (unknown := operation.settings.keys() - operation.schema.attributes.keys()):
+            raise UnsupportedError(f"{name} has no attribute {min(unknown)} at opset {opset}.")
+        return operation
+
+    def _attribute(self, operator: str, item: AttributeProto) -> Any:
         if item.type == AttributeProto.TENSOR:
-            return ir.Attr(item.name, ir.AttributeType.TENSOR, self._file.tensor(item.t))
+            return self._file.tensor(item.t)
         if item.type not in READERS:
             kind = AttributeProto.AttributeType.Name(item.type).lower()
             raise UnsupportedError(
                 f"the attribute {item.name!r} of {operator} is of type {kind}, which no rule takes."
             )
-        return ir.Attr(item.name, ir.AttributeType(item.type), READERS[item.type](item))
+        return READERS[item.type](item)
 
 
-@cache
-def schema_of(domain: str, name: str, opset: int) -> onnx.defs.OpSchema | None:
-    version = min(max(opset, 0), 2**31 - 1)
-    return onnx.defs.get_schema(name, version, domain) if onnx.defs.has(name, version, domain) else None
-
-
-@cache
-def _defaults(domain: str, name: str, opset: int) -> list[AttributeProto]:
-    schema = schema_of(domain, name, opset)
-    values = [item.default_value for item in schema.attributes.values()] if schema else []
-    return [item for item in values if item.type]
-
-
-def settings(domain: str, name: str, opset: int, attributes: Iterable[ir.Attr]) -> dict[str, Any]:
-    """The attributes that differ from their defaults, as a rule takes them."""
+def make(domain: str, name: str, opset: int, attributes: dict[str, Any], outputs: int) -> Operation:
+    """An operation with these attributes, and the defaults of the others."""
     defaults = _default_values(domain, name, opset)
-    values = {item.name: list(item.value) if type(item.value) is tuple else item.value for item in attributes}
-    return {key: value for key, value in values.items() if key not in defaults or defaults[key] != value}
+    given = {key: tuple(item) if type(item) is list else item for key, item in attributes.items()}
+    everything = defaults | given
+    settings = {
+        key: list(item) if type(item) is tuple else item
+        for key, item in everything.items()
+        if key not in defaults or defaults[key] != item
+    }
+    schema, standard = schema_of(domain, name, opset), "" if domain else name
+    return Operation(domain, name, opset, outputs, schema, everything, settings, None, standard)
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
 
 
 @cache
 def _default_values(domain: str, name: str, opset: int) -> dict[str, Any]:
     return {
-        item.name: READERS[item.type](item) for item in _defaults(domain, name, opset) if item.type in READERS
+        item.name: READERS[item.type](item)
+        for item in defaults_of(domain, name, opset)
+        if item.type in READERS
     }
 
 
-def for_packed_types(operator: str, inputs: Sequence[Fact | None]) -> list[AttributeProto]:
+def for_packed_types(operator: str, inputs: Sequence[Value | None]) -> list[AttributeProto]:
     """Types of under 8 bits are held in wider ones, so a rule has to be told of them by attributes."""
     packed = {
-        index: fact.type.dtype
-        for index, fact in enumerate(inputs)
-        if fact and fact.type.dtype in PACKED_DTYPES
+        index: value.type.dtype
+        for index, value in enumerate(inputs)
+        if value and value.type.dtype in PACKED_DTYPES
     }
     if operator == "QuantizeLinear" and 2 in packed:
         return [helper.make_attribute("output_dtype", packed[2])]
@@ -154,32 +160,13 @@ def schema_function(
     else:
         return None
     function = onnx.FunctionProto.FromString(body)
-    function.attribute_proto.extend(_defaults(operation.domain, operation.name, operation.opset))
+    function.attribute_proto.extend(defaults_of(operation.domain, operation.name, operation.opset))
     return function if function.node else None
 
 
 def _versions(versions: list[int], opset: int) -> list[int]:
     """The newest that is no newer than the file comes first."""
     return sorted(versions, key=lambda version: (version > opset, abs(version - opset)))
-
-
-def constant_proto(attributes: Sequence[AttributeProto]) -> onnx.TensorProto | onnx.SparseTensorProto:
-    """The tensor in a Constant node."""
-    if len(attributes) != 1:
-        raise FileError(f"a Constant node has {len(attributes)} attributes, and must have one.")
-    value = helper.get_attribute_value(attributes[0])
-    if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-        return value
-    dtypes = {
-        "int": onnx.TensorProto.INT64,
-        "float": onnx.TensorProto.FLOAT,
-        "string": onnx.TensorProto.STRING,
-    }
-    kind = AttributeProto.AttributeType.Name(attributes[0].type).lower().removesuffix("s")
-    if kind not in dtypes:
-        raise FileError(f"a Constant node holds a {kind}.")
-    dims, values = ([len(value)], value) if isinstance(value, list) else ([], [value])
-    return helper.make_tensor("Constant", dtypes[kind], dims, values)
 
 
 def unsupported(nodes: Iterable[tuple[str, str, int]]) -> UnsupportedError:

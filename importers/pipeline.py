@@ -16,11 +16,11 @@ def import_program(
     file: OnnxFile, *, fuse: bool = True, dequantize: bool = False, device: str | torch.device = "cpu"
 ) -> Program:
     """What the file's nodes compute, as layers and torch calls with their tensors on `device`."""
-    model = prepare(file, device)
+    graph = prepare(file, device)
     if dequantize:
-        to_float(model)
-    recognise(model)
-    flat = flat_program(model, file.proto)
+        to_float(graph)
+    recognise(graph)
+    flat = flat_program(graph, file.proto)
     program = nest(flat)
     if fuse:
         fusing.fuse(program)

@@ -3,11 +3,11 @@
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
+from typing import NamedTuple
 
-import onnx_ir as ir
+from roundtrip.importers.graph import Graph, Node, Value
 
 Path = tuple[str, ...]
 _DEEPEST = 24
@@ -15,8 +15,7 @@ _FOLDED = "pkg.onnxscript.optimizer.folded_from"
 _TENSORFLOWS_OWN = re.compile(r"((Stateful)?PartitionedCall|Tensordot)(_\d+)?")
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     path: Path
     # "modules": torch's dynamo exporter gave the true path. "calls": its older exporter listed the modules
     # being called, and numbered repeated calls. "scopes": name scopes, which are not all modules.
@@ -25,18 +24,18 @@ class Place:
     classes: tuple[str, ...] = ()
 
 
-def place_of(node: ir.Node) -> Place | None:
-    if "place" not in (known := node.meta.data):
-        namespace = node.metadata_props.get("namespace")
+def place_of(node: Node) -> Place | None:
+    if node.place is ...:
+        namespace = node.notes.get("namespace") if node.notes else None
         if namespace is not None:
-            known["place"] = _from_namespace(namespace.rpartition("/")[0])
+            node.place = _from_namespace(namespace.rpartition("/")[0])
         else:
-            scope, slash, _ = (node.name or "").partition(";")[0].rpartition("/")
-            known["place"] = _from_name(scope + slash) if slash else None
-    return known["place"]  # type: ignore[no-any-return]
+            scope, slash, _ = node.name.partition(";")[0].rpartition("/")
+            node.place = _from_name(scope + slash) if slash else None
+    return node.place  # type: ignore[no-any-return]
 
 
-def common_place(nodes: Iterable[ir.Node]) -> Place | None:
+def common_place(nodes: Iterable[Node]) -> Place | None:
     """The innermost place that holds all the nodes that have one."""
     places = list(dict.fromkeys(filter(None, map(place_of, nodes))))
     if len(places) < 2:
@@ -54,24 +53,25 @@ def common_path(paths: Iterable[Path]) -> Path:
     return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*paths)))
 
 
-def same_module(one: ir.Value, other: ir.Value) -> bool:
+def same_module(one: Value, other: Value) -> bool:
     """False if the file says that two values were computed by different torch modules."""
-    first, second = (place_of(node) if (node := value.producer()) else None for value in (one, other))
+    first, second = (place_of(node) if (node := value.producer) else None for value in (one, other))
     return not first or not second or "scopes" in (first.kind, second.kind) or first.path == second.path
 
 
-def restore_names(graph: ir.Graph) -> None:
+def restore_names(graph: Graph) -> None:
     """torch's dynamo exporter names a folded constant after an operation, but notes what it came from."""
-    constants = {value for node in graph for value in node.inputs if value and not value.producer()}
-    if not (folded := [value for value in constants if _FOLDED in value.metadata_props]):
+    noted = {value for node in graph.nodes for value in node.inputs if value and value.notes}
+    if not (folded := [value for value in noted if value.tensor is not None]):
         return
-    computed = {value.name for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
+    made = (value for node in graph.nodes for value in node.outputs)
+    computed = {value.name for value in (*graph.inputs, *made)}
     for value in folded:
-        if "weight" in value.meta and (source := value.metadata_props.pop(_FOLDED)):
+        if value.notes and (source := value.notes.pop(_FOLDED, "")):
             names = set(re.findall(r"'(?!val_\d+')([^', ]+)'", source)) - computed
             dotted = [name for name in names if "." in name]
             value.name = dotted[0] if len(dotted) == 1 else f"val_{zlib.crc32(source.encode())}"
-            value.meta["weight"] &= bool(names)
+            value.weight &= bool(names)
 
 
 @lru_cache(maxsize=4096)

@@ -1,25 +1,24 @@
 """From a file to a graph that recognition and translation can rely on."""
 
 import onnx
-import onnx_ir as ir
 import torch
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers import operations, valuetypes
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Graph
 from roundtrip.importers.reader import Frame, Reader
-from roundtrip.importers.recognised import constant
 from roundtrip.importers.survey import Survey
 from roundtrip.importers.valuetypes import Type
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
 
 
-def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> ir.Model:
+def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> Graph:
     """A graph with no functions, dead nodes or foldable ones, and with all that is sure of its types.
 
-    Constants are values with no producer, read by `recognised.constant`; the large ones are on `device`.
-    Attributes have their defaults, and `node.version` is the opset. A size is an int only where it holds
-    for every input that the model accepts, and sizes with the same name are equal.
+    Large constants are on `device`. A size is an int only where it holds for every input that the model
+    accepts, and sizes with the same name are equal.
     """
     graph = file.proto.graph
     reader = Reader(file, torch.device(device))
@@ -34,7 +33,7 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> ir.Model:
     _fix_squeezed(prepared, inputs)
     for item in graph.output:
         _declared(item)
-    return ir.Model(prepared, ir_version=file.proto.ir_version, producer_name=file.proto.producer_name)
+    return prepared
 
 
 def _declared(item: onnx.ValueInfoProto) -> Type:
@@ -68,7 +67,7 @@ def _loosened(inputs: dict[str, Type], survey: Survey) -> dict[str, Type]:
     return {name: kept(name, kind) for name, kind in inputs.items()}
 
 
-def _fix_squeezed(graph: ir.Graph, declared: dict[str, Type]) -> None:
+def _fix_squeezed(graph: Graph, declared: dict[str, Type]) -> None:
     """An axis that is declared as 1 and then dropped is not one that the file leaves free after all."""
     ones = {
         size
@@ -77,12 +76,11 @@ def _fix_squeezed(graph: ir.Graph, declared: dict[str, Type]) -> None:
         if stated == 1 and type(size) is not int
     }
     dropped = set()
-    for node in graph if ones else ():
+    for node in graph.nodes if ones else ():
         if node.op_type == "Squeeze" and node.inputs[0] and (shape := node.inputs[0].shape):
             listed = constant(node.inputs[1]) if node.inputs[1:] else None
-            axes = node.attributes.get_ints("axes", ()) if listed is None else listed.flatten().tolist()
+            axes = node.attributes.get("axes", ()) if listed is None else listed.flatten().tolist()
             dropped |= ones & {shape[axis] for axis in axes or range(len(shape)) if abs(axis) < len(shape)}
     if dropped:
         for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
-            if value.shape is not None:
-                value.shape = ir.Shape([1 if size in dropped else size for size in value.shape])
+            value.type = value.type.map_sizes(lambda size: 1 if size in dropped else size)

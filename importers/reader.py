@@ -1,106 +1,81 @@
 """One pass from a file's nodes to a graph: functions are inlined, types inferred and constants folded."""
 
-import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import onnx
-import onnx_ir as ir
 import torch
 
 from roundtrip import limits
 from roundtrip.errors import FileError
 from roundtrip.importers import arithmetic, inference, operations, subgraphs
-from roundtrip.importers.facts import Fact, Operation, constant_fact
+from roundtrip.importers.constants import make_constant
 from roundtrip.importers.folding import Folder
+from roundtrip.importers.graph import Graph, Node, Operation, Value
 from roundtrip.importers.registry import find_rule
+from roundtrip.importers.stored import Stored
 from roundtrip.importers.survey import Survey
-from roundtrip.importers.valuetypes import FLOATS, Type
+from roundtrip.importers.valuetypes import Type
 from roundtrip.onnxfile import OnnxFile
-from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
 
-_MOST_INDICES = 4096
-
-Stored = onnx.TensorProto | onnx.SparseTensorProto
+# The only ones of a node's `metadata_props` that are read. Others hold whole stack traces.
+_NOTES = frozenset({"namespace", "pkg.torch.onnx.fx_node"})
 
 
 @dataclass
 class Frame:
     """Where nodes are being read: in a graph, or in one call of a function."""
 
-    facts: MutableMapping[str, Fact | None]
+    values: MutableMapping[str, Value | None]
     opsets: dict[str, int]
-    nodes: list[ir.Node]
+    nodes: list[Node]
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     # The node that called the function.
     caller: str = ""
 
-    def inner(self, nodes: list[ir.Node]) -> "Frame":
-        return replace(self, facts=ChainMap({}, self.facts), nodes=nodes)
+    def inner(self, nodes: list[Node]) -> "Frame":
+        return replace(self, values=ChainMap({}, self.values), nodes=nodes)
 
 
 class Reader:
     def __init__(self, file: OnnxFile, device: torch.device) -> None:
-        self.file, self.device = file, device
+        self.file = file
         self.functions = {(item.domain, item.name, item.overload): item for item in file.proto.functions}
         self.survey = Survey(file.proto.graph, {name for _, name, _ in self.functions})
         self.inference = inference.Inference()
         self.operations = operations.Operations(file)
         # By caller and output, since a loop's body may be read more than once.
         self.unsupported: dict[tuple[str, ...], tuple[str, str, int]] = {}
+        self._stored = Stored(file, device, self.survey)
         self._folder = Folder()
         self._budget = limits.MAX_EXPANDED_NODES
-        self._described: dict[Type, tuple[Any, ir.Shape | None]] = {}
-        self._small: dict[Any, Fact] = {}
 
     def graph(
         self, proto: onnx.GraphProto, frame: Frame, types: Mapping[str, Type]
-    ) -> tuple[ir.Graph, list[Fact]]:
-        """A graph whose inputs have these types, and what is known of its outputs."""
-        inputs = [self.variable(name, self.inference.named(kind)) for name, kind in types.items()]
-        frame.facts.update({fact.name: fact for fact in inputs})
+    ) -> tuple[Graph, list[Value]]:
+        """A graph whose inputs have these types, and the values that its outputs stand for."""
+        inputs = [Value(name, self.inference.named(kind)) for name, kind in types.items()]
+        frame.values.update({value.name: value for value in inputs})
         results = self.body(proto, frame)
         own = set(frame.nodes)
-        outputs: list[ir.Value] = []
-        for fact in results:
-            value = fact.as_value()
-            if value.producer() not in own:
-                value = self.variable(fact.name, fact.type).as_value()
-                frame.nodes.append(
-                    ir.Node("", "Identity", [fact.as_value()], outputs=[value], name="", version=1)
-                )
-            outputs.append(value)
-        nodes = without_dead(frame.nodes, outputs)
-        values = [fact.as_value() for fact in inputs]
-        return ir.Graph(values, outputs, nodes=nodes, opset_imports=frame.opsets, name=proto.name), results
+        outputs = [value if value.producer in own else Value(value.name, value.type) for value in results]
+        for result, output in zip(results, outputs):
+            if output is not result:
+                frame.nodes.append(Node(operations.make("", "Identity", 1, {}, 1), [result], [output]))
+        return Graph(inputs, frame.nodes, outputs), results
 
-    def body(self, proto: onnx.GraphProto, frame: Frame) -> list[Fact]:
+    def body(self, proto: onnx.GraphProto, frame: Frame) -> list[Value]:
         """Add a graph's nodes to the frame. Returns its outputs."""
-        stored: dict[str, Stored] = {item.name: item for item in proto.initializer}
-        stored |= {item.values.name: item for item in proto.sparse_initializer}
-        wanted = {name: item for name, item in stored.items() if frame.caller or self.survey.reads[name]}
-        frame.facts.update(self._constants(wanted, weight=True))
+        frame.values.update(self._stored.initializers(proto, all_of_them=bool(frame.caller)))
         for info in proto.value_info:
-            if info.metadata_props and (fact := frame.facts.get(info.name)):
-                fact.notes = {item.key: item.value for item in info.metadata_props}
-        self._nodes(proto.node, frame, release=proto is self.file.proto.graph)
-        results = [frame.facts[item.name] for item in proto.output]
+            if info.metadata_props and (value := frame.values.get(info.name)):
+                value.notes = {item.key: item.value for item in info.metadata_props}
+        self._nodes(proto.node[:], frame, release=proto is self.file.proto.graph)
+        results = [frame.values[item.name] for item in proto.output]
         if None in results:
             raise FileError(f"an output of the graph {proto.name!r} is an omitted input of its function.")
-        return [fact for fact in results if fact]
-
-    def variable(self, name: str, kind: Type, numbers: arithmetic.Numbers | None = None) -> Fact:
-        if (described := self._described.get(kind)) is None:
-            holder: Any = ir.TensorType(ir.DataType(kind.dtype)) if kind.dtype or kind.wrappers else None
-            for wrapper in reversed(kind.wrappers):
-                holder = ir.SequenceType(holder) if wrapper == "sequence" else ir.OptionalType(holder)
-            shape = None if kind.shape is None else ir.Shape(kind.shape, frozen=True)
-            described = self._described[kind] = holder, shape
-        return Fact(
-            name, kind, numbers=numbers, value=ir.Value(name=name, type=described[0], shape=described[1])
-        )
+        return [value for value in results if value]
 
     def add(
         self,
@@ -108,20 +83,12 @@ class Reader:
         frame: Frame,
         operation: Operation,
         inputs: inference.Inputs,
-        outputs: list[Fact],
-    ) -> list[Fact]:
-        name = f"{frame.caller}/{proto.op_type}" if frame.caller else proto.name
-        node = ir.Node(
-            operation.domain,
-            operation.name,
-            [fact and fact.as_value() for fact in inputs],
-            operation.attributes,
-            outputs=[fact.as_value() for fact in outputs],
-            version=operation.opset,
-            name=name,
-            metadata_props={item.key: item.value for item in proto.metadata_props[:]},
-        )
-        frame.nodes.append(node)
+        outputs: list[Value],
+    ) -> list[Value]:
+        name = f"{frame.caller}/{operation.name}" if frame.caller else proto.name
+        given = proto.metadata_props
+        notes = {item.key: item.value for item in given[:] if item.key in _NOTES} if given else None
+        frame.nodes.append(Node(operation, inputs, outputs, name, notes))
         return outputs
 
     def _nodes(self, protos: Sequence[onnx.NodeProto], frame: Frame, release: bool = False) -> None:
@@ -130,56 +97,53 @@ class Reader:
             raise FileError(
                 f"its graphs expand to more than {limits.MAX_EXPANDED_NODES:,} nodes, which is the limit."
             )
-        facts, unread = frame.facts, self.survey.reads.copy() if release else None
+        values, pinned, unread = frame.values, self.survey.pinned, self.survey.reads
+        unread = unread.copy() if release else unread
         for proto in protos:
-            names, outputs = proto.input[:], proto.output[:]
+            outputs = proto.output[:]
             while outputs and not outputs[-1]:
                 outputs.pop()
-            inputs = [facts[name] if name else None for name in names]
-            if unread is not None:
-                # A weight that has been folded into another tensor goes at once, to keep the peak low.
-                for name, fact in zip(names, inputs):
-                    if fact and fact.weight:
-                        unread[name] -= 1
-                        if not unread[name]:
-                            del facts[name]
+            inputs = []
+            for name in proto.input[:]:
+                inputs.append(value := values[name] if name else None)
+                if release and value and value.weight:
+                    # A weight that has been folded into another tensor goes at once, to keep the peak low.
+                    unread[name] -= 1
+                    if not unread[name]:
+                        del values[name]
             if outputs:
-                for name, fact in zip(outputs, self._node(proto, frame, inputs, outputs)):
-                    facts[name] = fact
-                    if fact and fact.weight and name in self.survey.pinned:
-                        fact.pinned = True
+                for name, value in zip(outputs, self._node(proto, frame, inputs, outputs)):
+                    values[name] = value
+                    if value and value.weight and name in pinned:
+                        value.pinned = True
 
     def _node(
-        self, proto: onnx.NodeProto, frame: Frame, inputs: list[Fact | None], names: list[str]
-    ) -> Sequence[Fact | None]:
-        domain, operator = "" if proto.domain == "ai.onnx" else proto.domain, proto.op_type
-        attributes = proto.attribute[:]
+        self, proto: onnx.NodeProto, frame: Frame, inputs: list[Value | None], names: list[str]
+    ) -> Sequence[Value | None]:
+        domain, operator, attributes = proto.domain, proto.op_type, proto.attribute[:]
         if frame.caller:
             attributes = operations.substituted(attributes, frame.attributes)
-        if not domain and operator == "Constant":
-            return [self._constant(names[0], operations.constant_proto(attributes))]
-        if not domain and operator == "Identity" and len(inputs) == 1 and not attributes:
-            return [self._alias(inputs[0], proto.input[0], names[0])]
+        if not domain or domain == "ai.onnx":
+            domain = ""
+            if operator == "Constant":
+                return [self._stored.constant(names[0], attributes)]
+            if operator == "Identity" and len(inputs) == 1 and not attributes:
+                return [self._alias(inputs[0], proto.input[0], names[0])]
+            if operator in subgraphs.OPERATORS:
+                return subgraphs.read(self, proto, frame, attributes, inputs, names)
         opset = frame.opsets.get(domain, 1)
-        if not domain and operator in subgraphs.OPERATORS:
-            return subgraphs.read(self, proto, frame, attributes, inputs, names)
         if operator in operations.SEE_PACKED_TYPES:
             attributes += operations.for_packed_types(operator, inputs)
         function = self.functions.get((proto.domain, operator, proto.overload)) if self.functions else None
-        has_rule = find_rule(domain, operator, opset) is not None
-        if function is None or (has_rule and not domain):
-            plain = (
-                attributes if has_rule else [item for item in attributes if item.type in operations.READERS]
-            )
-            operation = self.operations.of(domain, operator, opset, plain, len(names))
-            if has_rule:
+        if function is None or (not domain and find_rule(domain, operator, opset)):
+            operation = self.operations.of(domain, operator, opset, attributes, len(names))
+            if operation.rule:
                 return self._apply(proto, frame, operation, inputs, names)
-            function = operations.schema_function(
-                operation, attributes, [fact and fact.type for fact in inputs]
-            )
+            types = [value and value.type for value in inputs]
+            function = operations.schema_function(operation, attributes, types)
         if function is None:
             self.unsupported[frame.caller, domain, operator, *names] = domain, operator, opset
-            return [self.variable(name, Type()) for name in names]
+            return [Value(name, Type()) for name in names]
         return self._inline(function, proto, frame, attributes, inputs, len(names))
 
     def _apply(
@@ -189,17 +153,17 @@ class Reader:
         operation: Operation,
         inputs: inference.Inputs,
         names: list[str],
-    ) -> list[Fact]:
+    ) -> list[Value]:
+        if operation.standard in arithmetic.OPERATORS and (found := inference.numbers(operation, inputs)):
+            dtype, numbers = found
+            if not arithmetic.is_literal(numbers):
+                kind = Type(dtype, tuple(arithmetic.shape_of(numbers)))
+                return self.add(proto, frame, operation, inputs, [Value(names[0], kind, numbers)])
+            if arithmetic.is_small(numbers):
+                return [self._stored.literal(names[0], dtype, numbers)]
         types = self.inference.types(operation, inputs)
-        numbers = inference.numbers(operation, inputs) if types[0].dtype in arithmetic.DTYPES else None
-        if numbers is not None and arithmetic.is_literal(numbers) and arithmetic.is_small(numbers):
-            tensor = torch.tensor(numbers, dtype=HOLDING_DTYPES[types[0].dtype])
-            return [constant_fact(names[0], tensor, types[0].dtype)]
-        if numbers is not None and not arithmetic.is_literal(numbers):
-            kind = Type(types[0].dtype, tuple(arithmetic.shape_of(numbers)))
-            return self.add(proto, frame, operation, inputs, [self.variable(names[0], kind, numbers)])
         folded = self._folder.fold(operation, inputs, names, types)
-        return folded or self.add(proto, frame, operation, inputs, list(map(self.variable, names, types)))
+        return folded or self.add(proto, frame, operation, inputs, list(map(Value, names, types)))
 
     def _inline(
         self,
@@ -209,86 +173,24 @@ class Reader:
         attributes: list[onnx.AttributeProto],
         inputs: inference.Inputs,
         outputs: int,
-    ) -> list[Fact | None]:
+    ) -> list[Value | None]:
         if len(inputs) > len(function.input) or outputs > len(function.output):
             raise FileError(
                 f"the node {call.name!r} has more inputs or outputs than its function {function.name!r}."
             )
-        facts: dict[str, Fact | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
+        values: dict[str, Value | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         given = {item.name: item for item in (*function.attribute_proto, *attributes)}
         opsets = frame.opsets | operations.opsets_of(function.opset_import)
         caller = f"{frame.caller}/{call.name or call.op_type}" if frame.caller else call.name or call.op_type
         # A graph that is passed to the function may read the caller's values.
-        scope = ChainMap(facts, frame.facts) if any(item.HasField("g") for item in attributes) else facts
-        self._nodes(function.node, Frame(scope, opsets, frame.nodes, given, caller))
-        return [facts.get(name) for name in function.output]
+        scope = ChainMap(values, frame.values) if any(item.HasField("g") for item in attributes) else values
+        self._nodes(function.node[:], Frame(scope, opsets, frame.nodes, given, caller))
+        return [values.get(name) for name in function.output]
 
-    def _alias(self, fact: Fact | None, source: str, name: str) -> Fact | None:
+    def _alias(self, value: Value | None, source: str, name: str) -> Value | None:
         """torch writes weights with equal values once, and reaches the others through Identity."""
-        if fact is None or fact.tensor is None or not fact.weight or self.survey.reads[source] <= 1:
-            return fact
+        if value is None or value.tensor is None or not value.weight or self.survey.reads[source] <= 1:
+            return value
         # It also does that for the second call of one module, and then has no name for the weight.
-        tensor = fact.tensor if name.startswith("onnx::") else fact.tensor.clone()
-        return constant_fact(name, tensor, fact.type.dtype, weight=True)
-
-    def _constant(self, name: str, proto: Stored) -> Fact:
-        weight = not self.survey.has_float_initializers
-        if type(proto) is not onnx.TensorProto or len(proto.dims) > 1 or proto.data_location:
-            return self._constants({name: proto}, weight)[name]
-        if weight and proto.data_type != onnx.TensorProto.INT64:
-            return self._constants({name: proto}, weight)[name]
-        # Files repeat the same few axes and scalars thousands of times, under a new name each.
-        key = proto.data_type, *proto.dims, proto.raw_data or proto.SerializeToString()
-        if key not in self._small:
-            self._small[key] = self._constants({name: proto}, weight=False)[name]
-        return self._small[key]
-
-    def _constants(self, stored: dict[str, Stored], weight: bool) -> dict[str, Fact]:
-        dtypes = {name: _values(item).data_type for name, item in stored.items()}
-        large = [name for name, item in stored.items() if _is_large(item)]
-        turned = {
-            index: (1, 0)
-            for index, name in enumerate(large)
-            if len(stored[name].dims) == 2 and dtypes[name] in FLOATS and self.survey.is_linear_weight(name)
-        }
-        loaded = self.file.tensors([stored[name] for name in large], self.device, turned) if large else []
-        tensors = {
-            name: item.T if index in turned else item for index, (name, item) in enumerate(zip(large, loaded))
-        }
-        small = [name for name in stored if name not in tensors]
-        if small:
-            tensors |= dict(zip(small, self.file.tensors([stored[name] for name in small])))
-        facts = {name: constant_fact(name, tensor, dtypes[name], weight) for name, tensor in tensors.items()}
-        for name in facts.keys() & self.survey.pinned:
-            facts[name].pinned = True
-        return facts
-
-
-def _is_large(stored: Stored) -> bool:
-    """Short tables of indices are read even for the meta device, since patterns look at their values."""
-    if not isinstance(stored, onnx.TensorProto) or not stored.data_location:
-        return False
-    is_indices = stored.data_type in (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
-    return not is_indices or math.prod(stored.dims) > _MOST_INDICES
-
-
-def _values(stored: Stored) -> onnx.TensorProto:
-    return stored if isinstance(stored, onnx.TensorProto) else stored.values
-
-
-def without_dead(nodes: list[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
-    """The nodes that the outputs need. The others no longer count as readers of anything."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if any(value in wanted or value.uses() for value in node.outputs):
-            kept.append(node)
-            continue
-        inner = [
-            item
-            for attribute in node.attributes.values()
-            if attribute.type == ir.AttributeType.GRAPH
-            for item in attribute.value.all_nodes()
-        ]
-        for dead in (node, *inner):
-            dead.resize_inputs(0)
-    return kept[::-1]
+        tensor = value.tensor if name.startswith("onnx::") else value.tensor.clone()
+        return make_constant(name, tensor, value.dtype, weight=True)

@@ -1,18 +1,16 @@
 """What recognition hands to translation, and translation to nesting.
 
-Recognition replaces ONNX nodes by one node of the domain `RECOGNISED`, whose `meta["rule"]` is a function
+Recognition replaces ONNX nodes by one node of the domain `RECOGNISED`, whose `rule` is a function
 of the node's inputs. Translation runs it on stand-ins like any other rule. Calling a `Layer` in it adds
 that layer to the root as a child, once, and a call of it to the graph.
 
 The result of translation is a flat Program. Its root has one form, all layers as children under
-placeholder names, and all other weights as parameters and buffers. Each node's `origin` is its `ir.Node`.
+placeholder names, and all other weights as parameters and buffers. Each node's `origin` is the file's node.
 """
 
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx_ir as ir
-import torch
 from torch.overrides import handle_torch_function
 
 from roundtrip.program.graph import Ref
@@ -44,8 +42,3 @@ class Flat:
     file_names: dict[str, str]
     # The sizes of each tensor whose rank is known. Those that are equal strings are equal.
     shapes: dict[Ref, tuple[int | str | None, ...]] = field(default_factory=dict)
-
-
-def constant(value: ir.Value | None) -> torch.Tensor | None:
-    """The tensor in an initializer, a Constant node or something folded from those, once prepared."""
-    return None if value is None or value.producer() else value.meta.data.get("tensor")

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import onnx
-import onnx_ir as ir
 from onnx import AttributeProto, TensorProto
 
 from roundtrip.errors import FileError
 from roundtrip.importers import inference
-from roundtrip.importers.facts import Fact, Operation
+from roundtrip.importers.graph import Graph, Operation, Value
 from roundtrip.importers.valuetypes import Type
 
 if TYPE_CHECKING:
@@ -28,7 +26,7 @@ def read(
     attributes: list[AttributeProto],
     inputs: inference.Inputs,
     names: list[str],
-) -> list[Fact]:
+) -> list[Value]:
     bodies = {item.name: item.g for item in attributes if item.type == AttributeProto.GRAPH}
     plain = [item for item in attributes if item.type != AttributeProto.GRAPH]
     operation = reader.operations.of("", proto.op_type, frame.opsets.get("", 1), plain, len(names))
@@ -42,15 +40,15 @@ def read(
             taken = "then_branch" if all(condition) else "else_branch"
             return _enough(reader.body(bodies[taken], frame.inner(frame.nodes)), proto, names)
         return _add(reader, proto, frame, operation, inputs, names, *_branches(reader, frame, bodies))
-    body, types = bodies["body"], [fact.type if fact else Type() for fact in inputs]
+    body, types = bodies["body"], [value.type if value else Type() for value in inputs]
     if operation.name == "Scan":
         return _add(
             reader, proto, frame, operation, inputs, names, *_scan(reader, frame, body, types, operation)
         )
     # Paddle and TensorFlow pass weights round as state. Read from outside, they can become layers.
-    fixed = {index: fact for index in _unchanged(body, len(inputs)) if (fact := inputs[index])}
+    fixed = {index: value for index in _unchanged(body, len(inputs)) if (value := inputs[index])}
     inner = frame.inner(frame.nodes)
-    inner.facts.update({body.input[index].name: fact for index, fact in fixed.items()})
+    inner.values.update({body.input[index].name: value for index, value in fixed.items()})
 
     def changing(items: Any, start: int) -> list[Any]:
         return [item for index, item in enumerate(items, start) if index not in fixed]
@@ -68,8 +66,8 @@ def read(
         fixed = {}
     read_body = _loop(reader, inner, body, changing(types, 0))
     results = _add(reader, proto, frame, operation, changing(inputs, 0), changing(names, 2), *read_body)
-    for index, fact in fixed.items():
-        results.insert(index - 2, fact)
+    for index, value in fixed.items():
+        results.insert(index - 2, value)
     return results
 
 
@@ -90,18 +88,17 @@ def _add(
     operation: Operation,
     inputs: inference.Inputs,
     names: list[str],
-    graphs: dict[str, ir.Graph],
+    graphs: dict[str, Graph],
     types: list[Type],
-) -> list[Fact]:
+) -> list[Value]:
     names = names + [""] * (len(types) - len(names))
-    outputs = [reader.variable(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
-    whole = replace(
-        operation, attributes=[*operation.attributes, *map(ir.AttrGraph, graphs, graphs.values())]
-    )
-    return reader.add(proto, frame, whole, inputs, _enough(outputs, proto, names))
+    outputs = [Value(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
+    reader.add(proto, frame, operation, inputs, _enough(outputs, proto, names))
+    frame.nodes[-1].graphs = graphs
+    return outputs
 
 
-def _enough(results: list[Fact], proto: onnx.NodeProto, names: list[str]) -> list[Fact]:
+def _enough(results: list[Value], proto: onnx.NodeProto, names: list[str]) -> list[Value]:
     if len(results) < len(names):
         raise FileError(f"the {proto.op_type} node {proto.name!r} has more outputs than its graph.")
     return results
@@ -109,7 +106,7 @@ def _enough(results: list[Fact], proto: onnx.NodeProto, names: list[str]) -> lis
 
 def _branches(
     reader: Reader, frame: Frame, bodies: dict[str, onnx.GraphProto]
-) -> tuple[dict[str, ir.Graph], list[Type]]:
+) -> tuple[dict[str, Graph], list[Type]]:
     read = {name: reader.graph(body, frame.inner([]), {}) for name, body in bodies.items()}
     first, second = (results for _, results in read.values())
     if len(first) != len(second):
@@ -126,7 +123,7 @@ def _repeated(
     before: list[Type],
     state: list[Type],
     after: list[Type],
-) -> tuple[ir.Graph, list[Type], list[Type]]:
+) -> tuple[Graph, list[Type], list[Type]]:
     """A body whose first outputs are its next `state`. Returns their types, then the others'.
 
     Sizes that hold on the first round may not on the second: the body is read until its assumptions do.
@@ -136,18 +133,18 @@ def _repeated(
         raise FileError(f"the inputs and outputs of the graph {body.name!r} do not fit its node's.")
     while True:
         graph, results = reader.graph(body, frame.inner([]), dict(zip(names, [*before, *state, *after])))
-        found = [fact.type for fact in results]
+        found = [value.type for value in results]
         weaker = [old.either(new) for old, new in zip(state, found)]
         if weaker == state:
             return graph, state, found[len(state) :]
-        for node in graph.all_nodes():
-            node.resize_inputs(0)
+        for node in graph.nodes:
+            node.remove()
         state = weaker
 
 
 def _loop(
     reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type]
-) -> tuple[dict[str, ir.Graph], list[Type]]:
+) -> tuple[dict[str, Graph], list[Type]]:
     condition = types[1] if types[1].dtype else Type(TensorProto.BOOL, ())
     graph, state, rest = _repeated(reader, frame, body, [_COUNTER], [condition, *types[2:]], [])
     return {"body": graph}, [*state[1:], *(_stacked(kind, 0) for kind in rest)]
@@ -155,17 +152,17 @@ def _loop(
 
 def _scan(
     reader: Reader, frame: Frame, body: onnx.GraphProto, types: list[Type], operation: Operation
-) -> tuple[dict[str, ir.Graph], list[Type]]:
+) -> tuple[dict[str, Graph], list[Type]]:
     batched = operation.opset < 9
     if batched:
         types = [_sliced(kind, 0) for kind in types[1:]]
-    count = operation.values.get("num_scan_inputs", 0)
+    count = operation.attributes.get("num_scan_inputs", 0)
     if not 0 < count <= len(types):
         raise FileError(f"a Scan node with {len(types)} inputs cannot scan {count}.")
-    axes = dict(enumerate(operation.values.get("scan_input_axes", ())))
+    axes = dict(enumerate(operation.attributes.get("scan_input_axes", ())))
     slices = [_sliced(kind, axes.get(index, 0)) for index, kind in enumerate(types[-count:])]
     graph, state, rest = _repeated(reader, frame, body, [], types[:-count], slices)
-    axes = dict(enumerate(operation.values.get("scan_output_axes", ())))
+    axes = dict(enumerate(operation.attributes.get("scan_output_axes", ())))
     results = [*state, *(_stacked(kind, axes.get(index, 0)) for index, kind in enumerate(rest))]
     return {"body": graph}, [_stacked(kind, 0) for kind in results] if batched else results
 

@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, get_origin
 
-import onnx_ir as ir
 import torch
+from onnx import TensorProto
 
 from roundtrip.errors import FileError, UnsupportedError
-from roundtrip.importers import arithmetic, blocks, operations, subgraphs, weights
+from roundtrip.importers import arithmetic, blocks, subgraphs, weights
 from roundtrip.importers.binding import Bound, as_numbers, bind
-from roundtrip.importers.facts import numbers_in
-from roundtrip.importers.recognised import RECOGNISED, constant
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Graph, Node, Value
+from roundtrip.importers.recognised import RECOGNISED
 from roundtrip.importers.recorder import Recorder
 from roundtrip.importers.standins import Known, Opaque, StandIn, stand_in
 from roundtrip.importers.valuetypes import FLOATS, Dim
@@ -40,15 +41,14 @@ class Translator:
         self.recorder = recorder
         self.shapes: dict[Ref, tuple[Dim | None, ...]] = {}
         # By name in `recorder.tensors`.
-        self.constants: dict[str, ir.Value] = {}
+        self.constants: dict[str, Value] = {}
         self.parameters: set[str] = set()
-        self._items: dict[ir.Value, Any] = {}
-        self._bound: dict[Any, tuple[Bound, dict[str, Any]]] = {}
+        self._items: dict[Value, Any] = {}
 
-    def graph(self, graph: ir.Graph) -> tuple[tuple[Ref, ...], list[Any]]:
+    def graph(self, graph: Graph) -> tuple[tuple[Ref, ...], list[Any]]:
         """Record a graph. Returns its inputs and its outputs."""
         inputs = self.fresh(graph.inputs)
-        for node in graph:
+        for node in graph.nodes:
             try:
                 self._node(node)
             except UnsupportedError as error:
@@ -57,52 +57,51 @@ class Translator:
                 ) from None
         return inputs, [self.whole(self.item(value), value) for value in graph.outputs]
 
-    def whole(self, item: Any, value: ir.Value | None) -> Any:
+    def whole(self, item: Any, value: Value | None) -> Any:
         """A sequence as one value, for where it leaves the rules' sight."""
-        if type(item) is not list or value is None or type(value.type) is not ir.SequenceType:
+        if type(item) is not list or value is None or not value.is_sequence:
             return item
         ref = self.recorder.ref()
-        empty = {} if item else {"dtype": int(value.dtype or ir.DataType.FLOAT)}
+        empty = {} if item else {"dtype": int(value.dtype or TensorProto.FLOAT)}
         operator = "SequenceConstruct" if item else "SequenceEmpty"
         self.recorder.emit(ref, "onnx_op", [operator, *item], {"opset": _FIRST_WITH_SEQUENCES, **empty})
         return Opaque(ref)
 
-    def fresh(self, values: Iterable[ir.Value]) -> tuple[Ref, ...]:
+    def fresh(self, values: Iterable[Value]) -> tuple[Ref, ...]:
         """New references for values that a call or a function's parameters will give."""
         refs = {value: self.recorder.ref() for value in values}
         for value, ref in refs.items():
-            plain = value.type is None or type(value.type) is ir.TensorType
-            self.define(value, stand_in(Known(self.recorder, ref)) if plain else Opaque(ref))
+            self.define(value, Opaque(ref) if value.type.wrappers else stand_in(Known(self.recorder, ref)))
         return tuple(refs.values())
 
-    def define(self, value: ir.Value, item: Any) -> None:
+    def define(self, value: Value, item: Any) -> None:
         if type(item) is StandIn and type(ref := item.known.ref) is Ref:
-            known = item.known
-            known.dtype = known.dtype or dtype_of(value)
-            if value.shape is not None and type(value.type) is not ir.SequenceType:
-                known.shape = self.shapes[ref] = sizes_of(value.shape)
+            known, (dtype, shape, _) = item.known, value.type
+            known.dtype = known.dtype or HOLDING_DTYPES.get(dtype)
+            if shape is not None and not value.is_sequence:
+                known.shape = self.shapes[ref] = shape
         self._items[value] = item
 
-    def item(self, value: ir.Value | None) -> Any:
+    def item(self, value: Value | None) -> Any:
         if value is None or value in self._items:
             return self._items.get(value)  # type: ignore[arg-type]
-        tensor = constant(value)
+        tensor = value.tensor
         assert tensor is not None
         trains = weights.trains(value)
-        known = Known(self.recorder, self.recorder.hold(tensor), tensor.dtype, tuple(tensor.shape))
+        known = Known(self.recorder, self.recorder.hold(tensor), tensor.dtype, value.shape)
         assert type(known.ref) is Attr
         self.constants[known.ref.path] = value
         if trains:
             self.parameters.add(known.ref.path)
         else:
-            known.constant, known.numbers = tensor, numbers_in(tensor, value.dtype or 0)
+            known.constant, known.numbers = tensor, value.numbers
         item = stand_in(known)
         # Each reader of a small constant gets its own, so that sharing it does not tie modules together.
         if trains or tensor.numel() > arithmetic.LONGEST:
             self._items[value] = item
         return item
 
-    def _node(self, node: ir.Node) -> None:
+    def _node(self, node: Node) -> None:
         standard = "" if node.domain else node.op_type
         if standard in arithmetic.OPERATORS and self._arithmetic(node):
             return
@@ -115,17 +114,17 @@ class Translator:
             results = inputs
         elif node.domain == RECOGNISED:
             with self.recorder:
-                returned = node.meta["rule"](*inputs)
+                returned = node.rule(*inputs)
             results = returned if isinstance(returned, tuple) else [returned]
         elif (results := self._by_rule(node, inputs)) is None:
             return
         for value, result in zip(node.outputs, results):
             self.define(value, result)
 
-    def _arithmetic(self, node: ir.Node) -> bool:
+    def _arithmetic(self, node: Node) -> bool:
         """Keep the node in Python numbers, if it computes with sizes."""
         output, name = node.outputs[0], node.op_type
-        dtype = int(output.dtype or 0)
+        dtype = output.type.dtype
         exact = dtype in arithmetic.DTYPES or (name == "Cast" and dtype in arithmetic.HOLD_SIZES)
         if not exact or not node.inputs:
             return False
@@ -142,25 +141,25 @@ class Translator:
                     continue
                 numbers = known.numbers
             else:
-                tensor = constant(value)
-                numbers = None if tensor is None else numbers_in(tensor, value.dtype or 0)  # type: ignore[union-attr]
+                numbers = value.numbers if value and value.tensor is not None else None
             if numbers is None and value is not None:
                 return False
             inputs.append(arithmetic.shape_of(numbers) if name in ("Shape", "Size") else numbers)
         self.recorder.begin(node, ())
-        numbers = arithmetic.evaluate(
-            name, inputs, {key: item.value for key, item in node.attributes.items()}
-        )
+        numbers = arithmetic.evaluate(name, inputs, node.attributes)
         if numbers is not None:
             shape = tuple(arithmetic.shape_of(numbers))
             self._items[output] = stand_in(
-                Known(self.recorder, None, dtype_of(output), shape, numbers, None, source)
+                Known(self.recorder, None, HOLDING_DTYPES[dtype], shape, numbers, None, source)
             )
         return numbers is not None
 
-    def _by_rule(self, node: ir.Node, inputs: list[Any]) -> Sequence[Any] | None:
+    def _by_rule(self, node: Node, inputs: list[Any]) -> Sequence[Any] | None:
         """The rule's results. If it cannot be traced, one call of `onnx_op` defines the node's outputs."""
-        bound, settings = self._bind(node)
+        operation = node.operation
+        bound = operation.rule or bind(
+            node.domain, node.op_type, node.version, operation.settings, operation.outputs
+        )
         arguments = [*map(_as_numbers, inputs, node.inputs, bound.numbers), *inputs[len(bound.numbers) :]]
         if _is_traced(node) and not any(type(item) is Opaque for item in inputs):
             padded = arguments + [None] * (bound.required - len(arguments))
@@ -176,10 +175,12 @@ class Translator:
                     pass
         # With no schema to say what type a number had, it has to stay a tensor.
         given = inputs if node.domain else list(map(_in_its_shape, arguments, inputs))
-        self._call_rule(node, bound, settings, [self.whole(*pair) for pair in zip(given, node.inputs)])
+        self._call_rule(
+            node, bound, operation.settings, [self.whole(*pair) for pair in zip(given, node.inputs)]
+        )
         return None
 
-    def _call_rule(self, node: ir.Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
+    def _call_rule(self, node: Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
         try:
             inspect.signature(bound.function).bind(
                 *bound.arguments(*[None] * len(arguments)), **bound.keywords
@@ -209,43 +210,25 @@ class Translator:
         self.recorder.emit(ref, "torch.tensor", [item.tolist()], {"dtype": item.dtype})
         return ref
 
-    def _bind(self, node: ir.Node) -> tuple[Bound, dict[str, Any]]:
-        attributes = list(node.attributes.values())
-        # Nodes with equal attributes share the objects, and the graph keeps them alive.
-        key = (node.domain, node.op_type, node.version, len(node.outputs), *map(id, attributes))
-        if key not in self._bound:
-            operator = node.domain, node.op_type, node.version or 1
-            settings = operations.settings(*operator, attributes)
-            self._bound[key] = bind(*operator, settings, len(node.outputs)), settings
-        return self._bound[key]
 
-
-def dtype_of(value: ir.Value) -> torch.dtype | None:
-    return HOLDING_DTYPES.get(value.dtype or 0)
-
-
-def sizes_of(shape: ir.Shape) -> tuple[Dim | None, ...]:
-    return tuple([size if type(size) is int else size.value for size in shape])  # type: ignore[union-attr]
-
-
-def main_dtype(graph: ir.Graph) -> torch.dtype | None:
+def main_dtype(graph: Graph) -> torch.dtype | None:
     """The float type that most of the graph's values have."""
-    for nodes in (graph, graph.all_nodes()):  # Some files do all their work inside one If.
-        counts = Counter([node.outputs[0].dtype for node in nodes])
+    for nodes in (graph.nodes, graph.all_nodes()):  # Some files do all their work inside one If.
+        counts = Counter([node.outputs[0].type.dtype for node in nodes])
         if codes := [code for code, _ in counts.most_common() if code in FLOATS]:
-            return HOLDING_DTYPES[codes[0] or 0]
+            return HOLDING_DTYPES[codes[0]]
     return None
 
 
-def _is_traced(node: ir.Node) -> bool:
+def _is_traced(node: Node) -> bool:
     """A custom operator stays whole, as its runtime has a kernel for it."""
     return not node.domain and not node.op_type.startswith(_KEPT)
 
 
-def _fits(result: Any, value: ir.Value) -> bool:
+def _fits(result: Any, value: Value) -> bool:
     if type(result) is list:
         return all(type(item) is StandIn for item in result)
-    return result is None or (type(result) is StandIn and type(value.type) is not ir.SequenceType)
+    return result is None or (type(result) is StandIn and not value.is_sequence)
 
 
 def _in_its_shape(argument: Any, item: Any) -> Any:
@@ -256,7 +239,7 @@ def _in_its_shape(argument: Any, item: Any) -> Any:
     return numbers if item.known.shape else numbers[0]
 
 
-def _as_numbers(item: Any, value: ir.Value | None, kind: Any) -> Any:
+def _as_numbers(item: Any, value: Value | None, kind: Any) -> Any:
     """The input as the Python numbers that the rule wants, where those are known without running anything."""
     if kind is None or type(item) is not StandIn:
         return item

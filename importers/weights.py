@@ -4,12 +4,10 @@ import re
 from functools import cache
 
 import onnx
-import onnx_ir as ir
 import torch
 
-from roundtrip.importers.constants import is_weight
-from roundtrip.importers.operations import schema_of
-from roundtrip.importers.recognised import constant
+from roundtrip.importers.graph import Value
+from roundtrip.importers.schemas import inputs_of
 
 # Inputs that have a gradient in theory, but are statistics, scales, bounds or tables.
 _FIXED = {
@@ -31,15 +29,13 @@ _BUFFER_NAME = re.compile(r"mask|running_(mean|var)|moving_(mean|variance)|inv_f
 _MASKING = -1e4
 
 
-def trains(value: ir.Value) -> bool:
-    tensor, name = constant(value), value.name or ""
-    if tensor is None or not (tensor.is_floating_point() and tensor.element_size() > 1 and is_weight(value)):
+def trains(value: Value) -> bool:
+    tensor, name = value.tensor, value.name
+    if tensor is None or not (value.weight and value.is_float):
         return False
     if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not _PARAMETER_NAME.fullmatch(name)):
         return False
-    readers = [
-        node for node, index in value.uses() if _learns(node.domain, node.op_type, node.version, index)
-    ]
+    readers = [node for node, index in value.uses if _learns(node.domain, node.op_type, node.version, index)]
     added = all(node.op_type in ("Add", "Where") for node in readers)
     return bool(readers) and not (added and _is_mask(tensor))
 
@@ -49,13 +45,12 @@ def _is_mask(tensor: torch.Tensor) -> bool:
 
 
 @cache
-def _learns(domain: str, operator: str, opset: int | None, index: int) -> bool:
+def _learns(domain: str, operator: str, opset: int, index: int) -> bool:
     if index in _FIXED.get(operator, ()) or (
         _ALL_FIXED.fullmatch(operator) and (operator, index) != ("CastLike", 0)
     ):
         return False
-    schema = schema_of(domain, operator, opset or 1)
-    if schema is None or not schema.inputs:
+    if not (inputs := inputs_of(domain, operator, opset)):
         return True
-    category = schema.inputs[min(index, len(schema.inputs) - 1)].differentiation_category
+    category = inputs[min(index, len(inputs) - 1)].differentiation_category
     return bool(category != onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable)

@@ -57,7 +57,9 @@ def with_steps(nodes: Iterable[Node], steps: dict[Any, Step]) -> tuple[Node, ...
         if origin is None:
             step = Step(path=())
         elif (step := steps.get(origin)) is None:  # type: ignore[assignment]
-            sources = _PARAMETER.findall(origin.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+            sources = (
+                _PARAMETER.findall(origin.notes.get("pkg.torch.onnx.fx_node", "")) if origin.notes else ()
+            )
             step = steps[origin] = Step(origin.op_type, place_of(origin), frozenset(sources))
         node = Node(node.out, node.target, node.args, node.kwargs, node.region, step)
         return with_blocks(node, inside)

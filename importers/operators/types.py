@@ -4,13 +4,12 @@ import math
 
 import torch
 from onnx import TensorProto
-from onnx_ir import DataType
-from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.options import expect, whole
 from roundtrip.importers.registry import imports
+from roundtrip.onnxfile.dtypes import TORCH_DTYPES
 
 _UNSIGNED_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 # Halfway from the largest float8_e4m3fn to the next step.
@@ -23,10 +22,11 @@ def torch_dtype(code: int) -> torch.dtype:
     """The torch type for one of ONNX's data types."""
     if code not in TensorProto.DataType.values():
         raise UnsupportedError(f"{code} is not one of ONNX's data types.")
-    kind = DataType(code)
-    if kind in (DataType.UNDEFINED, DataType.STRING) or kind.bitwidth < 8:
-        raise UnsupportedError(f"torch cannot compute with tensors of type {kind.name}.")
-    return to_torch_dtype(kind)
+    if code not in TORCH_DTYPES:
+        raise UnsupportedError(
+            f"torch cannot compute with tensors of type {TensorProto.DataType.Name(code)}."
+        )
+    return TORCH_DTYPES[code]
 
 
 def convert(x: Tensor, dtype: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:

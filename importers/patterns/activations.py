@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import onnx_ir as ir
 import torch
+from onnx import TensorProto
 
+from roundtrip.importers.graph import Value
 from roundtrip.importers.patterns.formula import Term, close, op
 from roundtrip.importers.patterns.table import Rule, layer, recognises, require
-from roundtrip.importers.patterns.values import Value, Weight, dims, tidy
+from roundtrip.importers.patterns.values import Weight, dims, tidy
 from roundtrip.importers.recognised import Layer
 from roundtrip.program.graph import Form, Node, Ref
 from roundtrip.program.scope import Blueprint, Scope
@@ -20,7 +21,7 @@ def spelt(name: str, formula: Callable[..., Term], **settings: Any) -> None:
 
     @recognises(formula)
     def activation(x: Value) -> Rule:
-        require(x.dtype is not None and x.dtype.is_floating_point(), "the layer is for floating point")
+        require(x.is_float, "the layer is for floating point")
         return layer(name, **settings)
 
 
@@ -84,7 +85,7 @@ def hardsigmoid(x: Value, alpha: float) -> Rule:
 @recognises(lambda x, alpha, beta: op.HardSigmoid(x, alpha=alpha, beta=beta))
 def other_hardsigmoid(x: Value, alpha: float, beta: float) -> Rule:
     """Keras and Paddle have a slope of 0.2. torch has no layer for that, so it gets a class of its own."""
-    require(x.dtype != ir.DataType.DOUBLE, "its numbers are not as short as they look")
+    require(x.dtype != TensorProto.DOUBLE, "its numbers are not as short as they look")
     given, scaled, shifted, y = map(Ref, "0123")
     nodes = (
         Node(scaled, "operator.mul", (given, tidy(alpha))),
@@ -114,7 +115,7 @@ def scaled_softplus(x: Value, beta: float, share: float, threshold: float | None
 
 def _hardshrink(x: Term, high: Term, low: Term) -> Term:
     tests = op.Greater(x, high), op.Less(x, low)
-    outside = op.Or(*(test | op.Cast(test, to=ir.DataType.BOOL) for test in tests))
+    outside = op.Or(*(test | op.Cast(test, to=TensorProto.BOOL) for test in tests))
     return op.Where(op.LessOrEqual(op.Abs(x), high), 0.0, x) | op.Where(outside, x, 0.0)
 
 

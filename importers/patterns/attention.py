@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from roundtrip.importers.graph import Value
 from roundtrip.importers.patterns.formula import Shared, Term, close, op
 from roundtrip.importers.patterns.table import Replacement, Seen, parts, recognises, require
-from roundtrip.importers.patterns.values import Value, dims, same_dims, tidy
+from roundtrip.importers.patterns.values import dims, same_dims, tidy
 
 # Adding a score to this leaves it as it is, so filling with it and adding it are the same.
 _SWAMPING = -1e30

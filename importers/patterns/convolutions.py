@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import onnx_ir as ir
-
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.formula import Behind, Term, op
 from roundtrip.importers.patterns.linear import biased, require_own_bias
 from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
-from roundtrip.importers.patterns.values import Value, Weight, dims
+from roundtrip.importers.patterns.values import Weight, dims
 from roundtrip.importers.patterns.windows import Window
-from roundtrip.importers.recognised import constant
 
 # TensorFlow's converter ends a slice here to take all of an axis.
 _TO_THE_END = 10**9
@@ -39,7 +38,7 @@ def _convolution(w: Weight, b: Weight | None, groups: int, window: Window) -> Ru
     return made if window.padding else window.padded(made)
 
 
-def _takes_all(node: ir.Node) -> bool:
+def _takes_all(node: Node) -> bool:
     bounds = [constant(value) for value in node.inputs[1:]]
     if node.op_type != "Slice" or len(bounds) < 3 or any(bound is None for bound in bounds):
         return False
@@ -118,7 +117,7 @@ def convolution(
     total: Seen | None,
 ) -> Rule:
     require_own_bias(product, total)
-    if (node := product.producer()) and node.op_type == "ConvTranspose":
+    if (node := product.producer) and node.op_type == "ConvTranspose":
         return _transposed_convolution(w, own, added, given)
     window = Window.of(given, w.shape[2:], dims(x)[2:])
     return _convolution(w, _bias(own, added, w.shape[0], len(w.shape)), given["group"], window)

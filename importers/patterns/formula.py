@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
 import torch
 
-from roundtrip.importers.patterns.values import Weight, attributes, defaults, input_names, scalar
-from roundtrip.importers.recognised import constant
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.patterns.values import Weight, scalar
+from roundtrip.importers.schemas import inputs_of
 
 # The most nodes that one product is spelt with.
 _LONGEST_PRODUCT = 6
@@ -28,7 +29,7 @@ class Found(NamedTuple):
     """A match so far."""
 
     bound: dict[str, Any]
-    nodes: tuple[ir.Node, ...] = ()
+    nodes: tuple[Node, ...] = ()
     # The highest rank among the constants that were read as plain numbers. They broadcast, too.
     rank: int = 0
 
@@ -37,7 +38,7 @@ class Found(NamedTuple):
             return (Found(self.bound | {name: item}, self.nodes, self.rank),)
         return (self,) if self.bound[name] == item else ()
 
-    def having(self, node: ir.Node) -> Found:
+    def having(self, node: Node) -> Found:
         return Found(self.bound, (*self.nodes, node), self.rank)
 
     def reading(self, number: torch.Tensor) -> Found:
@@ -45,7 +46,7 @@ class Found(NamedTuple):
 
 
 class Term:
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         """Each way in which the value is this term."""
         raise NotImplementedError
 
@@ -54,9 +55,9 @@ class Term:
         """The operators that a matching value can come from. Empty if it can come from anywhere."""
         return frozenset()
 
-    def may_be(self, value: ir.Value | None) -> bool:
+    def may_be(self, value: Value | None) -> bool:
         """A quick look, which rules out most values."""
-        node = value.producer() if value else None
+        node = value.producer if value else None
         return not self.roots or (node is not None and node.op_type in self.roots)
 
     def possible(self, operators: set[str]) -> bool:
@@ -100,7 +101,7 @@ class Variable(Term):
     kind: Any
     optional: bool
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         if value is None:
             return (found,) if self.optional else ()
         if self.kind is not Weight and self.kind is not float:
@@ -115,7 +116,7 @@ class Variable(Term):
 class Anything(Term):
     """Any input, or none."""
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         yield found
 
 
@@ -123,7 +124,7 @@ class Anything(Term):
 class Number(Term):
     number: float
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         tensor, number = constant(value), scalar(value)
         if tensor is not None and number is not None and close(number, self.number, tensor.dtype):
             yield found.reading(tensor)
@@ -158,9 +159,9 @@ class Operator(Term):
     def possible(self, operators: set[str]) -> bool:
         return self.name in operators and all(item.possible(operators) for item in self.inputs)
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
-        node = value and value.producer()
-        if not value or not node or node.op_type != self.name or node.domain or value.index() != self.output:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
+        node = value and value.producer
+        if not value or not node or node.op_type != self.name or node.domain or value.index != self.output:
             return
         inputs = [*node.inputs, *[None] * (len(self.inputs) - len(node.inputs))][: len(self.inputs)]
         for order in (inputs, inputs[::-1]) if self.name in _COMMUTATIVE else (inputs,):
@@ -168,20 +169,17 @@ class Operator(Term):
             if fits and (settled := self._match_keywords(node, found.having(node))) is not None:
                 yield from _match_all(self.inputs, order, settled)
 
-    def _match_keywords(self, node: ir.Node, found: Found | None) -> Found | None:
-        if not self.keywords and not node.attributes and len(node.inputs) <= len(self.inputs):
-            return found
-        given, names = attributes(node), input_names(node)
+    def _match_keywords(self, node: Node, found: Found | None) -> Found | None:
+        # Inputs past those of the formula count as attributes, which most of them once were.
+        given, unusual = node.attributes, node.operation.settings
         for index in range(len(self.inputs), len(node.inputs)):
             if node.inputs[index] is not None:
-                tensor = constant(node.inputs[index])
-                if index >= len(names) or tensor is None or tensor.ndim > 1 or tensor.numel() > 64:
+                tensor, formal = constant(node.inputs[index]), inputs_of("", node.op_type, node.version)
+                if index >= len(formal) or tensor is None or tensor.ndim > 1 or tensor.numel() > 64:
                     return None
-                given[names[index]] = tuple(tensor.tolist()) if tensor.ndim else tensor.item()
-        usual = defaults(node)
-        if "others" not in self.keywords and any(
-            item != usual.get(name) for name, item in given.items() if name not in self.keywords
-        ):
+                more = {formal[index].name: tuple(tensor.tolist()) if tensor.ndim else tensor.item()}
+                given, unusual = given | more, unusual | more
+        if unusual and "others" not in self.keywords and not unusual.keys() <= self.keywords.keys():
             return None
         for name, wanted in self.keywords.items():
             item = given if name == "others" else given.get(name)
@@ -192,7 +190,7 @@ class Operator(Term):
         return found
 
 
-def _match_all(terms: tuple[Term, ...], values: list[ir.Value | None], found: Found) -> Iterable[Found]:
+def _match_all(terms: tuple[Term, ...], values: list[Value | None], found: Found) -> Iterable[Found]:
     if len(terms) == 1:
         return terms[0].match(values[0], found)
     firsts = terms[0].match(values[0], found)
@@ -222,7 +220,7 @@ class Product(Term):
     def possible(self, operators: set[str]) -> bool:
         return all(factor.possible(operators) for factor, _ in self._terms)
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         makers = _factor_makers(value)
         if any(factor.roots and factor.roots.isdisjoint(makers) for factor, _ in self._terms):
             return
@@ -234,21 +232,21 @@ class Product(Term):
                 yield from _pair(self._terms, factors, further)
 
 
-Factors = tuple[tuple[ir.Value | None, int], ...]
+Factors = tuple[tuple[Value | None, int], ...]
 
 
-def _factor_makers(value: ir.Value | None) -> set[str]:
+def _factor_makers(value: Value | None) -> set[str]:
     """The operators that a value, and everything that it is a product of, come from."""
-    if not value or not (root := value.producer()):
+    if not value or not (root := value.producer):
         return set()
-    if "makers" not in (known := root.meta.data):
-        known["makers"], nodes = {root.op_type}, {root}
+    if root.makers is ...:
+        root.makers, nodes = {root.op_type}, {root}
         for _ in range(_LONGEST_PRODUCT):
             inputs = [item for node in nodes if node.op_type in _PRODUCTS for item in node.inputs if item]
-            if not (nodes := {node for item in inputs if (node := item.producer())}):
+            if not (nodes := {node for item in inputs if (node := item.producer)}):
                 break
-            known["makers"].update([node.op_type for node in nodes])
-    return known["makers"]  # type: ignore[no-any-return]
+            root.makers.update([node.op_type for node in nodes])
+    return root.makers  # type: ignore[no-any-return]
 
 
 def _spread(
@@ -263,7 +261,7 @@ def _spread(
     if tensor is not None and tensor.is_floating_point() and (own := scalar(value)):
         for number, _, factors, further in _spread(rest, count, found.reading(tensor), nodes):
             yield number * own if power > 0 else number / own, tensor.dtype, factors, further
-    node = value and value.producer()
+    node = value and value.producer
     if node and nodes and (parts := _parts(node)):
         inner = tuple((part, sign * power) for part, sign in parts)
         yield from _spread(inner + rest, count, found.having(node), nodes - 1)
@@ -272,10 +270,10 @@ def _spread(
             yield number, dtype, (pending[0], *factors), further
 
 
-def _parts(node: ir.Node) -> Factors:
+def _parts(node: Node) -> Factors:
     if node.domain or node.op_type not in _PRODUCTS:
         return ()
-    if node.attributes and attributes(node) != defaults(node):
+    if node.operation.settings:
         return ()
     if node.op_type != "Pow":
         return tuple(zip(node.inputs, {"Mul": (1, 1), "Div": (1, -1), "Reciprocal": (-1,)}[node.op_type]))
@@ -315,7 +313,7 @@ class Either(Term):
     def possible(self, operators: set[str]) -> bool:
         return any(choice.possible(operators) for choice in self.choices)
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         for choice in self.choices:
             if choice.may_be(value):
                 yield from choice.match(value, found)
@@ -337,7 +335,7 @@ class Wrapper(Term):
 class Named(Wrapper):
     variable: Variable
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         for further in self.inner.match(value, found):
             yield from further.bind(self.variable.name, value)
 
@@ -346,7 +344,7 @@ class Named(Wrapper):
 class Shared(Wrapper):
     """A term that other nodes may read as well. It stays in the graph for them."""
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         for further in self.inner.match(value, found):
             yield Found(further.bound, found.nodes, found.rank)
 
@@ -355,15 +353,15 @@ class Shared(Wrapper):
 class Behind(Wrapper):
     """A term behind up to three nodes that pass a test, each of which reads the next as its first input."""
 
-    passes: Callable[[ir.Node], bool]
+    passes: Callable[[Node], bool]
 
     @cached_property
     def roots(self) -> frozenset[str]:
         return frozenset()
 
-    def match(self, value: ir.Value | None, found: Found) -> Iterable[Found]:
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         for _ in range(3):
-            if not value or not (node := value.producer()) or node.domain or not self.passes(node):
+            if not value or not (node := value.producer) or node.domain or not self.passes(node):
                 break
             value, found = node.inputs[0], found.having(node)
         yield from self.inner.match(value, found)

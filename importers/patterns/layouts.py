@@ -4,20 +4,20 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Value
 from roundtrip.importers.patterns.table import Mismatch, require
-from roundtrip.importers.patterns.values import Dim, attributes, dims
-from roundtrip.importers.recognised import constant
+from roundtrip.importers.patterns.values import Dim, dims
 
 Shape = tuple[int, ...]
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
-def chain_to(value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
+def chain_to(value: Value) -> tuple[Value, list[Value]]:
     """What a value was rearranged from, and each value on the way, ending in itself."""
-    chain: list[ir.Value] = []
-    while (node := value.producer()) and not node.domain and node.inputs and (source := node.inputs[0]):
+    chain: list[Value] = []
+    while (node := value.producer) and not node.domain and node.inputs and (source := node.inputs[0]):
         if node.op_type not in (*_RESHAPES, "Transpose", "Gather", "Slice", "Split"):
             break
         chain.insert(0, value)
@@ -25,15 +25,15 @@ def chain_to(value: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
     return value, chain
 
 
-def shapes_along(start: Shape, chain: list[ir.Value], sizes: dict[Dim, int]) -> list[Shape]:
+def shapes_along(start: Shape, chain: list[Value], sizes: dict[Dim, int]) -> list[Shape]:
     """The shape before the chain and after each of its nodes, with `sizes` for the free ones."""
     shapes = [start]
     for value in chain:
-        node, before = value.producer(), shapes[-1]
+        node, before = value.producer, shapes[-1]
         assert node is not None
         known: Any = [dim if isinstance(dim, int) else sizes.get(dim) for dim in dims(value)]
         if node.op_type == "Transpose":
-            known = [before[axis] for axis in attributes(node).get("perm") or range(len(before))[::-1]]
+            known = [before[axis] for axis in node.attributes.get("perm") or range(len(before))[::-1]]
         elif node.op_type in _RESHAPES:
             rest = prod(before) // max(prod(filter(None, known)), 1)
             require(known.count(None) <= 1, "the new shape is not known")
@@ -47,20 +47,20 @@ def shapes_along(start: Shape, chain: list[ir.Value], sizes: dict[Dim, int]) -> 
     return shapes
 
 
-def _cut(value: ir.Value, shape: Shape) -> tuple[int, int]:
+def _cut(value: Value, shape: Shape) -> tuple[int, int]:
     """The axis that a Gather, Slice or Split takes a part of, and where the part starts."""
-    node = value.producer()
+    node = value.producer
     assert node is not None
     if node.op_type == "Split":
-        axis = attributes(node)["axis"] % len(shape)
-        earlier: Any = [dims(part)[axis] if dims(part) else None for part in node.outputs[: value.index()]]
+        axis = node.attributes["axis"] % len(shape)
+        earlier: Any = [dims(part)[axis] if dims(part) else None for part in node.outputs[: value.index]]
         require(all(isinstance(size, int) for size in earlier), "the parts are not known")
         return axis, sum(earlier)
     given = [constant(item) for item in node.inputs[1:]]
     require(all(item is not None and item.numel() == 1 for item in given), "the cut is computed")
     match node.op_type, [item.tolist() for item in given if item is not None]:
         case "Gather", [int(start)]:
-            axis = attributes(node)["axis"]
+            axis = node.attributes["axis"]
         case "Slice", [[start], _, [axis]] | [[start], _, [axis], [1]] if start >= 0:
             pass
         case _:
@@ -68,13 +68,13 @@ def _cut(value: ir.Value, shape: Shape) -> tuple[int, int]:
     return axis % len(shape), start % shape[axis]
 
 
-def traced_back(index: Any, chain: list[ir.Value], shapes: list[Shape]) -> Any:
+def traced_back(index: Any, chain: list[Value], shapes: list[Shape]) -> Any:
     """Where the elements at some indices, one array for each axis, were before the chain."""
     for value, before, after in reversed(list(zip(chain, shapes, shapes[1:]))):
-        node = value.producer()
+        node = value.producer
         assert node is not None
         if node.op_type == "Transpose":
-            index = [index[at] for at in np.argsort(attributes(node).get("perm") or range(len(before))[::-1])]
+            index = [index[at] for at in np.argsort(node.attributes.get("perm") or range(len(before))[::-1])]
         elif node.op_type in _RESHAPES:
             index = np.unravel_index(np.ravel_multi_index(index, after), before)
         elif node.op_type == "Gather":

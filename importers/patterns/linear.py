@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Value
 from roundtrip.importers.patterns.formula import Shared, Term, op
 from roundtrip.importers.patterns.table import Replacement, Rule, Seen, layer, recognises, require
-from roundtrip.importers.patterns.values import Value, Weight, dims, same_dims
+from roundtrip.importers.patterns.values import Weight, dims, same_dims
 from roundtrip.importers.places import place_of, same_module
-from roundtrip.importers.recognised import Layer, constant
+from roundtrip.importers.recognised import Layer
 
 
 def _table(weight: Weight) -> Layer:
@@ -22,7 +24,7 @@ def _table(weight: Weight) -> Layer:
 
 @recognises(lambda ids, table, rows: op.Gather(table, ids).named(rows))
 def embedding(ids: Value, table: Weight, rows: Seen) -> Rule:
-    look_up, node = _table(table), rows.producer()
+    look_up, node = _table(table), rows.producer
     place = node and place_of(node)
     was_embedding = place and place.kind != "scopes" and table.name.endswith(".weight")
     require(was_embedding or constant(ids) is None, "it picks fixed rows")
@@ -54,7 +56,7 @@ def one_hot_embedding(ids: Value, bias: Value | None, labels: Seen, table: Weigh
         rows = look_up(inside.squeeze(-1)) * (inside == column)
         return rows if bias is None else rows + bias
 
-    return Replacement(rule, [ids, *filter(None, [bias])], [y], home=y.producer())
+    return Replacement(rule, [ids, *filter(None, [bias])], [y], home=y.producer)
 
 
 def _linear(w: Weight, b: Weight | None, rank: int) -> Layer:

@@ -5,17 +5,20 @@ from random import Random
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 import torch
+from onnx import TensorProto
 from torch import Tensor
 
-from roundtrip.importers.constants import make_constant
+from roundtrip.importers import operations
+from roundtrip.importers.constants import constant, make_constant
+from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.attention import Attention
 from roundtrip.importers.patterns.layouts import Shape, chain_to, shapes_along, traced_back
 from roundtrip.importers.patterns.table import Replacement, parts, require, swapped
-from roundtrip.importers.patterns.values import Dim, Value, attributes, dims, only_reader
+from roundtrip.importers.patterns.values import Dim, dims, only_reader
 from roundtrip.importers.places import place_of
-from roundtrip.importers.recognised import Layer, constant
+from roundtrip.importers.recognised import Layer
+from roundtrip.importers.valuetypes import Type
 from roundtrip.program.scope import Scope
 
 # The layouts are piecewise linear, so a wrong one shows at nearly every element.
@@ -24,7 +27,7 @@ _PROBES = 64
 
 @dataclass
 class _Projection:
-    node: ir.Node
+    node: Node
     chain: list[Value]
     # The first of the layer's rows that this one uses.
     start: int = 0
@@ -36,28 +39,28 @@ class _Projection:
 
     @property
     def scope(self) -> Scope:
-        return self.node.meta["rule"].scope  # type: ignore[no-any-return]
+        return self.node.rule.scope  # type: ignore[no-any-return]
 
 
-def _linear(node: ir.Node | None) -> Layer | None:
-    rule = node and node.meta.get("rule")
+def _linear(node: Node | None) -> Layer | None:
+    rule = node and node.rule
     return rule if isinstance(rule, Layer) and rule.scope.layer == "Linear" else None
 
 
-def multihead(node: ir.Node) -> Replacement | None:
+def multihead(node: Node) -> Replacement | None:
     """The whole layer, if the node is its output projection."""
     out = _linear(node)
     if not out or not out.file_names["weight"].endswith("out_proj.weight") or not node.inputs[0]:
         return None
     attended, merging = chain_to(node.inputs[0])
-    core, unflatten = attended.producer(), only_reader(node.outputs[0])
-    attention = core and core.meta.get("rule")
+    core, unflatten = attended.producer, only_reader(node.outputs[0])
+    attention = core and core.rule
     require(isinstance(attention, Attention) and attention.scale is None, "it does not project attention")
     require(unflatten and unflatten.op_type == "Reshape", "the rows are not set apart again")
     assert core and unflatten and isinstance(attention, Attention)
     projections = []
     for source, chain in map(chain_to, filter(None, core.inputs[:3])):
-        maker = source.producer()
+        maker = source.producer
         require(maker and _linear(maker) and place_of(maker) == place_of(node), "another module projects")
         assert maker is not None
         projections.append(_Projection(maker, chain))
@@ -66,7 +69,7 @@ def multihead(node: ir.Node) -> Replacement | None:
     heads = _check_layouts(projections, attention, merging, y, width)
     values = [item for p in projections for item in (p.node.outputs[0], *p.chain)]
     values += [attended, *merging, node.outputs[0]]
-    nodes = [*filter(None, (value.producer() for value in values)), unflatten]
+    nodes = [*filter(None, (value.producer for value in values)), unflatten]
     for value in values:
         _read_sizes_elsewhere(value, [p.x for p in projections])
 
@@ -101,9 +104,7 @@ def _check_layouts(
     # The older exporter writes the keys' length as a number. Such a file runs at that length only.
     for p in projections:
         baked = (
-            dims(v)[0]
-            for v in p.chain
-            if (n := v.producer()) and n.op_type == "Reshape" and len(dims(v)) == 3
+            dims(v)[0] for v in p.chain if (n := v.producer) and n.op_type == "Reshape" and len(dims(v)) == 3
         )
         if isinstance(length := next(baked, None), int) and dims(p.x)[0] in sizes:
             sizes[dims(p.x)[0]] = length
@@ -182,9 +183,9 @@ def _filled(linear: Scope, role: str) -> Tensor:
 def _read_sizes_elsewhere(value: Value, inputs: list[Value]) -> None:
     """Masks take their sizes from the projections, which are about to go. The inputs have them too."""
     shapes = [
-        node for node in value.consumers() if node.op_type == "Shape" and not any(attributes(node).values())
+        node for node in value.readers() if node.op_type == "Shape" and not any(node.attributes.values())
     ]
-    for node in [reader for shape in shapes for reader in shape.outputs[0].consumers()]:
+    for node in [reader for shape in shapes for reader in shape.outputs[0].readers()]:
         index = constant(node.inputs[1]) if node.op_type == "Gather" else None
         if (
             index is None
@@ -194,11 +195,11 @@ def _read_sizes_elsewhere(value: Value, inputs: list[Value]) -> None:
         ):
             continue
         size = dims(value)[int(index)]
-        if isinstance(size, int) and not node.outputs[0].is_graph_output():
-            node.outputs[0].replace_all_uses_with(make_constant(None, torch.tensor(size), weight=False))
+        if isinstance(size, int) and not node.outputs[0].is_output:
+            node.outputs[0].replace_with(make_constant("", torch.tensor(size), weight=False))
         elif x := next((x for x in inputs if size in dims(x)), None):
-            shape = ir.Node("", "Shape", [x], version=node.version, name=node.name)
-            shape.outputs[0].type, shape.outputs[0].shape = ir.TensorType(ir.DataType.INT64), ir.Shape([3])
-            node.graph.insert_before(node, shape)
-            node.replace_input_with(0, shape.outputs[0])
-            node.replace_input_with(1, make_constant(None, torch.tensor(dims(x).index(size)), weight=False))
+            shape = Value("", Type(TensorProto.INT64, (3,)))
+            node.graph.add(
+                Node(operations.make("", "Shape", node.version, {}, 1), [x], [shape], node.name), node
+            )
+            node.set_inputs([shape, make_constant("", torch.tensor(dims(x).index(size)), weight=False)])

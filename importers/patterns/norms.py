@@ -4,13 +4,14 @@ import math
 import re
 from typing import Any
 
-import onnx_ir as ir
 import torch
+from onnx import TensorProto
 
+from roundtrip.importers.graph import Value
 from roundtrip.importers.patterns.formula import Term, close, op
 from roundtrip.importers.patterns.reductions import mean, require_restored, restored
 from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
-from roundtrip.importers.patterns.values import Value, Weight, dims, same_dims, tidy
+from roundtrip.importers.patterns.values import Weight, dims, same_dims, tidy
 from roundtrip.importers.places import same_module
 from roundtrip.importers.recognised import Layer
 
@@ -147,7 +148,7 @@ def group_norm_by_channel(
 @recognises(lambda x, w, b, eps: op.InstanceNormalization(x, w, b, epsilon=eps))
 def instance_norm(x: Value, w: Weight, b: Weight, eps: float) -> Rule:
     require(not _is_one_point(x), "there is nothing to average over")
-    is_grouped = (node := x.producer()) is not None and node.op_type == "Reshape" and len(dims(x)) == 3
+    is_grouped = (node := x.producer) is not None and node.op_type == "Reshape" and len(dims(x)) == 3
     require(not (is_grouped and _may_be_one_point(x)), "it may be a GroupNorm, which takes one element too")
     return _instance_norm(_spatial_axes(x, w, b), w.shape[0], *_learnt(w, b), eps)
 
@@ -156,15 +157,15 @@ def instance_norm(x: Value, w: Weight, b: Weight, eps: float) -> Rule:
     lambda x, w, b, groups, eps, y: op.GroupNormalization(x, w, b, num_groups=groups, epsilon=eps).named(y)
 )
 def group_norm(x: Value, w: Weight, b: Weight, groups: int, eps: float, y: Seen) -> Rule:
-    node = y.producer()
-    require((node and (node.version or 0) >= 21) or dims(x)[1:2] == (groups,), "it is scaled by group")
+    node = y.producer
+    require((node and node.version >= 21) or dims(x)[1:2] == (groups,), "it is scaled by group")
     _spatial_axes(x, w, b)
     return _group_norm(x, groups, w.shape[0], w, b, eps)
 
 
 def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | None, eps: float) -> Rule:
     """A LayerNorm or RMSNorm over these axes, or the InstanceNorm that it amounts to."""
-    require(type(axes) is tuple and axes and x.dtype and x.dtype.is_floating_point(), "it has no axes")
+    require(type(axes) is tuple and axes and x.is_float, "it has no axes")
     require(all(p.value.dtype == x.dtype for p in (w, b) if p), "the precisions differ")
     require(dims(x) or max(axes) < 0, "the rank is not known")
     rank = len(dims(x)) or -min(axes)
@@ -221,7 +222,7 @@ def _spelt_layer_norm(x: Term, w: Term, b: Term, eps: Term, the: Any) -> Term:
     # Keras scales first, and moves the mean into the bias.
     folded = _scaled(x * w, square) + (b - _scaled(middle * w, square))
     # In half precision, torch's older exporter widens the middle part.
-    wide = op.Cast(centred, to=ir.DataType.FLOAT) | op.Cast(centred, to=ir.DataType.DOUBLE)
+    wide = op.Cast(centred, to=TensorProto.FLOAT) | op.Cast(centred, to=TensorProto.DOUBLE)
     narrowed = op.Cast(_scaled(wide, mean(wide * wide, the).named(the.spread) + eps), to=...)
     weighted |= narrowed * w
     return (weighted + b | folded | weighted | _scaled(centred, square) | narrowed).named(the.total)
@@ -259,7 +260,7 @@ def _spelt_rms_norm(x: Term, w: Term, eps: Term, the: Any) -> Term:
         return restored(mean(of * of, the)).named(the.spread) + eps
 
     # Like torch's own layer, models in half precision do the sums in single.
-    single = op.Cast(x, to=ir.DataType.FLOAT)
+    single = op.Cast(x, to=TensorProto.FLOAT)
     widened = op.Cast(_scaled(single, square(single)) | _scaled(x, square(single) | square(x)), to=...)
     return (widened * w | _scaled(x * w, square(x)) | _scaled(x, square(x))).named(the.total)
 

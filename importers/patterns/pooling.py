@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
+from roundtrip.importers.graph import Value
 from roundtrip.importers.patterns.formula import op
 from roundtrip.importers.patterns.table import Rule, layer, recognises, require
-from roundtrip.importers.patterns.values import Value, dims
+from roundtrip.importers.patterns.values import dims
 from roundtrip.importers.patterns.windows import Window
 
 
 def _window(x: Value, given: dict[str, Any]) -> Window:
-    require(x.dtype is not None and x.dtype.is_floating_point(), "the layer is for floating point")
+    require(x.is_float, "the layer is for floating point")
     require(given["auto_pad"] == "NOTSET" or not given.get("ceil_mode"), "the rounding does not apply")
     return Window.of(given, given.get("kernel_shape", ()), dims(x)[2:])
 
@@ -58,7 +59,7 @@ def average_pool(x: Value, given: Any) -> Rule:
 
 def _global(kind: str, x: Value) -> Rule:
     require(3 <= len(dims(x)) <= 5, "torch has no pool of this rank")
-    require(x.dtype is not None and x.dtype.is_floating_point(), "the layer is for floating point")
+    require(x.is_float, "the layer is for floating point")
     return layer(f"Adaptive{kind}{len(dims(x)) - 2}d", output_size=1)
 
 

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.formula import Anything, Operator, Term, op
 from roundtrip.importers.patterns.table import (
     Mismatch,
@@ -18,9 +19,9 @@ from roundtrip.importers.patterns.table import (
     require,
     swapped,
 )
-from roundtrip.importers.patterns.values import Value, Weight, attributes, dims, only_reader, same_dims
+from roundtrip.importers.patterns.values import Weight, dims, only_reader, same_dims
 from roundtrip.importers.places import place_of
-from roundtrip.importers.recognised import Layer, constant
+from roundtrip.importers.recognised import Layer
 
 # Where ONNX keeps each of torch's gates.
 _GATES = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
@@ -31,7 +32,7 @@ _ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"),
 class _Level:
     """One node, which is one layer of a stack."""
 
-    node: ir.Node
+    node: Node
     x: Value
     weights: list[Weight]
     starts: list[Value | None]
@@ -43,8 +44,8 @@ class _Level:
         return self.weights[0].shape[0]
 
 
-def _level(node: ir.Node) -> _Level:
-    kind, given = node.op_type, attributes(node)
+def _level(node: Node) -> _Level:
+    kind, given = node.op_type, node.attributes
     x, w, r, b, lengths, h, c, peepholes = (dict(enumerate(node.inputs)).get(at) for at in range(8))
     weights = [Weight(v, tensor) for v in (w, r, b) if v and (tensor := constant(v)) is not None]
     require(len(weights) == 2 + bool(b) and len(weights[1].shape) == 3, "the weights are computed")
@@ -72,10 +73,10 @@ def _merging(y: Term, axes: Term, shape: Term) -> Term:
     return op.Squeeze(y, axes=axes) | op.Reshape(op.Transpose(y, perm=(0, 2, 1, 3)), shape, allowzero=...)
 
 
-def _merged(level: _Level) -> list[ir.Node]:
+def _merged(level: _Level) -> list[Node]:
     """The nodes that lay the directions' results side by side, as torch's layer does."""
     y = level.node.outputs[0]
-    nodes: list[ir.Node] = []
+    nodes: list[Node] = []
     while len(nodes) < 2 and (reader := only_reader(nodes[-1].outputs[0] if nodes else y)):
         nodes.append(reader)
         if (found := parts(reader.outputs[0], _merging)).get("y") is y:
@@ -90,7 +91,7 @@ def _merged(level: _Level) -> list[ir.Node]:
 def _below(level: _Level) -> _Level | None:
     """The layer of the same torch module that feeds this one."""
     y, place = parts(level.x, _merging).get("y"), place_of(level.node)
-    node = y and y.producer()
+    node = y and y.producer
     if (
         not node
         or node.domain
@@ -114,11 +115,11 @@ def _below(level: _Level) -> _Level | None:
 
 
 def _is_zeros(value: Value | None) -> bool:
-    while value and (node := value.producer()) and not node.domain and node.op_type in ("Slice", "Expand"):
+    while value and (node := value.producer) and not node.domain and node.op_type in ("Slice", "Expand"):
         value = node.inputs[0]
-    if value and (node := value.producer()):
-        fill = attributes(node).get("value") if not node.domain else None
-        return node.op_type == "ConstantOfShape" and (fill is None or not fill.numpy().any())
+    if value and (node := value.producer):
+        fill = node.attributes.get("value") if not node.domain else None
+        return node.op_type == "ConstantOfShape" and (fill is None or not fill.any())
     tensor = constant(value)
     return value is None or (tensor is not None and not tensor.is_meta and not tensor.any())
 
@@ -141,18 +142,20 @@ def _start(stack: list[_Level], state: int) -> list[Value]:
 
 def _is_all_of(whole: Value, part: Value | None, stack: list[_Level]) -> bool:
     """Whether the layers' slices leave nothing over. They cannot if torch's own layer cut them."""
-    place, cutter = place_of(stack[0].node), part and part.producer()
+    place, cutter = place_of(stack[0].node), part and part.producer
     own = place and place.kind != "scopes" and place.path and cutter and place_of(cutter) == place
     return bool(own) or dims(whole)[:1] == (stack[0].directions * len(stack),)
 
 
 def _in_torch_order(weight: Weight, kind: str) -> list[Tensor]:
     """A weight for each direction. A bias is first split in its two halves."""
-    if kind not in weight.value.meta:
+
+    def reordered() -> list[Tensor]:
         rows = weight.tensor if weight.tensor.ndim == 3 else weight.tensor.reshape(2 * weight.shape[0], -1)
         gates = [item.chunk(len(_GATES[kind])) for item in rows]
-        weight.value.meta[kind] = [torch.cat([chunks[gate] for gate in _GATES[kind]]) for chunks in gates]
-    return weight.value.meta[kind]  # type: ignore[no-any-return]
+        return [torch.cat([chunks[gate] for gate in _GATES[kind]]) for chunks in gates]
+
+    return weight.value.remembered(kind, reordered)  # type: ignore[no-any-return]
 
 
 def _stacked_layer(stack: list[_Level], batch_first: bool) -> Layer:
@@ -171,11 +174,7 @@ def _stacked_layer(stack: list[_Level], batch_first: bool) -> Layer:
     return made
 
 
-def _is_read(value: Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
-def _final_states(stack: list[_Level], nodes: list[ir.Node]) -> dict[Value, tuple[int, slice | None]]:
+def _final_states(stack: list[_Level], nodes: list[Node]) -> dict[Value, tuple[int, slice | None]]:
     """The state, and the part of it, that each value is. Nodes that only join the parts go to `nodes`."""
     found: dict[Value, tuple[int, slice | None]] = {}
     step = stack[0].directions
@@ -183,12 +182,12 @@ def _final_states(stack: list[_Level], nodes: list[ir.Node]) -> dict[Value, tupl
         ends = [next(iter(level.node.outputs[1 + state : 2 + state]), None) for level in stack]
         readers = {end and only_reader(end) for end in ends}
         join = readers.pop() if len(readers) == 1 else None
-        if join and join.op_type == "Concat" and list(join.inputs) == ends and attributes(join)["axis"] == 0:
+        if join and join.op_type == "Concat" and list(join.inputs) == ends and join.attributes["axis"] == 0:
             found[join.outputs[0]] = state, None
             nodes.append(join)
             continue
         for depth, end in enumerate(ends):
-            if end and _is_read(end):
+            if end and end.is_read:
                 found[end] = state, slice(depth * step, (depth + 1) * step) if len(stack) > 1 else None
     return found
 
@@ -201,7 +200,7 @@ def _any_recurrent(x: Term, w: Term, y: Any, given: Term) -> Term:
 
 @recognises(_any_recurrent)
 def recurrent(x: Value, w: Weight, y: Seen, given: Any) -> Replacement:
-    node = y.producer()
+    node = y.producer
     assert node is not None
     stack = [_level(node)]
     while below := _below(stack[0]):
@@ -212,13 +211,13 @@ def recurrent(x: Value, w: Weight, y: Seen, given: Any) -> Replacement:
     y = merged[-1].outputs[0] if merged else y
     source, after = parts(x, swapped).get("x"), only_reader(y)
     swapped_back = bool(merged and after and parts(after.outputs[0], swapped))
-    batch_first = bool(source) and (swapped_back or not _is_read(y)) and not top.backwards
+    batch_first = bool(source) and (swapped_back or not y.is_read) and not top.backwards
     if batch_first and after:
         nodes, y = [*nodes, after], after.outputs[0]
     made, finals = _stacked_layer(stack, batch_first), _final_states(stack, nodes)
     starts = [_start(stack, state) for state in range(len(top.starts))]
-    require(_is_read(y) or finals, "nothing reads it")
-    wants_y = _is_read(y)
+    require(y.is_read or finals, "nothing reads it")
+    wants_y = y.is_read
 
     def rule(x: Tensor, *pieces: Tensor) -> Any:
         given = [pieces[: len(starts[0])], pieces[len(starts[0]) :]][: len(starts)]
@@ -261,7 +260,7 @@ def lstm_cell(
     new_h: Seen,
     new_c: Seen,
 ) -> Replacement:
-    width, node = w_hh.shape[-1], gate.producer()
+    width, node = w_hh.shape[-1], gate.producer
     require(node and [dims(part)[1:] for part in node.outputs] == [(width,)] * 4, "there are not four gates")
     require(split["axis"] in (1, -1) and len(dims(c)) == 2 and dims(c)[1] != 1, "the cell is broadcast")
     require(w_hh.shape[0] == w_ih.shape[0] == 4 * width, "the weights do not fit")

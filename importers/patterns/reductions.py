@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
+from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.formula import Behind, Operator, Term, op
 from roundtrip.importers.patterns.table import Rule, Seen, recognises, require
-from roundtrip.importers.patterns.values import Value, dims, same_dims
+from roundtrip.importers.patterns.values import dims, same_dims
 from roundtrip.nn.functional import precise_log_softmax
 
 
@@ -27,10 +27,10 @@ def restored(result: Term) -> Term:
     return Behind(result, _keeps_elements)
 
 
-def _keeps_elements(node: ir.Node) -> bool:
+def _keeps_elements(node: Node) -> bool:
     if node.op_type != "Expand" or (source := node.inputs[0]) is None:
         return node.op_type in ("Reshape", "Unsqueeze")
-    maker = source.producer()
+    maker = source.producer
     to_own_shape = maker and maker.op_type == "Reshape" and maker.inputs[1] is node.inputs[1]
     return bool(to_own_shape) or same_dims(dims(source), dims(node.outputs[0]))
 
@@ -40,7 +40,7 @@ def require_restored(x: Value, axes: Any, kept: int, *results: Value) -> None:
     rank = len(dims(x))
     wanted = [1 if axis in axes or axis - rank in axes else dim for axis, dim in enumerate(dims(x))]
     for result in results:
-        while (node := result.producer()) and node.op_type == "Expand" and (source := node.inputs[0]):
+        while (node := result.producer) and node.op_type == "Expand" and (source := node.inputs[0]):
             result = source
         if not (kept and node and not _keeps_elements(node)):
             # The number of elements has not changed, so one size follows from the others.

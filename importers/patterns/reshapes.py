@@ -4,20 +4,19 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-import onnx_ir as ir
-
+from roundtrip.importers.graph import Node
 from roundtrip.importers.patterns.table import Replacement, Rule
 from roundtrip.importers.patterns.values import Dim, dims
 
 Dims = tuple[Dim, ...]
 
 
-def sizeless_reshape(node: ir.Node) -> Replacement | None:
+def sizeless_reshape(node: Node) -> Replacement | None:
     """A `flatten`, some `unsqueeze`s or nothing at all, if that is what a Reshape of floats amounts to."""
     if node.op_type != "Reshape" or node.domain:
         return None
     x, y = node.inputs[0], node.outputs[0]
-    if not (x and x.dtype and x.dtype.is_floating_point()):
+    if not (x and x.is_float):
         return None
     before, after = dims(x), dims(y)
     if not before or not after or 0 in before + after:

@@ -15,17 +15,17 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar, get_args
 
-import onnx_ir as ir
 import torch
 
-from roundtrip.importers.constants import is_weight
+from roundtrip.importers.constants import constant
+from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.formula import Found, Term, Variable, op
-from roundtrip.importers.patterns.values import Value, Weight, dims
-from roundtrip.importers.recognised import Layer, constant
+from roundtrip.importers.patterns.values import Weight, dims
+from roundtrip.importers.recognised import Layer
 from roundtrip.program.scope import Scope
 
 Rule = Callable[..., Any]
-Seen = Annotated[ir.Value, "seen"]
+Seen = Annotated[Value, "seen"]
 _MOST_SIZE_READERS = 300
 
 
@@ -43,29 +43,29 @@ class Replacement:
     """`outputs = rule(*inputs)`, in place of `nodes`."""
 
     rule: Rule
-    inputs: Sequence[ir.Value]
-    outputs: Sequence[ir.Value]
-    nodes: Sequence[ir.Node] = ()
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    nodes: Sequence[Node] = ()
     # The node whose module the layer is in, if not all of them are in it.
-    home: ir.Node | None = None
+    home: Node | None = None
 
     def with_size_readers(self) -> "Replacement":
         """Add the nodes that compute something from the sizes of the values on the way."""
         inside = dict.fromkeys(self.nodes)
         values = [value for node in inside for value in node.outputs if value not in self.outputs]
-        pending = [node for value in values for node in value.consumers() if node.op_type == "Shape"]
+        pending = [node for value in values for node in value.readers() if node.op_type == "Shape"]
         while pending and len(inside) < len(self.nodes) + _MOST_SIZE_READERS:
             if (node := pending.pop()) not in inside:
                 inside[node] = None
-                pending += [reader for value in node.outputs for reader in value.consumers()]
+                pending += [reader for value in node.outputs for reader in value.readers()]
         self.nodes = list(inside)
         return self
 
     def is_closed(self) -> bool:
         """Whether nothing else reads what the nodes compute on the way."""
         inside = set(self.nodes)
-        return inside.isdisjoint(value.producer() for value in self.inputs) and not any(
-            value.is_graph_output() or any(use.node not in inside for use in value.uses())
+        return inside.isdisjoint(value.producer for value in self.inputs) and not any(
+            value.is_output or any(reader not in inside for reader, _ in value.uses)
             for node in inside
             for value in node.outputs
             if value not in self.outputs
@@ -78,7 +78,7 @@ class Pattern:
     function: Callable[..., Rule | Replacement]
     variables: list[Variable]
 
-    def replacements(self, node: ir.Node) -> Iterator[Replacement]:
+    def replacements(self, node: Node) -> Iterator[Replacement]:
         """The ways in which the node ends this pattern."""
         for found in self.formula.match(node.outputs[0], Found({})):
             try:
@@ -88,7 +88,7 @@ class Pattern:
             if replacement.is_closed():
                 yield replacement
 
-    def _apply(self, found: Found, node: ir.Node) -> Replacement:
+    def _apply(self, found: Found, node: Node) -> Replacement:
         inputs = [found.bound[v.name] for v in self.variables if v.kind is Value and v.name in found.bound]
         require(len(dims(inputs[0])) >= found.rank, "a constant of one element adds axes")
         made = self.function(*(_argument(item, found.bound.get(item.name)) for item in self.variables))
@@ -128,7 +128,7 @@ def recognises(formula: Callable[..., Term]) -> Callable[[Function], Function]:
     return register
 
 
-def parts(value: ir.Value | None, formula: Callable[..., Term]) -> dict[str, Any]:
+def parts(value: Value | None, formula: Callable[..., Term]) -> dict[str, Any]:
     """What a formula's parameters stand for if the value matches it, and otherwise nothing."""
     names = formula.__code__.co_varnames[: formula.__code__.co_argcount]
     term = formula(*(Variable(name, Value, optional=False) for name in names))
@@ -144,7 +144,7 @@ def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings
     """A stock layer with these parameters and settings."""
     scope, names = Scope(name, settings), {}
     main = next(iter((weights or {}).values()), None)
-    require(not main or is_weight(main.value), "it was a constant, and not learnt")
+    require(not main or main.value.weight, "it was a constant, and not learnt")
     for role, weight in (weights or {}).items():
         scope.parameters[role] = _own(weight) if weight else None
         if weight:
@@ -154,11 +154,11 @@ def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings
 
 def _own(weight: Weight) -> torch.Tensor:
     """The weight as a layer holds it. Layers that share it get the same tensor."""
-    held = weight.value.meta.setdefault("held", {})
+    held = weight.value.remembered("held", dict)
     if weight.tensor.is_contiguous():
         held[None] = None
         return weight.tensor
-    order, readers = weight.tensor.stride(), {(use.node.op_type, use.idx) for use in weight.value.uses()}
+    order, readers = weight.tensor.stride(), {(node.op_type, index) for node, index in weight.value.uses}
     require(len(readers) == 1 and held.keys() <= {order}, "a rearranged copy would not be the same weight")
     if order not in held:
         held[order] = weight.tensor.contiguous()

@@ -1,0 +1,229 @@
+"""A file's graph while it is read, rewritten and translated.
+
+onnx-ir's classes check and journal each change, which takes longer than the rest of those stages together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, final
+
+import onnx
+import torch
+
+from roundtrip.importers.valuetypes import FLOATS, Dim, Type
+
+if TYPE_CHECKING:
+    from roundtrip.importers.arithmetic import Numbers
+    from roundtrip.importers.binding import Bound
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """An operator with its attributes. Nodes that agree in all of this share one."""
+
+    domain: str
+    name: str
+    opset: int
+    outputs: int
+    schema: onnx.defs.OpSchema | None
+    # With the schema's defaults, and with tuples for lists.
+    attributes: dict[str, Any]
+    # Those that differ from the defaults, as a rule takes them.
+    settings: dict[str, Any]
+    rule: Bound | None
+    # The name, if the operator is in the standard domain.
+    standard: str
+    protos: Sequence[onnx.AttributeProto] = ()
+    # The output types that have been inferred, by input types.
+    inferred: dict[Any, list[Type]] = field(default_factory=dict)
+
+
+@final
+@dataclass(eq=False, slots=True)
+class Value:
+    name: str
+    type: Type
+    # Its elements, if it takes part in shape arithmetic.
+    numbers: Numbers | None = None
+    # A constant has this in place of a producer.
+    tensor: torch.Tensor | None = None
+    # Whether it is stored the way that the file stores what it learnt, so that it may become a parameter.
+    weight: bool = False
+    producer: Node | None = field(default=None, repr=False)
+    # Which of its producer's outputs it is.
+    index: int = 0
+    # Each node that reads it, with the position of the input.
+    uses: dict[tuple[Node, int], None] = field(default_factory=dict, repr=False)
+    is_output: bool = False
+    # Whether a node that is not constant reads it.
+    pinned: bool = False
+    # The file's `metadata_props` for it.
+    notes: dict[str, str] | None = None
+    # What has been made of a weight, so that one which is used twice stays one weight.
+    derived: dict[Any, Any] | None = None
+
+    @property
+    def dtype(self) -> int:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[Dim | None, ...] | None:
+        return self.type.shape
+
+    @property
+    def is_float(self) -> bool:
+        return self.type.dtype in FLOATS
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.type.wrappers[:1] == ("sequence",)
+
+    @property
+    def is_read(self) -> bool:
+        return self.is_output or bool(self.uses)
+
+    def remembered(self, key: Any, make: Callable[[], Any]) -> Any:
+        self.derived = self.derived or {}
+        if key not in self.derived:
+            self.derived[key] = make()
+        return self.derived[key]
+
+    def readers(self) -> list[Node]:
+        return list({node: None for node, _ in self.uses})
+
+    def replace_with(self, new: Value) -> None:
+        """For all its readers, and among its graph's outputs."""
+        if new is self:
+            return
+        for node, index in self.uses:
+            node.inputs[index] = new
+        new.uses |= self.uses
+        self.uses = {}
+        if self.is_output and self.producer and (graph := self.producer.graph):
+            graph.outputs = [new if value is self else value for value in graph.outputs]
+            self.is_output, new.is_output = False, True
+
+
+_NO_GRAPHS: dict[str, Graph] = {}
+
+
+@final
+class Node:
+    __slots__ = (
+        *("domain", "graph", "graphs", "inputs", "makers", "name", "notes", "op_type", "operation"),
+        *("outputs", "place", "position", "rule"),
+    )
+    # Its place in the graph's order, which a node that is added later shares with the one it stands for.
+    position: int
+
+    def __init__(
+        self,
+        operation: Operation,
+        inputs: Sequence[Value | None],
+        outputs: list[Value],
+        name: str = "",
+        notes: dict[str, str] | None = None,
+    ) -> None:
+        self.operation, self.domain, self.op_type = operation, operation.domain, operation.name
+        self.inputs, self.outputs, self.name, self.notes = list(inputs), list(outputs), name, notes
+        # None once it has been removed.
+        self.graph: Graph | None = None
+        # Its branches or its body, by attribute.
+        self.graphs = _NO_GRAPHS
+        # The function of its inputs that it stands for, if it has been recognised.
+        self.rule: Any = None
+        # What `places.place_of` and the matcher have worked out, or `...` until they do.
+        self.place: Any = ...
+        self.makers: Any = ...
+        for index, value in enumerate(inputs):
+            if value is not None:
+                value.uses[self, index] = None
+        for index, value in enumerate(outputs):
+            value.producer, value.index = self, index
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.operation.attributes
+
+    @property
+    def version(self) -> int:
+        return self.operation.opset
+
+    def is_read(self) -> bool:
+        return bool(self.outputs[0].uses) or any(value.is_read for value in self.outputs)
+
+    def set_inputs(self, inputs: Iterable[Value | None]) -> None:
+        for index, value in enumerate(self.inputs):
+            if value is not None:
+                del value.uses[self, index]
+        self.inputs = list(inputs)
+        for index, value in enumerate(self.inputs):
+            if value is not None:
+                value.uses[self, index] = None
+
+    def remove(self) -> None:
+        """Take it out of its graph. It no longer counts as a reader of anything."""
+        self.graph = None
+        self.set_inputs(())
+        for graph in self.graphs.values():
+            for node in graph.nodes:
+                node.remove()
+
+    def needs(self) -> list[Value | None]:
+        """Its inputs, and those of the nodes in its graphs."""
+        inner = [value for graph in self.graphs.values() for node in graph.nodes for value in node.needs()]
+        return self.inputs + inner
+
+
+class Graph:
+    def __init__(self, inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> None:
+        """Nodes that the outputs do not need are removed."""
+        self.inputs, self.nodes, self.outputs = inputs, nodes, outputs
+        self._is_sorted = True
+        for value in outputs:
+            value.is_output = True
+        for position, node in enumerate(nodes):
+            node.graph, node.position = self, position
+        self.remove_unread()
+
+    def add(self, node: Node, beside: Node) -> None:
+        """The node takes its place in the order at the next `tidy`."""
+        node.graph, node.position = self, beside.position
+        self.nodes.append(node)
+        self._is_sorted = False
+
+    def tidy(self) -> None:
+        """Forget the nodes that were removed, and put each one after those that it reads."""
+        self.nodes = [node for node in self.nodes if node.graph is self]
+        if self._is_sorted:
+            return
+        placed: dict[Node, None] = {}
+        pending = sorted(self.nodes, key=lambda node: node.position)[::-1]
+        while pending:
+            makers = [value.producer for value in pending[-1].needs() if value]
+            if missing := [node for node in makers if node and node.graph is self and node not in placed]:
+                pending += sorted(missing, key=lambda node: -node.position)
+            else:
+                placed[pending.pop()] = None
+        self.nodes, self._is_sorted = list(placed), True
+        for position, node in enumerate(self.nodes):
+            node.position = position
+
+    def remove_unread(self) -> None:
+        self.tidy()
+        for node in reversed(self.nodes):
+            if not node.is_read():
+                node.remove()
+        self.tidy()
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph, then those inside it."""
+        yield self
+        for node in self.nodes:
+            for graph in node.graphs.values():
+                yield from graph.walk()
+
+    def all_nodes(self) -> list[Node]:
+        return [node for graph in self.walk() for node in graph.nodes]
