@@ -65,7 +65,7 @@ def bind(domain: str, operator: str, opset: int, attributes: dict[str, Any], out
         name: None for name, parameter in named.items() if parameter.default is parameter.empty
     }
     keywords |= {name: value for name, value in given.items() if name in named or name in positional}
-    numbers = tuple(_number_type(parameter.annotation) for parameter in positional.values())
+    numbers = _number_types(rule.function)
     # After an input that an attribute stands for, the omitted ones have to be passed by name too.
     leading = list(takewhile(lambda name: name not in keywords, positional))
     needed = [name for name, parameter in positional.items() if parameter.default is parameter.empty]
@@ -88,11 +88,21 @@ def as_numbers(value: Any, kind: Any) -> Any:
 
 
 @cache
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function, eval_str=True)
+
+
+@cache
 def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], ...]:
     """The positional parameters and the keyword-only ones."""
-    parameters = inspect.signature(function, eval_str=True).parameters
+    parameters = signature(function).parameters
     kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     return tuple({name: item for name, item in parameters.items() if item.kind == kind} for kind in kinds)
+
+
+@cache
+def _number_types(function: Callable[..., Any]) -> tuple[Any, ...]:
+    return tuple(_number_type(parameter.annotation) for parameter in _parameters(function)[0].values())
 
 
 def _number_type(annotation: Any) -> Any:

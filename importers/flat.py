@@ -14,7 +14,7 @@ from roundtrip.importers.recognised import Flat
 from roundtrip.importers.recorder import Recorder
 from roundtrip.importers.translate import Translator, main_dtype
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
-from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree, attrs_of, leaves, reads
 from roundtrip.program.scope import Blueprint, Interface, Program, Scope, TensorSpec
 
 
@@ -26,7 +26,7 @@ def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
         recorder.begin(None, results)
         output = recorder.lower(results[0] if len(results) == 1 else tuple(results))
     used: set[Ref | Attr] = set()
-    _mark(output, used)
+    used.update(_names_in(output))
     nodes = _needed(recorder.nodes, used)
     interface = _interface(graph, proto)
     form = Form(dict(zip(interface.inputs, refs)), nodes, output)
@@ -34,6 +34,8 @@ def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
     layers = {name: layer for layer, name in recorder.layers.items() if Attr(name) in used}
     root.children = {name: layer.scope for name, layer in layers.items()}
     names = _add_tensors(root, translator, used)
+    graph.take_apart()
+    recorder.begin(None, ())
     return Flat(Program(root, interface), layers, names, translator.shapes)
 
 
@@ -44,7 +46,7 @@ def _needed(nodes: Sequence[Node], used: set[Ref | Attr]) -> tuple[Node, ...]:
         if _is_used(node.out, used):
             if node.target in ("cond", "loop", "scan"):
                 node = replace(node, args=tuple(_pruned(arg, used) for arg in node.args))
-            _mark((node.target, node.args, node.kwargs), used)
+            used.update(reads(node), attrs_of(node))
             kept.append(node)
     return tuple(reversed(kept))
 
@@ -52,7 +54,7 @@ def _needed(nodes: Sequence[Node], used: set[Ref | Attr]) -> tuple[Node, ...]:
 def _pruned(argument: Tree, used: set[Ref | Attr]) -> Tree:
     if type(argument) is not Block:
         return argument
-    _mark(argument.output, used)
+    used.update(_names_in(argument.output))
     return replace(argument, nodes=_needed(argument.nodes, used))
 
 
@@ -60,17 +62,8 @@ def _is_used(out: Tree, used: set[Ref | Attr]) -> bool:
     return out in used if type(out) is Ref else any(_is_used(part, used) for part in out)
 
 
-def _mark(tree: Tree, used: set[Ref | Attr]) -> None:
-    kind = type(tree)
-    if kind is Ref or kind is Attr:
-        used.add(tree)
-    elif kind is tuple or kind is list:
-        for item in tree:
-            _mark(item, used)
-    elif kind is dict:
-        _mark(tuple(tree.values()), used)
-    elif kind is slice:
-        _mark((tree.start, tree.stop, tree.step), used)
+def _names_in(tree: Tree) -> list[Ref | Attr]:
+    return [*leaves(tree, Ref), *leaves(tree, Attr)]
 
 
 def _add_tensors(root: Scope, translator: Translator, used: set[Ref | Attr]) -> dict[str, str]:

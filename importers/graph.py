@@ -165,7 +165,7 @@ class Node:
 
     def remove(self) -> None:
         """Take it out of its graph. It no longer counts as a reader of anything."""
-        self.graph = None
+        self.graph, self.outputs = None, []
         self.set_inputs(())
         for graph in self.graphs.values():
             for node in graph.nodes:
@@ -217,6 +217,11 @@ class Graph:
             if not node.is_read():
                 node.remove()
         self.tidy()
+
+    def take_apart(self) -> None:
+        """Undo its cycles, so that its memory and the tensors that were replaced are freed at once."""
+        for node in self.all_nodes():
+            node.inputs, node.outputs, node.graph = [], [], None
 
     def walk(self) -> Iterator[Graph]:
         """This graph, then those inside it."""

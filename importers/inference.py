@@ -51,6 +51,7 @@ _LIKE_INPUT = {
 class Inference:
     def __init__(self) -> None:
         self._serial = count()
+        self._answers: dict[Any, list[Type]] = {}
 
     def named(self, kind: Type) -> Type:
         """The type, with a new name for each size that has none."""
@@ -61,13 +62,19 @@ class Inference:
     def types(self, operation: Operation, inputs: Inputs) -> list[Type]:
         if (plain := _without_asking(operation, inputs)) is not None:
             return [plain]
+        floats = operation.standard in _READ_FLOATS
+        key = operation, *[value and _told_apart(value, floats) for value in inputs]
+        if (found := self._answers.get(key)) is None:
+            found = self._answers[key] = self._answer(operation, inputs, floats)
+        return list(map(self.named, found))
+
+    def _answer(self, operation: Operation, inputs: Inputs, floats: bool) -> list[Type]:
         # Names of sizes are numbered by first appearance, so that the same question is asked again.
         names: dict[Any, str] = {}
 
         def number(size: Any) -> Any:
             return names.setdefault(size, str(len(names))) if type(size) is str else size
 
-        floats = operation.standard in _READ_FLOATS
         question = tuple([value and (value.type.map_sizes(number), _data(value, floats)) for value in inputs])
         if question not in operation.inferred:
             operation.inferred[question] = _infer(operation, question)
@@ -85,7 +92,17 @@ class Inference:
             results[0] = _expanded(results[0], *inputs)
         if operation.standard == "Range" and (length := _counted(inputs)):
             results[0] = results[0]._replace(shape=(length,))
-        return [self.named(kind) for kind in results]
+        return results
+
+
+def _told_apart(value: Value, floats: bool) -> Any:
+    """Equal for two values that inference cannot tell apart."""
+    if value.numbers is None:
+        return value if floats and value.tensor is not None else value.type
+    if value.tensor is not None:
+        return value
+    items = arithmetic.as_list(value.numbers)
+    return value.type, *[item.known if type(item) is Number else item for item in items]
 
 
 def _without_asking(operation: Operation, inputs: Inputs) -> Type | None:

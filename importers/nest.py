@@ -9,12 +9,12 @@ from roundtrip.importers.nesting.forms import Writer
 from roundtrip.importers.nesting.placing import place_steps
 from roundtrip.importers.nesting.repeats import find_blocks
 from roundtrip.importers.nesting.sizes import Sizes
-from roundtrip.importers.nesting.steps import Step, list_steps, size_nodes, with_blocks, with_steps
+from roundtrip.importers.nesting.steps import Step, give_steps, list_steps, size_nodes, with_blocks
 from roundtrip.importers.nesting.tree import Module
 from roundtrip.importers.nesting.weights import Tensors, add_layers, tie_and_untie
 from roundtrip.importers.places import Path
 from roundtrip.importers.recognised import Flat
-from roundtrip.program.graph import Attr, Block, Form, Node, Ref, leaves, map_tree
+from roundtrip.program.graph import Attr, Block, Form, Node, Ref, attrs_of, leaves, map_tree
 from roundtrip.program.scope import Program, join
 
 
@@ -23,7 +23,7 @@ def nest(flat: Flat) -> Program:
     blueprint = flat.program.root.blueprint
     assert blueprint is not None
     [form] = blueprint.forms
-    nodes = with_steps(form.nodes, {})
+    give_steps(nodes := form.nodes)
     of_sizes = size_nodes(nodes)
     steps = list_steps(nodes, of_sizes, flat)
 
@@ -95,9 +95,11 @@ def _with_paths(block: Block, path: Path, layers: dict[str, Module], tensors: Te
         return map_tree(rename, tree)
 
     def convert(node: Node) -> Node:
-        own = node.origin.path
-        target, args, kwargs = renamed((node.target, node.args, node.kwargs), own)
-        node = Node(node.out, target, args, kwargs, node.region, node.origin)
+        own, target, args, kwargs = node.origin.path, node.target, node.args, node.kwargs
+        if attrs := attrs_of(node):
+            if len(attrs) > (type(target) is Attr):
+                args, kwargs = renamed((args, kwargs), own)
+            node = Node(node.out, renamed(target, own), args, kwargs, node.region, node.origin)
         return with_blocks(node, lambda inner: _with_paths(inner, own, layers, tensors))
 
     return Block(block.inputs, tuple(map(convert, block.nodes)), renamed(block.output, path))

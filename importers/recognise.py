@@ -23,17 +23,18 @@ def _recognise_in(graph: Graph) -> None:
     operators = {node.op_type for node in nodes}
     by_root: defaultdict[str, list[Pattern]] = defaultdict(list)
     for pattern in PATTERNS:
-        if pattern.formula.possible(operators):
-            for root in pattern.formula.roots:
+        if (roots := pattern.formula.roots & operators) and pattern.formula.possible(operators):
+            for root in roots:
                 by_root[root].append(pattern)
     restore_names(graph)
     layers = []
     # Last to first, so that a formula is seen whole before any part of it.
     for node in reversed(nodes):
         if node.op_type in by_root and node.graph is graph and not node.domain:
-            found = (made for pattern in by_root[node.op_type] for made in pattern.replacements(node))
-            if made := next((m for m in found if all(n.graph is graph for n in m.nodes)), None):
-                layers.append(_replace(graph, node, made))
+            for pattern in by_root[node.op_type]:
+                if made := pattern.replacement(node):
+                    layers.append(_replace(graph, node, made))
+                    break
     for node in reversed(layers):
         with suppress(Mismatch):
             if node.graph is graph and (made := multihead(node)) and made.is_closed():

@@ -121,13 +121,16 @@ class Recorder(TorchFunctionMode):
         self.emit(known.ref, target, calls.with_literals(target, args), kwargs)
         return stand_in(known)
 
+    def call_layer(self, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = self.layers.setdefault(layer, f"layer{len(self.layers)}")
+        return self._unpacked(layer.returns, Attr(name), args, kwargs)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if type(func) is Layer:
-            name = self.layers.setdefault(func, f"layer{len(self.layers)}")
-            return self._unpacked(func.returns, Attr(name), args, kwargs)
+            return self.call_layer(func, args, kwargs)
         if func is torch.sym_max or func is torch.sym_min:
             return calculate("max" if func is torch.sym_max else "min", *args)
         tensors = _tensors_in((*args, *kwargs.values()))
@@ -144,14 +147,14 @@ class Recorder(TorchFunctionMode):
         return self.call(target, args, kwargs)
 
     def _unpacked(self, nesting: Any, target: str | Attr, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        def made(part: Any) -> Any:
-            if part is None:
-                return stand_in(Known(self, self.ref()))
-            return getattr(part, "_make", tuple)(map(made, part))
-
-        result = made(nesting)
+        result = self._made(nesting)
         self.emit(self.lower(result), target, args, kwargs)
         return result
+
+    def _made(self, nesting: Any) -> Any:
+        if nesting is None:
+            return stand_in(Known(self, self.ref()))
+        return getattr(nesting, "_make", tuple)(map(self._made, nesting))
 
     def _from_numbers(self, known: Known) -> Ref:
         values = self.lower(known.numbers)

@@ -46,11 +46,12 @@ class Survey:
             self._stored[tensor.name] = tensor
             self.has_float_initializers |= tensor.data_type in FLOATS and len(tensor.dims) > 1
         for node in graph.node:
-            operator, inputs = node.op_type, node.input[:]
-            if operator == "Constant" and node.output:
-                constants.add(node.output[0])
-                self._stored[node.output[0]] = node
+            if (operator := node.op_type) == "Constant":
+                for name in node.output[:1]:
+                    constants.add(name)
+                    self._stored[name] = node
                 continue
+            inputs = node.input[:]
             read += inputs
             if operator not in _STAY and constants.issuperset(inputs[:1] if operator in _CUT else inputs):
                 constants.update(node.output[:])
@@ -75,7 +76,9 @@ def _first(stored: onnx.TensorProto | onnx.NodeProto | None) -> int | None:
         stored = stored.attribute[0].t if stored.attribute else None
     if stored is None or stored.data_type != onnx.TensorProto.INT64 or stored.data_location:
         return None
-    return next(iter(onnx.numpy_helper.to_array(stored).ravel().tolist()), None)
+    if data := stored.raw_data:
+        return int.from_bytes(data[:8], "little", signed=True)
+    return next(iter(stored.int64_data), None)
 
 
 def _is_set(node: onnx.NodeProto, name: str) -> bool:

@@ -1,6 +1,5 @@
 """From a prepared graph to a flat Program, by running each node's rule on stand-ins."""
 
-import inspect
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, get_origin
@@ -10,10 +9,10 @@ from onnx import TensorProto
 
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers import arithmetic, blocks, subgraphs, weights
-from roundtrip.importers.binding import Bound, as_numbers, bind
+from roundtrip.importers.binding import Bound, as_numbers, bind, signature
 from roundtrip.importers.constants import constant
 from roundtrip.importers.graph import Graph, Node, Value
-from roundtrip.importers.recognised import RECOGNISED
+from roundtrip.importers.recognised import RECOGNISED, Layer
 from roundtrip.importers.recorder import Recorder
 from roundtrip.importers.standins import Known, Opaque, StandIn, stand_in
 from roundtrip.importers.valuetypes import FLOATS, Dim
@@ -113,8 +112,11 @@ class Translator:
         if standard == "Identity":
             results = inputs
         elif node.domain == RECOGNISED:
-            with self.recorder:
-                returned = node.rule(*inputs)
+            if type(node.rule) is Layer:
+                returned = self.recorder.call_layer(node.rule, inputs, {})
+            else:
+                with self.recorder:
+                    returned = node.rule(*inputs)
             results = returned if isinstance(returned, tuple) else [returned]
         elif (results := self._by_rule(node, inputs)) is None:
             return
@@ -182,9 +184,7 @@ class Translator:
 
     def _call_rule(self, node: Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
         try:
-            inspect.signature(bound.function).bind(
-                *bound.arguments(*[None] * len(arguments)), **bound.keywords
-            )
+            signature(bound.function).bind(*bound.arguments(*[None] * len(arguments)), **bound.keywords)
         except TypeError as error:
             raise FileError(
                 f"the inputs of the {node.op_type} node {node.name!r} do not fit it: {error}."

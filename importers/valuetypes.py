@@ -1,6 +1,7 @@
 """What is known at load of a value's dtype and shape, in a form that is cheap to hash."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import onnx
@@ -52,7 +53,9 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> Dim | None:
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
 
 
+@lru_cache(maxsize=1024)
 def to_proto(kind: Type) -> onnx.TypeProto:
+    """The result is shared, and must not be changed."""
     proto = onnx.helper.make_tensor_type_proto(kind.dtype, kind.shape)
     for wrapper in reversed(kind.wrappers):
         proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)

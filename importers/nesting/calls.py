@@ -6,7 +6,7 @@ import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from roundtrip.importers.nesting.steps import Step, with_blocks
@@ -14,7 +14,7 @@ from roundtrip.importers.nesting.tree import Module
 from roundtrip.program.graph import Block, Node, Ref, Tree, leaves, reads
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """One call of a module. It stands in its caller as the target of a node, until it has a form."""
 
@@ -26,7 +26,7 @@ class Call:
     result: list[Node]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Atom:
     """One step's nodes, and the modules being called when they run, outermost first."""
 
@@ -70,8 +70,8 @@ class Cutter:
                 nodes += [with_blocks(node, inside) for node in run[0].nodes]
                 continue
             for part in _rounds(run):
-                made = dict.fromkeys(ref for atom in part for ref in atom.makes)
-                needed = Counter(ref for atom in part for ref in atom.reads)
+                made = {ref: None for atom in part for ref in atom.makes}
+                needed = Counter([ref for atom in part for ref in atom.reads])
                 inputs = [ref for ref in needed if ref not in made]
                 outputs = [ref for ref in made if uses[ref] > needed[ref]]
                 call = Call(part[0].stack[depth], inputs, outputs, self._cut(part, uses, depth + 1), [])
@@ -91,8 +91,12 @@ def _schedule(atoms: list[_Atom], depth: int) -> Iterator[list[_Atom]]:
 
     A submodule's atoms are one run if they can be. Otherwise they keep the runs that they had in the file.
     """
-    groups: dict[Any, deque[int]] = defaultdict(deque)
     keys: list[Any] = [atom.stack[depth] if len(atom.stack) > depth else atom for atom in atoms]
+    starts = [at for at, key in enumerate(keys) if not at or key is not keys[at - 1]]
+    if len(starts) == len(set(keys)):
+        yield from [atoms[start:end] for start, end in pairwise([*starts, len(atoms)])]
+        return
+    groups: dict[Any, deque[int]] = defaultdict(deque)
     makers = {ref: at for at, atom in enumerate(atoms) for ref in atom.makes}
     waiting: Counter[Any] = Counter()
     readers: defaultdict[int, list[Any]] = defaultdict(list)
@@ -128,6 +132,8 @@ def _rounds(run: list[_Atom]) -> list[list[_Atom]]:
     """A run that goes through the same layers several times over is several calls."""
     layers = [atom.nodes[-1].target for atom in run if atom.step.weighted]
     count = layers.count(layers[0]) if len(set(layers)) > 1 else 1
+    if count == 1:
+        return [run]
     length = len(run) // count
     outline = [(atom.step.path, atom.step.operator, atom.nodes[-1].target) for atom in run]
     if outline != outline[:length] * count:

@@ -19,8 +19,8 @@ from roundtrip.program.graph import (
     Node,
     Ref,
     Tree,
+    attrs_in,
     leaves,
-    map_form,
     reads,
     renumber,
     walk,
@@ -45,7 +45,7 @@ class Writer:
             output = call.outputs[0] if len(call.outputs) == 1 else tuple(call.outputs) or None
             body = self.body(module, call.nodes, output, sorted(call.inputs, key=self._roles.__contains__))
             form, arguments = self._form(module, call.inputs, body)
-            forms[repr(form)] = form
+            forms[repr((form.inputs, form.nodes, form.output))] = form
             call.nodes, call.result = list(body.nodes), [Node(output, Attr(module.path), arguments)]
         if len(forms) > 1:
             for call in calls:
@@ -69,7 +69,7 @@ class Writer:
         """The nodes with their calls filled in. Paths are still from the root."""
         body = self._sizes.merged(self._filled(module, nodes, output), output)
         first, rest = self._sizes.read_first(body, inputs[:1])
-        return replace(body, nodes=(*first, *views_at_once(rest, {node.out for node in first})))
+        return Block((), (*first, *views_at_once(rest, {node.out for node in first})), body.output)
 
     def _filled(self, module: Module, nodes: Iterable[Node], output: Tree) -> list[Node]:
         def inside(block: Block) -> Block:
@@ -81,9 +81,8 @@ class Writer:
             if type(target) is Call:
                 filled += target.result
             else:
-                filled.append(
-                    with_blocks(Node(node.out, target, node.args, node.kwargs, node.region), inside)
-                )
+                node.origin = None  # The model outlives the file's graph.
+                filled.append(with_blocks(node, inside))
         if not any(
             type(node.target) is Attr and node.target.path.rpartition(".")[0] != module.path
             for node in filled
@@ -130,17 +129,15 @@ class Writer:
             ref: ref for ref in sorted(inputs, key=self._roles.__contains__) if ref in needed
         }
 
-        def relative(leaf: Any) -> Any:
-            if type(leaf) is not Attr:
-                return leaf
-            if leaf.path.startswith(prefix):
-                return Attr(leaf.path.removeprefix(prefix))
-            return passed.setdefault(leaf, Ref(f"tensor {leaf.path}"))
-
-        form = map_form(relative, Form({}, body.nodes, body.output))
+        relative: dict[Attr, Attr | Ref] = {}
+        for attr in attrs_in(body):
+            if attr.path.startswith(prefix):
+                relative[attr] = Attr(attr.path.removeprefix(prefix))
+            else:
+                relative[attr] = passed.setdefault(attr, Ref(f"tensor {attr.path}"))
         added = {
             ref
-            for node in walk(body.nodes)
+            for node in walk(body.nodes if len(passed) > 1 else ())
             if node.target in ("Tensor.add", "operator.add")
             for ref in reads(node)
         }
@@ -151,7 +148,7 @@ class Writer:
             else:
                 wanted = self._roles.get(ref, "residual" if ref in added else "y") if names else "x"
             names[identifier(wanted, names)] = ref
-        return renumber(replace(form, inputs=names)), tuple(passed)
+        return renumber(Form(names, body.nodes, body.output), relative), tuple(passed)
 
 
 def _is_numbered_chain(module: Module, form: Form) -> bool:

@@ -10,7 +10,9 @@ from roundtrip.program.scope import Scope
 
 def memory(tensor: torch.Tensor) -> Any:
     """Equal for two views of the same numbers in the same order."""
-    strides = tuple(step for step, size in zip(tensor.stride(), tensor.shape) if size > 1)
+    strides = tensor.is_contiguous() or tuple(
+        step for step, size in zip(tensor.stride(), tensor.shape) if size > 1
+    )
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides, tensor.dtype
 
 

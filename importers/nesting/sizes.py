@@ -43,7 +43,7 @@ class Sizes:
                 continue
             if node.origin is not step:
                 step, copies = node.origin, {}
-            refs = leaves((*node.args, node.kwargs), Ref)
+            refs = leaves((*node.args, node.kwargs), Ref) if blocks_of(node) else reads(node)
             self._note(step, refs[::-1], latest)
             if self._nodes.keys().isdisjoint(refs) and not blocks_of(node):
                 made.append(node)
@@ -95,6 +95,9 @@ class Sizes:
         def swap(leaf: Any) -> Any:
             return same.get(leaf, leaf) if type(leaf) is Ref else leaf
 
+        def inside(block: Block) -> Block:
+            return replace(self.merged(block.nodes, block.output, first), inputs=block.inputs)
+
         for node in nodes:
             key = self._keys.get(node.out) if type(node.out) is Ref else None
             if key is not None and key in first:
@@ -103,16 +106,16 @@ class Sizes:
             if key is not None:
                 first[key] = node.out
             node = node if not same or same.keys().isdisjoint(reads(node)) else map_node(swap, node)
-            kept.append(
-                with_blocks(node, lambda b: replace(self.merged(b.nodes, b.output, first), inputs=b.inputs))
-            )
+            kept.append(with_blocks(node, inside))
         return Block((), tuple(kept), map_tree(swap, output))
 
     def read_first(self, body: Block, inputs: list[Ref]) -> tuple[list[Node], list[Node]]:
         """Nodes that read from the input those of its sizes that are needed often, and the other nodes."""
-        axes = {size: (ref, axis) for ref in inputs for axis, size in enumerate(self._shapes.get(ref, ()))}
         known = [node.out for node in body.nodes if type(node.out) is Ref and node.out in self._read]
-        uses = Counter([ref for node in body.nodes for ref in reads(node)] if known else [])
+        if not known:
+            return [], list(body.nodes)
+        axes = {size: (ref, axis) for ref in inputs for axis, size in enumerate(self._shapes.get(ref, ()))}
+        uses = Counter([ref for node in body.nodes for ref in reads(node)])
         moved = {ref: axes[self._read[ref]] for ref in known if self._read[ref] in axes and uses[ref] > 1}
         first = [Node(ref, "Tensor.size", moved[ref]) for ref in sorted(moved, key=lambda ref: moved[ref][1])]
         return first, [node for node in body.nodes if type(node.out) is not Ref or node.out not in moved]

@@ -9,7 +9,7 @@ from typing import Any
 
 from roundtrip.importers.places import Path, Place, place_of
 from roundtrip.importers.recognised import Flat
-from roundtrip.program.graph import Attr, Block, Node, Ref, blocks_of, leaves, map_tree, reads, walk
+from roundtrip.program.graph import Attr, Block, Node, Ref, attrs_of, blocks_of, leaves, reads, walk
 from roundtrip.program.scope import Scope
 
 _ARITHMETIC = re.compile(r"operator\.(?!setitem).*|math\..*|int|float|bool|abs|min|max|round")
@@ -18,7 +18,7 @@ _LONGEST_SUM = 24
 _PARAMETER = re.compile(r"%(p_\w+)")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     operator: str = ""
     place: Place | None = None
@@ -46,28 +46,21 @@ class Step:
 def with_blocks(node: Node, function: Callable[[Block], Block]) -> Node:
     if not blocks_of(node):
         return node
-    return replace(node, args=map_tree(lambda a: function(a) if type(a) is Block else a, node.args))
+    return replace(node, args=tuple(function(arg) if type(arg) is Block else arg for arg in node.args))
 
 
-def with_steps(nodes: Iterable[Node], steps: dict[Any, Step]) -> tuple[Node, ...]:
-    """The nodes, with a `Step` as each one's origin."""
-
-    def convert(node: Node) -> Node:
+def give_steps(nodes: Iterable[Node]) -> None:
+    """Put a `Step` in place of each node's origin."""
+    steps: dict[Any, Step] = {}
+    for node in walk(nodes):
         origin = node.origin
         if origin is None:
             step = Step(path=())
         elif (step := steps.get(origin)) is None:  # type: ignore[assignment]
-            sources = (
-                _PARAMETER.findall(origin.notes.get("pkg.torch.onnx.fx_node", "")) if origin.notes else ()
-            )
-            step = steps[origin] = Step(origin.op_type, place_of(origin), frozenset(sources))
-        node = Node(node.out, node.target, node.args, node.kwargs, node.region, step)
-        return with_blocks(node, inside)
-
-    def inside(block: Block) -> Block:
-        return replace(block, nodes=with_steps(block.nodes, steps))
-
-    return tuple(map(convert, nodes))
+            step = steps[origin] = Step(origin.op_type, place_of(origin))
+            if origin.notes:
+                step.sources = frozenset(_PARAMETER.findall(origin.notes.get("pkg.torch.onnx.fx_node", "")))
+        node.origin = step
 
 
 def size_nodes(nodes: Iterable[Node]) -> dict[Ref, Node]:
@@ -79,7 +72,7 @@ def size_nodes(nodes: Iterable[Node]) -> dict[Ref, Node]:
             continue
         if node.target == "Tensor.size":
             found[node.out], depths[node.out] = node, 0
-        elif _ARITHMETIC.fullmatch(node.target) and not leaves(node.args, Attr):
+        elif _ARITHMETIC.fullmatch(node.target) and not attrs_of(node):
             depth = 1 + max([depths.get(ref, _LONGEST_SUM) for ref in reads(node)], default=0)
             if depth <= _LONGEST_SUM:
                 found[node.out], depths[node.out] = node, depth
@@ -96,13 +89,15 @@ def list_steps(nodes: Iterable[Node], sizes: dict[Ref, Node], flat: Flat) -> lis
         step: Step = node.origin
         steps.pop(step, None)
         steps[step] = None
-        blocks, needs = blocks_of(node), reads(node)
+        needs, makes, attrs = reads(node), leaves(node.out, Ref), attrs_of(node)
         step.reads += [ref for ref in needs if ref not in sizes and ref not in step.makes]
-        step.makes += leaves(node.out, Ref)
-        step.inner += [inner.origin for block in blocks for inner in block.nodes]
+        step.makes += makes
+        for block in blocks_of(node):
+            step.inner += [inner.origin for inner in block.nodes]
+            attrs = attrs + leaves(block.output, Attr)
         if isinstance(node.target, str):
             step.targets.append(node.target)
-        for attr in leaves((node.target, *node.args, node.kwargs, [block.output for block in blocks]), Attr):
+        for attr in attrs:
             name = attr.path.partition(".")[0]
             if child := flat.program.root.children.get(name):
                 step.layers[name] = child
@@ -111,7 +106,7 @@ def list_steps(nodes: Iterable[Node], sizes: dict[Ref, Node], flat: Flat) -> lis
                 step.tensors.append(name)
         if node.target not in ("Tensor.device", "Tensor.dtype"):
             step.aside &= not (step.weighted or step.inner) and learnt.isdisjoint(needs)
-            learnt.update(() if step.aside else leaves(node.out, Ref))
+            learnt.update(() if step.aside else makes)
     for position, step in enumerate(steps):
         step.position = position
     return list(steps)

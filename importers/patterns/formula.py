@@ -55,11 +55,6 @@ class Term:
         """The operators that a matching value can come from. Empty if it can come from anywhere."""
         return frozenset()
 
-    def may_be(self, value: Value | None) -> bool:
-        """A quick look, which rules out most values."""
-        node = value.producer if value else None
-        return not self.roots or (node is not None and node.op_type in self.roots)
-
     def possible(self, operators: set[str]) -> bool:
         """False if a graph of these operators cannot hold this term."""
         return True
@@ -79,7 +74,9 @@ class Term:
         return self * Product(1 / number, tuple((factor, -power) for factor, power in factors))
 
     def __or__(self, other: Term) -> Term:
-        return Either((self, other))
+        return Either(
+            tuple(c for item in (self, other) for c in (item.choices if type(item) is Either else [item]))
+        )
 
     def named(self, variable: Variable) -> Term:
         """The same term, with the value that it matches given to a variable."""
@@ -162,12 +159,23 @@ class Operator(Term):
     def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         node = value and value.producer
         if not value or not node or node.op_type != self.name or node.domain or value.index != self.output:
-            return
-        inputs = [*node.inputs, *[None] * (len(self.inputs) - len(node.inputs))][: len(self.inputs)]
+            return ()
+        count, orders = len(self.inputs), []
+        inputs = node.inputs if len(node.inputs) == count else [*node.inputs, *[None] * count][:count]
         for order in (inputs, inputs[::-1]) if self.name in _COMMUTATIVE else (inputs,):
-            fits = all(map(Term.may_be, self.inputs, order))
-            if fits and (settled := self._match_keywords(node, found.having(node))) is not None:
-                yield from _match_all(self.inputs, order, settled)
+            for index, roots in self._demands:
+                if not (item := order[index]) or not item.producer or item.producer.op_type not in roots:
+                    break
+            else:
+                orders.append(order)
+        if not orders or (settled := self._match_keywords(node, found.having(node))) is None:
+            return ()
+        return (whole for order in orders for whole in _match_all(self.inputs, order, settled))
+
+    @cached_property
+    def _demands(self) -> list[tuple[int, frozenset[str]]]:
+        """The inputs that have to come from certain operators. A look at those rules out most nodes."""
+        return [(index, item.roots) for index, item in enumerate(self.inputs) if item.roots]
 
     def _match_keywords(self, node: Node, found: Found | None) -> Found | None:
         # Inputs past those of the formula count as attributes, which most of them once were.
@@ -222,8 +230,12 @@ class Product(Term):
 
     def match(self, value: Value | None, found: Found) -> Iterable[Found]:
         makers = _factor_makers(value)
-        if any(factor.roots and factor.roots.isdisjoint(makers) for factor, _ in self._terms):
-            return
+        for factor, _ in self._terms:
+            if factor.roots and factor.roots.isdisjoint(makers):
+                return ()
+        return self._match_factors(value, found)
+
+    def _match_factors(self, value: Value | None, found: Found) -> Iterable[Found]:
         for number, dtype, factors, further in _spread(((value, 1),), len(self._terms), found):
             if self._scale:
                 for scaled in further.bind(self._scale.name, number / self.number):
@@ -314,8 +326,9 @@ class Either(Term):
         return any(choice.possible(operators) for choice in self.choices)
 
     def match(self, value: Value | None, found: Found) -> Iterable[Found]:
+        operator = value.producer.op_type if value and value.producer else ""
         for choice in self.choices:
-            if choice.may_be(value):
+            if operator in choice.roots or not choice.roots:
                 yield from choice.match(value, found)
 
 

@@ -10,7 +10,7 @@ say, and returns the rule that replaces the matched nodes. A parameter's annotat
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar, get_args
@@ -27,6 +27,7 @@ from roundtrip.program.scope import Scope
 Rule = Callable[..., Any]
 Seen = Annotated[Value, "seen"]
 _MOST_SIZE_READERS = 300
+_NOTHING = Found({})
 
 
 class Mismatch(Exception):
@@ -78,15 +79,16 @@ class Pattern:
     function: Callable[..., Rule | Replacement]
     variables: list[Variable]
 
-    def replacements(self, node: Node) -> Iterator[Replacement]:
-        """The ways in which the node ends this pattern."""
-        for found in self.formula.match(node.outputs[0], Found({})):
+    def replacement(self, node: Node) -> Replacement | None:
+        """The first way in which the node ends this pattern, within its graph."""
+        for found in self.formula.match(node.outputs[0], _NOTHING):
             try:
-                replacement = self._apply(found, node)
+                made = self._apply(found, node)
             except Mismatch:
                 continue
-            if replacement.is_closed():
-                yield replacement
+            if made.is_closed() and all(inner.graph is node.graph for inner in made.nodes):
+                return made
+        return None
 
     def _apply(self, found: Found, node: Node) -> Replacement:
         inputs = [found.bound[v.name] for v in self.variables if v.kind is Value and v.name in found.bound]
@@ -132,7 +134,7 @@ def parts(value: Value | None, formula: Callable[..., Term]) -> dict[str, Any]:
     """What a formula's parameters stand for if the value matches it, and otherwise nothing."""
     names = formula.__code__.co_varnames[: formula.__code__.co_argcount]
     term = formula(*(Variable(name, Value, optional=False) for name in names))
-    return next((found.bound for found in term.match(value, Found({}))), {})
+    return next((found.bound for found in term.match(value, _NOTHING)), {})
 
 
 def swapped(x: Term) -> Term:

@@ -8,12 +8,14 @@ from typing import Any
 
 from roundtrip.codegen.expressions import BINARY, Starred
 from roundtrip.codegen.loops import Loop
-from roundtrip.program.graph import Attr, Node, Ref, Tree, blocks_of, leaves, reads
+from roundtrip.program.graph import Attr, Node, Ref, Struct, Tree, blocks_of, leaves, reads
 
 # Calls are nested in one another up to this many characters.
 _NESTED_WIDTH = 80
 _NAME_WIDTH = 8
 _STATEMENTS = ("assign", "Tensor.__setitem__", "operator.setitem")
+# Only these can hold a `Starred`.
+_STARRED = frozenset({tuple, list, dict, Struct})
 
 
 @dataclass
@@ -82,6 +84,8 @@ def refs_in(tree: Tree) -> list[Ref]:
 
 def needs_of(item: Node | Loop) -> list[Ref]:
     if isinstance(item, Node):
+        if _STARRED.isdisjoint(map(type, item.args)) and not item.kwargs:
+            return list(reads(item))
         if not blocks_of(item):
             return refs_in((*item.args, item.kwargs))
         return reads(item) + [star.items for star in leaves((item.args, item.kwargs), Starred)]
@@ -96,6 +100,8 @@ def all_reads(items: Any, output: Tree) -> list[Ref]:
     for item in items:
         if isinstance(item, Loop):
             found += all_reads(item.body, [[c[1:] for c in item.carried.values()], item.collected])
+        elif not blocks_of(item):
+            found += needs_of(item)
         else:
             found += refs_in((item.args, item.kwargs))
             found += [ref for b in blocks_of(item) for ref in all_reads(b.nodes, b.output)]

@@ -14,6 +14,7 @@ from roundtrip.program.graph import (
     Ref,
     Struct,
     Tree,
+    attrs_of,
     blocks_of,
     leaves,
     map_node,
@@ -50,7 +51,7 @@ def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[N
     for position, node in enumerate(nodes):
         for ref in reads(node):
             readers.setdefault(ref, []).append(position)
-        for attr in leaves((node.target, node.args, node.kwargs), Attr):
+        for attr in attrs_of(node):
             if found := _member(attr.path, lists):
                 firsts.setdefault(found[0], {}).setdefault(found[1], position)
     rolled: list[Node | Loop] = []

@@ -14,6 +14,7 @@ from roundtrip.codegen.hints import STREAM, Hints
 from roundtrip.codegen.loops import Loop, Member
 from roundtrip.codegen.names import identifier
 from roundtrip.program.graph import (
+    NO_REGION,
     Attr,
     Block,
     Form,
@@ -69,31 +70,31 @@ class _Writer:
         last_use |= dict.fromkeys([] if ending else refs_in(output), len(statements))
         spare: list[str] = []
         lines: list[str] = []
-        region = Region()
+        region = NO_REGION
         for at, statement in enumerate(statements):
             item = statement.item
             dying = [ref for ref in dict.fromkeys(statement.needs) if last_use[ref] == at and ref in owned]
             if isinstance(item, Loop):
-                new, now = self._loop(item, dying), Region()
+                new, now = self._loop(item, dying), NO_REGION
                 owned |= set(item.carried)
             elif item.target == "return":
                 text = tree_source(output, partial(self._spell, statement=statement))
-                new, now = [ending.format(text)], Region()
+                new, now = [ending.format(text)], NO_REGION
             else:
                 new, now = self._node(statement, item, dying, spare, len(statements) > _LONG), item.region
                 owned |= set(leaves(item.out, Ref))
-            if now != region and now != Region():
+            if now != region and now != NO_REGION:
                 lines.append(_region_source(now))
-            lines += new if now == Region() else indent(new)
+            lines += new if now == NO_REGION else indent(new)
             region = now
         return lines
 
     def unpack(self, pattern: Tree, source: str, spare: list[str], hint: str) -> list[str]:
         """Bind the wanted parts of a result."""
+        if isinstance(pattern, Ref):
+            return [f"{self._bind(pattern, hint, spare)} = {source}"] if self.uses[pattern] else []
         if not any(self.uses[ref] for ref in leaves(pattern, Ref)):
             return []
-        if isinstance(pattern, Ref):
-            return [f"{self._bind(pattern, hint, spare)} = {source}"]
         if isinstance(pattern, Struct):
             # A caller may pass the dataclass that the original took.
             source = f"fields_of({source})" if source in self.parameters else source

@@ -2,24 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from roundtrip.onnxfile.dtypes import to_numpy
-from roundtrip.onnxfile.pages import ask_for_huge_pages
+from roundtrip.onnxfile.pages import Pages
 from roundtrip.onnxfile.progress import progress
 from roundtrip.onnxfile.storage import Storage
 
-_DIRECT_BYTES = 16 << 20
+_DIRECT_BYTES = 8 << 20
 # A block that is rearranged should have enough rows to fill cache lines, and still fit in the cache.
 _REARRANGED_ROWS, _FEWEST_BYTES, _MOST_BYTES = 64, 256 << 10, 1 << 20
 _CACHE_LINE_BYTES = 64
-_THREADED_BYTES = 8 << 20
+# Handing a thread less than this at a time costs more than it saves.
+_BATCH_BYTES = 2 << 20
 _MAX_THREADS = 4
+
+Array = TypeVar("Array", torch.Tensor, NDArray[Any])
 
 
 @dataclass
@@ -33,41 +37,56 @@ class Transfer:
 
 def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order."""
-    for block in _blocks(tensor.detach()):
+    tensor = tensor.detach()
+    is_direct = not tensor.is_cpu or tensor.is_contiguous()
+    for block in _split(tensor, _DIRECT_BYTES) if is_direct else _rearranged_blocks(tensor):
         # Gathering a scattered block in its own order first halves the time that transposing it takes.
         dense = block if block.is_contiguous() else block.clone().contiguous()
         yield to_numpy(dense).ravel().view(np.uint8).data
 
 
 def fill(transfers: Sequence[Transfer]) -> None:
-    if not transfers:
-        return
-    ask_for_huge_pages(transfer.target for transfer in transfers)
-    pieces = []
-    for transfer in transfers:
-        offset = transfer.offset
-        for block in _blocks(transfer.target):
-            pieces.append(Transfer(transfer.storage, offset, block))
-            offset += block.nbytes
-    total = sum(piece.target.nbytes for piece in pieces)
-    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    batches, pages = list(_batches(transfers)), Pages()
+
+    def move(batch: list[Transfer]) -> int:
+        return sum([_move(piece, pages) for piece in batch])
+
     # A device's current stream belongs to the calling thread.
-    if total < _THREADED_BYTES or not all(piece.target.is_cpu for piece in pieces):
-        threads = 1
-    with progress("Reading", total) as advance, ThreadPoolExecutor(threads) as pool:
-        for count in pool.map(_move, pieces) if threads > 1 else map(_move, pieces):
+    on_cpu = all(transfer.target.is_cpu for transfer in transfers)
+    threads = min(torch.get_num_threads(), _MAX_THREADS, len(batches) // 2) if on_cpu else 1
+    with progress("Reading", sum(item.target.nbytes for item in transfers)) as advance, ExitStack() as stack:
+        mapped = stack.enter_context(ThreadPoolExecutor(threads)).map if threads > 1 else map
+        for count in mapped(move, batches):
             advance(count)
 
 
-def _move(piece: Transfer) -> int:
-    target = piece.target
+def _batches(transfers: Sequence[Transfer]) -> Iterator[list[Transfer]]:
+    batch, size = [], 0
+    for transfer in transfers:
+        offset, target = transfer.offset, transfer.target
+        # Each part of a rearranged tensor touches all of its pages, so one thread takes it whole.
+        is_direct = not target.is_cpu or target.is_contiguous()
+        for piece in _split(target, _DIRECT_BYTES) if is_direct else [target]:
+            batch.append(Transfer(transfer.storage, offset, piece))
+            offset, size = offset + piece.nbytes, size + piece.nbytes
+            if size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    yield batch
+
+
+def _move(piece: Transfer, pages: Pages) -> int:
+    target, offset = piece.target, piece.offset
     staged = target if target.is_cpu else torch.empty(target.shape, dtype=target.dtype, device="cpu")
+    pages.claim(staged)
     # Through numpy, because each of our threads would start torch's own threads as well.
     array = to_numpy(staged)
-    buffer = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-    piece.storage.read_into(buffer.ravel().view(np.uint8).data, piece.offset)
-    if buffer is not array:
-        array[...] = _staggered(buffer) if buffer.ndim == 2 else buffer
+    for block in [array] if array.flags.c_contiguous else _rearranged_blocks(array):
+        buffer = block if block.flags.c_contiguous else np.empty(block.shape, block.dtype)
+        piece.storage.read_into(buffer.ravel().view(np.uint8).data, offset)
+        if buffer is not block:
+            block[...] = _staggered(buffer) if buffer.ndim == 2 else buffer
+        offset += block.nbytes
     if staged is not target:
         target.copy_(staged)
     return target.nbytes
@@ -83,19 +102,18 @@ def _staggered(matrix: NDArray[Any]) -> NDArray[Any]:
     return spaced
 
 
-def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if not tensor.is_cpu or tensor.is_contiguous():
-        return _split(tensor, _DIRECT_BYTES)
-    limit = _REARRANGED_ROWS * tensor.nbytes // len(tensor)
-    return _split(tensor, min(max(limit, _FEWEST_BYTES), _MOST_BYTES))
+def _rearranged_blocks(array: Array) -> Iterator[Array]:
+    limit = _REARRANGED_ROWS * array.nbytes // len(array)
+    return _split(array, min(max(limit, _FEWEST_BYTES), _MOST_BYTES))
 
 
-def _split(tensor: torch.Tensor, limit: int) -> Iterator[torch.Tensor]:
-    """Views of at most `limit` bytes that cover a tensor in row-major order."""
-    if tensor.nbytes <= limit:
-        yield tensor
-    elif rows := limit // (tensor.nbytes // len(tensor)):
-        yield from tensor.split(rows)
+def _split(array: Array, limit: int) -> Iterator[Array]:
+    """Views of at most `limit` bytes that cover an array in row-major order."""
+    if array.nbytes <= limit:
+        yield array
+    elif rows := limit // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows]
     else:
-        for row in tensor:
+        for row in array:
             yield from _split(row, limit)

@@ -1,39 +1,51 @@
-"""Huge pages for fresh tensors, since faulting in small ones is up to half of a large read."""
+"""Getting the memory behind fresh tensors at once, since faulting it in is over half of a large read."""
 
 import ctypes
 import mmap
 import time
-from collections.abc import Iterable
+from functools import cache
+from typing import Any
 
 import torch
 
 _HUGE_BYTES = 2 << 20
+_FEWEST_BYTES = 64 << 10
 # About twice what the same bytes cost in small pages.
 _SLOW_SECONDS = 0.001
+# Linux's advice to fault a range in as if it were written, which changes no value.
+_POPULATE_WRITE = 23
 
 
-def ask_for_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
-    """The tensors' values are to be overwritten.
-
-    A virtual machine hands idle huge pages back to its host, and getting one again costs several times more
-    than small pages do. So one page of each tensor is timed, and the first slow one ends the asking.
+class Pages:
+    """A virtual machine hands idle huge pages back to its host, and getting one again costs several times
+    more than small pages do. So one page of each tensor is timed, and the first slow one ends the asking.
     """
-    for tensor in tensors if hasattr(mmap, "MADV_HUGEPAGE") else ():
-        if not tensor.is_cpu or tensor.nbytes < _HUGE_BYTES:
-            continue
-        storage = tensor.untyped_storage()
-        skip = -storage.data_ptr() % _HUGE_BYTES
-        start, length = storage.data_ptr() + skip, tensor.nbytes - skip
-        # Only a tensor that has its storage to itself is certain to be overwritten there.
-        if storage.nbytes() != tensor.nbytes or length < _HUGE_BYTES:
-            continue
-        _advise(start, _HUGE_BYTES)
-        began = time.thread_time()
-        ctypes.memset(start, 0, 1)
-        if time.thread_time() - began > _SLOW_SECONDS:
+
+    def __init__(self) -> None:
+        self._huge = True
+
+    def claim(self, tensor: torch.Tensor) -> None:
+        if not hasattr(mmap, "MADV_HUGEPAGE") or tensor.nbytes < _FEWEST_BYTES:
             return
-        _advise(start, length)
+        memory = tensor if tensor.is_contiguous() else tensor.untyped_storage()
+        start, length = memory.data_ptr(), tensor.nbytes if memory is tensor else memory.nbytes()  # type: ignore[operator]
+        skip = -start % _HUGE_BYTES
+        if self._huge and length - skip >= _HUGE_BYTES:
+            _advise(start + skip, _HUGE_BYTES, mmap.MADV_HUGEPAGE)
+            began = time.thread_time()
+            _advise(start + skip, 1, _POPULATE_WRITE)
+            if time.thread_time() - began > _SLOW_SECONDS:
+                self._huge = False
+            else:
+                _advise(start + skip, length - skip, mmap.MADV_HUGEPAGE)
+        _advise(start, length, _POPULATE_WRITE)
 
 
-def _advise(start: int, length: int) -> None:
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+def _advise(start: int, length: int, advice: int) -> None:
+    before = start % mmap.PAGESIZE
+    _madvise()(ctypes.c_void_p(start - before), ctypes.c_size_t(length + before), advice)
+
+
+@cache
+def _madvise() -> Any:
+    return ctypes.CDLL(None).madvise

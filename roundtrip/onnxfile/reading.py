@@ -25,6 +25,8 @@ Device = str | torch.device
 _PART_BYTES = 1 << 20
 # Tied weights can share their bytes, but a small file must not ask for them without end.
 _MOST_SHARERS = 4
+# Types whose stored bytes are not those of the tensor.
+_CODED = frozenset({*PACKED_DTYPES, TensorProto.BOOL})
 
 
 @contextmanager
@@ -56,7 +58,7 @@ class OnnxFile:
         self._find_data = opened.find_data
         self._storages: dict[str, Storage] = {wire.SAME_FILE: opened.storage}
         self._claimed_bytes: Counter[str] = Counter()
-        self._extents: list[Extent] = []
+        self._extents: dict[bytes, Extent] = {}
         self._densified_bytes = 0
         self.proto = _parse(opened)
         check_structure(self.proto, self._check_tensor)
@@ -76,12 +78,11 @@ class OnnxFile:
         Where `permutations` has an index, that result is `stored.permute(axes).contiguous()`.
         """
         transfers: list[Transfer] = []
+        device, orders = torch.device(device), permutations or {}
         with blaming(f"read {self.name}"):
-            results = [
-                self._start(proto, (permutations or {}).get(index), torch.device(device), transfers)
-                for index, proto in enumerate(protos)
-            ]
-            fill(transfers)
+            results = [self._start(item, orders.get(at), device, transfers) for at, item in enumerate(protos)]
+            if transfers:
+                fill(transfers)
         return results
 
     def read_part(self, proto: AnyTensor, window: Sequence[slice], target: torch.Tensor) -> None:
@@ -89,7 +90,7 @@ class OnnxFile:
         if not (isinstance(proto, TensorProto) and _is_plain(proto)):
             target.copy_(self.tensor(proto)[tuple(window)])
             return
-        extent, dims = extent_of(proto), proto.dims[:]
+        extent, dims = self._extent(proto), proto.dims[:]
         row_bytes = extent.length // dims[0]
         offset = extent.offset + (window[0].start or 0) * row_bytes
         buffer = torch.empty([max(_PART_BYTES // row_bytes, 1), *dims[1:]], dtype=_dtype(proto), device="cpu")
@@ -103,7 +104,7 @@ class OnnxFile:
     def find_all_data(self) -> None:
         """Check that all external data is there, without reading it. That of a hub file is fetched."""
         with blaming(f"read {self.name}"):
-            for extent in self._extents:
+            for extent in self._extents.values():
                 self._storage(extent)
 
     def _start(
@@ -114,12 +115,14 @@ class OnnxFile:
             self.unread.append((_allocate(proto, axes, device)[0], proto, axes))
             return self.unread[-1][0]
         if isinstance(proto, TensorProto) and _is_plain(proto):
-            extent = extent_of(proto)
+            extent = self._extent(proto)
             storage = self._storage(extent)
             result, stored = _allocate(proto, axes, device)
             transfers.append(Transfer(storage, extent.offset, stored))
         else:
             values = self._decode(proto)
+            if axes is None:
+                return values.to(device, copy=True, memory_format=torch.contiguous_format)
             result, stored = _allocate(proto, axes, device)
             stored.copy_(values)
         return result
@@ -127,13 +130,20 @@ class OnnxFile:
     def _decode(self, proto: AnyTensor) -> torch.Tensor:
         if isinstance(proto, SparseTensorProto):
             return densify(proto, self._decode(proto.values), self._decode(proto.indices))
-        _dtype(proto)
+        dtype = _dtype(proto)
+        if (data := proto.raw_data) and proto.data_type not in _CODED:
+            return torch.frombuffer(bytearray(data), dtype=dtype).view(proto.dims[:])
         if _is_external(proto):
-            data = self._bytes(extent_of(proto))
+            data = self._bytes(self._extent(proto))
             proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
         array = numpy_helper.to_array(proto)
         # Any byte but zero is true, and torch's kernels rely on its being one.
         return from_numpy(array.view("uint8") != 0 if proto.data_type == TensorProto.BOOL else array)
+
+    def _extent(self, proto: TensorProto) -> Extent:
+        if (key := proto.SerializeToString()) not in self._extents:
+            self._extents[key] = extent_of(proto)
+        return self._extents[key]
 
     def _bytes(self, extent: Extent) -> bytes:
         storage, data = self._storage(extent), bytearray(extent.length)
@@ -173,8 +183,7 @@ class OnnxFile:
             _make_inline(proto, proto.raw_data)
             check_inline(proto)
         else:
-            extent = extent_of(proto)
-            self._extents.append(extent)
+            extent = self._extent(proto)
             self._claimed_bytes[extent.location] += extent.length
             if extent.length <= wire.INLINE_BYTES:
                 _make_inline(proto, self._bytes(extent))
@@ -205,7 +214,7 @@ def _is_external(proto: TensorProto) -> bool:
 
 def _is_plain(proto: TensorProto) -> bool:
     """Whether its stored bytes are the tensor's own."""
-    return _is_external(proto) and proto.data_type not in (*PACKED_DTYPES, TensorProto.BOOL)
+    return _is_external(proto) and proto.data_type not in _CODED
 
 
 def _make_inline(proto: TensorProto, data: bytes) -> None:

@@ -24,6 +24,7 @@ Operator = tuple[str, str, str]
 TOO_DEEP = f"its graphs or functions are nested more than {limits.MAX_NESTING} deep, which is the limit."
 # Stands for a function's use of a graph that it is given as an attribute.
 _GRAPH_ARGUMENT = ("", "", "@")
+_TENSOR = AttributeProto.TENSOR
 _HOLDERS = {
     AttributeProto.TENSOR,
     AttributeProto.TENSORS,
@@ -67,10 +68,8 @@ class _Walker:
         reads, outside = [], set[str]()
         for node in body.node:
             names = node.input[:]
-            if node.attribute:
-                attributes = node.attribute[:]
-                _check_axes(node, attributes)
-                names += self._attributes(attributes, depth)
+            if attributes := node.attribute:
+                names += self._attributes(attributes[:], depth, node)
             reads.append(names)
             if not defined.issuperset(names):
                 outside.update(name for name in names if name not in defined)
@@ -85,7 +84,7 @@ class _Walker:
     def _interface(self, body: GraphProto | FunctionProto, depth: int) -> tuple[set[str], set[str]]:
         """The names that are there before any node, and the outputs. The empty name is an omitted value."""
         if isinstance(body, FunctionProto):
-            self._attributes(body.attribute_proto, depth)
+            self._attributes(body.attribute_proto, depth, None)
             return {"", *body.input}, set(body.output)
         stored = [tensor.name for tensor in body.initializer]
         stored += [tensor.values.name for tensor in body.sparse_initializer]
@@ -99,28 +98,29 @@ class _Walker:
             self.visit_tensor(tensor)
         return {"", *stored, *inputs}, outputs
 
-    def _attributes(self, attributes: Iterable[AttributeProto], depth: int) -> set[str]:
+    def _attributes(
+        self, attributes: Iterable[AttributeProto], depth: int, node: NodeProto | None
+    ) -> set[str]:
         outside: set[str] = set()
         for attribute in attributes:
-            if attribute.type not in _HOLDERS:
-                continue
-            for value in _held(attribute):
-                if isinstance(value, GraphProto):
-                    outside |= self.walk(value, depth + 1)
-                else:
-                    self.visit_tensor(value)
+            if (kind := attribute.type) == _TENSOR and attribute.HasField("t"):
+                self.visit_tensor(attribute.t)
+            elif kind in _HOLDERS:
+                for value in _held(attribute):
+                    if isinstance(value, GraphProto):
+                        outside |= self.walk(value, depth + 1)
+                    else:
+                        self.visit_tensor(value)
+            elif attribute.name in ("axis", "axes") and node and not node.domain:
+                _check_axes(node, attribute)
         return outside
 
 
-def _check_axes(node: NodeProto, attributes: Iterable[AttributeProto]) -> None:
+def _check_axes(node: NodeProto, attribute: AttributeProto) -> None:
     """Rules count up to an axis, which must not take for ever."""
-    for attribute in attributes:
-        if attribute.name in ("axis", "axes") and not node.domain:
-            axis = max(attribute.i, *attribute.ints, 0, key=abs)
-            if abs(axis) > limits.MAX_RANK:
-                raise FileError(
-                    f"a {node.op_type!r} node has the axis {axis}. The limit is {limits.MAX_RANK}."
-                )
+    axis = max(attribute.i, *attribute.ints[:], 0, key=abs)
+    if abs(axis) > limits.MAX_RANK:
+        raise FileError(f"a {node.op_type!r} node has the axis {axis}. The limit is {limits.MAX_RANK}.")
 
 
 def _held(attribute: AttributeProto) -> Iterator[GraphProto | AnyTensor]:

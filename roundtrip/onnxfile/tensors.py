@@ -16,6 +16,7 @@ from roundtrip.onnxfile.wire import SAME_FILE
 _ENTRIES = {TensorProto.COMPLEX64: 2.0, TensorProto.COMPLEX128: 2.0} | {
     code: bits / 8 for code, bits in BITS.items() if bits in (2, 4)
 }
+_KNOWN = frozenset({*BITS, TensorProto.STRING})
 
 
 class Extent(NamedTuple):
@@ -30,9 +31,10 @@ class Extent(NamedTuple):
 def _element_count(name: str, dims: list[int]) -> int:
     if len(dims) > limits.MAX_RANK:
         raise FileError(f"the tensor {name!r} has {len(dims):,} axes. The limit is {limits.MAX_RANK}.")
-    if min(dims, default=0) < 0 or math.prod(filter(None, dims)) > limits.MAX_ELEMENTS:
+    count = math.prod(dims)
+    if dims and (min(dims) < 0 or (count or math.prod(filter(None, dims))) > limits.MAX_ELEMENTS):
         raise FileError(f"the tensor {name!r} has the impossible shape {dims}.")
-    return math.prod(dims)
+    return count
 
 
 def _byte_count(proto: TensorProto) -> int:
@@ -72,7 +74,7 @@ def _check_location(location: str) -> None:
 
 
 def check_inline(proto: TensorProto) -> None:
-    if proto.HasField("raw_data") or proto.data_type not in (*BITS, TensorProto.STRING):
+    if proto.HasField("raw_data") or proto.data_type not in _KNOWN:
         _check_size(proto, len(proto.raw_data), _byte_count(proto), "bytes")
     else:
         needed = math.ceil(_element_count(proto.name, proto.dims[:]) * _ENTRIES.get(proto.data_type, 1))

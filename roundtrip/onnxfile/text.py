@@ -1,7 +1,6 @@
 """Checking that a model's names are UTF-8. Protobuf would hand over bytes where they are not."""
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto
@@ -12,10 +11,9 @@ from onnx import ModelProto
 
 def check_text(serialised: bytes) -> None:
     """Raises protobuf's `DecodeError`."""
-    _strict_model().FromString(serialised)
+    _STRICT_MODEL.FromString(serialised)
 
 
-@cache
 def _strict_model() -> Any:
     schema = FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
     schema.syntax = "proto3"  # whose parser validates strings
@@ -31,3 +29,6 @@ def _excuse_documentation(messages: Iterable[DescriptorProto]) -> None:
         for field in message.field:
             if field.name == "doc_string":
                 field.type = FieldDescriptorProto.TYPE_BYTES
+
+
+_STRICT_MODEL = _strict_model()

@@ -44,11 +44,12 @@ class Truncated(DecodeError):  # type: ignore[misc]
 def _varint(data: Buffer, at: int) -> tuple[int, int]:
     if at < len(data) and data[at] < 0x80:
         return data[at], at + 1
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 0x7F) << 7 * count
+    value = shift = 0
+    for byte in data[at : at + 10]:
+        value |= (byte & 0x7F) << shift
+        shift += 7
         if byte < 0x80:
-            return value, at + count + 1
+            return value, at + shift // 7
     raise (Truncated if at + 10 > len(data) else DecodeError)(f"the number at byte {at:,} does not end")
 
 
@@ -58,7 +59,8 @@ def fields(data: Buffer, at: int, stop: int) -> Iterator[tuple[int, int, int, in
         tag, value = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
         kind = tag & 7
         if kind == _DELIMITED:
-            length, value = _varint(data, value)
+            is_short = value < stop and data[value] < 0x80
+            length, value = (data[value], value + 1) if is_short else _varint(data, value)
             end = value + length
         elif kind == _VARINT:
             end = _varint(data, value)[1]

@@ -23,8 +23,7 @@ class Builder:
     def __init__(self) -> None:
         self.modules: dict[Scope, nn.Module] = {}
         self._parameters: dict[int, nn.Parameter] = {}
-        self._blanks: dict[Any, dict[str, Any]] = {}
-        self._paths: dict[int, list[str]] = {}
+        self._blanks: dict[Any, tuple[dict[str, Any], list[str]]] = {}
         self._classes: dict[str, type[nn.Module]] = {}
 
     def module(self, scope: Scope) -> nn.Module:
@@ -32,28 +31,32 @@ class Builder:
             children = {name: child and self.module(child) for name, child in scope.children.items()}
             module = self._blank(scope, children)
             self.fill(module, scope, children)
-            module.training = False
+            vars(module)["training"] = False
             self.modules[scope] = module
         return self.modules[scope]
 
     def _blank(self, scope: Scope, children: dict[str, Any]) -> nn.Module:
         """Copying a layer of the same settings is ten times as fast as its constructor."""
         cls = self.class_of(scope)
-        if children or not scope.settings:
+        if scope.settings and children and scope.layer != "Fused":
             return layers.construct(cls, scope.settings, children.__getitem__)
-        if (key := (cls, repr(scope.settings))) not in self._blanks:
-            self._blanks[key] = vars(layers.construct(cls, scope.settings, children.__getitem__))
-        module = cls.__new__(cls)
-        for name, item in self._blanks[key].items():
-            module.__dict__[name] = item.copy() if isinstance(item, (dict, set, list)) else item
+        if (key := (scope.layer, repr(scope.settings))) not in self._blanks:
+            state = vars(layers.construct(layers.LAYERS[scope.layer], scope.settings, children.__getitem__))
+            self._blanks[key] = (
+                dict(state),
+                [n for n, item in state.items() if isinstance(item, dict | set | list)],
+            )
+        module, (state, containers) = cls.__new__(cls), self._blanks[key]
+        own = vars(module)
+        own |= state
+        for name in containers:
+            own[name] = state[name].copy() if state[name] else type(state[name])()
         return module
 
     def class_of(self, scope: Scope) -> type[nn.Module]:
         if scope.blueprint is None:
             return layers.LAYERS[scope.layer]
-        if id(scope.blueprint) not in self._paths:
-            self._paths[id(scope.blueprint)] = classes.attribute_paths(scope.blueprint)
-        recipe = classes.recipe_for(scope, self._paths[id(scope.blueprint)])
+        recipe = classes.recipe_for(scope)
         key = repr((id(recipe.blueprint), recipe.layer, recipe.lists, recipe.constants))
         if key not in self._classes:
             self._classes[key] = classes.generate(recipe)

@@ -18,7 +18,6 @@ from roundtrip.codegen.methods import method_lines
 from roundtrip.codegen.statements import indent
 from roundtrip.nn import checks, functional, outputs, regions
 from roundtrip.program.encoding import decode_blueprint, dumps, encode_blueprint
-from roundtrip.program.graph import Attr, leaves, walk
 from roundtrip.program.layers import LAYERS, LISTS
 from roundtrip.program.scope import Blueprint, Scope, join
 
@@ -58,18 +57,11 @@ class Recipe:
         return method_lines(self.blueprint, base, self.lists, self.constants)
 
 
-def attribute_paths(blueprint: Blueprint) -> list[str]:
-    """All that a blueprint refers to in its scope."""
-    nodes = [(n.target, n.args, n.kwargs) for form in blueprint.forms for n in walk(form.nodes)]
-    found = leaves([nodes, [form.output for form in blueprint.forms]], Attr)
-    return list(dict.fromkeys([*(attr.path for attr in found), *blueprint.keep_eval]))
-
-
-def recipe_for(scope: Scope, paths: list[str] | None = None) -> Recipe:
-    """The recipe of a custom scope. Pass its blueprint's `attribute_paths` if they are at hand."""
+def recipe_for(scope: Scope) -> Recipe:
+    """The recipe of a custom scope."""
     assert scope.blueprint is not None
     lists: dict[str, int] = {}
-    for path in attribute_paths(scope.blueprint) if paths is None else paths:
+    for path in scope.blueprint.paths:
         owner: Any = scope
         above = ""
         for name in path.split(".") if path else ():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from roundtrip.program import functions
-from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Region, Struct, Tree
+from roundtrip.program.graph import NO_REGION, Attr, Block, Form, Node, Ref, Region, Struct, Tree
 from roundtrip.program.scope import Blueprint, TensorSpec
 
 Json = Any
@@ -139,7 +139,7 @@ def same(a: Tree, b: Tree) -> bool:
 
 def _encode_node(node: Node) -> Json:
     data = [encode(node.out), encode(node.target), [encode(arg) for arg in node.args]]
-    if node.region != Region():
+    if node.region != NO_REGION:
         return [*data, encode_fields(node.kwargs), [node.region.grad, encode(node.region.autocast)]]
     return [*data, encode_fields(node.kwargs)] if node.kwargs else data
 
@@ -149,8 +149,9 @@ def _decode_node(data: Json) -> Node:
     if rest[2:]:
         raise ValueError("a call has more parts than this version knows")
     target = decode(target)
+    target = functions.RENAMED.get(target, target)
     if not isinstance(target, Attr) and target != functions.ASSIGN and functions.resolve(target) is None:
         raise ValueError(f"it calls {target!r}, which is not in this installation's table of functions")
     kwargs = decode_fields(rest[0]) if rest else {}
-    region = Region(*map(decode, rest[1])) if rest[1:] else Region()
+    region = Region(*map(decode, rest[1])) if rest[1:] else NO_REGION
     return Node(decode(out), target, tuple(map(decode, args)), kwargs, region)

@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Tree, leaves, map_form, map_tree, reads
+from roundtrip.program.graph import (
+    Attr,
+    Block,
+    Form,
+    Node,
+    Ref,
+    Tree,
+    blocks_of,
+    leaves,
+    map_form,
+    map_tree,
+    reads,
+)
 from roundtrip.program.layers import CONTAINERS
 from roundtrip.program.scope import Blueprint, Scope
 
@@ -70,7 +82,7 @@ class Flow:
             sites.append(Site(scope, node, callee))
             if callee:
                 self.calls[callee].append(sites[-1])
-            for block in leaves(node.args, Block):
+            for block in blocks_of(node):
                 self._follow(scope, block)
         uses = Counter([ref for node in body.nodes for ref in reads(node)] + leaves(body.output, Ref))
         unary = [site for site in sites if site.is_unary]
@@ -113,23 +125,32 @@ def rewrite(scopes: list[Scope], changes: Changes, move: Callable[[Scope, str], 
 
     A node that is replaced by none hands on its first argument.
     """
+    own: defaultdict[Scope, dict[int, Sequence[Node]]] = defaultdict(dict)
+    for (scope, node), new in changes.items():
+        own[scope][node] = new
+    # Blocks share their blueprint, and most often their changes too. Holding the old one keeps its id.
+    done: dict[Any, tuple[Blueprint, Blueprint]] = {}
     made: dict[str, Blueprint] = {}
     for scope in scopes:
         if old := scope.blueprint:
-            forms = tuple(_rewritten(scope, form, changes, move) for form in old.forms)
-            new = replace(old, forms=forms, keep_eval=tuple(move(scope, path) for path in old.keep_eval))
-            scope.blueprint = made.setdefault(repr(new), new)
+            paths = {path: move(scope, path) for path in old.paths}
+            key = id(old), repr(sorted(own[scope].items())), *paths.values()
+            if key not in done:
+                forms = tuple(_rewritten(form, own[scope], paths) for form in old.forms)
+                changed = replace(old, forms=forms, keep_eval=tuple(paths[path] for path in old.keep_eval))
+                done[key] = old, made.setdefault(repr(changed), changed)
+            scope.blueprint = done[key][1]
 
 
-def _rewritten(scope: Scope, form: Form, changes: Changes, move: Callable[[Scope, str], str]) -> Form:
+def _rewritten(form: Form, changes: dict[int, Sequence[Node]], paths: dict[str, str]) -> Form:
     same: dict[Ref, Tree] = {}
 
     def changed(nodes: Sequence[Node]) -> tuple[Node, ...]:
         result: list[Node] = []
         for node in nodes:
-            if leaves(node.args, Block):
+            if blocks_of(node):
                 result.append(replace(node, args=map_tree(inside, node.args)))
-            elif new := changes.get((scope, id(node)), [node]):
+            elif new := changes.get(id(node), [node]):
                 result += new
             else:
                 same[node.out] = same.get(node.args[0], node.args[0])
@@ -140,7 +161,7 @@ def _rewritten(scope: Scope, form: Form, changes: Changes, move: Callable[[Scope
 
     def rename(leaf: Any) -> Any:
         if type(leaf) is Attr:
-            return Attr(move(scope, leaf.path))
+            return Attr(paths.get(leaf.path, leaf.path))
         return same.get(leaf, leaf) if type(leaf) is Ref else leaf
 
     return map_form(rename, replace(form, nodes=changed(form.nodes)))

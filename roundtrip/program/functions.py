@@ -10,7 +10,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from types import GetSetDescriptorType
 from typing import Any
 
@@ -39,6 +39,20 @@ _UNSAFE = re.compile(
 # Their names look unsafe, but they are plain tensor functions.
 _SAFE = frozenset({"Tensor.requires_grad_", "torch.gradient"})
 _PRIVATE = ("_weight_norm", "_pack_padded_sequence", "_pad_packed_sequence", "_shape_as_tensor")
+_FUNCTIONAL_MODULES = ("torch.nn.functional", "torch._C._nn", "torch", "torch._jit_internal")
+# Format 1 has files that call `torch.mm` by this alias.
+RENAMED = {"torch.spmm": "torch.mm"}
+_KERNELS = torch._C._VariableFunctions
+
+# By prefix: the places whose public, safe functions are all in the table, and the few from other places.
+_HOMES: dict[str, Any] = {"torch": torch, "F": F, "torch.linalg": torch.linalg, "torch.fft": torch.fft}
+_HOMES |= {"torch.special": torch.special, "Tensor": torch.Tensor}
+_LISTED: dict[str, dict[str, Function]] = {
+    "operator": {name: getattr(operator, name) for name in f"{_OPERATORS} {_COMPARISONS}".split()},
+    "math": {name: getattr(math, name) for name in _MATH.split()},
+    "": {name: getattr(builtins, name) for name in _BUILTINS.split()}
+    | {name: getattr(functional, name) for name in functional.__all__},
+}
 
 # The operators under `torch.ops` that graphs may call, where this process has defined them.
 _operators = {f"torch.ops.torchvision.{name}" for name in ("nms", "roi_align", "roi_pool", "deform_conv2d")}
@@ -54,17 +68,17 @@ def resolve(name: str) -> Function | None:
     if name in _operators:
         library, item = name.split(".")[2:]
         return getattr(getattr(torch.ops, library), item, None)
-    return _table().get(name)
+    return _look_up(name)
 
 
 def name_of(function: Function) -> str | None:
     """The name of a function as a `TorchFunctionMode` sees it, or None if the table lacks it."""
     if isinstance(descriptor := getattr(function, "__self__", None), GetSetDescriptorType):
         name = f"Tensor.{descriptor.__name__}"
-        return name if function.__name__ == "__get__" and name in _table() else None
+        return name if function.__name__ == "__get__" and _look_up(name) else None
     if custom := operator_name(function):
         return custom if custom in _operators else None
-    return _names().get(function)
+    return _name(function, getattr(function, "__name__", ""))
 
 
 def operator_name(function: Function) -> str | None:
@@ -77,39 +91,39 @@ def is_property(name: str) -> bool:
     return name.startswith("Tensor.") and not callable(getattr(torch.Tensor, name[7:]))
 
 
-@cache
-def _table() -> dict[str, Function]:
-    table: dict[str, Function] = {}
-    torch_names = [*dir(torch._C._VariableFunctions), *torch.functional.__all__]
-    for prefix, home, names in [
-        ("torch", torch, [name for name in torch_names if name in vars(torch)]),
-        ("F", F, [name for name, item in vars(F).items() if _is_functional(item)]),
-        ("torch.linalg", torch.linalg, dir(torch.linalg)),
-        ("torch.fft", torch.fft, dir(torch.fft)),
-        ("torch.special", torch.special, dir(torch.special)),
-        ("Tensor", torch.Tensor, dir(torch.Tensor)),
-    ]:
-        for name in names:
-            public = not name.startswith("_") or name in _PRIVATE or _DUNDERS.fullmatch(name)
-            if public and (not _UNSAFE.fullmatch(name) or f"{prefix}.{name}" in _SAFE):
-                item = getattr(home, name)
-                if isinstance(item, GetSetDescriptorType):
-                    table[f"{prefix}.{name}"] = operator.attrgetter(name)
-                elif callable(item) and not isinstance(item, type):
-                    table[f"{prefix}.{name}"] = item
-    table |= {f"operator.{name}": getattr(operator, name) for name in f"{_OPERATORS} {_COMPARISONS}".split()}
-    table |= {f"math.{name}": getattr(math, name) for name in _MATH.split()}
-    table |= {name: getattr(builtins, name) for name in _BUILTINS.split()}
-    return table | {name: getattr(functional, name) for name in functional.__all__}
+@lru_cache(maxsize=8192)
+def _look_up(name: str) -> Function | None:
+    prefix, _, member = name.rpartition(".")
+    if prefix in _LISTED:
+        return _LISTED[prefix].get(member) if name != f".{member}" else None
+    public = not member.startswith("_") or member in _PRIVATE or _DUNDERS.fullmatch(member)
+    if prefix not in _HOMES or not public or (_UNSAFE.fullmatch(member) and name not in _SAFE):
+        return None
+    if prefix == "Tensor":
+        # Those of its metaclass are not a tensor's.
+        item = getattr(torch.Tensor, member) if any(member in vars(c) for c in torch.Tensor.__mro__) else None
+    else:
+        item = vars(_HOMES[prefix]).get(member)
+    if prefix == "torch" and not (hasattr(_KERNELS, member) or member in torch.functional.__all__):
+        return None
+    if prefix == "F" and getattr(item, "__module__", None) not in _FUNCTIONAL_MODULES:
+        return None
+    if isinstance(item, GetSetDescriptorType):
+        return operator.attrgetter(member)
+    return item if callable(item) and not isinstance(item, type) else None
 
 
-def _is_functional(item: Any) -> bool:
-    home = getattr(item, "__module__", None)
-    return home in ("torch.nn.functional", "torch._C._nn", "torch", "torch._jit_internal")
+@lru_cache(maxsize=8192)
+def _name(function: Function, own: str) -> str | None:
+    """Nearly every function is in the table under its own name, and listing the table takes a while."""
+    usual = (f"{prefix}.{own}" for prefix in ("F", "torch", "Tensor") if "__" not in own)
+    return next((name for name in usual if _look_up(name) is function), None) or _all_names().get(function)
 
 
 @cache
-def _names() -> dict[Function, str]:
+def _all_names() -> dict[Function | None, str]:
+    names = [f"{prefix}.{member}" for prefix, home in _HOMES.items() for member in dir(home)]
+    names += [f"{prefix}.{member}".lstrip(".") for prefix, members in _LISTED.items() for member in members]
     # Where a function has two names, people write `F.conv2d` for `torch.conv2d`, and `pow` for `__pow__`.
-    ranked = sorted(_table(), key=lambda name: (name.startswith("F."), "__" not in name))
-    return {_table()[name]: name for name in ranked}
+    ranked = sorted(filter(_look_up, names), key=lambda name: (name.startswith("F."), "__" not in name))
+    return {_look_up(name): name for name in ranked}

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from roundtrip.codegen.names import identifier
 from roundtrip.program.activations import as_call, as_layer, is_activation
-from roundtrip.program.classes import attribute_paths
 from roundtrip.program.flow import Changes, Flow, Site, forms_of, identities_after, is_chain, rewrite
-from roundtrip.program.graph import Attr, Node, Ref, Region
+from roundtrip.program.graph import NO_REGION, Attr, Node, Ref
 from roundtrip.program.layers import LISTS
 from roundtrip.program.scope import Program, Scope
 
@@ -78,7 +77,7 @@ def _activation_after(site: Site, flow: Flow) -> Site | None:
             or not _is_private(site.scope, flow)
         ):
             break
-        if region != Region():
+        if region != NO_REGION:
             return None
         [site] = flow.calls[site.scope]
     while reader and reader.node.region == region:
@@ -102,7 +101,7 @@ def _emptied_slots(flow: Flow, absorbed: set[Site]) -> set[tuple[Scope, str]]:
     slots = {site.slot for site in absorbed if site.callee}
     slots -= {site.slot for scope in activations for site in flow.calls[scope] if site not in absorbed}
     for scope in flow.scopes:
-        for path in attribute_paths(scope.blueprint) if scope.blueprint else ():
+        for path in scope.blueprint.paths if scope.blueprint else ():
             inner = path if scope.blueprint and path in scope.blueprint.keep_eval else path.rpartition(".")[0]
             if inner and (found := scope.find(inner)) in activations:
                 slots.difference_update(flow.holders[found])

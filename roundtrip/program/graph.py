@@ -2,12 +2,14 @@
 
 A literal is None, Ellipsis, a bool, int, float, complex or str, or a torch dtype, device, layout or
 memory format. A *tree* is a leaf, or a tuple, list, dict, slice or `Struct` of trees.
+
+Nothing here is changed once made. The commonest classes are not frozen, as that makes them slow to construct.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -48,7 +50,7 @@ class Ref:
 _REFS: dict[str, Ref] = {}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Attr:
     """A child, parameter, buffer or constant of the scope, by dotted path: `self.blocks[0].weight`."""
 
@@ -81,7 +83,9 @@ class Region:
     autocast: torch.dtype | Literal[False] | None = None
 
 
-# Never changed once made, but not frozen: that takes four times as long to construct.
+NO_REGION = Region()
+
+
 @dataclass(slots=True)
 class Node:
     """`out = target(*args, **kwargs)`.
@@ -94,9 +98,11 @@ class Node:
     target: str | Attr
     args: tuple[Tree, ...] = ()
     kwargs: dict[str, Tree] = field(default_factory=dict)
-    region: Region = Region()
+    region: Region = NO_REGION
     # The ONNX node that an importer made this from. It is not saved.
     origin: Any = field(default=None, compare=False, repr=False)
+    # What `reads`, `attrs_of` and `blocks_of` give, which every pass over a graph asks for again.
+    _found: Any = field(default=None, init=False, compare=False, repr=False)
 
     def __repr__(self) -> str:
         region = self.region.grad, self.region.autocast
@@ -138,6 +144,8 @@ def map_tree(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 def leaves(tree: Tree, kind: type[Leaf]) -> list[Leaf]:
     """The leaves of one type, in order."""
+    if type(tree) is kind and kind not in _BRANCHES:
+        return [tree]
     found: list[Leaf] = []
     _gather(tree if type(tree) is tuple else (tree,), kind, found)
     return found
@@ -157,9 +165,40 @@ def _gather(items: Iterable[Tree], kind: Any, found: list[Any]) -> None:
             _gather(item.values() if container is dict else item, kind, found)
 
 
+def reads(node: Node) -> list[Ref]:
+    """The values that a node needs, including those that its blocks take from outside."""
+    return (node._found or _find(node))[0]  # type: ignore[no-any-return]
+
+
+def attrs_of(node: Node) -> list[Attr]:
+    """The module that it calls, and the tensors among its arguments."""
+    return (node._found or _find(node))[1]  # type: ignore[no-any-return]
+
+
 def blocks_of(node: Node) -> list[Block]:
     """The nested functions of a `cond`, `loop` or `scan`."""
-    return leaves(node.args, Block) if type(node.target) is str and "." not in node.target else []
+    return (node._found or _find(node))[2]  # type: ignore[no-any-return]
+
+
+def _find(node: Node) -> Any:
+    refs: list[Ref] = []
+    attrs, blocks = [node.target] if type(node.target) is Attr else [], []
+    pending: list[Tree] = [node.kwargs, *node.args[::-1]] if node.kwargs else [*node.args[::-1]]
+    while pending:
+        kind = type(item := pending.pop())
+        if kind is Ref:
+            refs.append(item)
+        elif kind is Attr:
+            attrs.append(item)
+        elif kind in _BRANCHES:
+            pending += leaves(item, object)[::-1]
+        elif kind is Block:
+            blocks.append(item)
+            own = {*item.inputs, *leaves([inner.out for inner in item.nodes], Ref)}
+            inside = [ref for inner in item.nodes for ref in reads(inner)] + leaves(item.output, Ref)
+            refs += [ref for ref in inside if ref not in own]
+    node._found = refs, attrs, blocks
+    return node._found
 
 
 def keyed_leaves(
@@ -184,54 +223,55 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
         yield node
 
 
-def reads(node: Node) -> list[Ref]:
-    """The values that a node needs, including those that its blocks take from outside."""
-    found: list[Ref] = []
-    if not blocks_of(node):
-        _gather((*node.args, node.kwargs), Ref, found)
-        return found
-    for leaf in leaves((node.args, node.kwargs), object):
-        if type(leaf) is Ref:
-            found.append(leaf)
-        elif type(leaf) is Block:
-            own = {*leaf.inputs, *leaves([inner.out for inner in leaf.nodes], Ref)}
-            inside = [ref for inner in leaf.nodes for ref in reads(inner)] + leaves(leaf.output, Ref)
-            found += [ref for ref in inside if ref not in own]
-    return found
-
-
 def map_node(function: Callable[[Any], Any], node: Node) -> Node:
-    """Apply `function` to each leaf of a node: its arguments, blocks, target `Attr` and results."""
+    """Apply `function` to the leaves of a node: its arguments, blocks, target `Attr` and results.
 
-    def visit(leaf: Any) -> Any:
-        if type(leaf) is not Block:
-            return function(leaf)
-        inputs = map_tree(function, leaf.inputs)
-        nodes = tuple(map_node(function, inner) for inner in leaf.nodes)
-        return Block(inputs, nodes, map_tree(function, leaf.output))
-
-    args, kwargs = (
-        map_tree(visit if blocks_of(node) else function, node.args),
-        map_tree(function, node.kwargs),
-    )
+    It has to leave literals as they are, and is spared most of them.
+    """
+    args = []
+    for item in node.args:
+        if (kind := type(item)) is Block:
+            inputs = map_tree(function, item.inputs)
+            nodes = tuple([map_node(function, inner) for inner in item.nodes])
+            item = Block(inputs, nodes, map_tree(function, item.output))
+        elif kind not in LITERAL_TYPES:
+            item = map_tree(function, item) if kind in _BRANCHES else function(item)
+        args.append(item)
+    kwargs = map_tree(function, node.kwargs) if node.kwargs else node.kwargs
     target = function(node.target) if type(node.target) is Attr else node.target
-    return Node(map_tree(function, node.out), target, args, kwargs, node.region, node.origin)
+    out = function(node.out) if type(node.out) is Ref else map_tree(function, node.out)
+    return Node(out, target, tuple(args), kwargs, node.region, node.origin)
 
 
 def map_form(function: Callable[[Any], Any], form: Form) -> Form:
     """Apply `function` to each leaf of a form, in the order of execution."""
     inputs = map_tree(function, form.inputs)
-    nodes = tuple(map_node(function, node) for node in form.nodes)
-    return replace(form, inputs=inputs, nodes=nodes, output=map_tree(function, form.output))
+    nodes = tuple([map_node(function, node) for node in form.nodes])
+    return Form(inputs, nodes, map_tree(function, form.output), form.training)
 
 
-def renumber(form: Form) -> Form:
-    """Name the values by order of appearance, so that forms which do the same are equal."""
+def renumber(form: Form, attrs: Mapping[Attr, Attr | Ref] | None = None) -> Form:
+    """Name the values by order of appearance, so that forms which do the same are equal.
+
+    If `attrs` is given, it has what to put for each `Attr`.
+    """
     names: dict[Ref, Ref] = {}
 
     def rename(leaf: Any) -> Any:
+        if attrs and type(leaf) is Attr:
+            leaf = attrs[leaf]
         if type(leaf) is not Ref:
             return leaf
         return names.get(leaf) or names.setdefault(leaf, Ref(str(len(names))))
 
     return map_form(rename, form)
+
+
+def attrs_in(body: Form | Block) -> list[Attr]:
+    """All that it refers to in its scope, in order."""
+    found = []
+    for node in body.nodes:
+        for block in blocks_of(node):
+            found += attrs_in(block)
+        found += attrs_of(node)
+    return found + leaves(body.output, Attr)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
-from roundtrip.program.graph import Form, Tree
+from roundtrip.program.graph import Form, Tree, attrs_in
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Blueprint:
     keep_eval: tuple[str, ...] = ()
     # False if it has no forms because its own `forward` was never called. Calling it then raises.
     inherits_forward: bool = True
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """All that it refers to in its scope."""
+        found = [attr.path for form in self.forms for attr in attrs_in(form)]
+        return list(dict.fromkeys([*found, *self.keep_eval]))
 
 
 @dataclass(eq=False)
@@ -60,7 +67,10 @@ class Scope:
             if scope not in seen:
                 seen.add(scope)
                 yield path, scope
-                stack += [(join(path, name), kid) for name, kid in reversed(scope.children.items()) if kid]
+                if scope.children:
+                    stack += [
+                        (join(path, name), kid) for name, kid in reversed(scope.children.items()) if kid
+                    ]
 
     def find(self, path: str) -> Any:
         """The scope or tensor at a dotted path, or None."""
@@ -68,8 +78,11 @@ class Scope:
         for name in path.split(".") if path else ():
             if not isinstance(found, Scope):
                 return None
-            homes = (found.children, found.parameters, found.buffers, found.constants)
-            found = next((home[name] for home in homes if name in home), None)
+            scope, found = found, None
+            for home in (scope.children, scope.parameters, scope.buffers, scope.constants):
+                if name in home:
+                    found = home[name]
+                    break
         return found
 
 

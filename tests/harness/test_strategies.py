@@ -94,7 +94,7 @@ def test_a_failure_shrinks_and_prints_its_code():
         with pytest.raises(AssertionError, match="onnxruntime"):
             execute([code], {})
     model = execute([code], {})["model"]
-    assert len(list(model.modules())) <= 3, code
+    assert len(list(model.children())) <= 2, code
 
 
 def test_the_planted_faults_still_fit_the_code():

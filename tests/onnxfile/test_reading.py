@@ -118,7 +118,7 @@ def test_fields_in_pieces_merge_as_protobuf_merges_them():
 @pytest.mark.parametrize("threads", [1, 3])
 def test_permutations_in_blocks(threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    for name in ("_DIRECT_BYTES", "_FEWEST_BYTES", "_MOST_BYTES", "_THREADED_BYTES"):
+    for name in ("_DIRECT_BYTES", "_FEWEST_BYTES", "_MOST_BYTES", "_BATCH_BYTES"):
         monkeypatch.setattr(blocks, name, 500)
     orders = dict(enumerate(itertools.permutations(range(3))))
     with read(model_of(initializers=[weight("w", 5, 17, 11)])) as file, torch.inference_mode():
