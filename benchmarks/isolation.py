@@ -8,7 +8,9 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,10 +40,14 @@ def _quietly(function, *arguments):
     return function(*arguments), list(sys.modules)
 
 
+def _elsewhere(method, function, arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        return pool.submit(_quietly, function, *arguments).result()
+
+
 def cold(function, *arguments):
     """The result in a new interpreter, and the modules that it had imported by the end."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_quietly, (function, *arguments))
+    return _elsewhere("spawn", function, arguments)
 
 
 def preload(*imported):
@@ -56,8 +62,15 @@ def preload(*imported):
 
 def fresh(function, *arguments):
     """The result in a new process that has done nothing but the imports."""
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        return pool.apply(_quietly, (function, *arguments))[0]
+    return _elsewhere("forkserver", function, arguments)[0]
+
+
+def best_in_turns(calls, rounds, seconds=0):
+    """Each call's shortest time in this process, over at least so many rounds and seconds."""
+    times, start = [], time.perf_counter()
+    while len(times) < rounds or time.perf_counter() - start < seconds:
+        times.append([timeit.timeit(call, number=1) for call in calls])
+    return list(map(min, zip(*times)))
 
 
 def in_turns(function, tools, *arguments, rounds):

@@ -3,8 +3,10 @@
 import importlib
 import statistics
 import time
+from contextlib import suppress
+from functools import partial
 
-from benchmarks.isolation import cold, fresh, heading, in_turns, measured, row
+from benchmarks.isolation import best_in_turns, cold, fresh, heading, in_turns, measured, row
 
 TOOLS = ("roundtrip", "onnx2torch", "onnx2pytorch", "onnx2fx")
 OUR_FILES = ("resnet50", "vit_b_16", "bert-base")
@@ -23,34 +25,28 @@ def cost(tool, path):
     return measured(lambda: load(tool, path))[0]
 
 
-def forward_seconds(tool, path, make_inputs):
-    """The time of a forward pass, or None if the tool does not agree with onnxruntime at two sizes."""
+def forward_seconds(path, make_inputs):
+    """The time of a forward pass, for each tool that agrees with onnxruntime at two sizes."""
     import onnxruntime
     import torch
     from torch.utils._pytree import tree_leaves
 
-    session = onnxruntime.InferenceSession(path)
-    try:
-        model = load(tool, path)
-        for named in make_inputs():
-            expected = session.run(None, {name: x.numpy() for name, x in named.items()})
-            inputs = [named[value.name] for value in session.get_inputs()]
-            with torch.no_grad():
-                for found, wanted in zip(
-                    tree_leaves(model(*inputs)), map(torch.from_numpy, expected), strict=True
-                ):
+    session, cases, passes = onnxruntime.InferenceSession(path), [], {}
+    for named in make_inputs():
+        expected = session.run(None, {name: x.numpy() for name, x in named.items()})
+        cases.append(([named[value.name] for value in session.get_inputs()], expected))
+    del session
+    for tool in TOOLS:
+        with suppress(Exception), torch.no_grad():
+            model = load(tool, path)
+            for inputs, expected in cases:
+                for found, wanted in zip(tree_leaves(model(*inputs)), expected, strict=True):
                     # onnxruntime's own int8 kernels differ among themselves by a few percent.
-                    limit = (0.1 if "quantized" in str(path) else 1e-3) * max(1, wanted.abs().max())
-                    assert found.shape == wanted.shape and (found - wanted).abs().max() <= limit
-    except Exception:
-        return None
-    times = []
+                    limit = (0.1 if "quantized" in str(path) else 1e-3) * max(1, abs(wanted).max())
+                    assert found.shape == wanted.shape and abs(found.numpy() - wanted).max() <= limit
+            passes[tool] = partial(model, *inputs)
     with torch.no_grad():
-        while sum(times) < 0.5 or len(times) < 3:
-            start = time.perf_counter()
-            model(*inputs)
-            times.append(time.perf_counter() - start)
-    return min(times)
+        return dict(zip(passes, best_in_turns(passes.values(), rounds=15, seconds=5)))
 
 
 class Inputs:
@@ -110,7 +106,7 @@ def report(found, rounds):
     )
     times = {}
     for name, (path, inputs) in found.items():
-        forward = {tool: seconds for tool in TOOLS if (seconds := fresh(forward_seconds, tool, path, inputs))}
+        forward = fresh(forward_seconds, path, inputs)
         costs = in_turns(cost, forward, path, rounds=rounds)
         ours, size = costs.pop("roundtrip"), path.stat().st_size / 2**20
         cells = ["none", "", "", ""]

@@ -110,12 +110,19 @@ class Sizes:
         return Block((), tuple(kept), map_tree(swap, output))
 
     def read_first(self, body: Block, inputs: list[Ref]) -> tuple[list[Node], list[Node]]:
-        """Nodes that read from the input those of its sizes that are needed often, and the other nodes."""
-        known = [node.out for node in body.nodes if type(node.out) is Ref and node.out in self._read]
-        if not known:
+        """Nodes that read some sizes from the input, and the other nodes.
+
+        Those are the sizes that are needed often, or for which a tensor would have to stay in memory.
+        """
+        if not any(type(node.out) is Ref and node.out in self._read for node in body.nodes):
             return [], list(body.nodes)
         axes = {size: (ref, axis) for ref in inputs for axis, size in enumerate(self._shapes.get(ref, ()))}
         uses = Counter([ref for node in body.nodes for ref in reads(node)])
-        moved = {ref: axes[self._read[ref]] for ref in known if self._read[ref] in axes and uses[ref] > 1}
+        moved, needed = {}, {*inputs, *leaves(body.output, Ref)}
+        for node in reversed(body.nodes):
+            if type(node.out) is not Ref or (size := self._read.get(node.out)) is None:
+                needed.update(reads(node))
+            elif size in axes and (uses[node.out] > 1 or node.args[0] not in needed):
+                moved[node.out] = axes[size]
         first = [Node(ref, "Tensor.size", moved[ref]) for ref in sorted(moved, key=lambda ref: moved[ref][1])]
         return first, [node for node in body.nodes if type(node.out) is not Ref or node.out not in moved]

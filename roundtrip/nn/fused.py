@@ -2,14 +2,28 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
+
+# Their result is a new tensor, which nothing else holds.
+_ALLOCATING = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm}
+_ALLOCATING |= {nn.ConvTranspose1d, nn.ConvTranspose2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d}
+_IN_PLACE: dict[type[nn.Module], Any] = {
+    nn.ReLU: lambda module, x: x.relu_(),
+    nn.ReLU6: lambda module, x: F.hardtanh_(x, module.min_val, module.max_val),
+    nn.LeakyReLU: lambda module, x: F.leaky_relu_(x, module.negative_slope),
+    nn.GELU: lambda module, x: torch.ops.aten.gelu_.default(x, approximate=module.approximate),
+    nn.SiLU: lambda module, x: F.silu(x, inplace=True),
+    nn.Hardswish: lambda module, x: F.hardswish(x, inplace=True),
+}
 
 
 class Fused(nn.Module):
     """A layer and the activation that alone reads it.
 
     It holds the layer and is no subclass of it: LoRA, pruning and BatchNorm folding assume that an
-    `nn.Linear` is linear.
+    `nn.Linear` is linear. In inference the usual activations run in place, unless a hook could see that.
 
     >>> block = roundtrip.nn.Fused(nn.Linear(4, 8), nn.ReLU())
     >>> block.layer.out_features
@@ -22,4 +36,19 @@ class Fused(nn.Module):
         self.activation = activation
 
     def forward(self, input: Any) -> Any:
-        return self.activation(self.layer(input))
+        layer, activation = self.layer, self.activation
+        output = layer(input)
+        if type(activation) in _IN_PLACE and _is_unseen(output, layer, activation):
+            return _IN_PLACE[type(activation)](activation, output)
+        return activation(output)
+
+
+def _is_unseen(output: Any, layer: nn.Module, activation: nn.Module) -> bool:
+    """Whether no gradient, tracer, hook or patch can come to know the layer's result."""
+    if type(output) is not torch.Tensor or output.requires_grad or type(layer) not in _ALLOCATING:
+        return False
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
+    own = layer._forward_hooks or activation._forward_hooks or activation._forward_pre_hooks
+    shared = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return not (own or shared or "forward" in vars(layer) or "forward" in vars(activation))

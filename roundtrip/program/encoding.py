@@ -134,7 +134,7 @@ def dumps(data: Json) -> str:
 
 def same(a: Tree, b: Tree) -> bool:
     """Equality that tells 1 from 1.0 and True, and that takes NaN as itself."""
-    return a is b or dumps(encode(a)) == dumps(encode(b))
+    return a is b or repr(a) == repr(b) or dumps(encode(a)) == dumps(encode(b))
 
 
 def _encode_node(node: Node) -> Json:

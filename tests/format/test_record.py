@@ -282,3 +282,18 @@ def test_weights_that_partly_overlap_are_refused(second):
     whole = torch.randn(3, 4)
     with pytest.raises(roundtrip.RoundtripError, match="shares part of its memory"):
         roundtrip.to_onnx(Parts(whole[:, :2], whole[second]), X)
+
+
+def test_a_product_that_was_recorded_by_its_alias_is_the_same_call():
+    class Product(nn.Module):
+        def forward(self, x):
+            return torch.mm(x, x)
+
+    def by_alias(record):
+        assert '"torch.mm"' in json.dumps(record)
+        return json.loads(json.dumps(record).replace('"torch.mm"', '"torch.spmm"'))
+
+    old = roundtrip.to_onnx(Product(), torch.eye(2))
+    new = roundtrip.load(old)
+    rewrite(old, by_alias)
+    assert roundtrip.compare(roundtrip.load(old), new) == []

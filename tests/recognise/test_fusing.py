@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import roundtrip
+from benchmarks.activations import peak_bytes
 from roundtrip.nn import Fused
 from tests.recognise.judging import exported, kinds, load_and_check
 
@@ -97,3 +98,50 @@ def test_a_list_keeps_its_indices():
 def test_stock_layers_keep_their_children():
     model, x = nn.TransformerEncoderLayer(4, 2, 8, activation=nn.GELU()).eval(), torch.randn(3, 2, 4)
     assert roundtrip.compare(roundtrip.load(roundtrip.to_onnx(model, x), fuse=True), model) == []
+
+
+ACTIVATIONS = [
+    nn.ReLU(),
+    nn.ReLU6(),
+    nn.LeakyReLU(0.3),
+    nn.GELU(),
+    nn.GELU("tanh"),
+    nn.SiLU(),
+    nn.Hardswish(),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_in_inference_the_activation_takes_no_memory_and_gives_the_same_bits(activation, dtype, layout):
+    layer, x = nn.Conv2d(3, 5, 1).to(dtype), 9 * torch.randn(2, 3, 7, 11).to(dtype, memory_format=layout)
+    fused = Fused(layer, activation)
+    with torch.no_grad():
+        assert torch.equal(fused(x), activation(layer(x)))
+        assert peak_bytes(lambda: fused(x)) == layer(x).nbytes
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda fused, seen: fused.layer.register_forward_hook(lambda m, x, y: seen.append(y)),
+        lambda fused, seen: fused.activation.register_forward_hook(lambda m, x, y: seen.append(x[0])),
+        lambda fused, seen: fused.activation.register_forward_pre_hook(lambda m, x: seen.append(x[0])),
+        lambda fused, seen: nn.modules.module.register_module_forward_hook(lambda m, x, y: seen.append(y)),
+    ],
+)
+def test_a_hook_keeps_the_layers_own_result(watch):
+    fused, x, seen = Fused(nn.Linear(4, 8), nn.ReLU()), torch.randn(9, 4), []
+    with torch.no_grad():
+        expected = fused.layer(x)
+        with watch(fused, seen):
+            fused(x)
+    assert torch.equal(seen[0], expected) and expected.min() < 0
+
+
+def test_a_layer_that_hands_its_input_on_does_not_lose_it():
+    x = -torch.ones(3)
+    with torch.no_grad():
+        assert Fused(nn.Identity(), nn.ReLU())(x).tolist() == [0, 0, 0]
+    assert x.tolist() == [-1, -1, -1]

@@ -3,6 +3,8 @@
 import copy
 import inspect
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 from hypothesis import given
@@ -235,3 +237,14 @@ def test_any_names_give_a_working_tree(steps, start, fuse):
             assert getattr(module, name) is child
     assert torch.equal(copy.deepcopy(loaded).train()(x), loaded(x))
     assert torch.equal(roundtrip.load(roundtrip.to_onnx(loaded))(x), loaded(x))
+
+
+def test_a_norm_that_onnxruntime_fused_before_its_opset_had_one(tmp_path):
+    model, x = perturbed(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8))), torch.randn(2, 3, 4)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    onnxruntime.InferenceSession(exported(model, x, opset_version=11).SerializeToString(), options)
+    optimised = onnx.load(options.optimized_model_filepath)
+    assert "LayerNormalization" in [node.op_type for node in optimised.graph.node]
+    assert kinds(load_and_check(optimised, x))["LayerNorm"] == 1
