@@ -10,6 +10,7 @@ from roundtrip import onnxfile, record
 from roundtrip.collection import paused_collection
 from roundtrip.errors import FileError, RoundtripWarning
 from roundtrip.program.build import build
+from roundtrip.progress import progress
 
 
 def load(
@@ -38,7 +39,7 @@ def load(
     >>> roundtrip.load("m.onnx")
     Linear(in_features=4, out_features=2, bias=True)
     """
-    with paused_collection(), onnxfile.read(source) as file, torch.inference_mode(False):
+    with progress("Loading"), paused_collection(), onnxfile.read(source) as file, torch.inference_mode(False):
         if record.has_record(file.proto) and not (dequantize and _is_quantised(file)):
             try:
                 return _restored(file, fuse, torch.device(device))

@@ -18,6 +18,7 @@ from roundtrip.exporters.lower import DEFAULT_OPSET, lower
 from roundtrip.program.build import Builder
 from roundtrip.program.graph import leaves, map_tree
 from roundtrip.program.scope import Interface, Program, TensorSpec
+from roundtrip.progress import progress
 from roundtrip.record import add_record
 from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
 from roundtrip.record.writing import named_tensors
@@ -64,10 +65,11 @@ def save(
     >>> roundtrip.save(model, "m.onnx", torch.randn(1, 3, 32, 32), input_names=["image"])
     """
     given = [*([] if example is None else [example]), *examples]
-    proto, tensors = _export(
-        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training
-    )
-    onnxfile.write(proto, tensors, path)
+    with progress("Saving"):
+        proto, tensors = _export(
+            model, given, shapes, dtypes, opset, input_names, output_names, metadata, training
+        )
+        onnxfile.write(proto, tensors, path)
 
 
 def to_onnx(

@@ -10,7 +10,8 @@ import typer
 import roundtrip
 from roundtrip.cli.facts import opsets_text, read_facts, value_text
 from roundtrip.cli.options import File, Inputs, Json, read_inputs
-from roundtrip.cli.terminal import DIFFERENT, FAILED, finite, say, say_json, working
+from roundtrip.cli.terminal import DIFFERENT, FAILED, finite, say, say_json
+from roundtrip.progress import progress
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,7 +42,7 @@ def check(
 
     Example: roundtrip check model.onnx --inputs batch.npz
     """
-    with working("Loading"):
+    with progress("Loading"):
         model = roundtrip.load(file)
     example = _by_parameter(model, read_inputs(inputs)) if inputs else None
     steps = []
@@ -92,7 +93,7 @@ def _steps(
 
     def verified(source: str | Path) -> tuple[Report, bool]:
         try:
-            with working("Running in torch and onnxruntime"):
+            with progress("Running in torch and onnxruntime"):
                 return roundtrip.verify(model, source, example, tolerance=tolerance), True
         except roundtrip.RoundtripError as error:
             return Report(False, problem=str(error)), False
@@ -101,13 +102,13 @@ def _steps(
     with tempfile.TemporaryDirectory() as folder:
         again = Path(folder, "again.onnx")
         try:
-            with working("Exporting again"):
+            with progress("Exporting again"):
                 roundtrip.save(model, again)
         except roundtrip.RoundtripError as error:
             yield "export", (Report(False, problem=str(error)), True)
             return
         yield "export", verified(again)
-        with working("Loading the export"):
+        with progress("Loading the export"):
             differences = roundtrip.compare(model, again)
         yield (
             "reload",
@@ -120,7 +121,7 @@ def diff(first: File, second: File, as_json: Json = False) -> None:
 
     Example: roundtrip diff model.onnx tuned.onnx
     """
-    with working("Comparing"):
+    with progress("Comparing"):
         differences = [*_signature_differences(first, second), *roundtrip.compare(first, second)]
     if as_json:
         say_json({"identical": not differences, "differences": differences})

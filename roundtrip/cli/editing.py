@@ -8,7 +8,8 @@ import typer
 
 import roundtrip
 from roundtrip.cli.options import File, Json, Opset, Output, Shapes, parse_shape, per_input
-from roundtrip.cli.terminal import say, say_json, working
+from roundtrip.cli.terminal import say, say_json
+from roundtrip.progress import progress
 
 
 def edit(
@@ -49,7 +50,7 @@ def edit(
     if all(option is None for option in (start, end, drop, prune, head, shapes, opset)):
         raise typer.BadParameter("there is nothing to do. Give an edit, such as --head 10.")
     accounts = []
-    with working("Editing"):
+    with progress("Editing"):
         model = roundtrip.load(file)
         if start is not None or end:
             accounts.append(

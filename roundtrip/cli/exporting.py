@@ -18,7 +18,8 @@ from roundtrip.cli.options import (
     per_input,
     read_inputs,
 )
-from roundtrip.cli.terminal import say, working
+from roundtrip.cli.terminal import say
+from roundtrip.progress import progress
 
 
 def export(
@@ -57,7 +58,7 @@ def export(
         raise typer.BadParameter("give the inputs' sizes, such as --shape batch,3,224,224, or --inputs.")
     options = {"shapes": per_input(shapes, parse_shape), "dtypes": per_input(dtypes, parse_dtype)}
     example = read_inputs(inputs) if inputs else None
-    with working("Exporting"):
+    with progress("Exporting"):
         module = make_model(model, arguments or [])
         if weights:
             load_checkpoint(module, weights)
@@ -85,6 +86,6 @@ def source(
     """
     if (folder / "model.py").exists() and not force:
         raise typer.BadParameter(f"{folder / 'model.py'} exists. Choose another folder, or pass --force.")
-    with working("Writing source"):
+    with progress("Writing source"):
         roundtrip.to_source(roundtrip.load(file), folder)
     say(f"Wrote {folder / 'model.py'} and its weights.")

@@ -6,7 +6,8 @@ from typing import Any
 import roundtrip
 from roundtrip.cli.facts import opsets_text, read_facts, value_text
 from roundtrip.cli.options import Depth, File, Json
-from roundtrip.cli.terminal import say, say_json, working
+from roundtrip.cli.terminal import say, say_json
+from roundtrip.progress import progress
 from roundtrip.tables import table
 
 _LONGEST_METADATA = 80
@@ -20,7 +21,7 @@ def inspect(file: File, depth: Depth = None, as_json: Json = False) -> None:
     from roundtrip.summarising import Summary
 
     rows, problem = [], None
-    with working("Reading"):
+    with progress("Reading"):
         facts = read_facts(file)
         # A file whose layers cannot be rebuilt still has a signature and operators to show.
         try:

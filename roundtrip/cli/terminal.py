@@ -4,15 +4,13 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from roundtrip.errors import RoundtripError, RoundtripWarning
-from roundtrip.printing import printable, progress_console
+from roundtrip.printing import printable
 
 DIFFERENT, FAILED = 1, 2
 
@@ -32,13 +30,6 @@ def say_json(data: Any) -> None:
 def finite(number: float) -> float | None:
     """JSON has no infinity."""
     return number if math.isfinite(number) else None
-
-
-@contextmanager
-def working(message: str) -> Iterator[None]:
-    """A spinner, on a terminal."""
-    with progress_console().status(message):
-        yield
 
 
 class PlainErrors(TyperGroup):

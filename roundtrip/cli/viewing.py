@@ -11,7 +11,8 @@ import typer
 
 import roundtrip
 from roundtrip.cli.options import Depth, File
-from roundtrip.cli.terminal import say, working
+from roundtrip.cli.terminal import say
+from roundtrip.progress import progress
 
 _LOOPBACK = "127.0.0.1"
 
@@ -33,7 +34,7 @@ def view(
         return _serve(file, port, browser)
     if output.suffix.lower() != ".svg":
         raise typer.BadParameter(f"pictures are SVG, so {output} should end in .svg.")
-    with working("Drawing"):
+    with progress("Drawing"):
         roundtrip.picture(file, depth=depth).save(output)
     say(f"Wrote {output}.")
 

@@ -30,6 +30,7 @@ from roundtrip.program.classes import recipe_for, recipe_of
 from roundtrip.program.graph import map_tree
 from roundtrip.program.interface import attach, interface_of
 from roundtrip.program.scope import Blueprint, Interface, Scope
+from roundtrip.progress import progress
 
 # Stock modules that hand their input through their children.
 CHAINS = (nn.Sequential, Fused)
@@ -47,7 +48,7 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
         draft = Draft(model, example, Account(request, dry_run))
     try:
         # Weights that were made in inference mode could not be trained.
-        with paused_collection(), torch.inference_mode(False):
+        with progress("Editing"), paused_collection(), torch.inference_mode(False):
             yield draft
             draft.account.fill(draft.snapshots[0], model)
     except BaseException as error:

@@ -49,6 +49,8 @@ def _is_unseen(output: Any, layer: nn.Module, activation: nn.Module) -> bool:
         return False
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
+    if torch.func.debug_unwrap(output) is not output:  # Under `vmap` and its like.
+        return False
     own = layer._forward_hooks or activation._forward_hooks or activation._forward_pre_hooks
     shared = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     return not (own or shared or "forward" in vars(layer) or "forward" in vars(activation))

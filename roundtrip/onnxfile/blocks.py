@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.onnxfile.pages import Pages
-from roundtrip.onnxfile.progress import progress
 from roundtrip.onnxfile.storage import Storage
+from roundtrip.progress import progress
 
 _DIRECT_BYTES = 8 << 20
 # A block that is rearranged should have enough rows to fill cache lines, and still fit in the cache.

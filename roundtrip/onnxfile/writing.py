@@ -18,9 +18,9 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from roundtrip.errors import FileError
 from roundtrip.onnxfile import blocks, hub, wire
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy, to_numpy
-from roundtrip.onnxfile.progress import progress
 from roundtrip.onnxfile.replacing import draft_beside
 from roundtrip.onnxfile.sources import blaming, describe
+from roundtrip.progress import progress
 
 Destination = str | os.PathLike[str] | IO[bytes]
 # A stretch of output: bytes, or a tensor that stands for its bytes.

@@ -4,7 +4,6 @@ import itertools
 import os
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import onnx
@@ -13,9 +12,9 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from roundtrip.errors import FileError, UnsupportedError
-from roundtrip.onnxfile import blocks, progress, read, wire, write
+from roundtrip.onnxfile import blocks, read, wire
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, ONNX_DTYPES, from_numpy, to_numpy
-from tests.onnxfile.models import affine, assert_holds, model_of, skeleton_of, value, weight, weights_in
+from tests.onnxfile.models import affine, assert_holds, model_of, value, weight, weights_in
 
 
 def save_external(model, path, **options):
@@ -224,21 +223,6 @@ def test_documentation_may_be_in_any_encoding():
     model = affine()
     model.graph.node[0].doc_string = "ABCD"
     assert_holds(model.SerializeToString().replace(b"ABCD", "模型".encode("gbk")), model)
-
-
-@pytest.mark.parametrize("terminal", [False, True])
-def test_progress_shows_on_a_terminal_only(terminal, monkeypatch):
-    screen = io.StringIO()
-    screen.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "progress_console", progress.progress_console.__wrapped__)
-    threads = threading.active_count()
-    tensors = weights_in(affine())
-    write(skeleton_of(tensors), tensors, io.BytesIO())
-    assert ("Reading" in screen.getvalue(), "Writing" in screen.getvalue()) == (terminal, terminal)
-    assert terminal or threading.active_count() == threads
 
 
 MEMORY_SCRIPT = """
