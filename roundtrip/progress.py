@@ -2,12 +2,14 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 _QUIET_SECONDS = 1.0
 _REFRESH_SECONDS = 0.1
+_DISPLAY = "roundtrip progress"
 # One display at a time, however many threads work.
 _terminal = threading.Lock()
 
@@ -31,7 +33,7 @@ def progress(verb: str, total: int | None = None) -> Iterator[Callable[[int], No
     task, finished, display = _Task(verb, total), threading.Event(), None
     _tasks.append(task)
     if sys.stderr is not None and sys.stderr.isatty() and _terminal.acquire(False):
-        display = threading.Thread(target=_show, args=(finished,), daemon=True)
+        display = threading.Thread(target=_show, name=_DISPLAY, args=(finished,), daemon=True)
         display.start()
     try:
         yield task.advance
@@ -43,21 +45,18 @@ def progress(verb: str, total: int | None = None) -> Iterator[Callable[[int], No
             _terminal.release()
 
 
-def _show(finished: threading.Event) -> None:
-    if finished.wait(_QUIET_SECONDS):
-        return
-    from rich import progress as bars
-    from rich.console import Console
+def is_alone() -> bool:
+    """Whether no other thread runs, apart from the one that shows progress."""
+    return sum(thread.name != _DISPLAY for thread in threading.enumerate()) == 1
 
-    words = bars.TextColumn("{task.description}", markup=False)
-    columns = words, bars.BarColumn(), bars.TaskProgressColumn(), bars.TimeElapsedColumn()
-    console = Console(stderr=True)
-    with bars.Progress(
-        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False
-    ) as bar:
-        bar.add_task("")
-        [row] = bar.tasks
-        while not finished.wait(_REFRESH_SECONDS):
-            for task in _tasks[-1:]:
-                row.description, row.total, row.completed = task.verb, task.total, task.done
-            bar.refresh()
+
+def _show(finished: threading.Event) -> None:
+    """By hand: importing rich draws a random number, which tracing would take for the model's."""
+    started, width = time.monotonic(), 0
+    while not finished.wait(_REFRESH_SECONDS if width else _QUIET_SECONDS):
+        for task in _tasks[-1:]:
+            share = f" {task.done / task.total:.0%}" if task.total else ""
+            line = f"{task.verb}{share} ({time.monotonic() - started:.0f} s)"
+            print(f"\r{line:{(width := max(width, len(line)))}}", end="", file=sys.stderr, flush=True)
+    if width:
+        print(f"\r{'':{width}}\r", end="", file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """Long work shows on a terminal, and nowhere else."""
 
 import io
+import random
 import sys
 import threading
 import time
@@ -19,7 +20,6 @@ def screen(monkeypatch):
     """Call it to put a terminal in place of standard error, which pytest resets after fixtures."""
     shown = io.StringIO()
     shown.isatty = lambda: True
-    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     return lambda: monkeypatch.setattr(sys, "stderr", shown) or shown
 
@@ -53,6 +53,13 @@ def test_a_load_shows_its_reading(screen, monkeypatch):
     monkeypatch.setattr(InMemory, "read_into", lambda *args: wait_for("Reading", shown) or read_into(*args))
     roundtrip.load(proto)
     assert "Reading" in shown.getvalue()
+
+
+def test_the_display_does_not_hide_a_random_draw(screen):
+    screen()
+    draw = random.random
+    with pytest.raises(roundtrip.RoundtripError, match="random number"):
+        roundtrip.save(lambda x: x + draw(), io.BytesIO(), torch.ones(2))
 
 
 def test_nothing_is_shown_elsewhere(screen):

@@ -1,6 +1,7 @@
 """From the calls of each custom module to its blueprint."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import nn
@@ -31,16 +32,10 @@ def draw_blueprints(subject: Subject, roots: list[Call], dropped: set[Step], kep
     keep_eval = _keep_eval(subject, kept_eval)
     # Equal blueprints become one object, and so one class.
     shared: dict[str, Blueprint] = {}
-    done: set[Scope] = set()
-
-    def draw(scope: Scope) -> None:
-        done.add(scope)
-        for child in scope.children.values():
-            if child is not None and child not in done:
-                draw(child)
+    for scope in _children_first(subject.program.root, set()):
         path = paths[scope]
         if scope.blueprint is None and not visits[scope] and not keep_eval[path]:
-            return
+            continue
         blueprint = Blueprint(type(subject.modules[path]).__name__, keep_eval=tuple(keep_eval[path]))
         if visits[scope]:
             blueprint = _with_forms(blueprint, scoping, visits[scope])
@@ -48,9 +43,15 @@ def draw_blueprints(subject: Subject, roots: list[Call], dropped: set[Step], kep
             # A subclass whose own `forward` never ran must not come back with its base's.
             blueprint = replace(blueprint, inherits_forward=False)
         scope.blueprint = shared.setdefault(repr(blueprint), blueprint)
-
-    draw(subject.program.root)
     return scoping
+
+
+def _children_first(scope: Scope, done: set[Scope]) -> Iterator[Scope]:
+    done.add(scope)
+    for child in scope.children.values():
+        if child is not None and child not in done:
+            yield from _children_first(child, done)
+    yield scope
 
 
 def _keep_eval(subject: Subject, kept: list[str]) -> dict[str, list[str]]:

@@ -224,6 +224,8 @@ class _Capture:
         tape = Tape(first.root, first.inputs, leaves(first.root.result, Value), sizes.hints)
         training = self.runs[1].root if self.runs[1:] else None
         kept_eval = self.runs[-1].kept_eval
+        for run in self.runs:
+            run.release()
         return Captured(
             program, tape, training, pinned, self.subject.modules, self.dropped, kept_eval, reads_sizes
         )

@@ -27,7 +27,11 @@ Place = tuple[CodeType, int]
 
 
 def is_own(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
+    return _is_own_file(frame.f_code.co_filename)
+
+
+@lru_cache(maxsize=4096)
+def _is_own_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES) and file != contextlib.__file__
 
 

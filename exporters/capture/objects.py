@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import types
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,20 +56,19 @@ def _is_config(item: Any) -> bool:
 
 def flattened(item: Any, leaf: Convert) -> Tree:
     """Like `to_tree`. Any other object, such as a cache, becomes nested tuples of the tensors in it."""
-    seen: set[int] = set()
+    return to_tree(item, leaf, partial(_dug, leaf, set()))
 
-    def dig(part: Any) -> Tree:
-        if isinstance(part, torch.Tensor):
-            return leaf(part)
-        if id(part) in seen:
-            return None
-        seen.add(id(part))
-        found = tuple(inner for inner in map(dig, _contents(part)) if inner is not None)
-        if len(found) == 1 and not isinstance(part, tuple | list):
-            return found[0]
-        return found or None
 
-    return to_tree(item, leaf, dig)
+def _dug(leaf: Convert, seen: set[int], item: Any) -> Tree:
+    if isinstance(item, torch.Tensor):
+        return leaf(item)
+    if id(item) in seen:
+        return None
+    seen.add(id(item))
+    found = tuple(inner for part in _contents(item) if (inner := _dug(leaf, seen, part)) is not None)
+    if len(found) == 1 and not isinstance(item, tuple | list):
+        return found[0]
+    return found or None
 
 
 def _contents(item: Any) -> list[Any]:

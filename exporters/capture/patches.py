@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from roundtrip.progress import is_alone
+
 # One trace at a time, so that replacements are undone in the order that they were made.
 LOCK = threading.RLock()
 
@@ -48,7 +50,7 @@ def no_outside_chance(refuse: Callable[..., Any]) -> Iterator[None]:
         yield
         # `from random import random` goes round the redirects.
         has_drawn = random.getstate() != python or not all(map(np.array_equal, np.random.get_state(), numpy))
-        if has_drawn and threading.active_count() == 1:
+        if has_drawn and is_alone():
             random.setstate(python)
             np.random.set_state(numpy)
             refuse()

@@ -92,6 +92,14 @@ class Run:
         self.root = next(step for step in outside.steps if isinstance(step, Call))
         return self.root
 
+    def release(self) -> None:
+        """Undo the cycles through the twin's modules, which are slow to collect."""
+        for module in self.twin.modules.values():
+            vars(module).pop("forward", None)
+        self.twin.forget()
+        self._forwards.clear()
+        self._inner.clear()
+
     def is_outdated(self) -> bool:
         """Whether sizes have been settled since it began, other than by layers and unread by the code."""
         sizes = self.tracer.sizes
@@ -175,7 +183,8 @@ class Run:
             trees = tuple(self._tree(arg, is_root or caller.call.stock) for arg in args)
             keywords = {name: self._tree(arg, is_root or caller.call.stock) for name, arg in kwargs.items()}
             call.args, call.kwargs, call.arguments = trees, keywords, by_name(original, trees, keywords)
-            call.line, call.borrowed = line_of(own_frame()), tracer.borrowed(call.arguments, own_frame())
+            source = own_frame()
+            call.line, call.borrowed = line_of(source), tracer.borrowed(call.arguments, source)
         caller.steps.append(call)
         tracer.frames.append(Frame(call, module, call.steps, internals.autocast_depth()))
         try:

@@ -37,6 +37,8 @@ EXTENSIONS: dict[Any, Callable[..., Any]] = {}
 _IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)\w+|setitem)__$")
 _LAYER_CALLS = re.compile(r"F\.(linear|conv|\w+_norm)|\w+\.(matmul|mm|addmm)")
 _RESHAPES_IN_PLACE = ("Tensor.squeeze_", "Tensor.unsqueeze_", "Tensor.transpose_", "Tensor.t_")
+# A tape has a few states, at many steps.
+_region = cache(Region)
 
 
 class Refusal(ExportError):
@@ -224,7 +226,7 @@ class Tracer(TorchFunctionMode):
         autocast = None
         if internals.autocast_depth() > self.frame.autocast_depth or torch.is_autocast_enabled("cpu"):
             autocast = internals.autocast_dtype()
-        return Region(torch.is_grad_enabled(), autocast)
+        return _region(torch.is_grad_enabled(), autocast)
 
     def escaped(self, tensor: TracedTensor) -> torch.Tensor:
         """The real tensor for a stand-in that got past the tracer, or outlived it in somebody's cache."""
@@ -269,14 +271,14 @@ class Tracer(TorchFunctionMode):
         return self.kernels.infer(name, function, args, kwargs, lambda: self.need(name))
 
     def _values(self, shapes: Tree, arguments: list[Value], written: Value | None) -> Tree:
-        tensors = [value for value in arguments if value.shape is not None]
-
         def value(meta: Any) -> Any:
             if type(meta) is not Meta:
-                return tuple(map(value, meta.items)) if type(meta) is Named else meta
+                return self._values(tuple(meta.items), arguments, written) if type(meta) is Named else meta
             if meta.shape is None:
                 return Value(meta.dtype, None, meta.expr)
-            base = written or (None if meta.base is None else tensors[meta.base])
+            base = written
+            if base is None and meta.base is not None:
+                base = [item for item in arguments if item.shape is not None][meta.base]
             return Value(meta.dtype, tuple(map(self.sizes.shortened, meta.shape)), base=base)
 
         return map_tree(value, shapes)

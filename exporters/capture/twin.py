@@ -43,6 +43,9 @@ class Twin:
     def remember(self) -> None:
         self._start = {id(m): (dict(vars(m)), dict(m._parameters)) for m in self.modules.values()}
 
+    def forget(self) -> None:
+        self.copies, self.modules, self._start, self.root = {}, {}, {}, nn.Identity()
+
     def is_altered(self, module: nn.Module, stock: bool) -> bool:
         """Whether its mode has changed since `remember`, or a stock layer's settings or weights have."""
         if not stock:
