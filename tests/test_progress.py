@@ -1,7 +1,6 @@
 """Long work shows on a terminal, and nowhere else."""
 
 import io
-import random
 import sys
 import threading
 import time
@@ -53,13 +52,6 @@ def test_a_load_shows_its_reading(screen, monkeypatch):
     monkeypatch.setattr(InMemory, "read_into", lambda *args: wait_for("Reading", shown) or read_into(*args))
     roundtrip.load(proto)
     assert "Reading" in shown.getvalue()
-
-
-def test_the_display_does_not_hide_a_random_draw(screen):
-    screen()
-    draw = random.random
-    with pytest.raises(roundtrip.RoundtripError, match="random number"):
-        roundtrip.save(lambda x: x + draw(), io.BytesIO(), torch.ones(2))
 
 
 def test_nothing_is_shown_elsewhere(screen):

@@ -21,6 +21,7 @@ _DRAWS = [
     for name in home.__all__
     if name not in _NOT_DRAWS and not isinstance(getattr(home, name), type)
 ]
+_DRAW_IDS = {id(getattr(home, name)) for home, name in _DRAWS}
 
 
 @contextmanager
@@ -41,8 +42,11 @@ def redirect(home: Any, name: str, replacement: Callable[..., Any]) -> Iterator[
 
 
 @contextmanager
-def no_outside_chance(refuse: Callable[..., Any]) -> Iterator[None]:
-    """Python's and numpy's random numbers would be baked in as constants."""
+def no_outside_chance(refuse: Callable[..., Any], namespaces: dict[int, dict[str, Any]]) -> Iterator[None]:
+    """Python's and numpy's random numbers would be baked in as constants.
+
+    By the end, `namespaces` has the globals of the traced code.
+    """
     with ExitStack() as stack:
         for home, name in _DRAWS:
             stack.enter_context(redirect(home, name, refuse))
@@ -53,6 +57,11 @@ def no_outside_chance(refuse: Callable[..., Any]) -> Iterator[None]:
         if has_drawn and is_alone():
             random.setstate(python)
             np.random.set_state(numpy)
+            refuse()
+        # The draw may have been another thread's, unless this code has such a function.
+        if has_drawn and any(
+            id(item) in _DRAW_IDS for names in namespaces.values() for item in [*names.values()]
+        ):
             refuse()
 
 

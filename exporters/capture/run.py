@@ -75,7 +75,7 @@ class Run:
                     torch.autocast("cpu", enabled=False),
                     patches.redirect(nn.Module, "__call__", self._module_called),
                     *map(self._watching_calls, self.subject.own_callers),
-                    patches.no_outside_chance(self._chance),
+                    patches.no_outside_chance(self._chance, tracer.namespaces),
                     *(patch(tracer) for patch in EXTRA_PATCHES),
                     tracer,
                 )

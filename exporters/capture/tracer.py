@@ -76,6 +76,8 @@ class Tracer(TorchFunctionMode):
         self.frames: list[Frame] = []
         self.inputs: list[Value] = []
         self.reads_sizes = False
+        # The globals of the code that has made calls, by identity.
+        self.namespaces: dict[int, dict[str, Any]] = {}
         # Kept apart too, since the model may catch the exception.
         self.refused: Refusal | None = None
         self._real: dict[int, tuple[Any, Value]] = {}
@@ -152,6 +154,7 @@ class Tracer(TorchFunctionMode):
 
     def add(self, target: str, args: Tree, kwargs: Tree, result: Tree, writes: Value | None = None) -> Step:
         source = own_frame()
+        self.namespaces[id(source.f_globals)] = source.f_globals
         step = Step(target, args, kwargs, result, writes, self.state(), self.frame.call.path, line_of(source))
         step.borrowed = self.borrowed((args, kwargs), source)
         self.history.note(step)
