@@ -1,7 +1,7 @@
 """Time roundtrip beside its peers, and print the tables of docs/performance.md.
 
 pip install -e ".[bench]"
-python -m benchmarks [load] [save] [run] [scale]
+python -m benchmarks [load] [others] [save] [run] [scale]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from benchmarks import loading, running, saving, scaling
 from benchmarks.chart import chart
 from benchmarks.isolation import preload
 
-PARTS = ("load", "save", "run", "scale")
+PARTS = ("load", "others", "save", "run", "scale")
 
 
 def main():
@@ -25,12 +25,17 @@ def main():
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as name:
         folder, sections = Path(name), {}
-        files = loading.files(folder) if "load" in options.parts else {}
-        preload(loading.from_cold(files) if files else [], saving.from_cold(folder))
-        if files:
+        if {"load", "others"} & {*options.parts}:
+            files = loading.files(folder)
+            preload(loading.from_cold(files))
+        if "load" in options.parts:
             sections["Load: roundtrip (blue), and the fastest right importer"] = loading.report(
                 files, options.rounds
             )
+        if "others" in options.parts:
+            loading.report(loading.other_files(), options.rounds)
+        if {"save", "run", "scale"} & {*options.parts}:
+            preload(saving.from_cold(folder))
         if "save" in options.parts:
             sections["Save: roundtrip (blue), and torch's faster exporter"] = saving.report(
                 folder, options.rounds

@@ -1,18 +1,20 @@
 """Measuring one call in a process of its own."""
 
-import atexit
+import gc
+import importlib
 import multiprocessing
-import os
 import re
 import statistics
 import sys
-import tempfile
 import time
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+_PRELOADED = []
 
 
 @dataclass
@@ -29,40 +31,38 @@ def measured(call):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
     Path("/proc/self/clear_refs").write_text("5")
+    gc.collect()  # The imports leave a full pass due, which would fall to whichever call comes next.
     before, start = memory("RssAnon"), time.perf_counter()
     result = call()
     seconds = time.perf_counter() - start
     return Cost(seconds, memory("VmHWM") - memory("RssFile") - before), result
 
 
-def _quietly(function, *arguments):
-    warnings.simplefilter("ignore")
+def _with_modules(function, *arguments):
     return function(*arguments), list(sys.modules)
 
 
-def _elsewhere(method, function, arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
-        return pool.submit(_quietly, function, *arguments).result()
+def _import(names):
+    warnings.simplefilter("ignore")
+    for name in names:
+        with suppress(ImportError):
+            importlib.import_module(name)
 
 
-def cold(function, *arguments):
+def cold(function, *arguments, imports=()):
     """The result in a new interpreter, and the modules that it had imported by the end."""
-    return _elsewhere("spawn", function, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import, (imports,)) as pool:
+        return pool.submit(_with_modules, function, *arguments).result()
 
 
 def preload(*imported):
     """Have these modules, lazy ones included, imported in every later `fresh` process."""
-    modules = dict.fromkeys(name for names in imported for name in names if not name.startswith("__"))
-    with tempfile.NamedTemporaryFile("w", delete=False) as file:
-        file.write("\n".join(modules))
-    atexit.register(os.unlink, file.name)
-    os.environ["BENCHMARK_MODULES"] = file.name
-    multiprocessing.set_forkserver_preload(["benchmarks.preloaded"])
+    _PRELOADED[:] = dict.fromkeys(name for names in imported for name in names if not name.startswith("__"))
 
 
 def fresh(function, *arguments):
-    """The result in a new process that has done nothing but the imports."""
-    return _elsewhere("forkserver", function, arguments)[0]
+    """The result in a new interpreter that has done nothing but the imports."""
+    return cold(function, *arguments, imports=_PRELOADED)[0]
 
 
 def best_in_turns(calls, rounds, seconds=0):

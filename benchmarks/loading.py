@@ -42,7 +42,7 @@ def forward_seconds(path, make_inputs):
             for inputs, expected in cases:
                 for found, wanted in zip(tree_leaves(model(*inputs)), expected, strict=True):
                     # onnxruntime's own int8 kernels differ among themselves by a few percent.
-                    limit = (0.1 if "quantized" in str(path) else 1e-3) * max(1, abs(wanted).max())
+                    limit = (0.1 if make_inputs.is_quantised() else 1e-3) * max(1, abs(wanted).max())
                     assert found.shape == wanted.shape and abs(found.numpy() - wanted).max() <= limit
             passes[tool] = partial(model, *inputs)
     with torch.no_grad():
@@ -55,12 +55,17 @@ class Inputs:
     def __init__(self, name, ours):
         self.name, self.ours = name, ours
 
+    def is_quantised(self):
+        from tests.real_files import FILES
+
+        return not self.ours and FILES[self.name].quantised
+
     def __call__(self):
         from tests.models.zoo import FULL_SIZE
-        from tests.real_files import TEN
+        from tests.real_files import FILES
 
         if not self.ours:
-            return [TEN[self.name].inputs(size) for size in (0, 1)]
+            return [FILES[self.name].inputs(size) for size in (0, 1)]
         examples = [FULL_SIZE[self.name].inputs(size + 1, size) for size in (0, 1)]
         return [x if isinstance(x, dict) else {"x": x} for x in examples]
 
@@ -76,6 +81,13 @@ def files(folder):
         roundtrip.save(FULL_SIZE[name].model(), path, FULL_SIZE[name].inputs(2, 0))
         found[f"{name}, our file"] = path, Inputs(name, True)
     return found
+
+
+def other_files():
+    """Real files that have had no part in tuning the speed."""
+    from tests.real_files import MORE
+
+    return {name: (file.path(), Inputs(name, False)) for name, file in MORE.items()}
 
 
 def _cold_seconds(tool, path, *more):

@@ -38,6 +38,7 @@ class Builder:
     def _blank(self, scope: Scope, children: dict[str, Any]) -> nn.Module:
         """Copying a layer of the same settings is ten times as fast as its constructor."""
         cls = self.class_of(scope)
+        # Other constructors may look into their children.
         if scope.settings and children and scope.layer != "Fused":
             return layers.construct(cls, scope.settings, children.__getitem__)
         if (key := (scope.layer, repr(scope.settings))) not in self._blanks:
