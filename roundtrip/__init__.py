@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from roundtrip.transplanting import load_weights
     from roundtrip.verifying import verify
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "RoundtripError",
     "RoundtripWarning",
