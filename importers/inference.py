@@ -17,6 +17,7 @@ from onnx import TensorProto, helper
 from roundtrip.importers import arithmetic, valuetypes
 from roundtrip.importers.graph import Operation, Value
 from roundtrip.importers.numbers import Number
+from roundtrip.importers.schemas import schema_of
 from roundtrip.importers.valuetypes import Dim, Type
 
 Inputs = Sequence[Value | None]
@@ -35,6 +36,13 @@ _RANKS = {
     "Flatten": (2,),
     "Shape": (1,),
     "Size": (0,),
+}
+# ONNX's inference for these revisions is missing or wrong, and is right for one that means the same here.
+_ASK_INSTEAD = {
+    ("LessOrEqual", 12): ("Less", 13),
+    ("GreaterOrEqual", 12): ("Less", 13),
+    ("Slice", 10): ("Slice", 11),
+    ("Squeeze", 1): ("Squeeze", 11),
 }
 _KEEP_TYPE = {
     *("Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Gelu", "Softmax"),
@@ -172,6 +180,9 @@ def _infer(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             results = _ask_onnx(operation, question)
     first = next(iter(inputs), None) or Type()
+    if not all(kind is None or kind.is_static() for kind in inputs):
+        # Some of ONNX's rules calculate with a free size as if it were 0.
+        results = [kind.map_sizes(lambda size: size or None) for kind in results]
     if operation.standard in _ROUNDED or operation.attributes.get("ceil_mode"):
         results = [_only_unchanged(kind, first, operation) for kind in results]
     return [_completed(kind, index, operation, inputs) for index, kind in enumerate(results)]
@@ -179,8 +190,8 @@ def _infer(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
 
 def _ask_onnx(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
     schema: Any = operation.schema
-    if operation.standard in ("LessOrEqual", "GreaterOrEqual"):  # These had no inference before opset 16.
-        schema = onnx.defs.get_schema("Less")
+    if other := _ASK_INSTEAD.get((operation.standard, schema.since_version)):
+        schema = schema_of("", *other)
     names = [f"x{index}" if item else "" for index, item in enumerate(question)]
     outputs = [f"y{index}" for index in range(operation.outputs)]
     node = onnx.NodeProto(

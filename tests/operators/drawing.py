@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from onnx import numpy_helper
 
 import roundtrip
+from tests.operators.inferred import assert_inferred_types_hold
 from tests.operators.runner import (
     assert_same,
     make_model,
@@ -106,6 +107,7 @@ class Case:
         model, feeds = make_model(node, inputs, self.opset)
         expected = judge(copy.deepcopy(model), feeds)
         assert_same(run_rule(node, inputs, self.opset), expected, atol=atol)
+        assert_inferred_types_hold(model, feeds, expected)
         self._vary(model.graph, feeds, ["free"] * free + ["constant", "fixed"])
         assert_same(_run_loaded(model, feeds), expected, atol=atol)
 

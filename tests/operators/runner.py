@@ -11,6 +11,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from roundtrip.importers.binding import bind
+from tests.operators.inferred import assert_inferred_types_hold
 
 NEWEST = onnx.defs.onnx_opset_version()
 NEWEST_IN_RUNTIME = 28
@@ -115,7 +116,9 @@ def check(
 ):
     """Assert that the rule agrees with the judge on these numpy inputs, and leaves them unchanged."""
     node = make_node(operator, inputs, outputs, domain, **attributes)
-    assert_same(run_rule(node, inputs, opset), judge(*make_model(node, inputs, opset)), rtol, atol)
+    results, expected = run_rule(node, inputs, opset), judge(*make_model(node, inputs, opset))
+    assert_same(results, expected, rtol, atol)
+    assert_inferred_types_hold(*make_model(node, inputs, opset), expected)
 
 
 def assert_same(actual, expected, rtol=None, atol=None):
