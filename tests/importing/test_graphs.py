@@ -267,3 +267,21 @@ def test_shape_arithmetic_makes_no_tensors():
         model(x)
     assert {event.name for event in profile.events()} <= {"aten::flatten", "aten::reshape", "aten::view"}
     assert len(operators(saved_again(model, proto, (x,)).graph)) == 1
+
+
+def test_a_size_is_read_after_the_slice_that_changes_it():
+    proto = parse(
+        """main (float[n, m] x) => (float[n, k] y) {
+            inner = Slice(x, one, minus_one, one)
+            sizes = Shape(inner)
+            length = Gather(sizes, one)
+            count = Cast<to = 1>(length)
+            total = ReduceSum<axes = [1]>(inner)
+            mean = Div(total, count)
+            y = Div(mean, count)
+        }""",
+        opset=10,
+        one=[1],
+        minus_one=[-1],
+    )
+    loaded(proto, [torch.randn(2, 5)], [torch.randn(3, 4)])

@@ -45,7 +45,8 @@ def vision(name, sizes=(64, 96), **settings):
 
 
 def detection(name):
-    limits = {"detections_per_img": 5, "box_detections_per_img": 5, "rpn_post_nms_top_n_test": 12}
+    # Few enough that each image fills its quota, however a box at the border is rounded.
+    limits = {"detections_per_img": 5, "box_detections_per_img": 3, "rpn_post_nms_top_n_test": 12}
     sizes = {} if "ssd" in name else {"min_size": 96, "max_size": 128}
     plain = vision(name, weights_backbone=None, num_classes=3, **limits, **sizes)
 
