@@ -1,10 +1,9 @@
 """How each edit's time grows with ten times the layers, on a loaded model of narrow residual blocks.
 
-python -m benchmarks.edits [--blocks 100] [--rounds 3]
+python -m benchmarks.edits [--blocks 1000] [--rounds 1]
 """
 
 import argparse
-import copy
 
 import torch
 from torch import nn
@@ -59,25 +58,21 @@ EDITS = {
 }
 
 
-def seconds(change, model):
-    twin = copy.deepcopy(model)
-    return measured(lambda: change(twin))[0].seconds
+def seconds(change, file):
+    model = roundtrip.load(file, fuse=change is edit.unfuse)
+    return measured(lambda: change(model))[0].seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--blocks", type=int, default=100, help="of the smaller model; each has five nodes")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--blocks", type=int, default=1000, help="of the smaller model; each has five nodes")
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     sizes = (options.blocks, 10 * options.blocks)
     files = [roundtrip.to_onnx(Tower(size).eval(), torch.randn(2, 4), shapes=[(2, 4)]) for size in sizes]
-    plain, fused = ([roundtrip.load(file, fuse=fuse) for file in files] for fuse in (False, True))
     heading("edit", *(f"{len(file.graph.node):,} nodes, s" for file in files), "growth")
     for name, change in EDITS.items():
-        small, large = (
-            min(seconds(change, model) for _ in range(options.rounds))
-            for model in (fused if name == "unfuse" else plain)
-        )
+        small, large = (min(seconds(change, file) for _ in range(options.rounds)) for file in files)
         row(name, f"{small:.3f}", f"{large:.3f}", f"{large / small:.1f}x")
 
 
