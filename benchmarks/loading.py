@@ -31,6 +31,7 @@ def forward_seconds(path, make_inputs):
     import torch
     from torch.utils._pytree import tree_leaves
 
+    onnxruntime.set_default_logger_severity(3)
     session, cases, passes = onnxruntime.InferenceSession(path), [], {}
     for named in make_inputs():
         expected = session.run(None, {name: x.numpy() for name, x in named.items()})

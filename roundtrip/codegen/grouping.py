@@ -39,6 +39,9 @@ def group(items: list[Node | Loop], uses: Counter[Ref]) -> list[Statement]:
             # Taking the latest argument first, and only off the top, keeps the order of evaluation.
             for ref in reversed(list(statement.needs)):
                 if statements and uses[ref] == 1 and _fits(statements[-1], ref, item, statement.width):
+                    # One layer's input would stay in memory while the next one runs.
+                    if _calls_layer(statements[-1]) and _calls_layer(statement):
+                        break
                     inner = statement.nested[ref] = statements.pop()
                     at = statement.needs.index(ref)
                     statement.needs[at : at + 1] = inner.needs
@@ -57,6 +60,11 @@ def _fits(inner: Statement, ref: Ref, outer: Node, width: int) -> bool:
     # A layer's input keeps a line of its own, as people write it.
     reads_well = type(outer.target) is str or node.target == "Tensor.size"
     return reads_well and inner.width > 0 and inner.width + width - _NAME_WIDTH <= _NESTED_WIDTH
+
+
+def _calls_layer(statement: Statement) -> bool:
+    is_layer = isinstance(statement.item, Node) and type(statement.item.target) is not str
+    return is_layer or any(map(_calls_layer, statement.nested.values()))
 
 
 def _subjects(statement: Statement) -> list[Ref]:
