@@ -1,6 +1,6 @@
 """A file's graph while it is read, rewritten and translated.
 
-These classes are as plain as can be. With onnx-ir's, which check each change, a load takes over a tenth longer.
+These classes are plain. With onnx-ir's, which check each change, a load takes over a tenth longer.
 """
 
 from __future__ import annotations

@@ -38,10 +38,7 @@ class _Level:
     starts: list[Value | None]
     settings: dict[str, Any]
     backwards: bool
-
-    @property
-    def directions(self) -> int:
-        return self.weights[0].shape[0]
+    directions: int
 
 
 def _level(node: Node) -> _Level:
@@ -66,7 +63,8 @@ def _level(node: Node) -> _Level:
         settings["nonlinearity"] = "relu" if activations == ("Relu",) * count else "tanh"
     require(activations == usual or settings.get("nonlinearity") == "relu", "the activations are not torch's")
     assert x is not None
-    return _Level(node, x, weights, [h, c][: 1 + (kind == "LSTM")], settings, given["direction"] == "reverse")
+    starts = [h, c][: 1 + (kind == "LSTM")]
+    return _Level(node, x, weights, starts, settings, given["direction"] == "reverse", count)
 
 
 def _merging(y: Term, axes: Term, shape: Term) -> Term:
@@ -159,16 +157,21 @@ def _in_torch_order(weight: Weight, kind: str) -> list[Tensor]:
 
 
 def _stacked_layer(stack: list[_Level], batch_first: bool) -> Layer:
+    """It takes the levels' weights one by one, and lets go of each as soon as it has its copy."""
     kind, weights = stack[0].node.op_type, {}
+    sizes = {"input_size": stack[0].weights[0].shape[2], "num_layers": len(stack)}
     for depth, level in enumerate(stack):
+        copies = []
+        while level.weights:
+            value = level.weights[0].value
+            copies.append((value, _in_torch_order(level.weights.pop(0), kind)))
+            value.tensor = value.tensor if value.is_read else None
         for direction, suffix in enumerate(("", "_reverse")[: level.directions]):
             picks = [(0, direction), (1, direction), (2, 2 * direction), (2, 2 * direction + 1)]
             for role, (which, index) in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), picks):
-                if which < len(level.weights):
-                    weight = level.weights[which]
-                    tensor = _in_torch_order(weight, kind)[index]
-                    weights[f"{role}_l{depth}{suffix}"] = Weight(weight.value, tensor)
-    sizes = {"input_size": stack[0].weights[0].shape[2], "num_layers": len(stack)}
+                if which < len(copies):
+                    value, tensors = copies[which]
+                    weights[f"{role}_l{depth}{suffix}"] = Weight(value, tensors[index])
     made = layer(kind, {**weights}, **sizes, **stack[0].settings, batch_first=batch_first)
     made.returns = (None, (None, None) if kind == "LSTM" else None)
     return made
@@ -214,7 +217,8 @@ def recurrent(x: Value, w: Weight, y: Seen, given: Any) -> Replacement:
     batch_first = bool(source) and (swapped_back or not y.is_read) and not top.backwards
     if batch_first and after:
         nodes, y = [*nodes, after], after.outputs[0]
-    made, finals = _stacked_layer(stack, batch_first), _final_states(stack, nodes)
+    require(stack[0].weights[0].value.weight, "it was a constant, and not learnt")
+    finals = _final_states(stack, nodes)
     starts = [_start(stack, state) for state in range(len(top.starts))]
     require(y.is_read or finals, "nothing reads it")
     wants_y = y.is_read
@@ -227,6 +231,8 @@ def recurrent(x: Value, w: Weight, y: Seen, given: Any) -> Replacement:
                 torch.zeros_like(next(s for s in states if s is not None)) if s is None else s for s in states
             ]
         arguments = [tuple(states) if len(states) == 2 else states[0]] if pieces else []
+        # Only now is it certain that the nodes have gone, and will not need their weights.
+        made = _stacked_layer(stack, batch_first)
         y, last = made(x.flip(0) if top.backwards else x, *arguments)
         last = last if len(starts) == 2 else (last,)
         results = [last[state] if part is None else last[state][part] for state, part in finals.values()]

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import roundtrip
+from benchmarks.activations import peak_bytes
 from tests.recognise.judging import exported, kinds, load_and_check, perturbed, without_names
 from tests.recognise.spellings import SPELLINGS
 
@@ -248,3 +249,11 @@ def test_a_norm_that_onnxruntime_fused_before_its_opset_had_one(tmp_path):
     optimised = onnx.load(options.optimized_model_filepath)
     assert "LayerNormalization" in [node.op_type for node in optimised.graph.node]
     assert kinds(load_and_check(optimised, x))["LayerNorm"] == 1
+
+
+def test_a_stack_of_recurrent_layers_is_not_held_twice_while_it_loads():
+    model = nn.LSTM(32, 32, num_layers=4)
+    proto = exported(model, torch.randn(3, 2, 32))
+    assert peak_bytes(lambda: roundtrip.load(proto)) < 1.2 * sum(
+        weight.nbytes for weight in model.parameters()
+    )
