@@ -1,6 +1,6 @@
 """The dtypes and shapes that a call returns: remembered, worked out directly, or run on fake tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +21,8 @@ class _Outcome:
     result: Tree = None
     # Pairs of sizes that the call needs to be equal.
     equalities: list[tuple[Dim, Dim]] = field(default_factory=list)
+    # The sizes that the kernel found to be 1, among them those that it worked out itself.
+    ones: Sequence[Dim] = ()
 
 
 # Rules know nothing of autocast, which leaves these alone.
@@ -106,14 +108,15 @@ class Kernels:
     def _run_without_ones(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
         """A kernel may need or give a size of 1 only because it has a shortcut there. Try a larger one."""
         outcome, hint = self._run(name, function, args, kwargs), self.sizes.hint
-        if not any(hint(axis) == 1 for s in _symbols((args, kwargs)) for axis in self.sizes.axes_of(s)):
+        axes = {axis for symbol in _symbols((args, kwargs)) for axis in self.sizes.axes_of(symbol)}
+        if not outcome.ones and 1 not in map(hint, axes):
             return outcome
+        small = {axis for size in outcome.ones for axis in self.sizes.axes_of(size)}
+        small |= {symbol for symbol, n in self.sizes.hints.items() if n == 1}
         # Some of those axes may really have to be 1.
         needed = {axis for pair in outcome.equalities for dim in pair for axis in self.sizes.axes_of(dim)}
         for kept in [set(), needed] if needed else [set()]:
-            hints = {
-                symbol: 7 if n == 1 and symbol not in kept else n for symbol, n in self.sizes.hints.items()
-            }
+            hints = {symbol: n + 6 if symbol in small - kept else n for symbol, n in self.sizes.hints.items()}
             with suppress(KernelError):
                 general = Kernels(self.sizes.fork(hints))._run(name, function, args, kwargs)
                 here, there = (
@@ -138,6 +141,7 @@ class Kernels:
             raise KernelError(f"`{name}` fails: {error}", self._unmet) from error
         # Kernels ask whether sizes are 1, or happen to be equal, mostly to choose strides.
         ones = frozenset(condition for condition in held if 1 in condition.args)
+        on_the_way = [size for condition in ones for size in condition.args if size != 1]
         general = self._attempt(function, args, kwargs, ones) if ones else None
         if general and _ranks(general[0]) == _ranks(result):
             result, held, forced = general
@@ -148,7 +152,7 @@ class Kernels:
             other = self._attempt(function, args, kwargs, ones | {condition})
             if other is None or other[0] != result:
                 equalities.append(condition.args)
-        return _Outcome(result, equalities)
+        return _Outcome(result, equalities, on_the_way)
 
     def _attempt(self, function: Any, args: Tree, kwargs: Tree, denied: frozenset[Any]) -> Any:
         try:

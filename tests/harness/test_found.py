@@ -243,3 +243,11 @@ def test_a_group_norm_of_free_channels():
 @pytest.mark.filterwarnings("ignore:axis 1 of `x` is fixed")
 def test_broadcasting_fixes_only_the_axis_that_it_stretches():
     assert_roundtrip(lambda x: x[:, -1] * x, torch.randn(3, 1, 1), others=[torch.randn(4, 1, 2)])
+
+
+def test_a_size_that_is_one_only_inside_a_kernel_stays_free():
+    def patches(x):
+        return torch.nn.functional.unfold(x, (3, 1)).flip(-1)
+
+    example, other = torch.randn(2, 2, 3, 4), torch.randn(2, 2, 5, 4)
+    assert_roundtrip(patches, example, others=[other], shapes=[("batch", 2, "height", 4)], opset=9)
