@@ -109,8 +109,12 @@ def _told_apart(value: Value, floats: bool) -> Any:
         return value if floats and value.tensor is not None else value.type
     if value.tensor is not None:
         return value
-    items = arithmetic.as_list(value.numbers)
-    return value.type, *[item.known if type(item) is Number else item for item in items]
+    return value.type, *_known_items(value)
+
+
+def _known_items(value: Value) -> list[Any]:
+    """For each of its `numbers`: what it is, the name of the size that it is, or None."""
+    return [item.known if type(item) is Number else item for item in arithmetic.as_list(value.numbers)]
 
 
 def _without_asking(operation: Operation, inputs: Inputs) -> Type | None:
@@ -158,7 +162,7 @@ def known_values(value: Value) -> list[Any] | None:
     """The elements of a value that is the same for every input, be it a constant or made of fixed sizes."""
     if value.numbers is None:
         return None
-    items = [item.known if type(item) is Number else item for item in arithmetic.as_list(value.numbers)]
+    items = _known_items(value)
     if any(item is None or type(item) is str for item in items):
         return None
     return items
@@ -243,7 +247,7 @@ def _completed(kind: Type, index: int, operation: Operation, inputs: list[Type |
 def _constrained_dtype(operation: Operation, index: int, inputs: list[Type | None]) -> int:
     assert operation.schema is not None
     if operation.standard in ("Cast", "Shape", "Size"):
-        return int(operation.attributes.get("to", TensorProto.INT64))
+        return arithmetic.dtype_of(operation.name, TensorProto.INT64, operation.attributes)
     outputs = operation.schema.outputs
     variable = outputs[min(index, len(outputs) - 1)].type_str
     same = (kind for kind, formal in zip(inputs, operation.schema.inputs) if formal.type_str == variable)
@@ -272,7 +276,7 @@ def _with_sizes(kind: Type, inputs: Inputs, operation: Operation) -> Type:
 def _expanded(kind: Type, source: Value | None, target: Value | None) -> Type:
     if not source or not target or source.type.shape is None or target.numbers is None:
         return kind
-    wanted = [item.known if type(item) is Number else item for item in arithmetic.as_list(target.numbers)]
+    wanted = _known_items(target)
     pairs = zip_longest(reversed(source.type.shape), reversed(wanted), fillvalue=1)
     return kind._replace(shape=tuple(starmap(_broadcast, pairs))[::-1])
 

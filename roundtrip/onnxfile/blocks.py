@@ -38,8 +38,7 @@ class Transfer:
 def stream(tensor: torch.Tensor) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order."""
     tensor = tensor.detach()
-    is_direct = not tensor.is_cpu or tensor.is_contiguous()
-    for block in _split(tensor, _DIRECT_BYTES) if is_direct else _rearranged_blocks(tensor):
+    for block in _split(tensor, _DIRECT_BYTES) if _is_direct(tensor) else _rearranged_blocks(tensor):
         # Gathering a scattered block in its own order first halves the time that transposing it takes.
         dense = block if block.is_contiguous() else block.clone().contiguous()
         yield to_numpy(dense).ravel().view(np.uint8).data
@@ -65,8 +64,7 @@ def _batches(transfers: Sequence[Transfer]) -> Iterator[list[Transfer]]:
     for transfer in transfers:
         offset, target = transfer.offset, transfer.target
         # Each part of a rearranged tensor touches all of its pages, so one thread takes it whole.
-        is_direct = not target.is_cpu or target.is_contiguous()
-        for piece in _split(target, _DIRECT_BYTES) if is_direct else [target]:
+        for piece in _split(target, _DIRECT_BYTES) if _is_direct(target) else [target]:
             batch.append(Transfer(transfer.storage, offset, piece))
             offset, size = offset + piece.nbytes, size + piece.nbytes
             if size >= _BATCH_BYTES:
@@ -100,6 +98,11 @@ def _staggered(matrix: NDArray[Any]) -> NDArray[Any]:
     spaced = np.empty((rows, columns + _CACHE_LINE_BYTES // matrix.itemsize), matrix.dtype)[:, :columns]
     spaced[...] = matrix
     return spaced
+
+
+def _is_direct(tensor: torch.Tensor) -> bool:
+    """Whether it moves without our rearranging it. Another device does that itself."""
+    return not tensor.is_cpu or tensor.is_contiguous()
 
 
 def _rearranged_blocks(array: Array) -> Iterator[Array]:

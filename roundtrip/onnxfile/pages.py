@@ -27,8 +27,9 @@ class Pages:
     def claim(self, tensor: torch.Tensor) -> None:
         if not hasattr(mmap, "MADV_HUGEPAGE") or tensor.nbytes < _FEWEST_BYTES:
             return
-        memory = tensor if tensor.is_contiguous() else tensor.untyped_storage()
-        start, length = memory.data_ptr(), tensor.nbytes if memory is tensor else memory.nbytes()  # type: ignore[operator]
+        start, length = tensor.data_ptr(), tensor.nbytes
+        if not tensor.is_contiguous():
+            start, length = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
         skip = -start % _HUGE_BYTES
         if self._huge and length - skip >= _HUGE_BYTES:
             _advise(start + skip, _HUGE_BYTES, mmap.MADV_HUGEPAGE)

@@ -43,10 +43,8 @@ class Builder:
             return layers.construct(cls, scope.settings, children.__getitem__)
         if (key := (scope.layer, repr(scope.settings))) not in self._blanks:
             state = vars(layers.construct(layers.LAYERS[scope.layer], scope.settings, children.__getitem__))
-            self._blanks[key] = (
-                dict(state),
-                [n for n, item in state.items() if isinstance(item, dict | set | list)],
-            )
+            containers = [name for name, item in state.items() if isinstance(item, dict | set | list)]
+            self._blanks[key] = state, containers
         module, (state, containers) = cls.__new__(cls), self._blanks[key]
         own = vars(module)
         own |= state

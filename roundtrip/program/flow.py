@@ -117,7 +117,7 @@ def identities_after(site: Site) -> Iterator[Site]:
         yield (site := site.reader)
 
 
-Changes = dict[tuple[Scope, int], Sequence[Node]]
+Changes = defaultdict[Scope, dict[int, Sequence[Node]]]
 
 
 def rewrite(scopes: list[Scope], changes: Changes, move: Callable[[Scope, str], str]) -> None:
@@ -125,18 +125,15 @@ def rewrite(scopes: list[Scope], changes: Changes, move: Callable[[Scope, str], 
 
     A node that is replaced by none hands on its first argument.
     """
-    own: defaultdict[Scope, dict[int, Sequence[Node]]] = defaultdict(dict)
-    for (scope, node), new in changes.items():
-        own[scope][node] = new
     # Blocks share their blueprint, and most often their changes too. Holding the old one keeps its id.
     done: dict[Any, tuple[Blueprint, Blueprint]] = {}
     made: dict[str, Blueprint] = {}
     for scope in scopes:
         if old := scope.blueprint:
             paths = {path: move(scope, path) for path in old.paths}
-            key = id(old), repr(sorted(own[scope].items())), *paths.values()
+            key = id(old), repr(sorted(changes[scope].items())), *paths.values()
             if key not in done:
-                forms = tuple(_rewritten(form, own[scope], paths) for form in old.forms)
+                forms = tuple(_rewritten(form, changes[scope], paths) for form in old.forms)
                 changed = replace(old, forms=forms, keep_eval=tuple(paths[path] for path in old.keep_eval))
                 done[key] = old, made.setdefault(repr(changed), changed)
             scope.blueprint = done[key][1]

@@ -1,6 +1,7 @@
 """Wrapping each layer and the activation that alone reads it in `Fused`, and undoing that."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 from roundtrip.codegen.names import identifier
@@ -31,7 +32,9 @@ def fuse(program: Program) -> None:
         return
     emptied = _emptied_slots(flow, absorbed)
     kept = [site for site in absorbed if site.callee and site.slot in emptied and site.slot[0].layer in LISTS]
-    changes: Changes = {(site.scope, id(site.node)): () for site in absorbed.difference(kept)}
+    changes: Changes = defaultdict(dict)
+    for site in absorbed.difference(kept):
+        changes[site.scope][id(site.node)] = ()
 
     def move(scope: Scope, path: str) -> str:
         names: list[str] = []
@@ -111,7 +114,7 @@ def _emptied_slots(flow: Flow, absorbed: set[Site]) -> set[tuple[Scope, str]]:
 def unfuse(program: Program) -> None:
     """Unfuse in place. An activation takes the place of the Identity after it, or is called as a function."""
     flow = Flow(program.root)
-    changes: Changes = {}
+    changes: Changes = defaultdict(dict)
     parted: dict[Scope, Scope] = {}
     for wrapper in flow.scopes:
         if wrapper.layer == "Fused" and not wrapper.blueprint:
@@ -154,7 +157,7 @@ def _set_apart(wrapper: Scope, activation: Scope, flow: Flow, changes: Changes) 
     for site in sites:
         node, between = site.node, Ref(f"{site.node.out.name} unfused")
         call = as_call(activation, between, node.out) or Node(node.out, _adopt(site, activation), (between,))
-        changes[site.scope, id(node)] = [replace(node, out=between), replace(call, region=node.region)]
+        changes[site.scope][id(node)] = [replace(node, out=between), replace(call, region=node.region)]
     return True
 
 
