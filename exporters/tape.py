@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +38,14 @@ class Value:
     wrappers: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """One call of `torch.utils.checkpoint.checkpoint`."""
+
+    use_reentrant: bool
+    preserve_rng_state: bool
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     """One call, as its author wrote it, of a function named in `program.functions`.
@@ -61,6 +70,8 @@ class Step:
     # The dtypes and devices in the arguments that the code did not spell out, and the tensor that
     # each was read from, if any. The Program reads them from it too, so that it follows `.to()`.
     borrowed: dict[Any, Value | None] = field(default_factory=dict)
+    # The regions of its module's `forward` that it is recomputed with, outermost first.
+    checkpoints: tuple[Checkpoint, ...] = ()
 
 
 # The target of a step that gives its argument a second name.
@@ -96,11 +107,12 @@ class Call:
     borrowed: dict[Any, Value | None] = field(default_factory=dict)
     # Whether hooks change what it takes or gives. Their steps are then among its own.
     hooked: bool = False
+    checkpoints: tuple[Checkpoint, ...] = ()
 
 
 @dataclass
 class Tape:
-    """A whole run in eval mode."""
+    """A whole run in eval mode, as inference makes it."""
 
     root: Call
     # In the order of the `TensorSpec`s in the Program's interface.
@@ -108,6 +120,8 @@ class Tape:
     outputs: list[Value]
     # The example's size for each symbol in the `Dim`s. Those that depend on data are missing.
     hints: dict[Any, int]
+    # Each weight or buffer that a call changes, and what it holds afterwards.
+    state: dict[Value, Value] = field(default_factory=dict)
 
 
 def flat_steps(steps: list[Step | Call]) -> Iterator[Step]:
@@ -117,3 +131,20 @@ def flat_steps(steps: list[Step | Call]) -> Iterator[Step]:
             yield from flat_steps(step.steps)
         else:
             yield step
+
+
+def root_of(value: Value) -> Value:
+    """The value that owns the memory."""
+    while value.base is not None:
+        value = value.base
+    return value
+
+
+# The names of input axes, of abbreviations, and of sizes that depend on data.
+_SYMBOL = re.compile(r"(?<![\w`.])(s\d{6}|d\d+|z?uf?\d+|_?Dummy_\d+)(?![\w`])")
+
+
+def without_symbols(text: str, hints: dict[Any, int]) -> str:
+    """A message with the example's size, or "?", for each symbol in it."""
+    sizes = {symbol.name: str(size) for symbol, size in hints.items()}
+    return _SYMBOL.sub(lambda match: sizes.get(match[0], "?"), text)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import BaseTorchFunctionMode
 
 from roundtrip.errors import RoundtripError
+from roundtrip.exporters.capture.check.real_run import RealRun
 from roundtrip.exporters.capture.inputs import split_example
-from roundtrip.exporters.capture.objects import copied, flattened
+from roundtrip.exporters.capture.model_state import ModelState
+from roundtrip.exporters.capture.objects import tensors_in, with_tensors
 from roundtrip.exporters.capture.parameters import as_call, by_name
-from roundtrip.program.graph import leaves
+from roundtrip.exporters.capture.undo import undoes
+from roundtrip.exporters.capture.unwrapping import originals_of, to_eval
+from roundtrip.program.graph import map_tree
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 
@@ -38,11 +40,14 @@ class ObservedCall:
 @dataclass
 class Observed:
     output: Any = None
+    # As the call has left them, by name.
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)
     # In the order that they began, and in the order that they ended.
     calls: list[ObservedCall] = field(default_factory=list)
     ended: list[ObservedCall] = field(default_factory=list)
 
 
+@undoes
 def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change | None = None) -> Observed:
     """`disturb` changes each input, and each result of a module that calls no other."""
     run = Observed()
@@ -55,6 +60,8 @@ def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change 
         return [copies[key] for key in keys]
 
     def begin(path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        # Inside torch's transformer, padded batches may go on as nested tensors, which have no shape.
+        args, kwargs = map_tree(_unless_nested, (args, kwargs))
         arguments, caller = by_name(module, args, kwargs), running[-1] if running else None
         if caller:
             caller.is_leaf = False
@@ -64,57 +71,30 @@ def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change 
 
     def end(module: nn.Module, args: Any, result: Any) -> Any:
         run.ended.append(call := running.pop())
+        if any(x.is_nested for x in tensors_in(result)):
+            return None
         call.output_shapes, call.outputs = [tuple(x.shape) for x in tensors_in(result)], kept(result)
         return with_tensors(result, disturb) if disturb and call.is_leaf else None
 
-    # Under any function mode, attention layers take the path that is saved, and not their fused one.
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _borrowed(model),
-        torch.random.fork_rng(devices=[]),
-        BaseTorchFunctionMode(),
-    ):
-        named = with_tensors(by_name(model, *split_example(example)), torch.clone)
-        args, kwargs = as_call(model, with_tensors(named, disturb) if disturb else named)
-        hooks = []
-        try:
-            for path, module in model.named_modules():
-                hooks += [module.register_forward_pre_hook(partial(begin, path), with_kwargs=True)]
-                hooks += [module.register_forward_hook(end)]
-            model.eval()
-            run.output = model(*args, **kwargs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-    return run
-
-
-@contextmanager
-def _borrowed(model: nn.Module) -> Iterator[None]:
-    """Undo what happens to the modules' modes, attributes and buffers."""
-    states = {module: dict(vars(module)) for module in model.modules()}
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise RoundtripError(f"`{path or 'the model'}` is TorchScript. Pass what it was made from.")
         if any(map(nn.parameter.is_lazy, (*module._parameters.values(), *module._buffers.values()))):
             raise RoundtripError(f"`{path or 'the model'}` is not initialised. Run the model once first.")
-    copy = cache(torch.clone)
-    try:
-        for module in states:
-            vars(module).pop("_compiled_call_impl", None)
-            vars(module)["_buffers"] = {k: x if x is None else copy(x) for k, x in module._buffers.items()}
-        yield
-    finally:
-        for module, state in states.items():
-            vars(module).update(state)
-            for name in vars(module).keys() - state.keys():
-                del vars(module)[name]
+    mode = RealRun(ModelState(model, *originals_of(model)))
+    with torch.inference_mode(False), torch.no_grad():
+        named = with_tensors(by_name(model, *split_example(example)), torch.clone)
+        args, kwargs = as_call(model, with_tensors(named, disturb) if disturb else named)
+        for path, module in model.named_modules():
+            module.register_forward_pre_hook(partial(begin, path), with_kwargs=True)
+            module.register_forward_hook(end)
+        with mode:
+            to_eval(model)
+            output = model(*args, **kwargs)
+    run.output = with_tensors(output, mode.current) if mode.has_copies else output
+    run.buffers = {name: mode.current(x) for name, x in model.named_buffers()}
+    return run
 
 
-def tensors_in(item: Any) -> list[torch.Tensor]:
-    return leaves(flattened(item, lambda tensor: tensor), torch.Tensor)
-
-
-def with_tensors(item: Any, change: Change) -> Any:
-    return copied(item, lambda part: change(part) if isinstance(part, torch.Tensor) else part, objects=True)
+def _unless_nested(item: Any) -> Any:
+    return None if isinstance(item, torch.Tensor) and item.is_nested else item

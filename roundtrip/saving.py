@@ -1,8 +1,10 @@
 """`save` and `to_onnx`."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from traceback import walk_tb
 from typing import Any
 
 import onnx
@@ -11,10 +13,17 @@ from torch import nn
 
 from roundtrip import onnxfile
 from roundtrip.collection import paused_collection
-from roundtrip.errors import ExportError, RoundtripWarning
-from roundtrip.exporters.capture import capture
+from roundtrip.errors import ExportError, RoundtripError, RoundtripWarning
+from roundtrip.exporters.capture import Captured, capture
+from roundtrip.exporters.capture import check as checking
 from roundtrip.exporters.capture.inputs import Dtypes, Shapes
+from roundtrip.exporters.capture.model_state import is_library
+from roundtrip.exporters.capture.run import CHECK_INPUTS
+from roundtrip.exporters.capture.subject import as_module
+from roundtrip.exporters.capture.tracer import Refusal
+from roundtrip.exporters.capture.undo import undoes
 from roundtrip.exporters.lower import DEFAULT_OPSET, lower
+from roundtrip.exporters.tape import without_symbols
 from roundtrip.program.build import Builder
 from roundtrip.program.graph import leaves, map_tree
 from roundtrip.program.scope import Interface, Program, TensorSpec
@@ -39,6 +48,7 @@ def save(
     output_names: Sequence[str] | None = None,
     metadata: Mapping[str, str] | None = None,
     training: bool | None = None,
+    check: bool = True,
 ) -> None:
     """Write a module or a plain function as ONNX that `load` brings back identical.
 
@@ -57,6 +67,7 @@ def save(
         metadata: Text to keep in the file, added to what a loaded model has.
         training: False to save a model whose train mode cannot be kept. The modules in question then
             raise in train mode.
+        check: False to skip running the model, which confirms that the file does the same.
 
     Raises:
         ExportError: The model would not come back identical.
@@ -67,7 +78,7 @@ def save(
     given = [*([] if example is None else [example]), *examples]
     with progress("Saving"):
         proto, tensors = _export(
-            model, given, shapes, dtypes, opset, input_names, output_names, metadata, training
+            model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
         )
         onnxfile.write(proto, tensors, path)
 
@@ -84,6 +95,7 @@ def to_onnx(
     output_names: Sequence[str] | None = None,
     metadata: Mapping[str, str] | None = None,
     training: bool | None = None,
+    check: bool = True,
 ) -> onnx.ModelProto:
     """What `save` would write, in memory.
 
@@ -93,12 +105,30 @@ def to_onnx(
     """
     given = [*([] if example is None else [example]), *examples]
     proto, tensors = _export(
-        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training
+        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
     )
     return onnxfile.assemble(proto, tensors)
 
 
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except (RoundtripError, Warning, MemoryError):
+        raise
+    except Exception as error:
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__))
+        if not all(is_library(name) or name.startswith(("onnx", "google")) for name in modules):
+            raise  # It is from a rule of the user's, who needs its traceback.
+        reason = without_symbols(f"{type(error).__name__}: {error}".partition("\n")[0], {})
+        raise ExportError(
+            f"cannot save the model: roundtrip has failed on it ({reason}). That is a fault of roundtrip's.\n"
+            "`roundtrip.trace(model, [example])` finds the module that it comes from."
+        ) from error
+
+
 @paused_collection()
+@_as_refusal()
 def _export(
     model: Model,
     examples: Sequence[Any],
@@ -109,20 +139,16 @@ def _export(
     output_names: Sequence[str] | None,
     metadata: Mapping[str, str] | None,
     training: bool | None,
+    check: bool,
 ) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
     for key, value in (metadata or {}).items():
         if not (_is_text(key) and _is_text(value)) or key in (RECORD_KEY, DIGEST_KEY):
             raise ExportError(
                 f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
             )
-    captured = capture(model, examples, shapes, dtypes, training)
+    captured = _captured(model, examples, shapes, dtypes, training, check)
     program = captured.program
     tensors = named_tensors(program.root)
-    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
-        raise ExportError(
-            f"cannot save `{empty[0]}`: it is on the meta device, and has no values. Load them first."
-        )
-    _check_builds(program)
     assert program.interface is not None
     interface = _named(program.interface, input_names, output_names, set(tensors))
     program.interface = replace(interface, metadata=interface.metadata | dict(metadata or {}))
@@ -130,8 +156,42 @@ def _export(
     lowered = lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
     add_record(program, lowered.proto, lowered.tensors, lowered.permutations)
     if captured.pinned:
-        warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=4)
+        warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=5)
     return lowered.proto, lowered.tensors
+
+
+@undoes
+def _captured(
+    model: Model,
+    examples: Sequence[Any],
+    shapes: Shapes | None,
+    dtypes: Dtypes | None,
+    training: bool | None,
+    check: bool,
+    eval_only: bool = False,
+) -> Captured:
+    module = as_module(model)
+    try:
+        captured = capture(module, examples, shapes, dtypes, training, eval_only=eval_only)
+    except Refusal as refusal:
+        if check and refusal.advice == CHECK_INPUTS and examples and checking.runs_on(module, examples[0]):
+            refusal.obstacle = refusal.obstacle.replace("fails on the example", "cannot be traced here")
+            refusal.advice = "The model itself runs on the example. Write that line with other torch calls."
+        raise
+    if empty := [name for name, tensor in named_tensors(captured.program.root).items() if tensor.is_meta]:
+        raise ExportError(
+            f"cannot save `{empty[0]}`: it is on the meta device, and has no values. Load them first."
+        )
+    checking.settle_weights(captured)
+    _check_builds(captured.program)
+    try:
+        if check:
+            checking.check(captured)
+    except checking.CheckFailed as failure:
+        if not failure.training or training is not False:
+            raise
+        return _captured(module, examples, shapes, dtypes, training, check, eval_only=True)
+    return captured
 
 
 def _is_text(item: Any) -> bool:

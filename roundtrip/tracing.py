@@ -7,9 +7,10 @@ from typing import Any
 
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.exporters.capture.subject import as_module
 from roundtrip.exporters.lower import DEFAULT_OPSET, lower
-from roundtrip.observing import ObservedCall, observe, tensors_in
+from roundtrip.observing import ObservedCall, observe
 from roundtrip.program.graph import leaves
 from roundtrip.program.scope import TensorSpec
 from roundtrip.saving import Model
@@ -97,6 +98,8 @@ def _failure(call: ObservedCall, opset: int) -> str | None:
         lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
     except RoundtripError as error:
         return str(error)
+    except Exception as error:
+        return f"roundtrip has failed on it ({type(error).__name__}: {error})."
     return None
 
 

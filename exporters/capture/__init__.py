@@ -1,6 +1,14 @@
-"""From a torch module to its Program and its tape, without running a kernel or changing the model."""
+"""From a torch module to its Program and its tape, without running a kernel. The model is left as it was."""
 
-from roundtrip.exporters.capture import control, detection, layers, operators  # noqa: F401 - they extend the tracer
+from roundtrip.exporters.capture import (  # noqa: F401 - they extend the tracer
+    control,
+    detection,
+    devices,
+    gradients,
+    layers,
+    operators,
+    transformer,
+)
 from roundtrip.exporters.capture.capturing import Captured, capture
 
 __all__ = ["Captured", "capture"]

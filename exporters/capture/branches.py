@@ -1,6 +1,7 @@
 """What lies on the other side of a model's branches on sizes: the same program, an error, or another."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import combinations, islice
 from typing import Any
 
@@ -22,6 +23,8 @@ PROBES = 12
 
 def settle(run: Run, trace_at: TraceAt) -> set[Step]:
     """Pin the axes that the program depends on. Returns the checks that turn out not to be needed."""
+    if _pinned_for_uses(run, trace_at):
+        return set()
     guards = [guard for guard in run.tracer.numbers.guards if run.tracer.sizes.axes_of(guard.condition)]
     if not guards:
         return set()
@@ -35,6 +38,31 @@ def settle(run: Run, trace_at: TraceAt) -> set[Step]:
         return set()
     harmless = sides.by_resizing([g for g in guards if outcomes.get(g.place, "unknown") == "unknown"])
     return {guard.step for guard in idle} | {guard.step for guard in guards if guard.condition in harmless}
+
+
+def _pinned_for_uses(run: Run, trace_at: TraceAt) -> bool:
+    """Pin the axes that matter other than through a branch. Returns whether there were any."""
+    tracer, sizes = run.tracer, run.tracer.sizes
+    before = len(sizes.settled)
+    for axis, step in tracer.history.unstable.items():
+        sizes.pin(axis, Pin(f"{_where(step)} writes into a view at some sizes, and into a copy at others"))
+    for dim, reason in tracer.squeezed.needed.items():
+        ones = dict.fromkeys(sizes.axes_of(dim), 1)
+        # A model that fails at size 1 can come to no harm there.
+        with suppress(Refusal):
+            if ones and evaluate(dim, sizes.hints_at(ones)) in (None, 0, 1):
+                trace_at(sizes.fork(sizes.hints | ones))
+                sizes.pin(dim, reason)
+    texts = {place: use for place, use in tracer.numbers.texts.items() if not use[0] <= sizes.settled.keys()}
+    if (
+        texts
+        and len(sizes.settled) == before
+        and (turning := Turning(run, trace_at)).outcome({*texts}) != "same"
+    ):
+        for place, (axes, reason) in texts.items():
+            if len(texts) == 1 or turning.outcome({place}) != "same":
+                sizes.pin(sympy.Tuple(*axes), reason)
+    return len(sizes.settled) > before
 
 
 class _Sides(Turning):
@@ -83,7 +111,7 @@ class _Sides(Turning):
 
     def _restrict(self, guard: Guard, condition: Any, exhausted: bool) -> bool:
         """Hold the inputs to this side of a branch. Returns whether the model has to be traced again."""
-        sizes, where = self.sizes, _where(guard)
+        sizes, where = self.sizes, _where(guard.step)
         axes = sorted(sizes.axes_of(condition), key=str)
         is_balance = _balances_inputs(condition, sizes)
         # `if mask.shape[1] < ids.shape[1]: pad` needs the axes to keep in step, not to be fixed.
@@ -103,11 +131,10 @@ class _Sides(Turning):
         return True
 
     def pin(self, guard: Guard, reason: str) -> None:
-        self.sizes.pin(guard.condition, Pin(f"{_where(guard)} {reason}", by_branch=True))
+        self.sizes.pin(guard.condition, Pin(f"{_where(guard.step)} {reason}", by_branch=True))
 
 
-def _where(guard: Guard) -> str:
-    step = guard.step
+def _where(step: Step) -> str:
     return f"`{step.path}` at {step.line}" if step.path else f"the code at {step.line}"
 
 

@@ -1,8 +1,8 @@
-"""Tracing a model in both modes, again and again until its free axes stand."""
+"""Tracing a model in each mode, again and again until its free axes stand."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import sympy
@@ -10,41 +10,65 @@ import torch
 from torch import nn
 
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture import branches, patches
+from roundtrip.exporters.capture import branches
 from roundtrip.exporters.capture.blueprints import draw_blueprints
 from roundtrip.exporters.capture.frames import Place, raised_on_purpose
+from roundtrip.exporters.capture.gradients import refuse_gradient_hooks
 from roundtrip.exporters.capture.inputs import Dtypes, Inputs, Shapes, candidates
 from roundtrip.exporters.capture.kernels import Kernels
-from roundtrip.exporters.capture.run import CHECK_INPUTS, Run
-from roundtrip.exporters.capture.shadows import keeping_sizes_free
+from roundtrip.exporters.capture.model_state import Change
+from roundtrip.exporters.capture.modes import Modes, trace_switches
+from roundtrip.exporters.capture.outlines import first_difference, outline
+from roundtrip.exporters.capture.run import CHECK_INPUTS, Mode, Preset, Run
+from roundtrip.exporters.capture.shadows import shadow
 from roundtrip.exporters.capture.shapes import KernelError
 from roundtrip.exporters.capture.signature import output_specs, settled_inputs
 from roundtrip.exporters.capture.sizes import Pin, Sizes, position_of
-from roundtrip.exporters.capture.stateful import check_repeats
+from roundtrip.exporters.capture.stateful import (
+    as_unknown,
+    carried_state,
+    check_repeats,
+    emptied_caches,
+    state_refusal,
+)
 from roundtrip.exporters.capture.subject import Subject, as_module
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.turning import TraceAt, confirm_guesses
+from roundtrip.exporters.capture.undo import LOCK, redirect, undoes
 from roundtrip.exporters.tape import Call, Step, Tape, Value
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import Interface, Program, join
 
+ONLY_TRAINING = (
+    "Only training is affected. With `training=False`, eval mode is saved exactly, "
+    "and this module raises in train mode."
+)
+
 
 @dataclass
 class Captured:
     program: Program
-    # The run in eval mode, and the one in train mode if there is one.
+    # The run that the graph is made from, and the others. The last is in train mode, if that is kept.
     tape: Tape
-    training: Call | None
+    others: list[Call]
     # A sentence for each axis that the model's code has pinned.
     pinned: list[str]
     # Each module, by the path that the tape knows it under.
     modules: dict[str, nn.Module]
     # What `draw_blueprints` was given beside the runs, for drawing them again after an edit.
     dropped: set[Step]
-    kept_eval: list[str]
+    modes: Modes
     # Whether custom code asked for any tensor's size.
     reads_sizes: bool
+    # What it takes to run the model for real.
+    subject: Subject
+    inputs: Inputs
+    sizes: Sizes
+    device: torch.device
+    # Whether the model's `eval()` would change its weights, and whether the tape is only for `no_grad`.
+    switches_weights: bool
+    is_for_no_grad: bool
 
 
 def capture(
@@ -54,47 +78,65 @@ def capture(
     dtypes: Dtypes | None = None,
     training: bool | None = None,
     interface: Interface | None = None,
+    eval_only: bool = False,
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
     The Program holds the model's own tensors. With `training=False`, a module whose train mode cannot
     be kept is saved for eval mode alone; the default is what the model was loaded with, or else True.
+    With `eval_only`, train mode is not tried.
     """
-    module = as_module(model)
-    known = interface or interface_of(module)
     failures: list[Refusal] = []
     tried = {}
-    with patches.LOCK:
+    with LOCK:
+        module = as_module(model)
+        known = interface or interface_of(module)
         for inputs in candidates(module, known, examples, shapes, dtypes, failures):
+            attempt = _Capture(Subject(module), inputs, known or Interface({}), training, eval_only)
             try:
-                return _Capture(Subject(module), inputs, known or Interface({}), training).best().finish()
+                return attempt.best().finish()
             except Refusal as refusal:
                 # Shapes alone do not say which inputs are tokens.
                 tokens = {inputs.specs[position].name: torch.int64 for position in refusal.indices}
                 given = {} if dtypes is None else dtypes
                 if not (examples or known) and isinstance(given, Mapping) and tokens.keys() - given.keys():
-                    return capture(module, examples, shapes, tokens | dict(given), training)
+                    return capture(module, examples, shapes, tokens | dict(given), training, None, eval_only)
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
                 failures.append(refusal)
                 if refusal.__cause__ is None:
                     break  # No other size would help.
-    if tried:
-        advice = f"Pass an example: these sizes were only guessed, {tried}."
-        failures[0].args = (str(failures[0]).replace(CHECK_INPUTS, advice),)
+    if tried and failures[0].advice == CHECK_INPUTS:
+        failures[0].advice = f"Pass an example: these sizes were only guessed, {tried}."
     raise failures[0]
 
 
+@undoes
+def capture_switches(subject: Subject) -> list[Call]:
+    """What the model's overridden `train` methods do to weights."""
+    if not subject.own_train:
+        return []
+    run = Run(subject, Kernels(Sizes({})), Mode(False), _device(subject.model, None))
+    run.enter_mode(set())
+    return trace_switches(run)
+
+
 class _Capture:
-    def __init__(self, subject: Subject, inputs: Inputs, known: Interface, training: bool | None) -> None:
-        self.subject, self.inputs = subject, inputs
-        self.known = known
+    def __init__(
+        self, subject: Subject, inputs: Inputs, known: Interface, training: bool | None, eval_only: bool
+    ) -> None:
+        self.subject, self.inputs, self.known = subject, inputs, known
+        self.device = _device(subject.model, inputs)
         self.must_train = self.known.training if training is None else training
+        self.skips_training = eval_only
         self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
         self.exporting = self.was_asked = False
         self.eval_only: set[str] = set()
         self.holding: set[Place] = set()
+        self.emptied: tuple[Preset, ...] = ()
         self.runs: list[Run] = []
+        self.switches: list[Call] = []
+        self.state: dict[Value, Value] = {}
         self.dropped: set[Step] = set()
 
     def best(self) -> "_Capture":
@@ -108,7 +150,7 @@ class _Capture:
             if not self.was_asked:
                 raise
             failure = refusal
-        other = _Capture(self.subject, self.inputs, self.known, self.must_train)
+        other = _Capture(self.subject, self.inputs, self.known, self.must_train, self.skips_training)
         other.exporting, other.namespaces = True, dict(self.namespaces)
         try:
             other._trace_until_settled()
@@ -128,7 +170,7 @@ class _Capture:
             self.runs, self.dropped = [], set()
             kernels.sizes.assumed = {}
             try:
-                if self._trace_mode(kernels, False) and self._trace_mode(kernels, True):
+                if self._trace_eval(kernels) and self._trace_training(kernels):
                     return
             except Refusal as refusal:
                 if len(self.namespaces) == namespaces and not _pinned_for(refusal, kernels.sizes):
@@ -137,60 +179,77 @@ class _Capture:
                 # A size that was forced to a number may stay free, now that `len` and `int` are shadowed.
                 kernels = Kernels(Sizes(self.inputs.dims()[1]))
 
-    def _trace_mode(self, kernels: Kernels, training: bool) -> bool:
-        """Returns whether the runs so far stand."""
+    def _trace_eval(self, kernels: Kernels) -> bool:
+        """Like the methods below, it returns whether the runs so far stand."""
+        if not self._trace_mode(kernels, Mode(False, presets=self.emptied)):
+            return False
+        before = len(kernels.sizes.settled)
+        self.state = carried_state(self.runs[0])
+        return len(kernels.sizes.settled) == before
+
+    def _trace_training(self, kernels: Kernels) -> bool:
+        count, before = len(self.runs), set(kernels.sizes.settled)
+        while not self.skips_training:
+            try:
+                refuse_gradient_hooks(self.subject)
+                self.switches = capture_switches(self.subject)
+                if not self._trace_mode(kernels, Mode(True)):
+                    return False
+            except Refusal as refusal:
+                del self.runs[count:]
+                if self.must_train:
+                    refusal.advice += f"\n{ONLY_TRAINING}" if refusal.paths else ""
+                    raise
+                open_paths = [path for path in refusal.paths if path not in self.eval_only]
+                self.eval_only.update(open_paths[-1:])
+                if open_paths:
+                    continue
+                break
+            if self.emptied or not (emptied := emptied_caches(self.runs[0], self.runs[-1])):
+                return True
+            self.emptied = tuple(emptied)
+            return False
+        self.switches = []
+        return set(kernels.sizes.settled) == before
+
+    def _trace_mode(self, kernels: Kernels, mode: Mode) -> bool:
+        """With gradients on, and off too if the code asks. A run without them goes before the other."""
+        self.runs.append(run := self._run(kernels, mode))
+        if not self._settle(kernels, run):
+            return False
+        if not run.tracer.reads_grad_mode:
+            return True
         sizes = kernels.sizes
-        before = set(sizes.settled)
-        run = self._run_training(kernels) if training else self._run(kernels, False)
-        if run is None:
-            return set(sizes.settled) == before
-        self.runs.append(run)
+        if refusal := run.tracer.if_inputs_differ:
+            probe = self._probe(kernels.at(sizes.fork()), replace(mode, inputs_require_grad=True))
+            if outline(probe.root, sizes) != outline(run.root, sizes):
+                raise refusal
+        other = self._run(kernels, replace(mode, grad=False))
+        self.runs.insert(-1, other)
+        if not self._settle(kernels, other):
+            return False
+        if outline(other.root, sizes, grad=False) == outline(run.root, sizes, grad=False):
+            self.runs.remove(other)
+            self.dropped.update(run.tracer.grad_checks)
+        return True
+
+    def _settle(self, kernels: Kernels, run: Run) -> bool:
         if any(each.is_outdated() for each in self.runs):
             return False
-        before = set(sizes.settled)
-        self.dropped |= branches.settle(run, self._prober(kernels, training))
-        return set(sizes.settled) == before
+        before = set(kernels.sizes.settled)
+        self.dropped |= branches.settle(run, self._prober(kernels, run.mode))
+        return set(kernels.sizes.settled) == before
 
-    def _run_training(self, kernels: Kernels) -> Run | None:
-        while True:
-            try:
-                return self._run(kernels, True)
-            except Refusal as refusal:
-                if self.must_train:
-                    error = Refusal(
-                        f"{refusal}\nOnly training is affected. With `training=False`, "
-                        "eval mode is saved exactly, and this module raises in train mode."
-                    )
-                    error.paths, error.line = refusal.paths, refusal.line
-                    raise error from refusal.__cause__
-                if not (open_paths := [path for path in refusal.paths if path not in self.eval_only]):
-                    return None
-                self.eval_only.add(open_paths[-1])
-
-    def _run(self, kernels: Kernels, training: bool, probing: bool = False) -> Run:
-        run = Run(self.subject, kernels, training, self.eval_only if training else set())
+    def _run(self, kernels: Kernels, mode: Mode, repeat: bool = True) -> Run:
+        run, counters, failure, has_drawn = self._attempt(kernels, mode, repeat)
         numbers = run.tracer.numbers
-        numbers.holding = self.holding
-        with ExitStack() as stack:
-            stack.callback(run.twin.belongings.restore)
-            for (_, name), namespace in self.namespaces.items():
-                stack.enter_context(keeping_sizes_free(namespace, {name}))
-            stack.enter_context(patches.telling_if_exporting(self._is_exporting))
-            if probing:
-                run.trace(self.inputs.stand_ins)
-                return run
-            try:
-                before = run.twin.attributes()
-                run.trace(self.inputs.stand_ins)
-                if not run.is_outdated():
-                    check_repeats(run, self.inputs, before)
-                failure = None
-            except Refusal as refusal:
-                failure = refusal
-            self.namespaces |= numbers.forced_in
+        self.namespaces |= numbers.forced_in
+        if has_drawn:
+            self._find_draws(kernels.at(kernels.sizes.fork()), mode)
         if failure is None:
             if not run.is_outdated():
-                confirm_guesses(run, self._prober(kernels, training))
+                self.dropped |= confirm_guesses(run, self._prober(kernels, mode))
+                self._confirm_counters(kernels, run, counters)
             return run
         untried = [place for place in numbers.guesses if place not in self.holding]
         if not untried or not raised_on_purpose(failure.__cause__):
@@ -198,36 +257,86 @@ class _Capture:
             raise numbers.guesses[untried[-1]] if untried and failure.__cause__ else failure
         # The side that was guessed leads to a `raise`, as in an assertion.
         self.holding.add(untried[-1])
-        return self._run(kernels, training)
+        return self._run(kernels, mode, repeat)
 
-    def _prober(self, kernels: Kernels, training: bool) -> TraceAt:
-        return lambda sizes: self._run(kernels.at(sizes), training, probing=True)
+    def _confirm_counters(self, kernels: Kernels, run: Run, counters: list[Change]) -> None:
+        """Two calls do not show that `if self.step < 3` matters. A trace with any value there does."""
+        if not counters:
+            return
+        sizes, line = kernels.sizes, ""
+        mode = replace(run.mode, presets=(*run.mode.presets, *map(as_unknown, counters)))
+        try:
+            probe = self._run(kernels.at(sizes.fork()), mode, repeat=False)
+            if outline(probe.root, sizes) == outline(run.root, sizes):
+                return
+            line = first_difference(run.root, probe.root, sizes)
+        except Refusal as refusal:
+            line = refusal.line
+        raise state_refusal(run, counters[0], line)
+
+    def _start(self, kernels: Kernels, mode: Mode) -> Run:
+        run = Run(self.subject, kernels, mode, self.device)
+        run.tracer.numbers.holding = self.holding
+        for (_, name), namespace in self.namespaces.items():
+            shadow(namespace, {name})
+        # Libraries keep paths for torch's own exporter, and ask whether to take them.
+        redirect(torch.compiler, "is_exporting", self._is_exporting)
+        redirect(torch.compiler, "is_compiling", self._is_exporting)
+        run.enter_mode(self.eval_only)
+        return run
+
+    @undoes
+    def _attempt(
+        self, kernels: Kernels, mode: Mode, repeat: bool
+    ) -> tuple[Run, list[Change], Refusal | None, bool]:
+        """The run, the counters that it moves, why it failed, and whether it may have drawn outside torch."""
+        run, counters, failure = self._start(kernels, mode), [], None
+        try:
+            run.initial = run.changes()
+            run.trace(self.inputs.stand_ins)
+            if repeat and not run.is_outdated():
+                counters = check_repeats(run, self.inputs)
+        except Refusal as refusal:
+            failure = refusal
+        return run, counters, failure, run.generators.may_have_drawn()
+
+    @undoes
+    def _probe(self, kernels: Kernels, mode: Mode) -> Run:
+        run = self._start(kernels, mode)
+        run.trace(self.inputs.stand_ins)
+        return run
+
+    @undoes
+    def _find_draws(self, kernels: Kernels, mode: Mode) -> None:
+        self._start(kernels, mode).find_draws(self.inputs.stand_ins)
+
+    def _prober(self, kernels: Kernels, mode: Mode) -> TraceAt:
+        return lambda sizes: self._probe(kernels.at(sizes), mode)
 
     def _is_exporting(self) -> bool:
         self.was_asked = True
         return self.exporting
 
     def finish(self) -> Captured:
-        first, program = self.runs[0], self.subject.program
+        first, last, program = self.runs[0], self.runs[-1], self.subject.program
         sizes = first.tracer.sizes
         reads_sizes = any(run.tracer.reads_sizes for run in self.runs)
         specs, pinned = settled_inputs(self.inputs, sizes, reads_sizes)
-        draw_blueprints(self.subject, [run.root for run in self.runs], self.dropped, self.runs[-1].kept_eval)
+        modes = Modes(last.kept if last.mode.training else [], first.kept, self.switches)
+        roots = [run.root for run in self.runs]
+        draw_blueprints(self.subject, roots, self.dropped, modes)
         sizes.equal = first.equal
         self._tidy(first)
         outputs = output_specs(first.root.result, first.inputs, specs, self.known)
         if not outputs:
             raise ExportError("cannot save a model that returns no tensor.")
-        trains = len(self.runs) > 1 and not self.eval_only
-        trees = self.inputs.with_specs(specs).trees
-        program.interface = replace(self.known, inputs=trees, outputs=tuple(outputs), training=trains)
-        tape = Tape(first.root, first.inputs, leaves(first.root.result, Value), sizes.hints)
-        training = self.runs[1].root if self.runs[1:] else None
-        kept_eval = self.runs[-1].kept_eval
-        for run in self.runs:
-            run.release()
+        trains = last.mode.training and not self.eval_only
+        inputs = self.inputs.with_specs(specs)
+        program.interface = replace(self.known, inputs=inputs.trees, outputs=tuple(outputs), training=trains)
+        tape = Tape(first.root, first.inputs, leaves(first.root.result, Value), sizes.hints, self.state)
         return Captured(
-            program, tape, training, pinned, self.subject.modules, self.dropped, kept_eval, reads_sizes
+            *(program, tape, roots[1:], pinned, self.subject.modules, self.dropped, modes, reads_sizes),
+            *(self.subject, inputs, sizes, self.device, first.has_switched_weights, not first.mode.grad),
         )
 
     def _tidy(self, run: Run) -> None:
@@ -255,3 +364,10 @@ def _pinned_for(refusal: Refusal, sizes: Sizes) -> bool:
     chosen = {symbol for symbol in free if position_of(symbol)[1] > 0} or free
     sizes.pin(sympy.Tuple(*chosen), Pin(f"the code at {refusal.line} fails on a free size"))
     return bool(chosen)
+
+
+def _device(model: nn.Module, inputs: Inputs | None) -> torch.device:
+    """Where the weights are, or else the example."""
+    tensors = chain(model.parameters(), model.buffers(), inputs.tensors if inputs else ())
+    device = next((tensor.device for tensor in tensors), None)
+    return torch.device("cpu") if device is None or device.type == "meta" else device

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.capture import internals, patches
-from roundtrip.exporters.capture.replay import root_of
+from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
+from roundtrip.exporters.capture.undo import redirect
 from roundtrip.exporters.capture.unknowns import either, like, record, unknown_size
-from roundtrip.exporters.tape import Body, Dim, Value, flat_steps
+from roundtrip.exporters.tape import Body, Dim, Value, flat_steps, root_of
 from roundtrip.nn.control import Empty, cond, loop, scan
+from roundtrip.program.functions import ASSIGN
 from roundtrip.program.graph import leaves
 
 Function = Callable[..., Any]
@@ -65,6 +66,11 @@ def _body(tracer: Tracer, function: Function, inputs: list[Value]) -> Body:
     if any(value.tensor is None and value.step not in steps for value in written):
         raise tracer.refusal(
             "a branch or a loop's body writes into a tensor from outside", "`clone` it first."
+        )
+    changes_state = any(value.tensor is not None for value in written)
+    if (changes_state or any(step.target == ASSIGN for step in steps)) and not tracer.frame.call.training:
+        raise tracer.refusal(
+            "a branch or a loop's body changes a buffer", "Return the new value, and assign it afterwards."
         )
     return body
 
@@ -168,16 +174,13 @@ def _torch_scan(
     return internals.pytree.tree_unflatten(list(_scan(tracer, body, state, inputs)), nestings[0])
 
 
-def _without_compiler(tracer: Tracer) -> Any:
-    """torch's control flow would hand its functions to `torch.compile`, and then call the operators below."""
-    return patches.redirect(
+def without_compiler() -> None:
+    """Have torch's control flow go straight to the function modes, and not through `torch.compile`."""
+    redirect(
         *internals.CONTROL_FLOW_COMPILER, lambda function, args, kwargs=None: function(*args, **kwargs or {})
     )
-
-
-def _on_sizes_too(tracer: Tracer) -> Any:
-    """A free size's comparison passes for a bool, on which `torch.cond` would take just one side."""
-    return patches.redirect(
+    # A dynamic size's comparison passes for a bool, on which `torch.cond` would take just one side.
+    redirect(
         torch,
         "cond",
         lambda pred, true_fn, false_fn, operands=(): torch.overrides.handle_torch_function(
@@ -190,4 +193,4 @@ EXTENSIONS.update({cond: _cond, loop: _loop, scan: _scan})
 EXTENSIONS.update(
     {internals.COND: _torch_cond, internals.WHILE_LOOP: _torch_while, internals.SCAN: _torch_scan}
 )
-EXTRA_PATCHES.extend([_without_compiler, _on_sizes_too])
+EXTRA_PATCHES.append(lambda tracer: without_compiler())

@@ -1,16 +1,15 @@
 """torchvision's detection helpers, which branch and loop in Python on how many boxes there are."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from roundtrip.exporters.capture import patches
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.tracer import Tracer
+from roundtrip.exporters.capture.undo import redirect
 from roundtrip.nn.control import scan
 
 
@@ -53,15 +52,12 @@ _SUBSTITUTES: dict[tuple[str, ...], Callable[..., Any]] = {
 }
 
 
-@contextmanager
-def _without_counting_boxes(tracer: Tracer) -> Iterator[None]:
-    with ExitStack() as stack:
-        for (module, *classes, name), substitute in _SUBSTITUTES.items():
-            home: Any = sys.modules.get(module)
-            home = getattr(home, classes[0], None) if classes else home
-            if original := getattr(home, name, None):
-                stack.enter_context(patches.redirect(home, name, partial(substitute, original)))
-        yield
+def _without_counting_boxes(tracer: Tracer) -> None:
+    for (module, *classes, name), substitute in _SUBSTITUTES.items():
+        home: Any = sys.modules.get(module)
+        home = getattr(home, classes[0], None) if classes else home
+        if original := getattr(home, name, None):
+            redirect(home, name, partial(substitute, original))
 
 
 EXTRA_PATCHES.append(_without_counting_boxes)

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import Any
 
 import torch
 
 from roundtrip.codegen.names import identifier
 from roundtrip.exporters.capture.scoping import Scoping, Visit, is_number
-from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
-from roundtrip.program.graph import Attr, Block, Form, Node, Ref, Region, Tree, leaves, map_tree
+from roundtrip.exporters.tape import ALIAS, Body, Call, Checkpoint, Step, Value
+from roundtrip.program.functions import CHECKPOINT
+from roundtrip.program.graph import (
+    Attr,
+    Block,
+    Form,
+    Node,
+    Ref,
+    Region,
+    Tree,
+    leaves,
+    map_node,
+    map_tree,
+    reads,
+)
 
 
 class FormWriter:
@@ -19,6 +33,8 @@ class FormWriter:
         self.scoping, self.visit = scoping, visit
         self.refs: dict[Any, Any] = {}
         self.count = 0
+        # By the identity of a node.
+        self.checkpoints: dict[int, tuple[Checkpoint, ...]] = {}
 
     def form(self) -> Form:
         call = self.visit.call
@@ -28,6 +44,8 @@ class FormWriter:
         }
         nodes = self._nodes(call.steps)
         output = self._read(results_of(self.visit))
+        if self.checkpoints:
+            nodes = self._checkpointed(nodes, set(leaves(output, Ref)), 0)
         return Form(inputs, tuple(nodes), output, call.training)
 
     def _bind(self, key: Any) -> Ref:
@@ -64,7 +82,7 @@ class FormWriter:
                 continue
             else:
                 target, args, kwargs, result = step.target, step.args, step.kwargs, step.result
-            region = self._region(step.state)
+            region, first = self._region(step.state), len(nodes)
             qualities = {}
             for quality, lender in step.borrowed.items():
                 if lender is not None:
@@ -76,14 +94,40 @@ class FormWriter:
             args, kwargs = self._read((args, kwargs), qualities)
             out = map_tree(lambda leaf: self._bind(leaf) if type(leaf) is Value else None, result)
             nodes.append(Node(out, target, args, kwargs, region))
+            if step.checkpoints:
+                self.checkpoints |= {id(node): step.checkpoints for node in nodes[first:]}
         return nodes
+
+    def _checkpointed(self, nodes: list[Node], later: set[Ref], depth: int) -> list[Node]:
+        """With the nodes of each region in a block. `later` has the values that are read after them all."""
+        result: list[Node] = []
+        for marks, run in groupby(
+            nodes[::-1], lambda node: self.checkpoints.get(id(node), ())[depth : depth + 1]
+        ):
+            group = list(run)[::-1]
+            result[:0] = [self._checkpoint(marks[0], group, later, depth)] if marks else group
+            later = later | {ref for node in group for ref in reads(node)}
+        return result
+
+    def _checkpoint(self, mark: Checkpoint, nodes: list[Node], later: set[Ref], depth: int) -> Node:
+        nodes = self._checkpointed(nodes, later, depth + 1)
+        made = leaves([node.out for node in nodes], Ref)
+        # The block runs again in the backward pass, by when the variables around it hold other values.
+        given = list(dict.fromkeys(ref for node in nodes for ref in reads(node) if ref not in made))
+        inner, results = {ref: self._bind(None) for ref in given + made}, [r for r in made if r in later]
+        body = tuple(map_node(lambda leaf: inner.get(leaf, leaf), node) for node in nodes)
+        block = Block(tuple(inner[ref] for ref in given), body, tuple(inner[ref] for ref in results))
+        options = {} if mark.preserve_rng_state else {"preserve_rng_state": False}
+        return Node(
+            tuple(results), CHECKPOINT, (block, *given), {"use_reentrant": mark.use_reentrant, **options}
+        )
 
     def _region(self, state: Region) -> Region:
         entry = self.visit.call.state
         autocast = (
             None if state.autocast == entry.autocast and state.autocast is not False else state.autocast
         )
-        return Region(None if state.grad == entry.grad else state.grad, autocast)
+        return Region(None if state.grad == entry.grad else state.grad, autocast, state.elsewhere)
 
 
 def arguments_of(visit: Visit) -> dict[str, Tree]:

@@ -6,6 +6,8 @@ import inspect
 import linecache
 import os
 import sys
+import traceback
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -27,11 +29,11 @@ Place = tuple[CodeType, int]
 
 
 def is_own(frame: FrameType) -> bool:
-    return _is_own_file(frame.f_code.co_filename)
+    return is_own_file(frame.f_code.co_filename)
 
 
 @lru_cache(maxsize=4096)
-def _is_own_file(file: str) -> bool:
+def is_own_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES) and file != contextlib.__file__
 
 
@@ -81,9 +83,35 @@ def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def quote(frame: FrameType) -> str:
-    text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    return f"  {line_of(frame)}\n    {text}".rstrip()
+def last_own_line(error: BaseException) -> str:
+    """Where in the model's own code an error came from."""
+    places = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_own(frame)]
+    return f"{places[-1][0].f_code.co_filename}:{places[-1][1]}" if places else ""
+
+
+def quote(line: str) -> str:
+    """ "file:line", and the code that stands there."""
+    file, _, number = line.rpartition(":")
+    text = linecache.getline(file, int(number)).strip() if number.isdigit() else ""
+    return f"  {line}\n    {text}".rstrip()
+
+
+def is_importing() -> bool:
+    """Whether the model's code has set off an import, which is still running."""
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame in model_frames())
+
+
+def model_frames() -> Iterator[FrameType]:
+    """From the innermost frame out to the one that started the run."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def call_model(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Marks where `model_frames` ends."""
+    return function(*args, **kwargs)
 
 
 def spells(frame: FrameType, dtype: torch.dtype) -> bool:

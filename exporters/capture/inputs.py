@@ -1,6 +1,6 @@
 """From what the user gave (examples, shapes, or a loaded model's own signature) to the inputs of a trace."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture.guessing import guesses
-from roundtrip.exporters.capture.objects import copied, counters, flattened, from_tree
+from roundtrip.exporters.capture.objects import counters, flattened, from_tree, tensors_in, with_tensors
 from roundtrip.exporters.capture.parameters import by_name, parameters_of
 from roundtrip.exporters.capture.sizes import Pin, axis_symbol
 from roundtrip.exporters.capture.tracer import Tracer
@@ -40,6 +40,11 @@ class Inputs:
     def specs(self) -> list[TensorSpec]:
         return leaves(self.trees, TensorSpec)
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """The example's own, in the order of the specs."""
+        return tensors_in(self.objects)
+
     def with_specs(self, specs: list[TensorSpec]) -> "Inputs":
         queue = iter(specs)
         return replace(
@@ -65,16 +70,17 @@ class Inputs:
             shapes.append(tuple(shape))
         return shapes, hints
 
+    def filled(self, tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
+        """The arguments by parameter, with these tensors in them."""
+        queue = iter(tensors)
+        if self.objects is None:
+            return from_tree(self.trees, lambda x: next(queue) if type(x) is TensorSpec else x)  # type: ignore[no-any-return]
+        return with_tensors(self.objects, lambda _: next(queue))  # type: ignore[no-any-return]
+
     def stand_ins(self, tracer: Tracer) -> tuple[dict[str, Any], list[Value]]:
         shapes = (tuple(map(tracer.sizes.simplify, shape)) for shape in self.dims()[0])
         values = [Value(spec.dtype, shape, wrappers=spec.wrappers) for spec, shape in zip(self.specs, shapes)]
-        queue = map(tracer.stand_in, values)
-        if self.objects is None:
-            return from_tree(
-                self.trees, lambda leaf: next(queue) if type(leaf) is TensorSpec else leaf
-            ), values
-        swap = lambda item: next(queue) if isinstance(item, torch.Tensor) else item  # noqa: E731
-        objects = copied(self.objects, swap, objects=True)
+        objects = self.filled(map(tracer.stand_in, values))
         # A cache that counts its own length would keep the example's count at every other length.
         for name, count, tensors in counters(objects):
             for dim in (dim for tensor in tensors for dim in tracer.value(tensor).shape or ()):

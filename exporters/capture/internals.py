@@ -2,32 +2,46 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal
 
 import sympy
 import torch
+import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops import utils as higher_order
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.while_loop import while_loop_op
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.functions import FloorDiv, Max, Min, TruncToInt
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode", "TruncToInt", "pytree"]
+__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode", "TorchDispatchMode", "TruncToInt", "pytree"]
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 without_modes = torch._C.DisableTorchFunction
+dispatch_keys_kept = torch._C._PreserveDispatchKeyGuard
+_FAKE_KEY = torch._C._TorchDispatchModeKey.FAKE
+is_grad_enabled = torch.is_grad_enabled
 COND, WHILE_LOOP, SCAN = cond_op, while_loop_op, scan_op
 CONTROL_FLOW_COMPILER = higher_order, "_hop_compile_and_call"
+DATA_DEPENDENT_ERRORS = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -60,16 +74,70 @@ class Environment(ShapeEnv):
     def _mode(self) -> FakeTensorMode:
         return FakeTensorMode(shape_env=self)
 
-    @contextmanager
-    def faking(self) -> Iterator[None]:
+    def faking(self, function: Callable[[], Any]) -> Any:
+        """Call a function whose new tensors are fake."""
         # A kernel that fails is an answer here, and no cause for a traceback in the log.
-        log, thread = logging.getLogger(FakeTensor.__module__), threading.get_ident()
-        log.addFilter(from_others := lambda record: record.thread != thread)
+        _silenced.add(threading.get_ident())
+        logging.getLogger(FakeTensor.__module__).addFilter(_is_not_silenced)
         try:
             with self._mode, enable_python_dispatcher(), self.ignore_fresh_unbacked_symbols():
-                yield
+                return function()
         finally:
-            log.removeFilter(from_others)
+            _silenced.discard(threading.get_ident())
+
+
+_silenced: set[int] = set()
+
+
+def _is_not_silenced(record: logging.LogRecord) -> bool:
+    return record.thread not in _silenced
+
+
+def thread_state_restorer() -> Callable[[], None]:
+    """A function that puts back this thread's grad mode, autocast state and stacks of modes."""
+    grad, forward_grad, nesting = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), autocast_depth()
+    function_modes, dispatch_modes = (
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+    )
+    hooks, fake = saved_tensor_hooks(), torch._C._get_dispatch_mode(_FAKE_KEY)
+    dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
+
+    def restore() -> None:
+        _silenced.discard(threading.get_ident())
+        while torch._C._len_torch_function_stack() > function_modes:
+            torch._C._pop_torch_function_stack()
+        if fake is None:
+            torch._C._unset_dispatch_mode(_FAKE_KEY)
+        while torch._C._len_torch_dispatch_stack() > dispatch_modes:
+            torch._C._pop_torch_dispatch_stack(None)
+        while saved_tensor_hooks() not in (hooks, None):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        while autocast_depth() > nesting:
+            torch.autocast_decrement_nesting()
+        for device, dtype in dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
+        with without_modes():
+            torch._C._set_grad_enabled(grad)
+        torch._C._set_fwd_grad_enabled(forward_grad)
+
+    return restore
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of `saved_tensors_hooks`, which non-reentrant checkpointing works through."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def checkpoint_generator_name() -> str:
+    """The function in `torch.utils.checkpoint` that sets up a non-reentrant region."""
+    name = "_checkpoint_without_reentrant_generator"
+    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same number for tensors that share memory, for as long as that lives."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
 def storageless(cls: type, shape: list[int], dtype: torch.dtype) -> Any:
@@ -90,5 +158,6 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def autocast_dtype() -> torch.dtype | Literal[False]:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+def autocast_dtype(device: str = "cpu") -> torch.dtype | Literal[False]:
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return is_on and torch.get_autocast_dtype(device)

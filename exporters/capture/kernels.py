@@ -125,7 +125,9 @@ class Kernels:
                 agrees = here == there and all(None not in shape for shape in here)
                 if agrees and all(hint(a) == hint(b) for a, b in general.equalities):
                     return general
-        return outcome
+        # The result may hold only for the sizes of 1 that the kernel has seen.
+        lost = [size for size in outcome.ones if self.sizes.axes_of(size) - _symbols(outcome.result)]
+        return replace(outcome, equalities=outcome.equalities + [(size, 1) for size in lost])
 
     def _run(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
         """Run it at the example's sizes, and find out which of their coincidences it depends on."""
@@ -138,7 +140,11 @@ class Kernels:
         try:
             result, held, forced = self._fake(function, args, kwargs, frozenset())
         except Exception as error:
-            raise KernelError(f"`{name}` fails: {error}", self._unmet) from error
+            is_unknown = isinstance(error, internals.DATA_DEPENDENT_ERRORS)
+            reason = (
+                "needs to know a size that depends on a tensor's values" if is_unknown else f"fails: {error}"
+            )
+            raise KernelError(f"`{name}` {reason}", self._unmet) from error
         # Kernels ask whether sizes are 1, or happen to be equal, mostly to choose strides.
         ones = frozenset(condition for condition in held if 1 in condition.args)
         on_the_way = [size for condition in ones for size in condition.args if size != 1]
@@ -188,13 +194,15 @@ class Kernels:
                 [self.sizes.symbolic(dim) for dim in leaf.shape], dtype=leaf.dtype, device="cpu"
             )
 
+        def call() -> Any:
+            given = map_tree(fake, (args, kwargs))
+            self.sizes.decide = decide
+            result = function(*given[0], **given[1])
+            return _describe(result, leaves(given, torch.Tensor)), list(held), list(forced)
+
         outer, self.sizes.decide = self.sizes.decide, lambda node: node.hint
         try:
-            with self.sizes.environment.faking():
-                args, kwargs = map_tree(fake, (args, kwargs))
-                self.sizes.decide = decide
-                result = function(*args, **kwargs)
-                return _describe(result, leaves((args, kwargs), torch.Tensor)), list(held), list(forced)
+            return self.sizes.environment.faking(call)
         finally:
             self.sizes.decide = outer
 

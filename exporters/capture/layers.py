@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules._functions import CrossMapLRN2d
 
-from roundtrip.exporters.capture import patches
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
-from roundtrip.exporters.capture.shadows import keeping_sizes_free
+from roundtrip.exporters.capture.shadows import shadow
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
+from roundtrip.exporters.capture.undo import redirect
 from roundtrip.exporters.capture.unknowns import record, unknown_size
 from roundtrip.exporters.tape import ALIAS, Dim, Value
 
@@ -118,10 +118,8 @@ EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, F.one_hot: _one_hot, F.l1
 EXTENSIONS.update(
     {torch._shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}
 )
-EXTRA_PATCHES.append(
-    lambda tracer: patches.redirect(CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer))
-)
+EXTRA_PATCHES.append(lambda tracer: redirect(CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer)))
 EXTENSIONS.update({f: partial(_as_strided, f) for f in (torch.as_strided, torch.Tensor.as_strided)})
 if _fused_loss := getattr(F, "linear_cross_entropy", None):
     EXTENSIONS[_fused_loss] = partial(_from_within, _fused_loss)
-EXTRA_PATCHES.append(lambda tracer: keeping_sizes_free(vars(nn.modules.rnn)))
+EXTRA_PATCHES.append(lambda tracer: shadow(vars(nn.modules.rnn)))

@@ -13,8 +13,16 @@ import sympy
 import torch
 from torch.nn.utils.rnn import pad_packed_sequence
 
-from roundtrip.errors import CallError
-from roundtrip.exporters.capture.frames import Place, asking_frame, called_names, keeps_conditions, own_frame
+from roundtrip.errors import CallError, ExportError
+from roundtrip.exporters.capture.bytecode import is_in_while_loop
+from roundtrip.exporters.capture.frames import (
+    Place,
+    asking_frame,
+    called_names,
+    is_own,
+    keeps_conditions,
+    own_frame,
+)
 from roundtrip.exporters.capture.internals import SymNode, without_modes
 from roundtrip.exporters.capture.shadows import forcing_names
 from roundtrip.exporters.capture.sizes import SYM_TYPES, Pin, plain
@@ -42,6 +50,8 @@ _SYMBOLIC: dict[str, Any] = {
 _LOGICAL = ("operator.and_", "operator.or_", "operator.xor", "operator.not_")
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 _MOST_GUESSES = 2000
+# A `while` loop that has gone on for this many steps is taken to be endless.
+_MOST_STEPS_IN_WHILE = 3000
 BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`, which keep both sides."
 
 
@@ -64,7 +74,12 @@ class Numbers:
         self.guesses: dict[Place, Refusal] = {}
         self.switches: dict[Value, Refusal] = {}
         self.holding: set[Place] = set()
+        # The checks that hold a loaded model to each guess. Only those of assertions are kept.
+        self.assertions: dict[Place, list[Step]] = {}
+        # Where sizes are made text, with their symbols and the reason to fix those if the text matters.
+        self.texts: dict[Place, tuple[set[sympy.Symbol], Pin]] = {}
         self._answers: dict[Any, bool] = {}
+        self._first_steps: dict[Place, int] = {}
         # The symbols of the sizes that the model's code has read.
         self.mentioned: set[sympy.Symbol] = set()
         # The global namespaces of the code that turned a size into a plain number, by identity and by
@@ -90,6 +105,8 @@ class Numbers:
             return NotImplemented
         exact = functions.resolve(target)
         assert exact is not None
+        if not self.tracer.frames:
+            return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
         if target not in _LOGICAL or not all(isinstance(operand, bool) for operand in operands):
             # sympy has no arithmetic on conditions.
             operands = tuple(self._counted(o) if type(o) is TracedBool else o for o in operands)
@@ -137,6 +154,12 @@ class Numbers:
     def force(self, number: TracedNumber) -> Any:
         """The example's value, for code that will take nothing but a plain number."""
         expression = number.value.expr
+        if not self.tracer.frames:
+            if number.node.hint is None:
+                raise ExportError(
+                    "this number has no value: a cache kept it while the model was being saved."
+                )
+            return number.node.hint
         if (hint := self.sizes.hint(expression)) is None:
             self.note_forcing()
             raise self.tracer.refusal(
@@ -147,6 +170,18 @@ class Numbers:
             self.note_forcing()
             self.sizes.pin(expression, Pin(f"{self.tracer.where()} needs it as a plain number"))
         return number.kind(hint)
+
+    def text(self, number: TracedNumber, style: str) -> str:
+        """Most text is a message. Where the branch at this place is turned, it is that of another size."""
+        if (hint := number.node.hint) is None:
+            return "?"
+        axes = self.sizes.axes_of(number.value.expr) if self.tracer.frames else ()
+        if axes and not self.tracer.frame.call.stock and is_own(source := asking_frame()):
+            place = source.f_code, source.f_lasti
+            reason = Pin(f"{self.tracer.where()} makes text of it, and depends on that text")
+            self.texts.setdefault(place, (set(), reason))[0].update(axes)
+            hint += place in self.sizes.turned
+        return format(hint, style)
 
     def note_forcing(self, source: FrameType | None = None) -> None:
         source = source or own_frame()
@@ -171,17 +206,38 @@ class Numbers:
         # Asked twice about a tensor that nothing has written to, it has to say the same.
         about = object() if test is None else (test, tracer.history.writes(test))
         if about not in self._answers:
-            self._answers[about] = self._new_guess(obstacle)
+            source = asking_frame()
+            place = source.f_code, source.f_lasti
+            answer = self._answers[about] = self._new_guess(obstacle, place)
+            if test is not None:
+                holds = test if answer else self.flag("operator.not_", test)
+                self.assertions.setdefault(place, []).append(tracer.add("require", (holds,), {}, None))
         return self._answers[about]
 
-    def _new_guess(self, obstacle: str) -> bool:
-        source = asking_frame()
-        place = source.f_code, source.f_lasti
+    def flag(self, target: str, *args: Any, **kwargs: Any) -> Value:
+        """Record a call that gives a Python bool, which only a `require` will read."""
+        value = Value(torch.bool, None, self.unknown_symbol(bool))
+        value.step = self.tracer.add(target, args, kwargs, value)
+        return value
+
+    def unknown(self, kind: type) -> TracedNumber:
+        """A number that could have any value, and that no step gives."""
+        return self.stand_in(Value(DTYPES[kind], None, self.unknown_symbol(kind)))
+
+    def unknown_symbol(self, kind: type) -> Dim:
+        environment = self.sizes.environment
+        with environment.ignore_fresh_unbacked_symbols():
+            return plain(getattr(environment, f"create_unbacked_sym{kind.__name__}")())
+
+    def _new_guess(self, obstacle: str, place: Place) -> bool:
         if place not in self.guesses:
             self.guesses[place] = self.tracer.worded(obstacle, BRANCH_ADVICE)
-        if len(self._answers) > _MOST_GUESSES:
-            # It is a `while` loop, which would never end.
-            raise self.tracer.refusal(obstacle, "Write the loop with `torch.while_loop`.")
+            self._first_steps[place] = len(self.tracer.history)
+        is_long = len(self.tracer.history) - self._first_steps[place] > _MOST_STEPS_IN_WHILE
+        if len(self._answers) > _MOST_GUESSES or (is_long and is_in_while_loop()):
+            # With a guess that never changes, the loop would never end.
+            advice = "Save one round of the loop, or write it with `torch.while_loop`."
+            raise self.tracer.refusal("it loops on a tensor's values", advice)
         if place in self.sizes.turned:
             self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
         elif self.sizes.tests_since_turning is not None:

@@ -91,7 +91,7 @@ def counters(item: Any, depth: int = 6) -> Iterator[tuple[str, int, list[torch.T
     if depth == 0 or isinstance(item, torch.Tensor) or not holds_tensors(item):
         return
     if not isinstance(item, tuple | list | Mapping) and not dataclasses.is_dataclass(item):
-        tensors = leaves(flattened(item, lambda tensor: tensor), torch.Tensor)
+        tensors = tensors_in(item)
         for name, part in vars(item).items():
             if type(part) is int:
                 yield f"{type(item).__name__}.{name}", part, tensors
@@ -99,13 +99,13 @@ def counters(item: Any, depth: int = 6) -> Iterator[tuple[str, int, list[torch.T
         yield from counters(part, depth - 1)
 
 
-def copied(item: Any, swap: Convert, objects: bool, depth: int = 8) -> Any:
-    """A copy of the containers in `item`, and of its other objects if asked, with `swap` on the rest."""
+def copied(item: Any, swap: Convert, depth: int = 8) -> Any:
+    """A copy of the containers and objects in `item`, with `swap` on the rest."""
     if type(item) in LITERAL_TYPES or depth == 0:
         return item
 
     def inner(part: Any) -> Any:
-        return copied(part, swap, objects, depth - 1)
+        return copied(part, swap, depth - 1)
 
     if isinstance(item, tuple):
         parts = [inner(part) for part in item]
@@ -117,12 +117,20 @@ def copied(item: Any, swap: Convert, objects: bool, depth: int = 8) -> Any:
         ):
             made[key] = inner(made[key])
         return made
-    if objects and not isinstance(item, torch.Tensor) and _contents(item):
+    if not isinstance(item, torch.Tensor) and _contents(item):
         made = copy.copy(item)
         for name, part in (fields_of(item) if dataclasses.is_dataclass(item) else vars(item)).items():
             object.__setattr__(made, name, inner(part))
         return made
     return swap(item)
+
+
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    return leaves(flattened(item, lambda tensor: tensor), torch.Tensor)
+
+
+def with_tensors(item: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return copied(item, lambda part: change(part) if isinstance(part, torch.Tensor) else part)
 
 
 def from_tree(tree: Tree, leaf: Convert) -> Any:

@@ -11,10 +11,23 @@ from roundtrip.program.graph import map_tree
 _UNKNOWN = re.compile(r"\bz?uf?\d+")
 
 
-def outline(call: Call, sizes: Sizes, at: Sizes | None = None) -> list[Any]:
-    """What a run computes, in a form that is equal for equal programs. `at` has the run's own sizes."""
+def outline(call: Call, sizes: Sizes, at: Sizes | None = None, grad: bool = True) -> list[Any]:
+    """What a run computes, in a form that is equal for equal programs.
+
+    `at` has the run's own sizes. Without `grad`, it does not count where gradients are on.
+    """
+    return [entry for entry, _ in _entries(call, sizes, at, grad)]
+
+
+def first_difference(a: Call, b: Call, sizes: Sizes) -> str:
+    """The line at which two runs part."""
+    pairs = zip(_entries(a, sizes, None, True), _entries(b, sizes, None, True))
+    return next((ours[1] or theirs[1] for ours, theirs in pairs if ours[0] != theirs[0]), "")
+
+
+def _entries(call: Call, sizes: Sizes, at: Sizes | None, grad: bool) -> list[tuple[Any, str]]:
     names: dict[Value, Any] = {}
-    found: list[Any] = []
+    found: list[tuple[Any, str]] = []
 
     def name(leaf: Any) -> Any:
         if type(leaf) is Body:
@@ -38,18 +51,21 @@ def outline(call: Call, sizes: Sizes, at: Sizes | None = None) -> list[Any]:
 
     def visit(steps: list[Step | Call]) -> None:
         for step in steps:
+            # Only a reentrant checkpoint changes more than memory and time.
+            marks = [mark.preserve_rng_state for mark in step.checkpoints if mark.use_reentrant]
             if isinstance(step, Call):
-                found.append(step.path)
+                found.append(((step.path, marks), step.line))
                 visit(step.steps)
             elif step.target not in (ALIAS, "require") and getattr(step.result, "shape", ()) is not None:
                 parts = map_tree(name, (step.args, step.kwargs, step.result))
                 if at and _attends_to_one(step, at):
                     parts[1]["is_causal"] = _Anything()
-                found.append((step.target, step.state, parts))
+                state = step.state if grad else step.state.autocast
+                found.append(((step.target, state, marks, parts), step.line))
 
     map_tree(name, call.arguments)
     visit(call.steps)
-    return [*found, map_tree(name, call.result)]
+    return [*found, (map_tree(name, call.result), "")]
 
 
 def _attends_to_one(step: Step, at: Sizes) -> bool:

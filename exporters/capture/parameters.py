@@ -15,7 +15,7 @@ _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def parameters_of(module: nn.Module) -> list[_Parameter]:
-    forward = module.forward
+    forward = getattr(module.forward, "watches", module.forward)
     return _of_method(forward.__func__)[1:] if inspect.ismethod(forward) else _parameters(forward)
 
 

@@ -8,11 +8,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import sympy
 import torch
 
-from roundtrip.exporters.capture.frames import asking_frame
-from roundtrip.exporters.capture.sizes import Pin, plain
-from roundtrip.exporters.tape import Value
+from roundtrip.exporters.capture import internals
+from roundtrip.exporters.capture.bytecode import is_unpacked
+from roundtrip.exporters.capture.frames import asking_frame, is_own
+from roundtrip.exporters.capture.sizes import Pin
+from roundtrip.exporters.capture.standins import TracedTensor
+from roundtrip.exporters.tape import Value, root_of
+from roundtrip.program import functions
 from roundtrip.program.graph import leaves
 
 if TYPE_CHECKING:
@@ -30,29 +35,33 @@ def answers(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-@answers("dim ndim ndimension is_floating_point is_complex is_signed element_size itemsize layout is_nested")
-@answers(
-    "is_sparse is_sparse_csr is_quantized is_mkldnn requires_grad is_leaf grad_fn grad _version __hash__"
-)
-@answers(
-    "_set_grad_enabled result_type promote_types can_cast is_inference __dir__ retain_grad data_ptr _base"
-)
+@answers("is_floating_point is_complex is_signed element_size itemsize layout is_nested")
+@answers("is_sparse is_sparse_csr is_quantized is_mkldnn is_leaf grad _version __hash__")
+@answers("_set_grad_enabled result_type promote_types can_cast is_inference __dir__ retain_grad _base")
 @answers("is_conj is_neg _is_view _has_symbolic_sizes_strides")
 def as_it_is(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-@answers("is_cuda is_mps is_xpu is_xla is_meta is_cpu")
-def on_device(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
-    return function(torch.empty(0, device="cpu"))
+@answers("dim ndim ndimension")
+def rank(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    if tracer.squeezed and type(x) is TracedTensor and is_own(asking_frame()):
+        tracer.squeezed.needs_rank(x.value)
+    return function(x)
 
 
-@answers("device")
-def device(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
-    if function is torch.device:
-        return function(*args, **kwargs)
-    # Wherever the model is, it is traced as if on the CPU.
-    return tracer.lend(torch.device("cpu"), args[0])
+@answers("data_ptr")
+def address(tracer: Tracer, function: Any, x: torch.Tensor) -> int:
+    """A made-up address, which is equal where the real ones would be."""
+    value = tracer.value(x)
+    if (root := root_of(value)).tensor is not None and root is value:
+        return function(x)  # type: ignore[no-any-return]
+    layout = tracer.history.layout(value)
+    # Whether `reshape` and the like give a view is settled only on demand.
+    while value.base is not None and internals.share_memory(layout, tracer.history.layout(value.base)):
+        value = value.base
+    start = id(value) << 32 if value.tensor is None else value.tensor.data_ptr()
+    return start + int(layout.storage_offset()) * layout.itemsize
 
 
 @answers("dtype")
@@ -66,6 +75,8 @@ def size(tracer: Tracer, function: Any, x: torch.Tensor, dim: int | None = None)
     assert value.shape is not None
     if dim is None:
         return torch.Size([size(tracer, function, x, axis) for axis in range(len(value.shape))])
+    tracer.squeezed.needs_rank(value)
+    tracer.sizes.naturals.add(tracer.sizes.shortened(value.shape[dim]))
     return tracer.numbers.number(int, value.shape[dim], "Tensor.size", value, dim % len(value.shape))
 
 
@@ -118,13 +129,15 @@ def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 @answers("_assert")
 def assertion(tracer: Tracer, function: Any, condition: Any, message: str) -> None:
-    if not isinstance(condition, torch.Tensor) and not condition:
+    if isinstance(condition, torch.Tensor):
+        tracer.numbers.require(condition)
+    elif not condition:
         raise AssertionError(message)
 
 
 @answers("_assert_async _assert_scalar")
-def check_of_values(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> None:
-    """It changes no result, and ONNX cannot raise."""
+def check_of_values(tracer: Tracer, function: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
+    tracer.numbers.require(condition)
 
 
 @answers("_is_all_true _is_any_true")
@@ -142,6 +155,18 @@ def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs
     return tracer.call(function, (x, *args), kwargs)
 
 
+@answers("chunk")
+def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch gives fewer pieces at some sizes. Code that unpacks them fails there, and other code adapts."""
+    pieces, given = tracer.call(function, args, kwargs), dict(zip(("input", "chunks", "dim"), args)) | kwargs
+    shape, chunks = tracer.value(given["input"]).shape or (1,), given["chunks"]
+    length = tracer.sizes.simplify(shape[given.get("dim", given.get("axis", 0))])
+    is_even = type(chunks) is int and sympy.sympify(length / chunks).is_integer
+    if not (is_even or type(length) is int or is_unpacked(asking_frame()) or tracer.frame.call.stock):
+        tracer.sizes.pin(length, Pin(f"{tracer.where()} gets another number of chunks at other sizes"))
+    return pieces
+
+
 @answers("require")
 def require(tracer: Tracer, function: Any, condition: Any) -> None:
     tracer.numbers.require(condition)
@@ -153,16 +178,10 @@ def symbolic_helper(tracer: Tracer, function: Any, *args: Any) -> Any:
     return tracer.numbers.apply({"sqrt": "math.sqrt", "not": "operator.not_"}.get(name, name), *args)
 
 
-@answers("register_hook")
-def gradient_hook(tracer: Tracer, function: Any, *args: Any) -> None:
-    tracer.untrainable("it puts a hook on a gradient")
-
-
 @answers("item")
 def item(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     value = tracer.tree(x)
     kind = bool if x.dtype == torch.bool else float if x.dtype.is_floating_point else int
-    environment = tracer.sizes.environment
     if known := tracer.history.constant(value):
         if not known[1]:
             return known[0].item()
@@ -170,9 +189,7 @@ def item(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
             return tracer.numbers.number(
                 int, tracer.sizes.derive(int(known[0]), known[1]), "Tensor.item", value
             )
-    with environment.ignore_fresh_unbacked_symbols():
-        unknown = getattr(environment, f"create_unbacked_sym{kind.__name__}")()
-    return tracer.numbers.number(kind, plain(unknown), "Tensor.item", value)
+    return tracer.numbers.number(kind, tracer.numbers.unknown_symbol(kind), "Tensor.item", value)
 
 
 @answers("tolist")
@@ -199,7 +216,7 @@ def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     for arg in args:
         if isinstance(arg, torch.Tensor):
             if (known := tracer.history.constant(tracer.tree(arg))) is None:
-                return _unknown(tracer, function.__name__, tracer.value(arg))
+                return _unknown(tracer, function, tracer.value(arg), *tracer.tree((args, kwargs)))
             for symbol in known[1]:
                 tracer.sizes.pin(symbol, Pin(f"{tracer.where()} reads a tensor that is computed from it"))
             arg = known[0]
@@ -222,10 +239,13 @@ def _looks_for_a_shortcut() -> bool:
     return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in traceback.walk_stack(None))
 
 
-def _unknown(tracer: Tracer, name: str, value: Value) -> Any:
+def _unknown(tracer: Tracer, function: Any, value: Value, args: Any, kwargs: Any) -> Any:
+    name = function.__name__
     if name == "__float__" and tracer.frame.call.stock and tracer.frame.call.training:
         return 1.0  # BatchNorm counts its batches. It comes back whole, so any count will do.
     if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
-        return tracer.numbers.guess("it branches on a tensor's values", value if name == "__bool__" else None)
+        target = None if name == "__bool__" else functions.name_of(function)
+        test = tracer.numbers.flag(target, *args, **kwargs) if target else None
+        return tracer.numbers.guess("it branches on a tensor's values", value if name == "__bool__" else test)
     tracer.numbers.note_forcing(asking_frame())
     raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")

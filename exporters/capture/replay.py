@@ -10,44 +10,112 @@ import torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import KINDS
 from roundtrip.exporters.capture.sizes import Sizes
-from roundtrip.exporters.tape import ALIAS, Body, Step, Value
+from roundtrip.exporters.interpreter import Interpreter
+from roundtrip.exporters.tape import ALIAS, Body, Step, Value, root_of
 from roundtrip.program import functions
-from roundtrip.program.graph import leaves, map_tree
+from roundtrip.program.graph import leaves
 
-_RANDOM = re.compile(r"rand|normal|bernoulli|multinomial|uniform|poisson|exponential|dropout|rrelu|gumbel")
+RANDOM = re.compile(r"rand|normal|bernoulli|multinomial|uniform|poisson|exponential|dropout|rrelu|gumbel")
 # Whether these return a view or a copy depends on their input's strides.
 _MAY_COPY = re.compile(r"\.(reshape|reshape_as|flatten|ravel|contiguous|to)$")
-
-
-def root_of(value: Value) -> Value:
-    while value.base is not None:
-        value = value.base
-    return value
+_NO_GRADIENT = re.compile(r"\.(detach|data|\w+_like|new_\w+|new|tensor)$")
+_FIRST_ONLY = re.compile(r"\.(to|\w+_as)$")
 
 
 class History:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
-        self.assigned: set[Value] = set()
+        # The latest value of each buffer that has been replaced.
+        self.assigned: dict[Value, Value] = {}
+        # The sizes at which a write reaches another tensor than it does at the example's, and that write.
+        self.unstable: dict[Any, Step] = {}
         self._order: dict[Step, int] = {}
         self._writes: dict[Value, list[Step]] = defaultdict(list)
         self._unsure: dict[Value, list[Value]] = defaultdict(list)
         self._layouts: dict[Value, torch.Tensor] = {}
 
+    def __len__(self) -> int:
+        return len(self._order)
+
     def note(self, step: Step) -> None:
         self._order[step] = len(self._order)
         if step.target == functions.ASSIGN:
-            self.assigned.add(step.args[0])
+            self.assigned[step.args[0]] = step.args[1]
         if step.writes is not None:
             # Only now does it matter which of these are views.
             for value in self._unsure.pop(root_of(step.writes), []):
-                if value.base is not None and not internals.share_memory(
-                    self.layout(value), self.layout(value.base)
-                ):
-                    value.base = None
+                self._settle_view(value, step)
             self._writes[root_of(step.writes)].append(step)
         elif type(step.result) is Value and step.result.base is not None and _MAY_COPY.search(step.target):
             self._unsure[root_of(step.result)].append(step.result)
+
+    def _settle_view(self, value: Value, write: Step) -> None:
+        base = value.base
+        assert base is not None
+        is_view = internals.share_memory(self.layout(value), self.layout(base))
+        # A tensor that is scattered in memory may not be so once an axis has a size of 1, or the reverse.
+        for axis in (
+            () if self.layout(base).is_contiguous() and not self._has_ones(base) else self._axes(base)
+        ):
+            other = History(
+                self.sizes.fork(self.sizes.hints | {axis: 2 if self.sizes.hints[axis] == 1 else 1})
+            )
+            other._order = self._order
+            if internals.share_memory(other.layout(value), other.layout(base)) != is_view:
+                self.unstable.setdefault(axis, write)
+        value.base = base if is_view else None
+
+    def _axes(self, value: Value) -> set[Any]:
+        return {axis for dim in value.shape or () for axis in self.sizes.axes_of(dim)}
+
+    def _has_ones(self, value: Value) -> bool:
+        return any(self.sizes.hints[axis] == 1 for axis in self._axes(value))
+
+    def forget_writes(self) -> None:
+        self._writes.clear()
+        self.assigned.clear()
+
+    def changed_weights(self) -> dict[Value, Value]:
+        """Each real tensor that has been written or replaced, and its value now."""
+        return {value: value for value in self._writes if value.tensor is not None} | self.assigned
+
+    def requires_grad(self, value: Value, inputs_do: bool) -> bool:
+        """Whether a gradient would flow from a value to a weight, or to an input if those take one."""
+        seen, stack = {value}, [value]
+        while stack:
+            value = stack.pop()
+            if value.shape is None or not (value.dtype.is_floating_point or value.dtype.is_complex):
+                continue
+            if value.step is None and (inputs_do if value.tensor is None else value.tensor.requires_grad):
+                return True
+            for step in filter(None, (value.step, *self._writes.get(root_of(value), ()))):
+                if step.kwargs.get("requires_grad") is True or step.target == "Tensor.requires_grad_":
+                    if False not in step.args[1:]:
+                        return True
+                elif step.target == ALIAS or (step.state.grad and not _NO_GRADIENT.search(step.target)):
+                    given = step.args[:1] if _FIRST_ONLY.search(step.target) else (step.args, step.kwargs)
+                    stack += (new := set(leaves(given, Value)) - seen)
+                    seen |= new
+        return False
+
+    def is_idempotent(self, weight: Value) -> bool:
+        """Whether making the run's writes to a weight a second time changes nothing, as with a mask."""
+        steps, starts = self.sources(weight, with_writes=True)
+        if any(x.tensor is None or x.tensor.is_meta for x in starts) or self._draws(steps):
+            return False
+        with internals.without_modes(), torch.no_grad():
+            known: dict[Value, Any] = {x: x.tensor.cpu().clone() for x in starts if x.tensor is not None}
+            results = []
+            for _ in range(2):
+                for step in steps:
+                    self._run(step, known, "cpu")
+                results.append(known[weight].clone())
+            # Normalising a weight again moves it by rounding.
+            slack = 1e-6 if isinstance(weight.tensor, torch.nn.Parameter) else 0
+            return torch.allclose(results[0], results[1], rtol=slack, atol=0, equal_nan=True)
+
+    def _draws(self, steps: list[Step]) -> bool:
+        return any(RANDOM.search(step.target) for step in steps)
 
     def writes(self, value: Value) -> int:
         return len(self._writes.get(root_of(value), ()))
@@ -56,16 +124,20 @@ class History:
         bodies = leaves([step.args for step in self._order if "." not in step.target], Body)
         return leaves([[step.result for step in self._order], [body.inputs for body in bodies]], Value)
 
-    def sources(self, value: Value) -> tuple[list[Step], list[Value]]:
-        """The steps behind a value, in order, and the inputs, weights and sizes that they start from."""
+    def sources(self, value: Value, with_writes: bool = False) -> tuple[list[Step], list[Value]]:
+        """The steps behind a value, in order, and the inputs, weights and sizes that they start from.
+
+        Writes into those inputs and weights count only if asked for.
+        """
         steps: set[Step] = set()
         starts, seen, stack = [], {value}, [value]
         while stack:
             value = stack.pop()
             if value.step is None or (value.shape is None and self.sizes.hint(value.expr) is not None):
                 starts.append(value)
-                continue
-            for step in (value.step, *self._writes.get(root_of(value), ())):
+                if value.shape is None or not with_writes:
+                    continue
+            for step in filter(None, (value.step, *self._writes.get(root_of(value), ()))):
                 steps.add(step)
                 stack += (new := set(leaves((step.args, step.kwargs), Value)) - seen)
                 seen |= new
@@ -75,7 +147,7 @@ class History:
         """Whether it depends on the data in the inputs, or on chance."""
         steps, starts = self.sources(value)
         from_inputs = any(start.shape is not None and start.tensor is None for start in starts)
-        return from_inputs or any(_RANDOM.search(step.target) for step in steps)
+        return from_inputs or self._draws(steps)
 
     def constant(self, value: Value) -> tuple[torch.Tensor, set[Any]] | None:
         """A tensor that no input, weight or chance bears on, and the symbols that it depends on."""
@@ -128,16 +200,18 @@ class History:
         return torch.empty(shape, dtype=value.dtype, device="meta")
 
     def _run(self, step: Step, known: dict[Value, Any], device: str) -> None:
-        def real(leaf: Any) -> Any:
-            if type(leaf) is not Value:
-                return torch.device(device) if type(leaf) is torch.device else leaf
-            return known[leaf] if leaf in known else KINDS[leaf.dtype](self.sizes.hint(leaf.expr))
-
-        args, kwargs = map_tree(real, (step.args, step.kwargs))
-        function: Any = functions.resolve(step.target)
         with torch.device(device):
-            result = args[0] if step.target == ALIAS else function(*args, **kwargs)
-        flat = leaves(tuple(result) if isinstance(result, tuple) else result, object)
-        known |= {
-            value: item for value, item in zip(leaves(step.result, object), flat) if type(value) is Value
-        }
+            _AtExample(known, self.sizes, torch.device(device)).step(step)
+
+
+class _AtExample(Interpreter):
+    """It runs steps on one device, and takes their sizes from the example."""
+
+    def __init__(self, known: dict[Value, Any], sizes: Sizes, device: torch.device) -> None:
+        super().__init__(known)
+        self.sizes, self.device = sizes, device
+
+    def read(self, leaf: Any) -> Any:
+        if type(leaf) is not Value:
+            return self.device if type(leaf) is torch.device else leaf
+        return self.known[leaf] if leaf in self.known else KINDS[leaf.dtype](self.sizes.hint(leaf.expr))

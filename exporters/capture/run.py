@@ -1,10 +1,15 @@
-"""One traced run of a model, in one mode: follows its module calls while the tracer records the rest."""
+"""One traced run of a model, in one mode: follows its module calls while the tracer records the rest.
+
+It runs the user's own modules, so a `Run` is made and used inside an `@undoes` function.
+"""
 
 import dis
 import functools
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,93 +17,187 @@ import torch
 from torch import nn
 
 from roundtrip.errors import RoundtripError
-from roundtrip.exporters.capture import internals, patches
-from roundtrip.exporters.capture.frames import is_own, line_of, own_frame
+from roundtrip.exporters.capture import internals
+from roundtrip.exporters.capture.frames import call_model, is_own, line_of, own_frame
 from roundtrip.exporters.capture.kernels import Kernels
+from roundtrip.exporters.capture.model_state import Change, Origin
 from roundtrip.exporters.capture.objects import flattened, to_tree
 from roundtrip.exporters.capture.parameters import as_call, by_name
+from roundtrip.exporters.capture.randomness import Generators
+from roundtrip.exporters.capture.shadows import shadow, tests_types
 from roundtrip.exporters.capture.shapes import KernelError
 from roundtrip.exporters.capture.standins import TracedNumber, TracedTensor
 from roundtrip.exporters.capture.subject import Subject
 from roundtrip.exporters.capture.tracer import Frame, Refusal, Tracer
-from roundtrip.exporters.capture.twin import Twin
-from roundtrip.exporters.tape import Call, Value, flat_steps
+from roundtrip.exporters.capture.undo import on_exit, redirect
+from roundtrip.exporters.capture.unwrapping import set_mode
+from roundtrip.exporters.tape import Call, Value, flat_steps, without_symbols
 from roundtrip.program import functions
 from roundtrip.program.graph import Region, leaves
 
-# Functions of the tracer that give more context managers to trace under.
+# Functions of the tracer that redirect parts of libraries for the length of a run.
 EXTRA_PATCHES: list[Callable[[Tracer], Any]] = []
 
 CHECK_INPUTS = "Check that the model itself runs on these inputs."
 
-_plain_call = nn.Module.__call__
+# An attribute, and what to put there before the run.
+Preset = tuple[Change, Callable[[Tracer], Any]]
+
+_WATCHERS = frozenset({"forward", "train", "training", "_compiled_call_impl", "_buffers"})
+
+
+@dataclass(frozen=True)
+class Mode:
+    training: bool
+    grad: bool = True
+    inputs_require_grad: bool = False
+    presets: tuple[Preset, ...] = ()
 
 
 class Run:
-    def __init__(self, subject: Subject, kernels: Kernels, training: bool, eval_only: set[str]) -> None:
-        self.subject = subject
-        self.tracer = Tracer(kernels, subject.names)
-        self._settled = set(kernels.sizes.settled)
-        self.twin = Twin(subject.model, self._assign)
-        self.twin.root.train(training)
-        # The modules that an overridden `train` has left as they were.
-        self.kept_eval = [
-            path for path, module in self.twin.modules.items() if training and not module.training
-        ]
-        for path in eval_only:
-            self.twin.modules[path].training = False
+    def __init__(self, subject: Subject, kernels: Kernels, mode: Mode, device: torch.device) -> None:
+        on_exit(subject.state.restore)
+        self.subject, self.mode = subject, mode
+        self.tracer = Tracer(kernels, subject.names, device)
+        self.tracer.inputs_require_grad, self.tracer.on_draw = mode.inputs_require_grad, self._check_seed
+        self.generators = Generators(subject.state)
         self.inputs: list[Value] = []
         self.root: Call
         # The sizes that this run has found equal to simpler ones.
         self.equal: dict[Any, Any] = {}
+        # The modules that are in the other mode, and whether getting into this one has changed weights.
+        self.kept: list[str] = []
+        self.has_switched_weights = False
+        # What differs from the model as it was given, before the call and after it.
+        self.initial: dict[Any, Change] = {}
+        self.final: dict[Any, Change] = {}
+        self.changed_weights: dict[Value, Value] = {}
+        self._settled = set(kernels.sizes.settled)
+        self._thread = threading.get_ident()
+        self._paths = {id(module): path for path, module in subject.modules.items()}
+        self._start: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._filled: dict[Any, Change] = {}
         # For a module with hooks: what its `forward` itself was given, and what it returned.
         self._inner: dict[Call, Any] = {}
         self._forwards: dict[int, Any] = {}
         self._frames_at_error: tuple[BaseException, list[Frame]] | None = None
-        for module in self.twin.modules.values():
-            self._watch_forward(module)
-        self.twin.remember()
+        on_exit(self._release)
+        for patch in EXTRA_PATCHES:
+            patch(self.tracer)
+        for function in subject.state.functions:
+            if tests_types(function.__code__):
+                shadow(function.__globals__, {"type"})
+        for path, module in subject.modules.items():
+            if module._buffers or not subject.is_stock(path):
+                vars(module)["_buffers"] = _Buffers(module._buffers, functools.partial(self._assign, path))
+
+    def enter_mode(self, eval_only: set[str]) -> None:
+        """Put the model into this run's mode as a user would, by way of eval mode."""
+        modules, training = self.subject.modules, self.mode.training
+        for change, make in self.mode.presets:
+            change.put(make(self.tracer))
+        if self.mode.presets or any(module.training for module in modules.values()):
+            self.switch(False)
+        if training:
+            self.switch(True)
+        self.has_switched_weights = bool(self.tracer.history.changed_weights())
+        self.tracer.history.forget_writes()
+        self.kept = [path for path, module in modules.items() if module.training != training]
+        for path in eval_only if training else ():
+            modules[path].training = False
+
+    def switch(self, training: bool) -> list[Call]:
+        """Call `train` or `eval`. Returns each call of an overridden `train`, with the steps that it made."""
+        tracer, calls = self.tracer, list[Call]()
+        if not self.subject.own_train:
+            set_mode(self.subject.model, training)
+            return calls
+
+        def watched(path: str, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            module = self.subject.modules[path]
+            if not self._is_tracing() or (tracer.frame.module is module and len(tracer.frames) > 1):
+                return train(*args, **kwargs)
+            calls.append(Call(path, module.training, {"mode": training}, tracer.state()))
+            tracer.frames.append(Frame(calls[-1], module, calls[-1].steps, internals.autocast_depth()))
+            try:
+                return train(*args, **kwargs)
+            finally:
+                tracer.frames.pop()
+
+        owners = {path: self.subject.modules[path] for path in self.subject.own_train}
+        originals = {path: vars(module).get("train") for path, module in owners.items()}
+        for path, module in owners.items():
+            vars(module)["train"] = functools.partial(watched, path, module.train)
+        earlier, tracer.precomputed = tracer.precomputed, set()
+        self._under_tracer(watched, "", set_mode, self.subject.model, training)
+        for path, module in owners.items():
+            vars(module).update(train=originals[path]) if originals[path] else vars(module).pop("train")
+        for refusal in [*tracer.numbers.guesses.values(), *tracer.numbers.switches.values()]:
+            raise refusal
+        tracer.precomputed = earlier | {step for call in calls for step in flat_steps(call.steps)}
+        return calls
 
     def trace(self, arguments: Callable[[Tracer], tuple[dict[str, Any], list[Value]]]) -> Call:
         """Call the model once, on the stand-ins that `arguments` makes."""
-        tracer, root = self.tracer, self.twin.root
-        outside = Frame(Call("", root.training, {}, Region(True)), root, [], internals.autocast_depth() + 1)
-        tracer.frames = [outside]
+        tracer, root = self.tracer, self.subject.model
+        if not self._start:
+            self._watch_modules()
+        outside = self._open()
         named, self.inputs = arguments(tracer)
         tracer.inputs = self.inputs
         args, kwargs = as_call(root, named)
-        try:
-            with ExitStack() as stack:
-                managers: tuple[Any, ...] = (
-                    torch.inference_mode(False),
-                    torch.enable_grad(),
-                    torch.autocast("cpu", enabled=False),
-                    patches.redirect(nn.Module, "__call__", self._module_called),
-                    *map(self._watching_calls, self.subject.own_callers),
-                    patches.no_outside_chance(self._chance, tracer.namespaces),
-                    *(patch(tracer) for patch in EXTRA_PATCHES),
-                    tracer,
+        self._under_tracer(root, *args, **kwargs)
+        self.equal, self.changed_weights = dict(tracer.sizes.equal), tracer.history.changed_weights()
+        self.root = next(step for step in outside.steps if isinstance(step, Call))
+        return self.root
+
+    def changes(self) -> dict[Any, Change]:
+        return self.subject.state.changes(_WATCHERS) | self._filled
+
+    def find_draws(self, arguments: Callable[[Tracer], tuple[dict[str, Any], list[Value]]]) -> None:
+        """Trace line by line, and refuse at the first that draws a random number outside torch."""
+
+        def report(code: Any, line: int) -> None:
+            if self.tracer.frames and not self.tracer.refused:
+                refusal = self.tracer.refusal(
+                    "it draws a random number outside torch", "Draw it with `torch.rand`."
                 )
-                for manager in managers:
-                    stack.enter_context(manager)
-                root(*args, **kwargs)
-        except Exception as error:
+                refusal.line = f"{code.co_filename}:{line}"
+
+        self.generators.watch_lines(report)
+        self.trace(arguments)
+
+    def _open(self) -> Frame:
+        root = self.subject.model
+        if not self.tracer.frames:
+            call = Call("", root.training, {}, Region(self.mode.grad))
+            self.tracer.frames = [Frame(call, root, call.steps, internals.autocast_depth() + 2)]
+        return self.tracer.frames[0]
+
+    def _under_tracer(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        tracer = self.tracer
+        self._open()
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(self.mode.grad), ExitStack() as stack:
+                for device in {"cpu", tracer.device.type}:
+                    if internals.autocast_dtype(device):
+                        stack.enter_context(torch.autocast(device, enabled=False))
+                with tracer:
+                    call_model(function, *args, **kwargs)
+        except (Exception, SystemExit) as error:
             raise tracer.refused or self._explain(error) from (None if type(error) is Refusal else error)
         finally:
             tracer.frames = []
         if tracer.refused:
             raise tracer.refused
-        self.equal = dict(tracer.sizes.equal)
-        self.root = next(step for step in outside.steps if isinstance(step, Call))
-        return self.root
 
-    def release(self) -> None:
-        """Undo the cycles through the twin's modules, which are slow to collect."""
-        for module in self.twin.modules.values():
-            vars(module).pop("forward", None)
-        self.twin.forget()
-        self._forwards.clear()
-        self._inner.clear()
+    def _is_tracing(self) -> bool:
+        return bool(self.tracer.frames) and threading.get_ident() == self._thread
+
+    def _release(self) -> None:
+        """Disarm the watchers, and undo cycles, which are slow to collect."""
+        self.tracer.frames, self.tracer.on_draw = [], lambda: None
+        self._forwards, self._inner, self._start = {}, {}, {}
 
     def is_outdated(self) -> bool:
         """Whether sizes have been settled since it began, other than by layers and unread by the code."""
@@ -107,7 +206,7 @@ class Run:
         by_layers = all(sizes.pins[symbol].by_layer for symbol in new & sizes.pins.keys())
         return not by_layers or any(sizes.sources_of(s) & new for s in self.tracer.numbers.mentioned)
 
-    def _explain(self, error: Exception) -> Refusal:
+    def _explain(self, error: BaseException) -> Refusal:
         if self._frames_at_error:
             self.tracer.frames = self._frames_at_error[1]
         own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_own(frame)]
@@ -116,24 +215,38 @@ class Run:
             if isinstance(error, RoundtripError | KernelError)
             else f"{type(error).__name__}: {error}"
         )
+        cause = without_symbols(cause, self.tracer.sizes.hints).rstrip(".")
         return self.tracer.refusal(
-            f"it fails on the example. {cause.rstrip('.')}", CHECK_INPUTS, own[-1] if own else None
+            f"it fails on the example. {cause}", CHECK_INPUTS, own[-1] if own else None
         )
 
-    def _chance(self, *args: Any, **kwargs: Any) -> None:
-        raise self.tracer.refusal("it draws a random number outside torch", "Draw it with `torch.rand`.")
+    def _check_seed(self) -> None:
+        if self.generators.was_seeded():
+            raise self.tracer.refusal(
+                "it sets the seed of torch's generator before it draws here, which a file cannot",
+                "Draw those numbers once, into a buffer, or set the seed outside the model.",
+            )
 
-    def _assign(self, buffer: torch.Tensor | None, new: torch.Tensor | None) -> None:
-        # A buffer that starts empty is a cache. `stateful` checks those.
-        if self.tracer.frames and buffer is not None and new is not None:
+    def _assign(self, path: str, name: str, buffer: torch.Tensor | None, new: torch.Tensor | None) -> None:
+        if self._is_tracing() and buffer is not None and new is not None:
             self.tracer.add(functions.ASSIGN, self.tracer.tree((buffer, new)), {}, None)
+        else:
+            # A buffer that starts empty is a cache, like a plain attribute.
+            home = self.subject.modules[path]._buffers
+            self._filled[id(home), name] = Change(Origin(path, name), home, name, new, [buffer], [new])
 
-    def _watch_forward(self, module: nn.Module) -> None:
+    def _watch_modules(self) -> None:
+        for cls in self.subject.own_callers:
+            self._watch_calls(cls)
+        for module in self.subject.modules.values():
+            self._watch(module)
+            self._start[id(module)] = dict(vars(module)), dict(module._parameters)
+
+    def _watch(self, module: nn.Module) -> None:
         forward = self._forwards[id(module)] = module.forward
 
-        @functools.wraps(forward)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if not self.tracer.frames:
+            if not self._is_tracing():
                 return forward(*args, **kwargs)
             frame = self.tracer.frame
             if frame.module is not module or len(self.tracer.frames) == 1:
@@ -145,46 +258,66 @@ class Run:
             self._inner[frame.call] = (args, kwargs, result)
             return result
 
-        vars(module)["forward"] = watched
+        def called(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_tracing():
+                return module._call_impl(*args, **kwargs)
+            return self._enter(module, module._call_impl, args, kwargs)
 
-    def _watching_calls(self, cls: type) -> Any:
+        functools.update_wrapper(watched, forward).watches = forward  # type: ignore[attr-defined]
+        # `nn.Module.__call__` hands over to this attribute, so nothing of torch's has to be patched.
+        vars(module).update(forward=watched, _compiled_call_impl=called)
+
+    def _watch_calls(self, cls: type) -> None:
         """What a class's own `__call__` does around `forward` is part of the call."""
         original = cls.__call__
 
         def called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            module = self.twin.copies.get(id(module), module)
-            if module is self.tracer.frame.module and len(self.tracer.frames) > 1:
+            if not self._is_tracing() or (module is self.tracer.frame.module and len(self.tracer.frames) > 1):
                 return original(module, *args, **kwargs)
             return self._enter(module, functools.partial(original, module), args, kwargs)
 
-        return patches.redirect(cls, "__call__", called)
+        redirect(cls, "__call__", called)
 
-    def _module_called(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # A closure may hold the original module.
-        module = self.twin.copies.get(id(module), module)
-        return self._enter(module, functools.partial(_plain_call, module), args, kwargs)
+    def _is_altered(self, module: nn.Module, stock: bool) -> bool:
+        """Whether the run has changed its mode, or a stock layer's settings or weights."""
+        if not stock:
+            return module.training is not self._start[id(module)][0]["training"]
+        for part in module.modules():
+            if id(part) not in self._start:
+                return True
+            state, parameters = self._start[id(part)]
+            if any(weight is not parameters.get(name) for name, weight in part._parameters.items()):
+                return True
+            for name, item in vars(part).items():
+                if item is state.get(name, item) or name == "forward" or name.startswith("_"):
+                    continue
+                # A hook such as that of `weight_norm` sets its layer's weight in each call.
+                if not (part._forward_pre_hooks and type(item) is TracedTensor):
+                    return True
+        return False
 
     def _enter(self, module: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracer, path = self.tracer, self.twin.paths.get(id(module))
+        tracer, path = self.tracer, self._paths.get(id(module))
         caller, is_root = tracer.frame, len(tracer.frames) == 1
         if path is None:
             return run(*args, **kwargs)
-        original, stock = self.subject.modules[path], self.subject.is_stock(path)
+        stock = self.subject.is_stock(path)
         hooked = bool(module._forward_hooks or module._forward_pre_hooks) and self.subject.has_hooks(path)
         is_held = self.subject.holds(caller.call.path, path)
-        if not is_root and (not is_held or (not caller.call.stock and self.twin.is_altered(module, stock))):
+        if not is_root and (not is_held or (not caller.call.stock and self._is_altered(module, stock))):
             # The caller has no name for this module, or has changed it: its calls count as the caller's own.
             return self._inline(module, run, args, kwargs)
         with internals.without_modes():
             if not stock:
-                args, kwargs = self._told_apart(original, args, kwargs)
+                args, kwargs = self._told_apart(module, args, kwargs)
             call = Call(path, module.training, {}, tracer.state(), stock=stock and not hooked)
             # A stock caller passes objects on as they are. A custom one passes just the tensors needed.
             trees = tuple(self._tree(arg, is_root or caller.call.stock) for arg in args)
             keywords = {name: self._tree(arg, is_root or caller.call.stock) for name, arg in kwargs.items()}
-            call.args, call.kwargs, call.arguments = trees, keywords, by_name(original, trees, keywords)
+            call.args, call.kwargs, call.arguments = trees, keywords, by_name(module, trees, keywords)
             source = own_frame()
             call.line, call.borrowed = line_of(source), tracer.borrowed(call.arguments, source)
+            call.checkpoints = caller.checkpoints
         caller.steps.append(call)
         tracer.frames.append(Frame(call, module, call.steps, internals.autocast_depth()))
         try:
@@ -259,6 +392,20 @@ class Run:
             and not any(step.writes for step in own_lines)
             and not leaves(vars(module), TracedTensor)
         )
+
+
+class _Buffers(dict[str, torch.Tensor | None]):
+    """Reports each buffer that is replaced: its name, its first tensor and its new one."""
+
+    def __init__(self, buffers: Any, on_assign: Callable[[str, Any, Any], None]) -> None:
+        super().__init__(buffers)
+        self._first = dict(buffers)
+        self._on_assign = on_assign
+
+    def __setitem__(self, name: str, tensor: torch.Tensor | None) -> None:
+        if tensor is not self.get(name):
+            self._on_assign(name, self._first.get(name), tensor)
+        super().__setitem__(name, tensor)
 
 
 @functools.lru_cache(maxsize=1024)

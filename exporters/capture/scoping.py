@@ -8,11 +8,14 @@ import torch
 
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture.replay import root_of
 from roundtrip.exporters.capture.subject import Subject
-from roundtrip.exporters.tape import Body, Call, Step, Value
+from roundtrip.exporters.tape import Body, Call, Step, Value, root_of
 from roundtrip.program.graph import Attr, Tree, leaves
 from roundtrip.program.scope import Scope
+
+
+class _InStockLayer(Exception):
+    """A tensor has to cross the boundary of a call of this scope, which is taken for a stock layer."""
 
 
 @dataclass(eq=False)
@@ -31,25 +34,35 @@ class Visit:
 
 
 class Scoping:
-    def __init__(self, subject: Subject, roots: list[Call], dropped: set[Step]) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, roots: list[Call], dropped: set[Step], switches: list[Call]) -> None:
+        """`switches` are calls of `train`."""
+        self.subject, self.dropped = subject, dropped
+        self._custom = {
+            subject.scopes[call.path] for root in roots for call in calls_in(root) if not call.stock
+        }
+        while True:
+            try:
+                return self._visit_all(roots, switches)
+            except _InStockLayer as crossing:
+                # A hook hands a tensor out of this layer, or into it, so it needs a `forward` that does too.
+                self._custom.add(crossing.args[0])
+
+    def _visit_all(self, roots: list[Call], switches: list[Call]) -> None:
         self.visits: dict[Call, Visit] = {}
-        self.dropped = dropped
         self._home: dict[Value, Visit] = {}
         # Steps that give numbers are kept only if something reads them.
         self.needed: set[Step] = set()
         self.attrs: dict[tuple[Scope, Value], Attr] = {}
-        self._custom = {
-            subject.scopes[call.path] for root in roots for call in calls_in(root) if not call.stock
-        }
-        for scope in subject.scopes.values():
+        for scope in self.subject.scopes.values():
             scope.constants = {}
         for root in roots:
             self._visit(root, None)
+        for call in switches:
+            self._visit(call, None, is_forward=False)
 
-    def _visit(self, call: Call, caller: Visit | None) -> None:
+    def _visit(self, call: Call, caller: Visit | None, is_forward: bool = True) -> None:
         scope = self.subject.scopes[call.path]
-        visit = self.visits[call] = Visit(call, scope, caller, scope not in self._custom)
+        visit = self.visits[call] = Visit(call, scope, caller, is_forward and scope not in self._custom)
         visit.known |= set(leaves(call.arguments, Value))
         self._steps(call.steps, visit)
         self._need_all(visit, call.result)
@@ -90,6 +103,8 @@ class Scoping:
         while inner is not None and inner.caller is not visit:
             inner = inner.caller
         source = inner or visit.caller
+        if source and source.stock and source.scope.layer == "Sequential":
+            raise _InStockLayer(source.scope)
         if source is None or source.stock:
             stock = source or visit
             raise ExportError(

@@ -2,17 +2,17 @@
 
 import builtins
 import math
-import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import lru_cache, partial, reduce
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from roundtrip.exporters.capture.frames import called_names
+from roundtrip.exporters.capture.model_state import codes_in, names_in
 from roundtrip.exporters.capture.standins import TracedNumber, TracedTensor
-
-_MISSING = object()
+from roundtrip.exporters.capture.undo import override
 
 
 def forcing_names(namespace: dict[str, Any]) -> set[str]:
@@ -24,22 +24,25 @@ def _shadows_for(namespace: dict[str, Any]) -> dict[str, Any]:
     return shadows | {name: _LIBRARY[id(x)] for name, x in list(namespace.items()) if id(x) in _LIBRARY}
 
 
-@contextmanager
-def keeping_sizes_free(namespace: dict[str, Any], names: set[str] | None = None) -> Iterator[None]:
+def shadow(namespace: dict[str, Any], names: set[str] | None = None) -> None:
     """Shadow some names, or all, in one Python module. They work as ever on everything else."""
-    shadows = {name: item for name, item in _shadows_for(namespace).items() if names is None or name in names}
-    if shadows.keys() & {"int", "float"} and "type" not in namespace:
+    shadows = _shadows_for(namespace)
+    shadows = {name: item for name, item in shadows.items() if names is None or name in names}
+    if (shadows.keys() & {"int", "float"} or "type" in (names or ())) and "type" not in namespace:
         shadows["type"] = _shadow_type(type, partial(_type_in, namespace))
-    before = {name: namespace.get(name, _MISSING) for name in shadows}
-    namespace.update(shadows)
-    try:
-        yield
-    finally:
-        for name, item in before.items():
-            if item is _MISSING:
-                del namespace[name]
-            else:
-                namespace[name] = item
+    for name, item in shadows.items():
+        override(namespace, name, item)
+
+
+def tests_types(code: CodeType) -> bool:
+    """Whether a function may compare `type(x)` with a class that a proxy stands for."""
+    names = names_in(code)
+    return "type" in names and not names.isdisjoint(("Tensor", "int", "float")) and _calls_type(code)
+
+
+@lru_cache(maxsize=1024)
+def _calls_type(code: CodeType) -> bool:
+    return any("type" in called_names(inner) for inner in codes_in(code))
 
 
 def _recorded(target: str, function: Any) -> Callable[..., Any]:
@@ -57,7 +60,9 @@ def _recorded(target: str, function: Any) -> Callable[..., Any]:
 
 
 def _type_in(namespace: dict[str, Any], *args: Any) -> Any:
-    """`type(n) is int` has to hold while `int` is shadowed."""
+    """`type(x) is torch.Tensor` has to hold, and so has `type(n) is int` while `int` is shadowed."""
+    if type(args[0]) is TracedTensor:
+        return torch.Tensor
     found = args[0].kind if isinstance(args[0], TracedNumber) else type(*args)
     return namespace.get(found.__name__, found) if found is int or found is float else found
 
@@ -92,4 +97,4 @@ _BUILTINS = {
 }
 _MATH = {name: _recorded(f"math.{name}", getattr(math, name)) for name in ("sqrt", "log", "log2", "pow")}
 _LIBRARY: dict[int, Any] = {id(getattr(math, name)): shadow for name, shadow in _MATH.items()}
-_LIBRARY[id(math)] = types.SimpleNamespace(**vars(math) | _MATH)
+_LIBRARY[id(math)] = SimpleNamespace(**vars(math) | _MATH)

@@ -1,6 +1,7 @@
 """The free axes of one example: their symbols, and what tracing has learnt about them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2s
@@ -45,6 +46,10 @@ class Sizes:
         self.equal: dict[Dim, Dim] = {}
         # Symbols for long terms and for numbers that went through a tensor, and the axes behind each.
         self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
+        # The expressions that the model's code has read as a tensor's size, and so are never negative.
+        self.naturals: set[Dim] = set()
+        # The term that each abbreviation stands for.
+        self.terms: dict[sympy.Symbol, Dim] = {}
         # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
         self.decide: Callable[[SymNode], Any] = lambda node: None
         self.environment = Environment(lambda node: self.decide(node))
@@ -57,7 +62,7 @@ class Sizes:
         """For a trial trace, at the same sizes or at others, whose findings stay apart."""
         other = Sizes(self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"})
         other.settled = dict(self.settled)
-        other.derived = dict(self.derived) if hints is None else {}
+        other.derived, other.terms = (dict(self.derived), dict(self.terms)) if hints is None else ({}, {})
         return other
 
     def shortened(self, dim: Dim) -> Dim:
@@ -76,7 +81,18 @@ class Sizes:
             return plain(self.environment.unknown_size()) if term.is_nonnegative else term
         # Named after the term, so that it is the same in every trace.
         name = f"d{int.from_bytes(blake2s(sympy.srepr(term).encode(), digest_size=6).digest())}"
-        return self.derive(hint, term.free_symbols, name)
+        symbol = self.derive(hint, term.free_symbols, name)
+        self.terms[symbol] = term
+        return symbol
+
+    def hints_at(self, axes: dict[sympy.Symbol, int]) -> dict[sympy.Symbol, int]:
+        """The values of the input axes and of the abbreviations, if some axes had other sizes."""
+        hints = {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived} | axes
+        for symbol, term in self.terms.items():
+            with suppress(ZeroDivisionError):
+                if (size := evaluate(term, hints)) is not None:
+                    hints[symbol] = size
+        return hints
 
     def simplify(self, dim: Dim) -> Dim:
         if not isinstance(dim, sympy.Basic):
@@ -138,11 +154,14 @@ class Sizes:
             self.equate(ratio[0], ratio[1], why)
         elif isinstance(a, int):
             # `x[:, :4]` has 4 columns at any larger size too, and so pins nothing.
-            for symbol in b.free_symbols:
-                if evaluate(b, self.hints | {symbol: 4 * self.hints[symbol] + 7}) != a:
+            for symbol in self.axes_of(b):
+                if evaluate(b, self.hints_at({symbol: 4 * self.hints[symbol] + 7})) != a:
                     self.pin(symbol, why)
         elif a.is_Symbol and b.is_Symbol and not self.derived.keys() & {a, b}:
             self._settle(b, a)
+        elif self.hint(a) == 1 and evaluate(a - b, self.hints_at(dict.fromkeys(self.axes_of(a), 2))):
+            # At other sizes, the one may be broadcast to the other.
+            self.pin(sympy.Tuple(a, b), why)
         elif not b.is_Symbol:
             self.equal[b] = a
         return self.simplify(a)

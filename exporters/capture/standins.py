@@ -10,6 +10,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from roundtrip.exporters.capture import internals
+from roundtrip.exporters.capture.bytecode import caught_in
+from roundtrip.exporters.capture.frames import own_frame
 from roundtrip.exporters.tape import Value
 
 if TYPE_CHECKING:
@@ -53,7 +55,14 @@ class TracedNumber:
         # `isinstance(size, int)` has to take the same branch as in a real run.
         return self.kind
 
+    @property
+    def has_expired(self) -> bool:
+        """One that outlives its trace, in somebody's cache, is from then on the example's plain number."""
+        return not self.tracer.frames and self.node.hint is not None
+
     def __bool__(self) -> bool:
+        if self.has_expired:
+            return bool(self.node.hint)
         return self.tracer.numbers.branch(self if self.kind is bool else operator.ne(self, 0))
 
     def __index__(self) -> int:
@@ -66,6 +75,9 @@ class TracedNumber:
         return float(self.tracer.numbers.force(self))
 
     def __hash__(self) -> int:
+        # Libraries such as einops expect this of a symbolic size, and then bypass their caches.
+        if not self.has_expired and "TypeError" in caught_in(own_frame()):
+            raise TypeError("unhashable type: a symbolic size")
         return hash(self.tracer.numbers.force(self))
 
     def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
@@ -75,10 +87,10 @@ class TracedNumber:
         return self.tracer.numbers.apply("round", *((self,) if digits is None else (self, digits)))
 
     def __repr__(self) -> str:
-        return str(self.node.hint)
+        return format(self)
 
     def __format__(self, style: str) -> str:
-        return repr(self)
+        return self.tracer.numbers.text(self, style)
 
     def __deepcopy__(self, memo: Any) -> TracedNumber:
         return self

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture.unwrapping import unwrapped
+from roundtrip.exporters.capture.frames import is_own_file
+from roundtrip.exporters.capture.model_state import ModelState
+from roundtrip.exporters.capture.unwrapping import originals_of, unwrapped
 from roundtrip.nn.checks import OWN_HOOKS
 from roundtrip.program.describe import describe
 from roundtrip.program.graph import leaves
@@ -20,7 +22,9 @@ from roundtrip.program.layers import LAYERS
 from roundtrip.program.scope import Scope, join
 
 # A subclass that overrides only these still computes what its stock base does.
-_HARMLESS = frozenset({"reset_parameters", "extra_repr", "train", "_apply", "_load_from_state_dict"})
+_HARMLESS = frozenset(
+    {"reset_parameters", "extra_repr", "train", "_apply", "_load_from_state_dict"} | {"_compiled_call_impl"}
+)
 
 
 class Subject:
@@ -37,9 +41,27 @@ class Subject:
         for path, scope in self.scopes.items():
             for name, tensor in (scope.parameters | scope.buffers).items():
                 self.names.setdefault(id(tensor), join(path, name))
+        # By name: the weights that the model's `eval()` changes, as it leaves them.
+        self.settled: dict[str, torch.Tensor] = {}
         bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
         self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
         self._below: dict[Scope, dict[int, str]] = {}
+        # A run puts watchers on the modules, so this is settled first.
+        inherits_all = cache(_inherits_all)
+        self.stock = {
+            path
+            for path, module in self.modules.items()
+            if (layer := self.scopes[path].layer) != "Module"
+            and inherits_all(type(module), layer)
+            and not any(callable(item) and _is_method(name, layer) for name, item in vars(module).items())
+        }
+        self.own_train = [path for path, module in self.modules.items() if _overrides(module, "train")]
+        if _overrides(model, "eval") and "" not in self.own_train:
+            self.own_train.insert(0, "")
+
+    @cached_property
+    def state(self) -> ModelState:
+        return ModelState(self.model, *originals_of(self.model))
 
     def below(self, scope: Scope) -> dict[int, str]:
         """The path from a scope to each scope, parameter and buffer under it, by identity."""
@@ -55,9 +77,7 @@ class Subject:
         return is_prefix or id(self.scopes[inner]) in self.below(self.scopes[outer])
 
     def is_stock(self, path: str) -> bool:
-        module, layer = self.modules[path], self.scopes[path].layer
-        cls: type = type(module)
-        return layer != "Module" and "forward" not in vars(module) and _inherits_all(cls, layer)
+        return path in self.stock
 
     def has_hooks(self, path: str) -> bool:
         module = self.modules[path]
@@ -108,14 +128,25 @@ def _captured(function: types.FunctionType) -> dict[str, Any]:
     return found | dict(inspect.getclosurevars(function).nonlocals)
 
 
-@cache
+def _overrides(module: nn.Module, name: str) -> bool:
+    return getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name)
+
+
+def _is_method(name: str, layer: str) -> bool:
+    """Whether it names a method of the stock layer that has a say in what it computes."""
+    plumbing = name.startswith("__") and name not in ("__call__", "__iter__", "__getattr__")
+    return callable(getattr(LAYERS[layer], name, None)) and not plumbing and name not in _HARMLESS
+
+
 def _inherits_all(cls: type, layer: str) -> bool:
-    base = LAYERS[layer]
-    for ancestor in set(cls.__mro__) - set(base.__mro__):
+    stock = LAYERS[layer].__mro__
+    for ancestor in set(cls.__mro__) - {*nn.Module.__mro__}:
         for name, item in vars(ancestor).items():
-            plumbing = name.startswith("__") and name not in ("__call__", "__iter__", "__getattr__")
-            overrides = callable(getattr(base, name, None)) and not plumbing and name not in _HARMLESS
-            if overrides or isinstance(item, property):
+            # Somebody may have patched torch's own class, which the loading process will not have done.
+            is_patch = type(item) is types.FunctionType and is_own_file(item.__code__.co_filename)
+            if (ancestor not in stock or is_patch) and (
+                _is_method(name, layer) or isinstance(item, property)
+            ):
                 return False
     return True
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from types import FrameType, FunctionType, GetSetDescriptorType
 from typing import Any
 
@@ -17,16 +19,18 @@ from torch.overrides import TorchFunctionMode
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import internals
-from roundtrip.exporters.capture.frames import line_of, own_frame, quote, spells
+from roundtrip.exporters.capture.catching import infer_or_raise
+from roundtrip.exporters.capture.frames import is_importing, line_of, own_frame, quote, spells
 from roundtrip.exporters.capture.kernels import Kernels
 from roundtrip.exporters.capture.numbers import DTYPES, Numbers
 from roundtrip.exporters.capture.objects import from_tree, to_tree
 from roundtrip.exporters.capture.questions import QUESTIONS
-from roundtrip.exporters.capture.replay import History, root_of
+from roundtrip.exporters.capture.replay import RANDOM, History
 from roundtrip.exporters.capture.shapes import Meta, Named
 from roundtrip.exporters.capture.sizes import Pin
+from roundtrip.exporters.capture.squeezing import Squeezed
 from roundtrip.exporters.capture.standins import TracedTensor
-from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
+from roundtrip.exporters.tape import ALIAS, Body, Call, Checkpoint, Step, Value, root_of
 from roundtrip.program import functions
 from roundtrip.program.encoding import same
 from roundtrip.program.graph import LITERAL_TYPES, Region, Tree, leaves, map_tree
@@ -34,7 +38,7 @@ from roundtrip.program.graph import LITERAL_TYPES, Region, Tree, leaves, map_tre
 # Calls that need more than a shape rule, such as control flow. Each gets the tracer and the arguments.
 EXTENSIONS: dict[Any, Callable[..., Any]] = {}
 
-_IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)\w+|setitem)__$")
+IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)\w+|setitem)__$")
 _LAYER_CALLS = re.compile(r"F\.(linear|conv|\w+_norm)|\w+\.(matmul|mm|addmm)")
 _RESHAPES_IN_PLACE = ("Tensor.squeeze_", "Tensor.unsqueeze_", "Tensor.transpose_", "Tensor.t_")
 # A tape has a few states, at many steps.
@@ -42,12 +46,26 @@ _region = cache(Region)
 
 
 class Refusal(ExportError):
-    """The model does something that cannot be kept. `paths` are the custom modules that were running."""
+    """The model does something that cannot be kept."""
 
-    paths: list[str]
-    line = ""
-    # The positions of the float inputs that it uses as indices, if that is why.
-    indices: Sequence[int] = ()
+    def __init__(
+        self, subject: str, obstacle: str, line: str, advice: str, paths: Sequence[str] = ()
+    ) -> None:
+        super().__init__(subject, obstacle, line, advice)
+        self.subject, self.obstacle, self.line, self.advice = subject, obstacle, line, advice
+        # The custom modules that were running.
+        self.paths = list(paths)
+        # The positions of the float inputs that it uses as indices, if that is why.
+        self.indices: Sequence[int] = ()
+
+    def __str__(self) -> str:
+        where = f"\n{quote(self.line)}" if self.line else ""
+        return f"cannot save {self.subject}: {self.obstacle}.{where}\n{self.advice}"
+
+
+def module_name(path: str, module: nn.Module) -> str:
+    kind = type(module).__name__
+    return f"`{path}` ({kind})" if path else f"`{kind}`"
 
 
 @dataclass
@@ -61,23 +79,34 @@ class Frame:
     autocast_depth: int
     # The tensor that each dtype and device was last read from.
     lenders: dict[Any, Value] = field(default_factory=dict)
+    checkpoints: tuple[Checkpoint, ...] = ()
 
     def __str__(self) -> str:
-        kind = type(self.module).__name__
-        return f"`{self.call.path}` ({kind})" if self.call.path else f"`{kind}`"
+        return module_name(self.call.path, self.module)
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, kernels: Kernels, names: dict[int, str]) -> None:
+    def __init__(self, kernels: Kernels, names: dict[int, str], device: torch.device) -> None:
         """`names` has the path of each parameter and buffer, by identity."""
-        self.kernels, self.sizes, self.names = kernels, kernels.sizes, names
+        self.kernels, self.sizes, self.names, self.device = kernels, kernels.sizes, names, device
         self.numbers = Numbers(self)
         self.history = History(self.sizes)
+        self.squeezed = Squeezed(self)
         self.frames: list[Frame] = []
         self.inputs: list[Value] = []
         self.reads_sizes = False
-        # The globals of the code that has made calls, by identity.
-        self.namespaces: dict[int, dict[str, Any]] = {}
+        # Whether the code has asked about gradients, and the checks that hold a loaded model to the answers.
+        self.reads_grad_mode = False
+        self.grad_checks: list[Step] = []
+        # What the inputs are taken to do, and the refusal to give if the model turns out to depend on that.
+        self.inputs_require_grad = False
+        self.if_inputs_differ: Refusal | None = None
+        # The device type and the dtype that each open `autocast` names.
+        self.autocasts: list[tuple[str, Any]] = []
+        # The steps that `train` or `eval` made ahead of `forward`, and that nothing has needed yet.
+        self.precomputed: set[Step] = set()
+        self.on_draw: Callable[[], None] = lambda: None
+        self._imported = len(sys.modules)
         # Kept apart too, since the model may catch the exception.
         self.refused: Refusal | None = None
         self._real: dict[int, tuple[Any, Value]] = {}
@@ -89,6 +118,11 @@ class Tracer(TorchFunctionMode):
         return self.frames[-1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(sys.modules) != self._imported:
+            # The tensors that a lazy import makes are there for good, and have to be real.
+            if is_importing():
+                return func(*args, **(kwargs or {}))
+            self._imported = len(sys.modules)
         owner = getattr(func, "__self__", None)
         name = getattr(func, "__name__", "")
         if type(owner) is GetSetDescriptorType and name == "__get__":
@@ -127,11 +161,19 @@ class Tracer(TorchFunctionMode):
         if internals.in_custom_function():
             self.untrainable("it runs an `autograd.Function`, whose `backward` cannot be saved")
         trees, keywords = self.tree(args), self.tree(_without_defaults(function, kwargs))
+        if self.device.type != "cpu":
+            trees, keywords = self._on_own_device(name, trees, keywords)
+        if RANDOM.search(name) and keywords.get("training") is not False:
+            self.on_draw()
+        if name == "Tensor.requires_grad_" and trees[0].tensor is not None:
+            before = args[0].requires_grad
+            if function(*args, **kwargs).requires_grad == before:
+                return args[0]
         if name == "F.embedding" and trees[0].dtype.is_floating_point:
             error = self.refusal("it is given floats as indices", "Pass integers, or name them in `dtypes`.")
             error.indices = [at for at, x in enumerate(self.inputs) if x in self.history.sources(trees[0])[1]]
             raise error
-        in_place = _IN_PLACE.search(name) is not None or keywords.get("inplace") is True
+        in_place = IN_PLACE.search(name) is not None or keywords.get("inplace") is True
         written = keywords.get("out") or (trees[0] if in_place and trees else None)
         if name in _RESHAPES_IN_PLACE:
             written, shapes = None, self._infer(name[:-1], functions.resolve(name[:-1]), trees, keywords)
@@ -154,10 +196,11 @@ class Tracer(TorchFunctionMode):
 
     def add(self, target: str, args: Tree, kwargs: Tree, result: Tree, writes: Value | None = None) -> Step:
         source = own_frame()
-        self.namespaces[id(source.f_globals)] = source.f_globals
         step = Step(target, args, kwargs, result, writes, self.state(), self.frame.call.path, line_of(source))
         step.borrowed = self.borrowed((args, kwargs), source)
+        step.checkpoints = self.frame.checkpoints
         self.history.note(step)
+        self.squeezed.note(step)
         self.frame.steps.append(step)
         return step
 
@@ -167,11 +210,38 @@ class Tracer(TorchFunctionMode):
 
     def value(self, item: Any) -> Value:
         if getattr(item, "tracer", None) is self:
+            if item.value.step in self.precomputed:
+                self._recompute(item.value)
             return item.value  # type: ignore[no-any-return]
         if id(item) not in self._real:
             with internals.without_modes():
                 self._real[id(item)] = item, self._constant(item)
         return self._real[id(item)][1]
+
+    def _recompute(self, value: Value) -> None:
+        """A table that `eval` makes from the weights is made in each call instead, and so is never stale."""
+        for step in self.history.sources(value)[0]:
+            if step in self.precomputed:
+                self.precomputed.remove(step)
+                step.path = self.frame.call.path
+                self.frame.steps.append(step)
+
+    def _on_own_device(self, name: str, args: Tree, kwargs: Tree) -> Tree:
+        """Where the code spells out the model's own device, that becomes the device of one of its tensors."""
+
+        def own(item: Any) -> Any:
+            is_named = type(item) in (str, torch.device) and str(item).partition(":")[0] == self.device.type
+            if not is_named and not (type(item) is int and item == self.device.index):
+                return item
+            if self.device not in self.frame.lenders:
+                weights = [self.value(weight) for weight in islice(self.frame.module.parameters(), 1)]
+                given = [x for x in leaves(self.frame.call.arguments, Value) if x.shape is not None]
+                if weights or given:
+                    self.frame.lenders[self.device] = (weights or given)[0]
+            return self.device
+
+        args = (args[0], *map(own, args[1:])) if name == "Tensor.to" else args
+        return args, {key: own(item) if key == "device" else item for key, item in kwargs.items()}
 
     def real_values(self) -> list[Value]:
         """The weights and constants that have been used."""
@@ -226,10 +296,11 @@ class Tracer(TorchFunctionMode):
         }
 
     def state(self) -> Region:
-        autocast = None
-        if internals.autocast_depth() > self.frame.autocast_depth or torch.is_autocast_enabled("cpu"):
-            autocast = internals.autocast_dtype()
-        return _region(torch.is_grad_enabled(), autocast)
+        own = self.device.type
+        opened = dict(self.autocasts[self.frame.autocast_depth : internals.autocast_depth()])
+        autocast = internals.autocast_dtype(own) or (False if own in opened else None)
+        others = () if own in opened else tuple(opened.items())
+        return _region(internals.is_grad_enabled(), autocast, others)
 
     def escaped(self, tensor: TracedTensor) -> torch.Tensor:
         """The real tensor for a stand-in that got past the tracer, or outlived it in somebody's cache."""
@@ -255,11 +326,8 @@ class Tracer(TorchFunctionMode):
         return error
 
     def worded(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
-        source = source or own_frame()
-        error = Refusal(f"cannot save {self.frame}: {obstacle}.\n{quote(source)}\n{advice}")
-        error.line = line_of(source)
-        error.paths = [frame.call.path for frame in self.frames if not frame.call.stock]
-        return error
+        paths = [frame.call.path for frame in self.frames if not frame.call.stock]
+        return Refusal(str(self.frame), obstacle, line_of(source or own_frame()), advice, paths)
 
     def untrainable(self, obstacle: str) -> None:
         """Refuse something that only training would miss."""
@@ -271,7 +339,11 @@ class Tracer(TorchFunctionMode):
             )
 
     def _infer(self, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
-        return self.kernels.infer(name, function, args, kwargs, lambda: self.need(name))
+        if self.device.type == "cpu" or not (dtype := internals.autocast_dtype(self.device.type)):
+            return infer_or_raise(self, name, function, args, kwargs)
+        # Fake tensors are on the CPU.
+        with torch.autocast("cpu", dtype):
+            return infer_or_raise(self, name, function, args, kwargs)
 
     def _values(self, shapes: Tree, arguments: list[Value], written: Value | None) -> Tree:
         def value(meta: Any) -> Any:
@@ -294,7 +366,7 @@ class Tracer(TorchFunctionMode):
         tensor = item.tracer.escaped(item) if type(item) is TracedTensor else item
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise self.refusal("it uses a sparse or quantised tensor", "Make it a dense one.")
-        if tensor.grad_fn is not None:
+        if tensor.grad_fn is not None and id(item) not in self.names:
             self.untrainable("it uses a tensor that was computed from weights outside of `forward`")
         return Value(tensor.dtype, tuple(tensor.shape), tensor=tensor, name=self.names.get(id(item), ""))
 

@@ -9,6 +9,7 @@ from roundtrip.exporters.capture.run import Run
 from roundtrip.exporters.capture.shapes import KernelError
 from roundtrip.exporters.capture.sizes import Sizes
 from roundtrip.exporters.capture.tracer import Refusal
+from roundtrip.exporters.tape import Step
 
 TraceAt = Callable[[Sizes], Run]
 Outcome = Literal["same", "raises", "unknown"]
@@ -43,18 +44,25 @@ class Turning:
         return len(behind) > depth or any(self.outcome(turned | {p}, depth - 1) == "unknown" for p in behind)
 
 
-def confirm_guesses(run: Run, trace_at: TraceAt) -> None:
-    """Refuse each branch on a tensor's values, unless it is an assertion, a message or a fixed switch."""
-    history = run.tracer.history
-    for buffer, refusal in run.tracer.numbers.switches.items():
+def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
+    """Refuse each branch on a tensor's values, unless it is an assertion, a message or a fixed switch.
+
+    Returns the checks that a loaded model must not make.
+    """
+    history, numbers = run.tracer.history, run.tracer.numbers
+    for buffer, refusal in numbers.switches.items():
         if history.writes(buffer) or buffer in history.assigned:
             raise refusal
-    if not (guesses := run.tracer.numbers.guesses):
-        return
-    turning, idle = Turning(run, trace_at), set()
+    if not (guesses := numbers.guesses):
+        return set()
+    turning, idle, dropped = Turning(run, trace_at), set[Place](), set[Step]()
     for place, refusal in guesses.items():
         if (outcome := turning.outcome({place})) == "unknown":
             raise refusal
         idle |= {place} if outcome == "same" else set()
+        # In `assert a or b`, the second part need hold only if the first does not.
+        if any(code is place[0] for code, _ in idle):
+            dropped.update(numbers.assertions.get(place, ()))
     if len(idle) > 1 and turning.outcome(idle) == "unknown":
         raise next(refusal for place, refusal in guesses.items() if place in idle)
+    return dropped

@@ -1,13 +1,16 @@
 """The plain model inside torch's wrappers for compiling, checkpointing and distributed training."""
 
 import functools
+from collections import OrderedDict
+from operator import is_
+from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture.twin import Twin
 
 # By name, because importing these classes is slow. Each is given with the child that it wraps.
 _WRAPPERS = {
@@ -17,6 +20,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _SHARDED, _FLATTENED = "FSDPModule", "FullyShardedDataParallel"
+_originals: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 _KNOWN = {*_WRAPPERS, _SHARDED, _FLATTENED}
 
 
@@ -37,25 +41,66 @@ def unwrapped(model: nn.Module) -> nn.Module:
         if _wrapper_of(type(module)) == _SHARDED:
             # After a forward pass, it may hold gathered weights of lower precision.
             module.reshard()  # type: ignore[operator]
-    twin = Twin(model, lambda *_: None)
+    copies: dict[nn.Module, nn.Module] = {}
     gathered: dict[torch.Tensor, nn.Parameter] = {}
-    for module in twin.modules.values():
-        state = vars(module)
-        if _wrapper_of(type(module)) == _SHARDED:
-            module.__class__ = type(module).__bases__[-1]
-            for hooks in (module._forward_pre_hooks, module._forward_hooks):
-                for key in [key for key, hook in hooks.items() if _is_fsdps(hook)]:
-                    del hooks[key]
-        state["_buffers"] = dict(module._buffers)
-        state["_modules"] = {name: None if m is None else _peeled(m) for name, m in module._modules.items()}
-        for name, weight in module._parameters.items():
-            if weight is not None and hasattr(weight, "full_tensor"):
-                if weight not in gathered:
-                    gathered[weight] = nn.Parameter(weight.full_tensor().cpu(), weight.requires_grad)
-                module._parameters[name] = gathered[weight]
-        if isinstance(module, nn.RNNBase):
-            module._flat_weights = [getattr(module, name, None) for name in module._flat_weights_names]
-    return twin.root
+
+    def plain(module: nn.Module) -> nn.Module:
+        """The module itself if nothing in it is wrapped, since closures and hooks point at it."""
+        module = _peeled(module)
+        if module not in copies:
+            children = {
+                name: None if child is None else plain(child) for name, child in module._modules.items()
+            }
+            weights = {name: whole(weight) for name, weight in module._parameters.items()}
+            is_same = all(map(is_, [*children.values(), *weights.values()], _members(module)))
+            is_kept = is_same and _wrapper_of(type(module)) != _SHARDED
+            copies[module] = module if is_kept else _copy(module, children, weights)
+        return copies[module]
+
+    def whole(weight: Any) -> Any:
+        if hasattr(weight, "full_tensor") and weight not in gathered:
+            gathered[weight] = nn.Parameter(weight.full_tensor().cpu(), weight.requires_grad)
+        return gathered.get(weight, weight)
+
+    return plain(model)
+
+
+def _members(module: nn.Module) -> list[Any]:
+    return [*module._modules.values(), *module._parameters.values()]
+
+
+def _copy(module: nn.Module, children: dict[str, Any], weights: dict[str, Any]) -> nn.Module:
+    is_sharded = _wrapper_of(type(module)) == _SHARDED
+    copy: nn.Module = object.__new__(type(module).__bases__[-1] if is_sharded else type(module))
+    state = vars(copy)
+    for name, item in vars(module).items():
+        is_own_method = isinstance(item, MethodType) and item.__self__ is module
+        state[name] = MethodType(item.__func__, copy) if is_own_method else item
+    state.update(_modules=children, _parameters=weights, _buffers=dict(module._buffers))
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not _is_fsdps(hook))
+    if isinstance(copy, nn.RNNBase):
+        copy._flat_weights = [getattr(copy, name, None) for name in copy._flat_weights_names]
+    _originals[copy] = module
+    return copy
+
+
+def originals_of(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each module that `unwrapped` has copied, the copy. Closures still read the original's mode."""
+    return {_originals[copy]: copy for copy in model.modules() if copy in _originals} if _originals else {}
+
+
+def set_mode(model: nn.Module, training: bool) -> None:
+    """Call the model's own `train` or `eval`."""
+    model.train() if training else model.eval()
+    for original, copy in originals_of(model).items():
+        original.training = copy.training
+
+
+def to_eval(model: nn.Module) -> None:
+    """A model that is in eval mode is taken as it is, whatever its `eval` would do again."""
+    if any(module.training for module in model.modules()):
+        set_mode(model, False)
 
 
 def unwrapped_path(path: str) -> str:

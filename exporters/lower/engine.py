@@ -47,9 +47,10 @@ class Refusal(Exception):
         layer = f"`{self.step.path}`" if self.step.path else "the model's `forward`"
         return f"`{self.step.target}` in {layer}"
 
-    def text(self, when: str, advice: str) -> str:
+    def text(self, when: str, advice: str, hints: dict[Any, int]) -> str:
         line = f"\n  {self.step.line}" if self.step.line else ""
-        return f"cannot export {self.culprit}{when}: {self.reason}.{line}\n{advice}"
+        reason = tape.without_symbols(str(self.reason), hints)
+        return f"cannot export {self.culprit}{when}: {reason}.{line}\n{advice}"
 
 
 @contextmanager
@@ -65,6 +66,8 @@ class Engine:
         self.op = op
         # The value of each weight that is read, and its tensor, by name.
         self.weights: dict[str, tuple[Value, torch.Tensor]] = {}
+        # The weights that a call changes, with the types of their new values, which are the last outputs.
+        self.state: list[TensorSpec] = []
         self._memory = Memory(op)
         self._refusals: dict[Node, Refusal] = {}
 
@@ -89,6 +92,12 @@ class Engine:
         for traced, spec in zip(run.outputs, outputs, strict=True):
             with _blaming(traced.step):
                 results.append(op.cast(self._read(traced), spec.dtype))
+        for old, new in run.state.items():
+            with _blaming(new.step):
+                results.append(self._read(new))
+            self.state.append(
+                TensorSpec(old.name, new.dtype, tuple(d if type(d) is int else None for d in new.shape or ()))
+            )
         op.finish(results)
         if self._refusals:
             readers = op.graph.prune()
@@ -197,8 +206,14 @@ class Engine:
             return torch.device("cpu") if is_device else leaf
 
         args, kwargs = map_tree(real, arguments)
-        with torch.autocast("cpu", enabled=False):
-            result = function(*args, **kwargs)
+        # A constant is not laid out as the tensor that it stands for, so it may not allow the same views.
+        if step.target == "Tensor.view" and not leaves((args, kwargs), torch.dtype):
+            args = (args[0].contiguous(), *args[1:])
+        try:
+            with torch.autocast("cpu", enabled=False):
+                result = function(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            return []  # Its rule has the last word.
         result = args[0] if result is None else result
         tensors = result if isinstance(result, tuple | list) else [result]
         return [self.op.constant(tensor.detach()) for tensor in tensors if isinstance(tensor, torch.Tensor)]
@@ -279,9 +294,12 @@ class Engine:
 
 
 def _is_lazy(step: tape.Step) -> bool:
-    """Whether a step makes a number from sizes and other numbers alone."""
+    """Whether a step makes a number that is lowered only if it is needed."""
     if type(step.result) is not tape.Value or step.result.shape is not None:
         return False
+    # A Python bool that is asked of a tensor is read only by `require`.
+    if step.result.dtype == torch.bool and step.target != "Tensor.item":
+        return True
     return step.target in _SIZE_READS or all(x.shape is None for x in leaves(step.args, tape.Value))
 
 

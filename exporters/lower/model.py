@@ -32,11 +32,11 @@ def lower(tape: Tape, input_specs: list[TensorSpec], output_specs: list[TensorSp
                 continue
             break
         if not refusals:
-            return serialise(engine.op, engine.weights, input_specs, output_specs)
+            return serialise(engine.op, engine.weights, input_specs, output_specs, engine.state)
         first, last = refusals[0], refusals[-1]
         advice = f"The lowest opset that works is {version}."
         if last.culprit != first.culprit:
             advice += f" It is {last.culprit} that needs it."
-        raise ExportError(first.text(f" at opset {opset}", advice))
+        raise ExportError(first.text(f" at opset {opset}", advice, tape.hints))
     advice = "Write it with other torch calls, or give it a rule with `roundtrip.exports`."
-    raise ExportError(refusals[-1].text("", advice)) from refusals[-1].reason
+    raise ExportError(refusals[-1].text("", advice, tape.hints)) from refusals[-1].reason

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -17,6 +17,9 @@ from roundtrip.exporters.lower.values import Graph, Node, Value
 from roundtrip.exporters.tape import Dim
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 from roundtrip.program.scope import TensorSpec
+
+# In front of a buffer's name, it names the output that has the buffer's new value.
+NEXT = "next."
 
 
 @dataclass
@@ -33,8 +36,11 @@ def serialise(
     weights: dict[str, tuple[Value, torch.Tensor]],
     inputs: list[TensorSpec],
     outputs: list[TensorSpec],
+    state: list[TensorSpec],
 ) -> Lowered:
-    readers = op.graph.prune()
+    """`state` are the weights that a call changes. Each is a further output, and an input with a default."""
+    readers, changing = op.graph.prune(), {spec.name for spec in state}
+    outputs = outputs + [replace(spec, name=f"{NEXT}{spec.name}") for spec in state]
     writer = _Writer(op, inputs, outputs)
     lowered = Lowered(onnx.ModelProto(), {}, {})
     for name, (value, tensor) in weights.items():
@@ -42,7 +48,7 @@ def serialise(
             continue
         if name in writer.taken:
             raise ExportError(f"`{name}` names a weight. Give the input or output another name.")
-        if transpose := _only_transpose(value, readers):
+        if name not in changing and (transpose := _only_transpose(value, readers)):
             lowered.permutations[name] = transpose.attributes["perm"]
             writer.omitted.add(transpose)
             value = transpose.outputs[0]
@@ -50,7 +56,10 @@ def serialise(
         writer.name(value, name)
         lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=ONNX_DTYPES[value.dtype])
     writer.kept_apart = _residual_branches(op.graph, readers)
-    writer.write_model(lowered.proto, inputs, outputs)
+    carried = [
+        TensorSpec(name, x.dtype, tuple(x.shape)) for name, x in lowered.tensors.items() if name in changing
+    ]
+    writer.write_model(lowered.proto, inputs + carried, outputs)
     return lowered
 
 

@@ -49,6 +49,9 @@ def export(
     eval_only: Annotated[
         bool, typer.Option("--eval-only", help="Allow a train mode that cannot be kept.")
     ] = False,
+    check: Annotated[
+        bool, typer.Option(help="Run the model, to confirm that the file does the same.")
+    ] = True,
 ) -> None:
     """Export a torch model. The name is a module, or a class or function that makes one.
 
@@ -70,6 +73,7 @@ def export(
             input_names=input_names,
             output_names=output_names,
             training=False if eval_only else None,
+            check=check,
             **options,  # type: ignore[arg-type]
         )
     say(f"Wrote {output}.")

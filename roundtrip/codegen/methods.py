@@ -16,9 +16,8 @@ def method_lines(blueprint: Blueprint, layer: str, lists: dict[str, int], consta
         lines += ["", *_forward(blueprint, lists)]
     elif layer == "Module":
         lines += ["", "def forward(self, *args, **kwargs):", '    raise unsaved_call(self, "no call of it")']
-    if blueprint.keep_eval:
-        resets = [f"{path_source('self', path, lists)}.training = False" for path in blueprint.keep_eval]
-        lines += ["", "def train(self, mode=True):", *indent(["super().train(mode)", *resets, "return self"])]
+    if blueprint.keep_eval or blueprint.keep_train or blueprint.train_forms:
+        lines += ["", "def train(self, mode=True):", *indent(_train(blueprint, lists))]
     if constants:
         moves = [f"for name in {tree_source(constants)}:", "    setattr(self, name, fn(getattr(self, name)))"]
         lines += [
@@ -27,6 +26,29 @@ def method_lines(blueprint: Blueprint, layer: str, lists: dict[str, int], consta
             *indent([*moves, "return super()._apply(fn, recurse)"]),
         ]
     return lines
+
+
+def _train(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
+    lines = []
+    for form in blueprint.train_forms:
+        conditions = ["mode" if form.inputs["mode"] else "not mode", *_modes(form)]
+        lines += [f"if {' and '.join(conditions)}:", *indent(body_lines(form, lists, ending=""))]
+    lines.append("super().train(mode)")
+    for path in dict.fromkeys((*blueprint.keep_eval, *blueprint.keep_train)):
+        mode = (
+            "False"
+            if path not in blueprint.keep_train
+            else "not mode"
+            if path in blueprint.keep_eval
+            else "True"
+        )
+        lines.append(f"{path_source('self', path, lists)}.training = {mode}")
+    return [*lines, "return self"]
+
+
+def _modes(form: Form) -> list[str]:
+    tests = {"self.training": form.training, "torch.is_grad_enabled()": form.grad}
+    return [test if wanted else f"not {test}" for test, wanted in tests.items() if wanted is not None]
 
 
 def _forward(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
@@ -56,10 +78,10 @@ def _forward(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
 
 
 def _conditions(form: Form, blueprint: Blueprint) -> list[str]:
-    conditions = [] if form.training is None else ["self.training" if form.training else "not self.training"]
+    conditions = _modes(form)
     twins = [other for other in blueprint.forms if repr(other.inputs) == repr(form.inputs)]
-    if twins[1:] and form is twins[-1]:
-        conditions = []  # The other mode has had its turn.
+    if form is twins[-1] and sum(0.5 ** len(_modes(other)) for other in twins) == 1:
+        conditions = []  # Every other mode has had its turn.
     for name, pattern in form.inputs.items():
         if pattern is None or type(pattern) is bool:
             conditions.append(f"{name} is {pattern}")
@@ -99,4 +121,5 @@ def _describe(form: Form) -> str:
         n if type(item) is Ref else f"{n}={tree_source(_outline(item))}" for n, item in form.inputs.items()
     ]
     mode = {None: "", True: " in train mode", False: " in eval mode"}[form.training]
-    return f"forward({', '.join(parts)}){mode}"
+    grad = {None: "", True: " with gradients", False: " without gradients"}[form.grad]
+    return f"forward({', '.join(parts)}){mode}{grad}"

@@ -14,6 +14,7 @@ from roundtrip.codegen.statements import indent
 from roundtrip.nn import Fused
 from roundtrip.nn.checks import FixedSizes
 from roundtrip.program.classes import RUNTIME
+from roundtrip.program.functions import CHECKPOINT
 from roundtrip.program.graph import Node, walk
 from roundtrip.program.interface import fixed_sizes
 from roundtrip.program.scope import Program, join
@@ -60,6 +61,8 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
         n.target for n in nodes if isinstance(n.target, str) and n.target.startswith("torch.ops.torchvision")
     }:
         bundle.imports.add(f"import torchvision  # noqa: F401 - registers {min(foreign)}")
+    if any(node.target == CHECKPOINT for node in nodes):
+        bundle.imports.add("import torch.utils.checkpoint")
     if operators := [node for node in nodes if node.target == "onnx_op"]:
         bundle.definitions += [_operator_table(operators, bundle), _ONNX_OP]
     # A subclass of `Fused` needs it first. The rest is needed only when the model runs.

@@ -13,7 +13,9 @@ from roundtrip.codegen.grouping import Statement, all_reads, group, needs_of, re
 from roundtrip.codegen.hints import STREAM, Hints
 from roundtrip.codegen.loops import Loop, Member
 from roundtrip.codegen.names import identifier
+from roundtrip.program.functions import CHECKPOINT
 from roundtrip.program.graph import (
+    LITERAL_TYPES,
     NO_REGION,
     Attr,
     Block,
@@ -25,14 +27,15 @@ from roundtrip.program.graph import (
     Tree,
     blocks_of,
     leaves,
+    map_node,
 )
 
 # Past this many statements, a few variables take turns: one for each value would keep them all in memory.
 _LONG = 24
 
 
-def body_lines(form: Form, lists: dict[str, int]) -> list[str]:
-    nodes, output = loops.pack(list(form.nodes), form.output)
+def body_lines(form: Form, lists: dict[str, int], ending: str = "return {}") -> list[str]:
+    nodes, output = loops.pack([_without_lone_block(node) for node in form.nodes], form.output)
     items, output = loops.roll(nodes, output, lists)
     writer = _Writer(lists, set(form.inputs), Counter(all_reads(items, output)))
     lines: list[str] = []
@@ -41,9 +44,23 @@ def body_lines(form: Form, lists: dict[str, int]) -> list[str]:
             writer.names[pattern] = name
         else:
             lines += writer.unpack(pattern, name, [], name)
-    lines += writer.block(items, output, set(leaves(form.inputs, Ref)), "return {}")
+    lines += writer.block(items, output, set(leaves(form.inputs, Ref)), ending)
     checks = [f"require_length({path_source('self', path, lists)}, {lists[path]})" for path in writer.indexed]
     return checks + lines
+
+
+def _without_lone_block(node: Node) -> Node:
+    """`checkpoint(self.layer, x)`, which a loop over a list of layers can hold."""
+    if node.target != CHECKPOINT or len((block := node.args[0]).nodes) != 1:
+        return node
+    outer = dict(zip((*block.inputs, *block.output), (*node.args[1:], *node.out)))
+    call = map_node(lambda leaf: outer.get(leaf) if type(leaf) is Ref else leaf, block.nodes[0])
+    # A reentrant checkpoint follows only the tensors that it is given, and returns, one by one.
+    parts = (*call.args, *(call.out if type(call.out) is tuple else [call.out]))
+    is_flat = all(type(part) is Ref or type(part) in LITERAL_TYPES for part in parts)
+    if type(call.target) is not Attr or call.kwargs or call.region != NO_REGION or not is_flat:
+        return node
+    return Node(call.out, CHECKPOINT, (call.target, *call.args), node.kwargs, node.region)
 
 
 def indent(lines: list[str]) -> list[str]:
@@ -132,8 +149,10 @@ class _Writer:
     def _call(self, statement: Statement) -> str:
         node = statement.item
         assert isinstance(node, Node)
-        if self.lists and isinstance(node.target, Attr):
-            names = node.target.path.split(".")
+        if self.lists and isinstance(
+            callee := node.args[0] if node.target == CHECKPOINT else node.target, Attr
+        ):
+            names = callee.path.split(".")
             above = (".".join(names[:depth]) for depth in range(len(names)))
             self.indexed |= dict.fromkeys(path for path in above if path in self.lists)
         return call_source(node, lambda leaf: self._spell(leaf, statement))
@@ -201,4 +220,8 @@ def _region_source(region: Region) -> str:
     managers = [] if region.grad is None else ["torch.enable_grad()" if region.grad else "torch.no_grad()"]
     if region.autocast is not None:
         managers.append(f"autocast({tree_source(region.autocast or None)})")
+    for device, dtype in region.elsewhere:
+        managers.append(
+            f"torch.autocast({tree_source(device)}, {tree_source(dtype) if dtype else 'enabled=False'})"
+        )
     return f"with {', '.join(managers)}:"

@@ -9,6 +9,7 @@ from roundtrip.comparing import attributes, tensors
 from roundtrip.comparing.trees import Structural, Trees, label, same_paths
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.undo import undoes
 from roundtrip.onnxfile import Source
 from roundtrip.opening import opened
 from roundtrip.program.classes import is_current
@@ -22,6 +23,7 @@ from roundtrip.saving import Model
 __all__ = ["compare"]
 
 
+@undoes
 def compare(a: Model | Source, b: Model | Source) -> list[str]:
     """The differences between two models or files, a sentence each. Empty if they are identical.
 

@@ -20,6 +20,7 @@ from roundtrip.edit.typical import TypicalSizes
 from roundtrip.errors import EditError, ExportError
 from roundtrip.exporters.capture import Captured, capture
 from roundtrip.exporters.capture.blueprints import draw_blueprints
+from roundtrip.exporters.capture.capturing import capture_switches
 from roundtrip.exporters.capture.subject import Subject
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.unwrapping import is_wrapped
@@ -103,8 +104,8 @@ class Draft:
 
     @property
     def roots(self) -> list[Call]:
-        """The run in eval mode, and the one in train mode if there is one."""
-        return [root for root in (self.captured.tape.root, self.captured.training) if root]
+        """The runs in eval mode, and then those in train mode if that is kept."""
+        return [self.captured.tape.root, *self.captured.others]
 
     def find(self, path: str) -> nn.Module:
         if not isinstance(path, str):
@@ -213,8 +214,11 @@ class Draft:
                         )
                     call.path = paths[module]
         self.captured.modules = subject.modules
-        self.captured.kept_eval = [paths[old[path]] for path in self.captured.kept_eval if old[path] in paths]
-        scoping = draw_blueprints(subject, self.roots, self.captured.dropped, self.captured.kept_eval)
+        modes = self.captured.modes
+        for kept in (modes.kept_eval, modes.kept_train):
+            kept[:] = [paths[old[path]] for path in kept if old[path] in paths]
+        modes.switches = capture_switches(subject) if modes.switches else []
+        scoping = draw_blueprints(subject, self.roots, self.captured.dropped, modes)
         custom = [visit.call for visit in scoping.visits.values() if not visit.stock]
         if (blueprint := subject.scopes[""].blueprint) and blueprint.forms:
             order = [*self.interface.inputs, *blueprint.forms[0].inputs]

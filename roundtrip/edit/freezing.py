@@ -14,6 +14,7 @@ from roundtrip.edit.tapes import places, reads_of
 from roundtrip.exporters.tape import Call
 from roundtrip.program.classes import generate, recipe_of
 from roundtrip.program.layers import LAYERS
+from roundtrip.program.scope import Blueprint
 
 Paths = str | Sequence[str] | None
 
@@ -86,7 +87,7 @@ def _release(module: nn.Module, norms: set[nn.Module]) -> None:
     if (recipe := recipe_of(type(module))) and (old := recipe.blueprint).keep_eval:
         new = replace(old, keep_eval=tuple(p for p in old.keep_eval if module.get_submodule(p) not in norms))
         if new != old:
-            is_stock = not new.forms and not new.keep_eval and new.name == recipe.layer
+            is_stock = new == Blueprint(recipe.layer)
             module.__class__ = LAYERS[recipe.layer] if is_stock else generate(replace(recipe, blueprint=new))
 
 

@@ -9,8 +9,7 @@ from roundtrip.codegen.names import identifier
 from roundtrip.edit import tree
 from roundtrip.edit.draft import CHAINS, Draft
 from roundtrip.edit.tapes import places, reads_of
-from roundtrip.exporters.capture.replay import root_of
-from roundtrip.exporters.tape import Call, Step, Value
+from roundtrip.exporters.tape import Call, Step, Value, root_of
 from roundtrip.program import functions
 from roundtrip.program.graph import Tree, leaves, map_tree
 from roundtrip.program.layers import CONTAINERS, stock_base

@@ -131,7 +131,7 @@ class Newcomer:
             obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
             raise Refused(obstacle, f"Give one that takes {shapes}.") from error
         self.may_be_overwritten = is_spare(found.tape.outputs[0])
-        for root in filter(None, (found.tape.root, found.training)):
+        for root in (found.tape.root, *found.others):
             for x in tensors_of(root.arguments)[:1]:
                 if writer := Writes(places(root)).first(x, 0):
                     self._writers.add(found.modules[writer.step.path])

@@ -5,9 +5,8 @@ from torch import Tensor, nn
 
 from roundtrip.edit.snapshot import Snapshot
 from roundtrip.errors import CallError
-from roundtrip.exporters.capture.objects import from_tree
+from roundtrip.exporters.capture.objects import from_tree, tensors_in
 from roundtrip.exporters.capture.parameters import as_call
-from roundtrip.observing import tensors_in
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import attach
 from roundtrip.program.scope import Interface, TensorSpec

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from roundtrip.exporters.capture.replay import root_of
-from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value
+from roundtrip.exporters.tape import ALIAS, Body, Call, Step, Value, root_of
 from roundtrip.program.graph import Tree, leaves, map_tree
 
 _SPARE_RESULT = re.compile(r"F\.(linear|conv.*|.*_norm)|.*\.(add|mul)")

@@ -32,6 +32,8 @@ class Builder:
             module = self._blank(scope, children)
             self.fill(module, scope, children)
             vars(module)["training"] = False
+            for path in scope.blueprint.keep_train if scope.blueprint else ():
+                vars(module.get_submodule(path))["training"] = True
             self.modules[scope] = module
         return self.modules[scope]
 

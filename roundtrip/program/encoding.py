@@ -101,31 +101,41 @@ def encode_form(form: Form) -> Json:
         "inputs": encode_fields(form.inputs),
         "nodes": [_encode_node(node) for node in form.nodes],
         "output": encode(form.output),
-    }
+    } | ({} if form.grad is None else {"grad": form.grad})
 
 
 def encode_blueprint(blueprint: Blueprint) -> Json:
+    # These are written only where they are needed, so that older readers take all other files.
+    optional = {
+        "keep_train": list(blueprint.keep_train),
+        "train_forms": [encode_form(form) for form in blueprint.train_forms],
+    }
     return {
         "name": blueprint.name,
         "forms": [encode_form(form) for form in blueprint.forms],
         "defaults": encode_fields(blueprint.defaults),
         "keep_eval": list(blueprint.keep_eval),
         "inherits_forward": blueprint.inherits_forward,
-    }
+    } | {key: item for key, item in optional.items() if item}
 
 
 def decode_blueprint(data: Json) -> Blueprint:
-    forms = tuple(
-        Form(
-            decode_fields(form["inputs"]),
-            tuple(map(_decode_node, form["nodes"])),
-            decode(form["output"]),
-            form["training"],
-        )
-        for form in data["forms"]
+    return Blueprint(
+        data["name"],
+        tuple(map(_decode_form, data["forms"])),
+        decode_fields(data["defaults"]),
+        tuple(data["keep_eval"]),
+        data["inherits_forward"],
+        tuple(data.get("keep_train", ())),
+        tuple(map(_decode_form, data.get("train_forms", ()))),
     )
-    defaults, keep_eval = decode_fields(data["defaults"]), tuple(data["keep_eval"])
-    return Blueprint(data["name"], forms, defaults, keep_eval, data["inherits_forward"])
+
+
+def _decode_form(data: Json) -> Form:
+    nodes = tuple(map(_decode_node, data["nodes"]))
+    return Form(
+        decode_fields(data["inputs"]), nodes, decode(data["output"]), data["training"], data.get("grad")
+    )
 
 
 def dumps(data: Json) -> str:
@@ -140,7 +150,8 @@ def same(a: Tree, b: Tree) -> bool:
 def _encode_node(node: Node) -> Json:
     data = [encode(node.out), encode(node.target), [encode(arg) for arg in node.args]]
     if node.region != NO_REGION:
-        return [*data, encode_fields(node.kwargs), [node.region.grad, encode(node.region.autocast)]]
+        region = [node.region.grad, encode(node.region.autocast), *map(encode, node.region.elsewhere)]
+        return [*data, encode_fields(node.kwargs), region]
     return [*data, encode_fields(node.kwargs)] if node.kwargs else data
 
 
@@ -153,5 +164,6 @@ def _decode_node(data: Json) -> Node:
     if not isinstance(target, Attr) and target != functions.ASSIGN and functions.resolve(target) is None:
         raise ValueError(f"it calls {target!r}, which is not in this installation's table of functions")
     kwargs = decode_fields(rest[0]) if rest else {}
-    region = Region(*map(decode, rest[1])) if rest[1:] else NO_REGION
+    parts = [decode(part) for part in rest[1]] if rest[1:] else []
+    region = Region(parts[0], parts[1], tuple(parts[2:])) if parts else NO_REGION
     return Node(decode(out), target, tuple(map(decode, args)), kwargs, region)

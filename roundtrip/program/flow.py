@@ -134,7 +134,13 @@ def rewrite(scopes: list[Scope], changes: Changes, move: Callable[[Scope, str], 
             key = id(old), repr(sorted(changes[scope].items())), *paths.values()
             if key not in done:
                 forms = tuple(_rewritten(form, changes[scope], paths) for form in old.forms)
-                changed = replace(old, forms=forms, keep_eval=tuple(paths[path] for path in old.keep_eval))
+                changed = replace(
+                    old,
+                    forms=forms,
+                    train_forms=tuple(_rewritten(form, {}, paths) for form in old.train_forms),
+                    keep_eval=tuple(paths[path] for path in old.keep_eval),
+                    keep_train=tuple(paths[path] for path in old.keep_train),
+                )
                 done[key] = old, made.setdefault(repr(changed), changed)
             scope.blueprint = done[key][1]
 

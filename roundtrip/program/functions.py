@@ -2,7 +2,8 @@
 
 A name is spelt as generated code spells it: `torch.cat`, `F.relu`, `torch.linalg.norm`, `Tensor.view`,
 `Tensor.shape` (a property), `Tensor.__getitem__`, `operator.add`, `math.sqrt`, `int`, and the functions
-of `roundtrip.nn` by their bare names. Nothing here touches files, imports code or takes a callback.
+of `roundtrip.nn` by their bare names. Nothing here touches files, imports code or takes a callback
+other than a `Block`.
 """
 
 import builtins
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 
 from roundtrip.nn import functional
 
@@ -23,6 +25,8 @@ Function = Callable[..., Any]
 
 # Targets that are statements. `assign` takes a buffer's `Attr` and its new value.
 ASSIGN = "assign"
+# It takes a `Block`, and then that block's inputs.
+CHECKPOINT = "torch.utils.checkpoint.checkpoint"
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos matmul and_ or_ xor invert not_ lshift rshift"
 _COMPARISONS = "eq ne lt le gt ge getitem setitem"
@@ -37,7 +41,7 @@ _UNSAFE = re.compile(
     r"|(apply|map|map2|set|resize|resize_as)_|type|as_subclass|module_load|boolean_dispatch"
 )
 # Their names look unsafe, but they are plain tensor functions.
-_SAFE = frozenset({"Tensor.requires_grad_", "torch.gradient"})
+_SAFE = frozenset({"Tensor.requires_grad", "Tensor.requires_grad_", "torch.gradient"})
 _PRIVATE = ("_weight_norm", "_pack_padded_sequence", "_pad_packed_sequence", "_shape_as_tensor")
 _FUNCTIONAL_MODULES = ("torch.nn.functional", "torch._C._nn", "torch", "torch._jit_internal")
 # Format 1 has files that call `torch.mm` by this alias.
@@ -49,6 +53,7 @@ _HOMES: dict[str, Any] = {"torch": torch, "F": F, "torch.linalg": torch.linalg, 
 _HOMES |= {"torch.special": torch.special, "Tensor": torch.Tensor}
 _LISTED: dict[str, dict[str, Function]] = {
     "operator": {name: getattr(operator, name) for name in f"{_OPERATORS} {_COMPARISONS}".split()},
+    "torch.utils.checkpoint": {"checkpoint": torch.utils.checkpoint.checkpoint},
     "math": {name: getattr(math, name) for name in _MATH.split()},
     "": {name: getattr(builtins, name) for name in _BUILTINS.split()}
     | {name: getattr(functional, name) for name in functional.__all__},

@@ -105,7 +105,8 @@ def _emptied_slots(flow: Flow, absorbed: set[Site]) -> set[tuple[Scope, str]]:
     slots -= {site.slot for scope in activations for site in flow.calls[scope] if site not in absorbed}
     for scope in flow.scopes:
         for path in scope.blueprint.paths if scope.blueprint else ():
-            inner = path if scope.blueprint and path in scope.blueprint.keep_eval else path.rpartition(".")[0]
+            is_module = scope.blueprint and path in (*scope.blueprint.keep_eval, *scope.blueprint.keep_train)
+            inner = path if is_module else path.rpartition(".")[0]
             if inner and (found := scope.find(inner)) in activations:
                 slots.difference_update(flow.holders[found])
     return slots

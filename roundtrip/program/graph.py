@@ -81,6 +81,8 @@ class Region:
 
     grad: bool | None = None
     autocast: torch.dtype | Literal[False] | None = None
+    # The same for other types of device than the one that the model was saved on, each by its name.
+    elsewhere: tuple[tuple[str, torch.dtype | Literal[False]], ...] = ()
 
 
 NO_REGION = Region()
@@ -105,7 +107,7 @@ class Node:
     _found: Any = field(default=None, init=False, compare=False, repr=False)
 
     def __repr__(self) -> str:
-        region = self.region.grad, self.region.autocast
+        region = self.region.grad, self.region.autocast, *self.region.elsewhere
         return f"Node({self.out!r}, {self.target!r}, {self.args!r}, {self.kwargs!r}, {region!r})"
 
 
@@ -114,13 +116,15 @@ class Form:
     """One way to call a scope.
 
     `inputs` has a tree for each parameter of `forward`, in order: a `Ref` binds what is passed there,
-    and a literal has to be matched. `training` is the mode that the form is for, or None for both.
+    and a literal has to be matched. `training` is the mode that the form is for, or None for both,
+    and `grad` is the same for gradients being on or off.
     """
 
     inputs: dict[str, Tree]
     nodes: tuple[Node, ...]
     output: Tree
     training: bool | None = None
+    grad: bool | None = None
 
 
 _BRANCHES = frozenset({tuple, list, dict, slice, Struct})
@@ -247,7 +251,7 @@ def map_form(function: Callable[[Any], Any], form: Form) -> Form:
     """Apply `function` to each leaf of a form, in the order of execution."""
     inputs = map_tree(function, form.inputs)
     nodes = tuple([map_node(function, node) for node in form.nodes])
-    return Form(inputs, nodes, map_tree(function, form.output), form.training)
+    return Form(inputs, nodes, map_tree(function, form.output), form.training, form.grad)
 
 
 def renumber(form: Form, attrs: Mapping[Attr, Attr | Ref] | None = None) -> Form:

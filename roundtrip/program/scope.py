@@ -24,12 +24,16 @@ class Blueprint:
     keep_eval: tuple[str, ...] = ()
     # False if it has no forms because its own `forward` was never called. Calling it then raises.
     inherits_forward: bool = True
+    # Paths of the submodules that `eval()` leaves in train mode.
+    keep_train: tuple[str, ...] = ()
+    # What `train(mode)` does to weights, before it sets the mode.
+    train_forms: tuple[Form, ...] = ()
 
     @cached_property
     def paths(self) -> list[str]:
         """All that it refers to in its scope."""
-        found = [attr.path for form in self.forms for attr in attrs_in(form)]
-        return list(dict.fromkeys([*found, *self.keep_eval]))
+        found = [attr.path for form in (*self.forms, *self.train_forms) for attr in attrs_in(form)]
+        return list(dict.fromkeys([*found, *self.keep_eval, *self.keep_train]))
 
 
 @dataclass(eq=False)

@@ -38,7 +38,11 @@ def checked_record(file: OnnxFile) -> Json:
     _check_keys(record["tensors"].values(), _TENSOR_KEYS)
     _check_keys(record["scopes"], [field.name for field in fields(Scope)])
     _check_keys(record["blueprints"], [field.name for field in fields(Blueprint)])
-    forms = [form for blueprint in record["blueprints"] for form in blueprint["forms"]]
+    forms = [
+        form
+        for blueprint in record["blueprints"]
+        for form in blueprint["forms"] + blueprint.get("train_forms", [])
+    ]
     _check_keys(forms, [field.name for field in fields(Form)])
     _check_scopes(record["scopes"])
     return record

@@ -14,12 +14,12 @@ from roundtrip import onnxfile
 from roundtrip.comparing import compare
 from roundtrip.errors import RoundtripWarning
 from roundtrip.exporters.capture.inputs import split_example
+from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.exporters.capture.parameters import by_name
 from roundtrip.exporters.capture.subject import as_module
 from roundtrip.importers.flat import flat_program
 from roundtrip.importers.prepare import prepare
 from roundtrip.loading import load
-from roundtrip.observing import tensors_in
 from roundtrip.program.build import build
 from roundtrip.program.interface import interface_of
 from roundtrip.saving import Model, to_onnx
@@ -61,7 +61,7 @@ def assert_roundtrip(
     _require("tree", identity.tree_differences(module, back))
     _require("layers", identity.layer_differences(module, back))
     _require("weights", identity.weight_differences(module, back))
-    references = [Reference(module, inputs) for inputs in (example, *others)]
+    references = [Reference(module, inputs, proto) for inputs in (example, *others)]
     for reference in references:
         _require("outputs", identity.run_differences(reference.run, run(back, reference.example), tolerance))
     _require("custom modules", identity.submodule_differences(module, back, example, tolerance))

@@ -59,7 +59,7 @@ class Draft:
                 trained = [self._run(code, variables)["x"] for variables in self.variables[:1]]
                 self.module.eval()
                 results = [self._run(code, variables) for variables in self.variables]
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError, ZeroDivisionError, Warning):
+        except (RuntimeError, ValueError, TypeError, LookupError, AssertionError, ZeroDivisionError, Warning):
             return False
         tensors = trained + [variables["x"] for variables in results]
         if not all(map(is_modest, tensors)) or tensors[0].shape != tensors[1].shape:

@@ -23,10 +23,12 @@ def tree_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
 
 
 def layer_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
+    with restoring(model):
+        stays_training = {path: module.training for path, module in model.eval().named_modules()}
     for (path, ours), theirs in zip(model.named_modules(), back.modules()):
         label, kind = path or "the root", type(theirs)
-        if theirs.training:
-            yield f"{label} is in train mode"
+        if theirs.training != stays_training[path]:
+            yield f"{label} is in {'train' if theirs.training else 'eval'} mode"
         # What a hook does becomes part of the `forward` of a subclass.
         hooked = ours._forward_hooks or ours._forward_pre_hooks or "forward" in vars(ours)
         if kind.__name__ != type(ours).__name__:

@@ -71,6 +71,10 @@ x = x.clone(); x[..., 0] = 0.5
 x = x.clone(); x[:, :1] *= 2
 x = x + torch.randn_like(x) * 0.1 if self.training else x
 x = x * 0.5 if self.training else x - 1
+x = x * 2 if torch.is_grad_enabled() else x + 1
+x = x.sin() if type(x) is torch.Tensor else x.cos()
+x = x[..., x.shape[-1] - 3 :]
+x = torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
 """.strip().splitlines()
 
 # The ways in which a branch's result meets the value that it started from, `{0}`.
@@ -108,9 +112,33 @@ STATE = [
     ("self.register_buffer('{0}', None)", "x = x if self.{0} is None else x + self.{0}"),
     ("self.{0} = torch.randn({1})", "x = x + self.{0}.to(x.dtype)"),
     ("self.{0} = 0.75", "x = x * self.{0}"),
+    ("self.{0} = lambda x: F.dropout(x, 0.25, self.training)", "x = self.{0}(x)"),
+    (
+        "self.{0}, self.{0}_seen = nn.Tanh(), {{}}; "
+        "self.{0}.register_forward_hook(lambda m, i, o: self.{0}_seen.update(last=o))",
+        "self.{0}(x); x = x + self.{0}_seen['last']",
+    ),
+    ("self.{0} = nn.Tanh(); self.{0}.register_forward_hook(lambda m, i, o: o * 2)", "x = self.{0}(x)"),
+    ("self.{0} = {{}}", "x = x + self.{0}.setdefault('ramp', torch.arange({1}) / 4).to(x.dtype)"),
+    ("self.{0} = {{'{1}': 0.5}}", "x = x * self.{0}[str(x.shape[-1])]"),
+    ("self.{0} = 0", "self.{0} += 1"),
+    ("self.register_buffer('{0}', torch.zeros(1))", "self.{0}.add_(x.detach().mean() / 8); x = x + self.{0}"),
     ("self.{0} = nn.Linear({1}, 2)", ""),
     ("self.{0} = nn.Parameter(torch.randn({1}))", ""),
     ("self.register_buffer('{0}', torch.arange({1}, dtype=torch.int32))", ""),
+]
+
+# What a subclass of a stock layer adds to it.
+OVERRIDES = [
+    ["pass"],
+    ["def forward(self, x):", "    return super().forward(x) * 2"],
+    ["def train(self, mode=True):", "    return super().train(False)"],
+    [
+        "def train(self, mode=True):",
+        "    for weight in self.parameters() if mode != self.training else ():",
+        "        weight.data.neg_()",
+        "    return super().train(mode)",
+    ],
 ]
 
 # A custom module's parameters, its result, and the ways to call it.

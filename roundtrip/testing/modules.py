@@ -231,7 +231,7 @@ class _Author:
         if (layer := self.plain_layer(draft)) is None or "CrossMap" in layer.source:
             return None
         name, (base, arguments) = draft.name("Special"), layer.source.split("(", 1)
-        body = self.pick([["pass"], ["def forward(self, x):", "    return super().forward(x) * 2"]])
+        body = self.pick(idioms.OVERRIDES)
         return _Child(f"{name}({arguments}", layer.calls, [f"class {name}({base}):", *indent(body), ""])
 
     def branch(self, draft: Draft) -> bool:
@@ -306,7 +306,7 @@ def _works(case: Case, free: list[int]) -> bool:
         for axis in free:
             run(case.model, tuple(x.repeat_interleave(7, axis) for x in case.inputs))
         results = [run(case.model, inputs).tensors for inputs in (case.inputs, *case.others)]
-    except (RuntimeError, ValueError, IndexError, AssertionError):
+    except (RuntimeError, ValueError, LookupError, AssertionError):
         return False
     return all(x.isfinite().all() for tensors in results for x in tensors)
 

@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from roundtrip.exporters.lower.serialise import NEXT
 from roundtrip.program.graph import leaves
-from roundtrip.testing.running import run
+from roundtrip.testing.running import Run, run
 
 # Relative to a result's largest magnitude, or to 1 if that is smaller.
 _TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -27,15 +29,23 @@ _MARGIN = 4
 class Reference:
     """A model's result for one example, in eval mode."""
 
-    def __init__(self, model: nn.Module, example: Any) -> None:
+    def __init__(self, model: nn.Module, example: Any, file: onnx.ModelProto | None = None) -> None:
+        """A `file` gives the buffers that a call changes after its results, and those are expected too."""
         self.model, self.example = model, example
         self.run = run(model, example)
+        outputs = [output.name for output in file.graph.output] if file else []
+        self._state = [name.removeprefix(NEXT) for name in outputs if name.startswith(NEXT)]
+        self._state = [name for name in self._state if name in self.run.state]
+        self._expected = self._results(self.run)
+
+    def _results(self, made: Run) -> list[Tensor]:
+        return made.tensors + [made.state[name] for name in self._state]
 
     def differences(self, found: Sequence[Tensor]) -> list[str]:
-        if len(found) != len(self.run.tensors):
-            return [f"there are {len(found)} results, not {len(self.run.tensors)}"]
+        if len(found) != len(self._expected):
+            return [f"there are {len(found)} results, not {len(self._expected)}"]
         differences = []
-        for at, (ours, theirs) in enumerate(zip(self.run.tensors, found)):
+        for at, (ours, theirs) in enumerate(zip(self._expected, found)):
             if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
                 differences.append(f"result {at} is {_kind(theirs)}, not {_kind(ours)}")
             elif (excess := gap(ours, theirs) - _tolerance(ours)) > 0 and excess > _MARGIN * self._spreads[
@@ -48,10 +58,10 @@ class Reference:
 
     @cached_property
     def _spreads(self) -> list[float]:
-        spreads = [0.0] * len(self.run.tensors)
+        spreads = [0.0] * len(self._expected)
         for seed in range(_TRIALS):
-            results = run(self.model, self.example, seed=seed, within=_OtherRounding(seed)).tensors
-            for at, (ours, moved) in enumerate(zip(self.run.tensors, results)):
+            results = self._results(run(self.model, self.example, seed=seed, within=_OtherRounding(seed)))
+            for at, (ours, moved) in enumerate(zip(self._expected, results)):
                 spreads[at] = max(spreads[at], gap(ours, moved) if ours.shape == moved.shape else 0)
         return spreads
 

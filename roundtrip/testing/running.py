@@ -50,7 +50,7 @@ def run(
         torch.set_grad_enabled(training),
         warnings.catch_warnings(action="ignore"),
     ):
-        args, kwargs = split_example(copied(example, fresh, objects=True))
+        args, kwargs = split_example(copied(example, fresh))
         torch.default_generator.manual_seed(seed)
         model.train(training)
         with within or nullcontext():

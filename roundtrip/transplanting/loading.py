@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_map_only
 from roundtrip import onnxfile
 from roundtrip.errors import EditError
 from roundtrip.exporters.capture.inputs import split_example
+from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.exporters.capture.parameters import by_name
 from roundtrip.loading import load
-from roundtrip.observing import tensors_in
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import TensorSpec
 from roundtrip.transplanting.matching import Attempt, Guesses, Source

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten_with_path
 
-from roundtrip.observing import tensors_in
+from roundtrip.exporters.capture.objects import tensors_in
 
 _MARKS = 32
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}

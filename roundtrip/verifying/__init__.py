@@ -1,23 +1,24 @@
 """`verify`."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
-from roundtrip import onnxfile
+from roundtrip import closeness, onnxfile
 from roundtrip.errors import RoundtripError
-from roundtrip.observing import observe, tensors_in
+from roundtrip.exporters.capture.objects import tensors_in
+from roundtrip.observing import observe
 from roundtrip.opening import opened
 from roundtrip.saving import Model
-from roundtrip.verifying import closeness
 from roundtrip.verifying.divergence import first_divergence
 from roundtrip.verifying.pairing import Mismatch, feeds_for, output_pairs
 from roundtrip.verifying.rounding import noises
 from roundtrip.verifying.runtime import CannotRun, Runtime
-from roundtrip.verifying.samples import ADVICE, made_up_run
+from roundtrip.verifying.samples import ADVICE, made_up_run, variations
 
 __all__ = ["Report", "verify"]
 
@@ -64,6 +65,8 @@ def verify(
 ) -> Report:
     """Run a model in eval mode and a file in onnxruntime, on the same inputs.
 
+    Those are the example, fresh values of its sizes, and other sizes of the file's dynamic axes.
+
     Integers have to be equal. Each float may differ by `tolerance` of its own magnitude. For values near
     zero that is taken as 1, or as the output's largest if that is smaller. A value may be further off only
     if rounding alone moves the model's results as much, as in quantised models, and by at most 5% of the
@@ -84,9 +87,37 @@ def verify(
     if any(weight.is_meta for weight in module.parameters()):
         raise RoundtripError("the model is on the meta device, so it has no values to verify. Load them.")
     try:
-        return _Verification(module, runtime, example, tolerance).report()
+        first = _Verification(module, runtime, example, tolerance)
     except (CannotRun, Mismatch) as error:
         return Report(False, problem=str(error))
+    report = first.report()
+    for candidates in variations(first.example, first.feeds, runtime.inputs) if report else ():
+        # Rounding may tip a threshold on one set of values. A fault shows on the next as well.
+        others = islice(filter(_is_report, (_report_on(first, other, tolerance) for other in candidates)), 2)
+        if (other := next(others, None)) is None or other or next(others, None):
+            continue
+        # Other tools declare axes to be dynamic that their files then refuse. That is no wrong result.
+        if other.errors or runtime.is_ours:
+            return other
+        report.note = other.problem
+    return report
+
+
+def _is_report(report: Report | None) -> TypeGuard[Report]:
+    return report is not None
+
+
+def _report_on(first: "_Verification", example: Any, tolerance: float | None) -> Report | None:
+    """None if this example shows nothing, since the model does not take it or the file is random there."""
+    try:
+        report = _Verification(first.module, first.runtime, example, tolerance).report()
+    except (CannotRun, Mismatch) as error:
+        report = Report(False, problem=str(error))
+    except Exception:
+        return None
+    shapes = ", ".join(str(tuple(x.shape)) for x in tensors_in(example)[:4])
+    found = f"They agree on the example, but not on fresh values of shape {shapes}."
+    return replace(report, problem="\n".join(filter(None, [found, report.problem])))
 
 
 class _Verification:
@@ -96,7 +127,7 @@ class _Verification:
         self.example, run = made_up_run(module) if example is None else (example, observe(module, example))
         self.feeds = feeds_for(module, self.example, runtime.inputs)
         self.output, self.results = run.output, runtime.run(self.feeds)
-        self.pairs = output_pairs(self.output, self.results)
+        self.pairs = output_pairs(self.output, self.results, run.buffers)
         seen = [x for call in run.calls for x in tensors_in(call.arguments)] + tensors_in(self.output)
         default = closeness.default_tolerance(x.dtype for x in seen)
         self.tolerance, self.limit = (default, _MOST_ROUNDING) if tolerance is None else (tolerance,) * 2
@@ -142,7 +173,9 @@ class _Verification:
                 doubtful[index] = error
         runs = noises(self.module, self.example, self.output, self.runtime, self.feeds, self.results)
         while doubtful and (noise := next(runs, None)):
-            doubtful = {index: error for index, error in doubtful.items() if error > _MARGIN * noise[index]}
+            doubtful = {
+                index: error for index, error in doubtful.items() if error > _MARGIN * noise.get(index, 0)
+            }
         return not doubtful
 
     def _is_random(self) -> bool:

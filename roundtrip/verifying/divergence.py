@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
+from roundtrip.closeness import error_overall, is_inexact
 from roundtrip.observing import Observed, ObservedCall
-from roundtrip.verifying.closeness import error_overall, is_inexact
 
 _NEIGHBOURS = 6
 

@@ -1,7 +1,7 @@
 """Which of a model's inputs and outputs is which of a file's: by name if all agree, and else in order."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from roundtrip.exporters.capture.inputs import named_leaves, split_example
-from roundtrip.exporters.capture.objects import flattened
+from roundtrip.exporters.capture.objects import flattened, tensors_in
 from roundtrip.exporters.capture.parameters import by_name
-from roundtrip.observing import tensors_in
+from roundtrip.exporters.lower.serialise import NEXT
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import TensorSpec
@@ -38,8 +38,15 @@ def feeds_for(model: nn.Module, example: Any, inputs: Sequence[onnx.ValueInfoPro
     return dict(zip(order, given.values()))
 
 
-def output_pairs(output: Any, results: dict[str, Any]) -> list[Pair]:
+def output_pairs(
+    output: Any, results: dict[str, Any], buffers: Mapping[str, torch.Tensor] = {}
+) -> list[Pair]:
+    """After its results, a file gives the new value of each buffer that a call changes."""
     tree = flattened(output, lambda tensor: tensor)
+    state = {
+        name: results[name] for name in list(results)[len(tensors_in(output)) :] if name.startswith(NEXT)
+    }
+    results = {name: item for name, item in results.items() if name not in state}
     named = dict(named_leaves(tree, "", torch.Tensor))
     order = named if named.keys() == results.keys() else results
     theirs = deque((name, tensor) for name in order for tensor in tensors_in(results[name]))
@@ -54,7 +61,8 @@ def output_pairs(output: Any, results: dict[str, Any]) -> list[Pair]:
             pairs.append((name, ours, tensor))
     if numbers or not pairs:
         raise Mismatch(f"the file gives {count} tensors, and the model {len(tensors_in(output))}.")
-    return pairs
+    after = {f"{NEXT}{name}": buffer for name, buffer in buffers.items()}
+    return pairs + [(name, after[name], tensor) for name, tensor in state.items() if name in after]
 
 
 def _is_number(tensor: torch.Tensor, number: float) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from roundtrip.observing import observe, with_tensors
-from roundtrip.verifying.closeness import error_by_value, is_inexact
+from roundtrip.closeness import error_by_value, is_inexact
+from roundtrip.exporters.capture.objects import with_tensors
+from roundtrip.observing import observe
 from roundtrip.verifying.pairing import Mismatch, output_pairs
 from roundtrip.verifying.runtime import CannotRun, Runtime
 
@@ -19,7 +20,7 @@ _ROUNDS = 2
 
 def noises(
     model: nn.Module, example: Any, output: Any, runtime: Runtime, feeds: Any, results: dict[str, Any]
-) -> Iterator[list[float]]:
+) -> Iterator[dict[int, float]]:
     """For one nudged run after another, on either side, the `error_by_value` of each output."""
     generator = torch.Generator().manual_seed(0)
     _, ours, theirs = zip(*output_pairs(output, results))
@@ -36,10 +37,10 @@ def noises(
         # A nudge can change a size that depends on data, and the run then shows nothing.
         with suppress(RuntimeError, ValueError, IndexError, Mismatch):
             pairs = output_pairs(observe(model, example, disturb=nudge).output, results)
-            yield [_moved(old, new) for old, (_, new, _) in zip(ours, pairs, strict=True)]
+            yield dict(enumerate(_moved(old, new) for old, (_, new, _) in zip(ours, pairs, strict=True)))
         with suppress(CannotRun, ValueError, Mismatch):
             pairs = output_pairs(output, runtime.run(with_tensors(feeds, nudge)))
-            yield [_moved(old, new) for old, (_, _, new) in zip(theirs, pairs, strict=True)]
+            yield dict(enumerate(_moved(old, new) for old, (_, _, new) in zip(theirs, pairs, strict=True)))
 
 
 def _moved(old: torch.Tensor, new: torch.Tensor) -> float:

@@ -10,6 +10,7 @@ import torch
 
 from roundtrip import onnxfile
 from roundtrip.onnxfile.dtypes import from_numpy, to_numpy
+from roundtrip.record import has_record
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -23,7 +24,7 @@ class Runtime:
         source = source.read() if hasattr(source, "read") else source
         with onnxfile.read(source) as file:
             file.find_all_data()
-            self.graph = file.proto.graph
+            self.graph, self.is_ours = file.proto.graph, has_record(file.proto)
             self._model: Any = file.path or source
         stored = {tensor.name for tensor in self.graph.initializer}
         self.inputs = [value for value in self.graph.input if value.name not in stored]
@@ -58,6 +59,8 @@ def _start(model: Any, folder: Path | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
+    # Without VNNI, its fast 8-bit products saturate, and no longer compute what the file says.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if folder:
         options.add_session_config_entry(_DATA_FOLDER, str(folder))
     try:

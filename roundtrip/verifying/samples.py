@@ -1,17 +1,20 @@
-"""Made-up inputs for a loaded model."""
+"""Inputs to verify on: made-up ones for a loaded model, and variations of an example."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import product, zip_longest
 from typing import Any, cast
 
+import onnx
 import torch
 from torch import nn
 
 from roundtrip.errors import ExportError, RoundtripError
 from roundtrip.exporters.capture import capture
+from roundtrip.exporters.capture.check.samples import other_sizes, sample
 from roundtrip.exporters.capture.inputs import candidates
-from roundtrip.exporters.capture.objects import from_tree
-from roundtrip.observing import Observed, observe, with_tensors
+from roundtrip.exporters.capture.objects import from_tree, with_tensors
+from roundtrip.observing import Observed, observe
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import Interface, TensorSpec
 
@@ -32,6 +35,35 @@ def made_up_run(model: nn.Module) -> tuple[dict[str, Any], Observed]:
             errors.append(error)
     reason = str(errors[-1]).partition("\n")[0].rstrip(".")
     raise RoundtripError(f"the model does not run on made-up inputs ({reason}). {ADVICE}") from errors[-1]
+
+
+def variations(
+    example: Any, feeds: dict[str, Any], inputs: Sequence[onnx.ValueInfoProto]
+) -> list[Iterator[Any]]:
+    """Examples to choose from: with fresh values, and then at other sizes of the dynamic axes too."""
+    if not all(value.type.HasField("tensor_type") for value in inputs):
+        return []
+    # Axes of one name and size change together.
+    axes = {
+        id(feeds[value.name]): [
+            None if dim.HasField("dim_value") or not size else (dim.dim_param, size)
+            for dim, size in zip(value.type.tensor_type.shape.dim, feeds[value.name].shape)
+        ]
+        for value in inputs
+    }
+    sizes = {axis: axis[1] for found in axes.values() for axis in found if axis}
+
+    def varied(changes: dict[Any, int], seed: int) -> Any:
+        generator = torch.Generator().manual_seed(seed)
+
+        def fresh(x: torch.Tensor) -> torch.Tensor:
+            shape = [changes.get(axis, size) for axis, size in zip_longest(axes.get(id(x), ()), x.shape)]
+            return sample(x, shape, x.dtype, "fresh", generator).to(x.device)
+
+        return with_tensors(example, fresh)
+
+    choices = [[{}], list(other_sizes(sizes))] if sizes else [[{}]]
+    return [(varied(*pair) for pair in product(changes, range(2))) for changes in choices]
 
 
 def _signatures(model: nn.Module, interface: Interface) -> Iterator[dict[str, Any]]:

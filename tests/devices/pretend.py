@@ -70,4 +70,7 @@ def pretend_device():
         # torch makes a tensor from a list with these, out of sight of `Remote` and of the fallback.
         for func in (_aten.copy_.default, _aten.lift_fresh.default):
             aten.impl(func, partial(_run, func), "Lazy")
+        # It would fill an empty tensor, which a `Remote` cannot grow with.
+        for func in (_aten.arange.default, _aten.arange.start, _aten.arange.start_step):
+            aten.impl(func, partial(_run, func), "Lazy")
         yield DEVICE

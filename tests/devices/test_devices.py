@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import roundtrip
-from roundtrip.observing import tensors_in
+from roundtrip.exporters.capture.objects import tensors_in
 from tests.devices.pretend import pretend_device
 from tests.devices.zoo import MODELS, PRODUCERS, file_and_input
 from tests.real_files import TEN
@@ -78,7 +78,9 @@ def test_in_another_dtype(case, dtype, error):
 def test_training_under_autocast(case, kind):
     file, x = case
     model, x = roundtrip.load(file, device=kind), x.to(kind)
-    with torch.autocast(kind, torch.bfloat16):
+    # torch hands a bfloat16 LSTM to oneDNN even on processors where that has no kernel for it.
+    has_kernels = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    with torch.autocast(kind, torch.bfloat16), torch.backends.mkldnn.flags(has_kernels, allow_tf32=None):
         result = model(x)
     torch.testing.assert_close(result.float(), model(x), rtol=0.2, atol=0.2)
     result.float().square().sum().backward()

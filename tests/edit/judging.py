@@ -10,7 +10,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip.errors import EditError
-from roundtrip.observing import tensors_in
+from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.program.interface import interface_of
 
 

@@ -14,7 +14,7 @@ from torch import nn
 import roundtrip
 from roundtrip import edit
 from roundtrip.errors import EditError
-from roundtrip.observing import tensors_in
+from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.testing import models
 from roundtrip.verifying.samples import made_up_run
 from tests.edit import zoo

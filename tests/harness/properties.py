@@ -3,6 +3,7 @@
 import random
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -15,12 +16,14 @@ from torch import nn
 
 import roundtrip
 from roundtrip import edit
-from roundtrip.errors import EditError
+from roundtrip.errors import EditError, ExportError
 from roundtrip.testing import Case, GraphCase, assert_roundtrip, graphs, models, opsets
+from roundtrip.testing.identity import run_differences
 from roundtrip.testing.rounding import Reference
-from roundtrip.testing.running import run
+from roundtrip.testing.running import restoring, run
 from roundtrip.testing.runtime import runtime_for
 from tests.edit.judging import zeroed
+from tests.harness.surroundings import interrupted, left_alone
 
 FLOAT = [torch.float32]
 FUSABLE = [nn.Linear, nn.Linear, nn.Conv2d, nn.BatchNorm1d, nn.LeakyReLU, nn.GELU, nn.ELU]
@@ -91,7 +94,7 @@ def changed_weights_are_read(case):
         if tensor.name in case.model.state_dict() and tensor.data_type == TensorProto.FLOAT:
             tensor.raw_data = (numpy_helper.to_array(tensor) * 1.25).tobytes()
     assume(runtime := runtime_for(proto))
-    assert Reference(roundtrip.load(proto), case.inputs).differences(runtime(case.inputs)) == []
+    assert Reference(roundtrip.load(proto), case.inputs, proto).differences(runtime(case.inputs)) == []
 
 
 @for_all(models(dtypes=FLOAT), st.integers(0, 99))
@@ -102,6 +105,22 @@ def changed_nodes_are_noticed(case, choice):
     floats[choice % len(floats)].f += 0.125
     with pytest.warns(roundtrip.RoundtripWarning, match="does not match its graph"):
         roundtrip.load(proto)
+
+
+@for_all(
+    models(), st.sampled_from(["save", "refusal", "dry run", "interrupt"]), st.floats(0, 1), st.booleans()
+)
+def nothing_is_left_changed(case, use, moment, training):
+    model, before = case.model, run(case.model, case.inputs, training=True)
+    total = interrupted(lambda: saved(case), None)
+    with restoring(model), left_alone(model.train(training)), suppress(ExportError, EditError):
+        if use == "dry run":
+            edit.prune(model, 0.5, example=case.inputs, dry_run=True)
+        elif use == "interrupt":
+            interrupted(lambda: saved(case), int(moment * total))
+        else:
+            roundtrip.to_onnx(model, case.inputs, opset=3 if use == "refusal" else None)
+    assert list(run_differences(before, run(model, case.inputs, training=True))) == []
 
 
 @for_all(models(FUSABLE, dtypes=FLOAT))
@@ -132,6 +151,8 @@ def growing_changes_nothing(case):
 @for_all(models(RESIZABLE, dtypes=FLOAT))
 def pruning_equals_zeroing(case):
     assume(not any(call in case.source for call in (*MIXING, "BatchNorm")))
+    # The hook of a copy would still write to the original.
+    assume("_seen" not in case.source)
     model = roundtrip.load(saved(case))
     try:
         assume(edit.prune(model, 0.5).changes)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness.properties import PROPERTIES
 
-EXAMPLES = {"round_trip": 120, "foreign_graph": 40}
+EXAMPLES = {"round_trip": 120, "foreign_graph": 40, "nothing_is_left_changed": 30}
 
 
 @pytest.mark.parametrize("name", PROPERTIES)

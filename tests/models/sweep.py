@@ -5,7 +5,7 @@ import sys
 import warnings
 
 import roundtrip
-from roundtrip.observing import tensors_in
+from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import TensorSpec

@@ -1,5 +1,6 @@
 """Files that onnxruntime's own optimisers and quantisers make from small models."""
 
+import platform
 import warnings
 
 import onnx
@@ -96,17 +97,21 @@ def transformer_optimised(path, feeds):
     optimizer.optimize_model(str(path), "bert", 4, 32, opt_level=0).save_model_to_file(str(path))
 
 
+# Without VNNI, onnxruntime's products saturate on weights of more than 7 bits, and it is no judge.
+SEVEN_BITS = platform.machine() == "x86_64" and not torch.cpu._is_vnni_supported()
+
+
 def dynamic(path, feeds):
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantization.quantize_dynamic(
-        path, path, weight_type=quantization.QuantType.QUInt8, extra_options=options
+        path, path, weight_type=quantization.QuantType.QUInt8, extra_options=options, reduce_range=SEVEN_BITS
     )
 
 
 def static(form, per_channel):
     def quantise(path, feeds):
         unsigned = quantization.QuantType.QUInt8
-        types = {"activation_type": unsigned, "weight_type": unsigned}
+        types = {"activation_type": unsigned, "weight_type": unsigned, "reduce_range": SEVEN_BITS}
         quantization.quantize_static(path, path, Batches(feeds), form, per_channel=per_channel, **types)
 
     return quantise

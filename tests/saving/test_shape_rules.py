@@ -8,13 +8,19 @@ import torch.nn.functional as F
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.sizes import axis_symbol
 
+
+def halves(x):
+    left, right = x.chunk(2, 1)
+    return left, right
+
+
 CALLS = {
     "stack": lambda x: torch.stack([x, x * 2], -2),
     "repeat": lambda x: x.repeat(2, 1, 3, 1),
     "pad": lambda x: F.pad(x, (1, 2, -1, x.shape[0])),
     "unbind": lambda x: x.unbind(-1),
     "split": lambda x: x.split(3, -1),
-    "chunk": lambda x: x.chunk(2, 1),
+    "chunk": halves,
     "slices": lambda x: (x[:, 1:-1:2], x[-2:, None, ..., :9], x[:, : x.shape[0]]),
     "reshape": lambda x: (x.reshape(-1, 2), x.flatten(0, 1), x.view(x.shape[0], -1, 1)),
     "pool": lambda x: F.max_pool1d(x.mT, 3, 2, 1, ceil_mode=True),

@@ -78,10 +78,23 @@ def _slice_length(s: Shaper, size: Dim, part: slice) -> Dim:
     def clamp(bound: Dim) -> Dim:
         if bound == 0 or (type(bound) is int and bound >= 2**31 - 1):
             return size if bound else 0
-        return _extreme(Max, size + bound, 0) if s.hint(bound) < 0 else _extreme(Min, bound, size)
+        from_start, from_end = _extreme(Min, bound, size), _extreme(Max, size + bound, 0)
+        if (sign := sympy.sympify(bound)).is_negative or _is_natural(s, sign):
+            return from_end if sign.is_negative else from_start
+        # `n - 5` counts from the start at some sizes, and from the end at others.
+        is_negative = Min(Max(-bound, 0), 1)
+        return Max(from_start, -size) + size * is_negative
 
     length = _extreme(Max, (size if stop is None else clamp(stop)) - clamp(start), 0)
     return plain(length if step == 1 else floor_div(length + step - 1, step))
+
+
+def _is_natural(s: Shaper, bound: Any) -> bool:
+    """sympy does not know that a floor division or a remainder of natural numbers is one."""
+    if bound.is_nonnegative or bound in s.naturals:
+        return True
+    is_closed = type(bound).__name__ in ("FloorDiv", "CleanDiv", "PythonMod", "Mod", "Add", "Mul", "Min")
+    return is_closed and all(_is_natural(s, part) for part in bound.args)
 
 
 def _extreme(choose: Any, a: Dim, b: Dim) -> Dim:

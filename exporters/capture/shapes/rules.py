@@ -19,6 +19,12 @@ class KernelError(Exception):
         super().__init__(message)
         self.unmet = unmet
 
+    def as_torch_raises_it(self) -> "KernelError":
+        """The same error, of a class that the model's own `except` catches as it would torch's."""
+        kinds = (IndexError, ValueError, TypeError, AssertionError, NotImplementedError)
+        kind = next((kind for kind in kinds if isinstance(self.__cause__, kind)), RuntimeError)
+        return type(kind.__name__, (KernelError, kind), {})(str(self), self.unmet)  # type: ignore[no-any-return]
+
 
 @dataclass(frozen=True)
 class Meta:
@@ -44,7 +50,7 @@ class Shaper:
 
     def __init__(self, sizes: Sizes, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
-        self.hint, self._environment = sizes.hint, sizes.environment
+        self.hint, self.naturals, self._environment = sizes.hint, sizes.naturals, sizes.environment
         self.equalities: list[tuple[Dim, Dim]] = []
 
     def unknown(self) -> Dim:

@@ -6,6 +6,7 @@ import torch
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TOLERANCE = 1e-4
+_MASKED = 1e8
 # onnxruntime's sigmoid, tanh and erf are right to this much of 1, however small their result is.
 _SMALLEST_SCALE = 5e-3
 
@@ -37,8 +38,14 @@ def error_overall(ours: torch.Tensor, theirs: torch.Tensor) -> float:
     return largest_difference(ours, theirs) / max(_largest(_sizes(ours)), 1)
 
 
+def error_of_largest(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    """The largest difference, relative to the largest value, unless that stands for infinity in a mask."""
+    sizes = _sizes(ours)
+    return largest_difference(ours, theirs) / max(_largest(sizes[sizes < _MASKED]), _SMALLEST_SCALE)
+
+
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
+    return tensor.detach().cpu().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _sizes(tensor: torch.Tensor) -> torch.Tensor:
