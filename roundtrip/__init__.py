@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from roundtrip.transplanting import load_weights
     from roundtrip.verifying import verify
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "RoundtripError",
     "RoundtripWarning",

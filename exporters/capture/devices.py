@@ -43,7 +43,8 @@ def moved(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: 
 
 def _watch_autocast(tracer: Tracer) -> None:
     """Note what each `autocast` asks for. torch's own state forgets that where the device is absent."""
-    make, enter = torch.autocast.__init__, torch.autocast.__enter__
+    make = torch.autocast.__init__
+    enter: Any = torch.autocast.__enter__
 
     def making(
         region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any

@@ -38,7 +38,7 @@ def trace_switches(run: Run) -> list[Call]:
 def _writes_alone(run: Run, call: Call) -> Call | None:
     """Without the steps that only fill attributes."""
     needed: set[Value] = set()
-    steps: list[Step] = []
+    steps: list[Step | Call] = []
     for step in reversed(call.steps):
         assert isinstance(step, Step)
         written = None if step.writes is None else root_of(step.writes)

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import KINDS
-from roundtrip.exporters.capture.sizes import Sizes
+from roundtrip.exporters.capture.sizes import Sizes, evaluate
 from roundtrip.exporters.interpreter import Interpreter
 from roundtrip.exporters.tape import ALIAS, Body, Step, Value, root_of
 from roundtrip.program import functions
@@ -54,16 +56,29 @@ class History:
         assert base is not None
         is_view = internals.share_memory(self.layout(value), self.layout(base))
         # A tensor that is scattered in memory may not be so once an axis has a size of 1, or the reverse.
-        for axis in (
-            () if self.layout(base).is_contiguous() and not self._has_ones(base) else self._axes(base)
-        ):
-            other = History(
-                self.sizes.fork(self.sizes.hints | {axis: 2 if self.sizes.hints[axis] == 1 else 1})
-            )
-            other._order = self._order
-            if internals.share_memory(other.layout(value), other.layout(base)) != is_view:
+        for axis in self._axes(base) if self._has_ones(base) or not self.layout(base).is_contiguous() else ():
+            if self._is_view_at(value, {axis: 2 if self.sizes.hints[axis] == 1 else 1}) not in (
+                is_view,
+                None,
+            ):
                 self.unstable.setdefault(axis, write)
         value.base = base if is_view else None
+
+    def _is_view_at(self, value: Value, axes: dict[Any, int]) -> bool | None:
+        """Whether it would share its base's memory at other sizes. None if it cannot be made there."""
+        chain, hints = [value], self.sizes.hints_at(axes)
+        while chain[0].base is not None:
+            chain.insert(0, chain[0].base)
+        # The tensor that owns the memory keeps the order of its axes.
+        order = self.layout(chain[0]).dim_order()
+        run = _AtSizes({}, partial(evaluate, hints=hints), torch.device("meta"))
+        with suppress(Exception):
+            shape = [dim if type(dim) is int else evaluate(dim, hints) for dim in chain[0].shape or ()]
+            run.known[chain[0]] = torch.empty_permuted(shape, order, dtype=chain[0].dtype, device="meta")
+            for step in filter(None, (link.step for link in chain[1:])):
+                run.step(step)
+            return internals.share_memory(run.known[value], run.known[chain[-2]])
+        return None
 
     def _axes(self, value: Value) -> set[Any]:
         return {axis for dim in value.shape or () for axis in self.sizes.axes_of(dim)}
@@ -201,17 +216,17 @@ class History:
 
     def _run(self, step: Step, known: dict[Value, Any], device: str) -> None:
         with torch.device(device):
-            _AtExample(known, self.sizes, torch.device(device)).step(step)
+            _AtSizes(known, self.sizes.hint, torch.device(device)).step(step)
 
 
-class _AtExample(Interpreter):
-    """It runs steps on one device, and takes their sizes from the example."""
+class _AtSizes(Interpreter):
+    """It runs steps on one device, with a function that gives each size."""
 
-    def __init__(self, known: dict[Value, Any], sizes: Sizes, device: torch.device) -> None:
+    def __init__(self, known: dict[Value, Any], size: Callable[[Any], Any], device: torch.device) -> None:
         super().__init__(known)
-        self.sizes, self.device = sizes, device
+        self.size, self.device = size, device
 
     def read(self, leaf: Any) -> Any:
         if type(leaf) is not Value:
             return self.device if type(leaf) is torch.device else leaf
-        return self.known[leaf] if leaf in self.known else KINDS[leaf.dtype](self.sizes.hint(leaf.expr))
+        return self.known[leaf] if leaf in self.known else KINDS[leaf.dtype](self.size(leaf.expr))

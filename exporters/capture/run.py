@@ -154,6 +154,12 @@ class Run:
     def changes(self) -> dict[Any, Change]:
         return self.subject.state.changes(_WATCHERS) | self._filled
 
+    def restore_buffers(self) -> None:
+        """Undo the assignments to buffers, which are on the tape. Those that started empty stay filled."""
+        for module in self.subject.modules.values():
+            if type(buffers := module._buffers) is _Buffers:
+                buffers.update({name: x for name, x in buffers.first.items() if x is not None})
+
     def find_draws(self, arguments: Callable[[Tracer], tuple[dict[str, Any], list[Value]]]) -> None:
         """Trace line by line, and refuse at the first that draws a random number outside torch."""
 
@@ -399,12 +405,12 @@ class _Buffers(dict[str, torch.Tensor | None]):
 
     def __init__(self, buffers: Any, on_assign: Callable[[str, Any, Any], None]) -> None:
         super().__init__(buffers)
-        self._first = dict(buffers)
+        self.first = dict(buffers)
         self._on_assign = on_assign
 
     def __setitem__(self, name: str, tensor: torch.Tensor | None) -> None:
         if tensor is not self.get(name):
-            self._on_assign(name, self._first.get(name), tensor)
+            self._on_assign(name, self.first.get(name), tensor)
         super().__setitem__(name, tensor)
 
 

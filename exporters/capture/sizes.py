@@ -44,6 +44,8 @@ class Sizes:
         self.guesses_since_turning: dict[Place, None] = {}
         # Expressions that this trace has found equal to simpler ones.
         self.equal: dict[Dim, Dim] = {}
+        # Each pair of sizes that some call has needed to be equal.
+        self.required: set[tuple[Dim, Dim]] = set()
         # Symbols for long terms and for numbers that went through a tensor, and the axes behind each.
         self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
         # The expressions that the model's code has read as a tensor's size, and so are never negative.
@@ -145,6 +147,7 @@ class Sizes:
         a, b = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
         if a == b or self.hint(a) is None or self.hint(b) is None:
             return a
+        self.required.add((a, b))
         if (
             not isinstance(a, int)
             and (ratio := (b / a).as_numer_denom()) != (b, a)

@@ -34,6 +34,7 @@ def check_repeats(run: Run, inputs: Inputs) -> list[Change]:
     first, first_inputs, state, guards = run.root, run.inputs, run.changed_weights, len(tracer.numbers.guards)
     # The second call has to start from what the first knew of the sizes.
     tracer.sizes.equal = {}
+    run.restore_buffers()
     second = run.trace(inputs.stand_ins)
     moving = _changed(between, run.changes())
     run.root, run.inputs, run.changed_weights = first, first_inputs, state
@@ -48,8 +49,7 @@ def check_repeats(run: Run, inputs: Inputs) -> list[Change]:
     if stale := [(line, value) for line, values in used for value in values if value in old]:
         kept = {getattr(item, "value", None): change for change in moving for item in change.old}
         for line, value in stale:
-            is_buffer = any(root_of(value) is root_of(new) for new in state.values())
-            if not is_buffer and (value in kept or tracer.history.varies(value)):
+            if value in kept or tracer.history.varies(value):
                 raise state_refusal(run, kept.get(value) or (moving or touched)[0], line)
     elif outline(first, tracer.sizes) != outline(second, tracer.sizes):
         line = first_difference(first, second, tracer.sizes)

@@ -41,13 +41,11 @@ class Subject:
         for path, scope in self.scopes.items():
             for name, tensor in (scope.parameters | scope.buffers).items():
                 self.names.setdefault(id(tensor), join(path, name))
-        # By name: the weights that the model's `eval()` changes, as it leaves them.
-        self.settled: dict[str, torch.Tensor] = {}
         bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
         self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
         self._below: dict[Scope, dict[int, str]] = {}
         # A run puts watchers on the modules, so this is settled first.
-        inherits_all = cache(_inherits_all)
+        inherits_all: Callable[[type, str], bool] = cache(_inherits_all)
         self.stock = {
             path
             for path, module in self.modules.items()

@@ -48,7 +48,7 @@ def _forward(
         output = original(encoder, src, mask, padding, is_causal).masked_fill(dropped.unsqueeze(-1), 0)
     finally:
         encoder._modules.update(children)
-    return output if norm is None else norm(output)  # type: ignore[no-any-return]
+    return output if norm is None else norm(output)
 
 
 def _as_in_inference(tracer: Tracer) -> None:

@@ -57,12 +57,14 @@ def variations(
         generator = torch.Generator().manual_seed(seed)
 
         def fresh(x: torch.Tensor) -> torch.Tensor:
-            shape = [changes.get(axis, size) for axis, size in zip_longest(axes.get(id(x), ()), x.shape)]
+            shape: list[Any] = [
+                changes.get(axis, size) for axis, size in zip_longest(axes.get(id(x), ()), x.shape)
+            ]
             return sample(x, shape, x.dtype, "fresh", generator).to(x.device)
 
         return with_tensors(example, fresh)
 
-    choices = [[{}], list(other_sizes(sizes))] if sizes else [[{}]]
+    choices: list[list[dict[Any, int]]] = [[{}], list(other_sizes(sizes))] if sizes else [[{}]]
     return [(varied(*pair) for pair in product(changes, range(2))) for changes in choices]
 
 

@@ -112,9 +112,9 @@ def _own_name(func: Any) -> str:
 
 def name_of(func: Any) -> str:
     """The bare name of a function or a property, and "set data" for assigning to one."""
-    owner = getattr(func, "__self__", None)
-    if type(owner) is GetSetDescriptorType or type(owner) is property:
-        name = getattr(owner, "__name__", None) or owner.fget.__name__
+    owner: Any = getattr(func, "__self__", None)
+    if type(owner) in (GetSetDescriptorType, property):
+        name = getattr(owner, "fget", owner).__name__
         return name if func.__name__ == "__get__" else f"set {name}"
     return _own_name(func)
 
