@@ -20,7 +20,10 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from roundtrip.errors import ExportError
+from roundtrip.exporters import tape
+from roundtrip.exporters.lower.values import NoAxes, Value
 from roundtrip.program import functions
+from roundtrip.program.graph import leaves, map_tree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,7 +60,18 @@ class Rule:
         args = args[::-1] if self.reflected else args
         if mismatch := _mismatch(self.function, len(args), tuple(keywords)):
             raise NotImplementedError(f"its rule does not take these arguments ({mismatch})")
-        return self.function(op, *args, **keywords)
+        try:
+            return self.function(op, *args, **keywords)
+        except NoAxes:
+            return self._on_vectors(op, args, keywords)
+
+    def _on_vectors(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Value]:
+        """Where a call takes a `dim`, torch treats a tensor without axes as a vector of one element."""
+        args, kwargs = map_tree(
+            lambda x: op.unsqueeze(x, 0) if type(x) is Value and x.rank == 0 else x, (args, kwargs)
+        )
+        results = zip(leaves(self.function(op, *args, **kwargs), Value), leaves(op.result, tape.Value))
+        return [x if traced.shape else op.reshape(x, []) for x, traced in results]
 
 
 _signature = cache(inspect.signature)

@@ -84,6 +84,10 @@ class TooOld(Exception):
     """The target opset cannot say this. The engine finds one that can, and tells the user."""
 
 
+class NoAxes(NotImplementedError):
+    """A rule is given an axis of a tensor that has none. It is called again with vectors of one element."""
+
+
 def stored_type(traced: tape.Value) -> tuple[torch.dtype, tuple[Dim, ...] | None]:
     """A complex tensor is held as a real one with a last axis of 2."""
     if traced.dtype.is_complex and traced.shape is not None:

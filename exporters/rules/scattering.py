@@ -8,7 +8,7 @@ import torch
 from roundtrip.exporters.lower.builder import END, Builder, Operand, Size, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import floor_divide, scaled
-from roundtrip.exporters.rules.shapes import axis_of, broadcast_tensors, diagonal, movedim
+from roundtrip.exporters.rules.shapes import axis_of, broadcast_tensors, diagonal, movedim, with_rank
 from roundtrip.exporters.rules.subscripts import Subscript, from_start, sliced
 
 _REDUCTIONS = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul"}
@@ -52,6 +52,7 @@ def _put(op: Builder, subscript: Subscript, view: Value, value: Value, reduction
 
 def _along(op: Builder, x: Value, axis: int, places: Value, updates: Value, reduction: str | None) -> Value:
     """Put each slice of `updates` at its place on an axis."""
+    updates = with_rank(op, updates, 1)
     return _scatter(op, x, axis, _spread(op, places, axis, updates), updates, reduction)
 
 
@@ -149,7 +150,7 @@ def index_fill(op: Builder, x: Value, dim: int, index: Value, value: Operand) ->
 def index_reduce(
     op: Builder, x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
-    spread = _spread(op, index, axis_of(x, dim), source)
+    spread = _spread(op, index, axis_of(x, dim), with_rank(op, source, 1))
     return scatter_reduce(op, x, dim, spread, source, reduce, include_self=include_self)
 
 
@@ -166,7 +167,7 @@ def scatter(
 ) -> Value:
     if 0 in index.shape:
         return x
-    axis, index = axis_of(x, dim), op.cast(index, torch.int64)
+    axis, index = axis_of(x, dim), op.cast(with_rank(op, index, 1), torch.int64)
     src = op.cast(value if src is None else src, x.dtype)
     if src.rank:
         larger = [other for other in range(index.rank) if src.shape[other] != index.shape[other]]

@@ -7,6 +7,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import END, Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.lower.values import NoAxes
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 
 Axes = int | Sequence[int]
@@ -20,7 +21,7 @@ def listed(spread: Sequence[Any], keyword: Any = None) -> list[Any]:
 
 def axis_of(x: Value, dim: int) -> int:
     if x.rank == 0:
-        raise NotImplementedError("its rule takes no tensor without axes")
+        raise NoAxes("its rule takes no tensor without axes")
     return dim % x.rank
 
 

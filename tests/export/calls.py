@@ -199,6 +199,10 @@ FAMILIES = {
         x.slice_scatter(y[..., ::2], 2, step=2), x.select_scatter(m, 0, -1), x.masked_scatter(p, y)
         x.index_copy(2, u[0, 0], y), x.index_fill(2, k, 1), m.diagonal_scatter(m.diagonal() * 2)
         x.index_add(2, g[0, 0], y, alpha=2), x.scatter_add(2, g, y), g.flatten().bincount(minlength=2)
+        x.scatter(2, u[..., :2], torch.cat([y, y], 1)), x.scatter_add(2, g[:1, :, :2], y)
+        x.sum().scatter(0, k[0] * 0, y.sum()), v.scatter(0, k[0] % 3, v), v[0].scatter_add(-1, k * 0, m[:, 0])
+        v[0].index_add(0, k[:1] * 0, v[1]), v[0].index_copy(0, k[0] * 0, v[1]), v[0].cummax(0)
+        v[0].index_reduce(0, k[0] * 0, v[1], "prod"), v[0].index_select(0, k[:1] * 0), v[0].gather(0, k * 0)
         x.scatter(2, u, y), x.scatter(-1, g[..., :1], 2), p.scatter(2, u[..., :2], q)
         [x.scatter_reduce(2, g, y, how, include_self=False) for how in ("sum", "prod", "mean", "amin")]
         i.scatter_reduce(2, g, j, "mean"), x.index_reduce(2, g[0, 0], y, "amax")
