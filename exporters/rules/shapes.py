@@ -1,6 +1,7 @@
 """Views and other calls that only rearrange elements."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -134,11 +135,16 @@ def expand_as(op: Builder, x: Value, other: Value) -> Value:
 @exports("torch.broadcast_tensors")
 def broadcast_tensors(op: Builder, *tensors: Value) -> list[Value]:
     rank = max(x.rank for x in tensors)
-    sizes = [
-        next((op.size(x, axis) for x in tensors if x.rank >= -axis and x.shape[axis] != 1), 1)
-        for axis in range(-rank, 0)
-    ]
+    sizes = [_broadcast_size(op, [x for x in tensors if x.rank >= -axis], axis) for axis in range(-rank, 0)]
     return [op.expand(x, sizes) for x in tensors]
+
+
+def _broadcast_size(op: Builder, tensors: Sequence[Value], axis: int) -> Size:
+    sizes = {x.shape[axis]: op.size(x, axis) for x in tensors if x.shape[axis] != 1}.values()
+    if not sizes or any(isinstance(size, int) for size in sizes):
+        return next((size for size in sizes if isinstance(size, int)), 1)
+    # Of two different dynamic sizes, either may be 1. The other may then be 0.
+    return reduce(lambda a, b: op.greatest(a, b) * op.least(op.least(a, b), 1), sizes)
 
 
 @exports("torch.meshgrid")

@@ -160,3 +160,13 @@ def test_writing_into_an_input_shows_in_its_views(opset):
 @pytest.mark.parametrize("shape", [(5,), (5, 2)])
 def test_an_axis_that_sets_the_number_of_results_is_fixed(cut, shape):
     assert export(cut, torch.randn(shape)).graph.input[0].type.tensor_type.shape.dim[0].dim_value == 5
+
+
+@pytest.mark.parametrize("example", [((4, 1, 3), (5, 3)), ((4, 5, 3), (1, 3)), ((4, 5, 3), (5, 3))])
+def test_masked_select_broadcasts_dynamic_axes_either_way(example):
+    def inputs(shape, mask):
+        return torch.randn(shape), torch.randn(mask) > 0
+
+    runner = session(export(torch.masked_select, *inputs(*example)))
+    for shapes in (example, ((2, 1, 4), (6, 4)), ((2, 6, 1), (1, 4)), ((2, 1, 4), (0, 4))):
+        agree(runner, torch.masked_select, inputs(*shapes))
