@@ -118,3 +118,9 @@ def nan_to_num(
     y = op.Where(op.Greater(x, info.max), info.max if posinf is None else posinf, x)
     y = op.Where(op.Less(x, info.min), info.min if neginf is None else neginf, y)
     return op.Where(op.IsNaN(x), nan or 0, y)
+
+
+@exports("torch.angle")
+def angle(op: Builder, x: Value) -> Value:
+    turn = op.Mul(op.cast(op.Less(x, 0), op.result.dtype), math.pi)
+    return op.Where(op.IsNaN(x), x, turn) if x.dtype.is_floating_point else turn

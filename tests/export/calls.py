@@ -118,6 +118,7 @@ FAMILIES = {
         (h * 2).erfc().log(), torch.special.erfcx(h * 2), torch.special.log_ndtr(x * 9)
         h.floor(), h.ceil(), h.trunc(), h.frac(), h.round(), i.round(), (h * 10).round(decimals=-1)
         (h / 4).logit(), h.logit(0.1), s.nan_to_num(), s.nan_to_num(1, 2, 3)
+        s.angle(), i.angle(), p.angle()
     """,
     "logic": """
         h < 1, h > j, h <= 1, h >= j, h == 1, h != j, i == j, i < j, i >= j, p == q, p > q
