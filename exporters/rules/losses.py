@@ -12,6 +12,7 @@ from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.activations import log_softmax, logsigmoid
 from roundtrip.exporters.rules.distances import pairwise_distance
 from roundtrip.exporters.rules.embedding import one_hot
+from roundtrip.exporters.rules.shapes import with_rank
 from roundtrip.exporters.rules.spatial import trailing
 
 # The loss of each element, alone or with the weights whose sum a mean divides by.
@@ -236,3 +237,17 @@ def multi_margin(
     others = op.Mul(excess if p == 1 else op.Mul(excess, excess), op.Sub(1, chosen))
     losses = _weighted(op, op.ReduceMean(others, axes=[-1], keepdims=0), weight and op.Gather(weight, target))
     return op.reshape(losses, [1]) if op.result.shape == (1,) else losses
+
+
+@loss("F.multilabel_margin_loss")
+def multilabel_margin(op: Builder, x: Value, target: Value) -> Value:
+    x, target = with_rank(op, x, 1), with_rank(op, target, 1)
+    # A row of labels ends at its first negative one. A label that is listed twice counts twice.
+    ended = op.cast(op.CumSum(op.cast(op.Less(target, 0), torch.int32), -1), torch.bool)
+    labels = op.cast(one_hot(op, op.Where(ended, -1, target), op.size(x, -1)), x.dtype)
+    counts = op.ReduceSum(labels, axes=[x.rank - 1], keepdims=0)
+    excess = op.Relu(op.Add(op.Sub(1, op.unsqueeze(x, -1)), op.unsqueeze(x, -2)))
+    is_label = op.cast(counts, torch.bool)
+    pairs = op.And(op.unsqueeze(is_label, -1), op.unsqueeze(op.Not(is_label), -2))
+    terms = op.Where(pairs, op.Mul(excess, op.unsqueeze(counts, -1)), 0)
+    return op.Div(op.ReduceSum(terms, axes=[x.rank - 1, x.rank], keepdims=0), op.size(x, -1))

@@ -303,7 +303,8 @@ FAMILIES = {
         F.ctc_loss(x.log_softmax(2), (k % 2)[k > 0], k * 0 + x.size(0), (k > 0).long(), 2, "mean", True)
         F.binary_cross_entropy(x.sigmoid(), p.float()), F.binary_cross_entropy_with_logits(x, p.float())
         F.multilabel_soft_margin_loss(m[:, :1], m[:, 1:2], v), F.poisson_nll_loss(x, y)
-        F.margin_ranking_loss(x, y, h)
+        F.margin_ranking_loss(x, y, h), F.multilabel_margin_loss(m, i[0] % 4 - 1)
+        [F.multilabel_margin_loss(x[at], g[at] - 1, reduction="none") for at in (0, (0, 0))]
         F.gaussian_nll_loss(x, y, h.exp()), F.hinge_embedding_loss(x, j), F.cosine_embedding_loss(m, m + 1, k)
         F.triplet_margin_loss(x, y, h), F.triplet_margin_with_distance_loss(x, y, h)
     """,

@@ -61,6 +61,17 @@ def ctc_loss(s: Shaper, log_probs: Meta, *args: Any, reduction: str = "mean", **
     return Meta(log_probs.dtype, log_probs.shape[1:-1] if reduction == "none" else ())
 
 
+@shapes("F.multilabel_margin_loss")
+def multilabel_margin_loss(
+    s: Shaper, x: Meta, target: Meta, size_average: Any = None, reduce: Any = None, reduction: str = "mean"
+) -> Meta | None:
+    """The fake kernel gives a single sample's loss an axis, and the real one does not."""
+    if size_average is not None or reduce is not None:
+        reduction = "mean" if reduce is None or reduce else "none"
+    fits = len(x.shape) == len(target.shape) <= 2 and all(map(s.match, x.shape, target.shape))
+    return Meta(x.dtype, x.shape[:-1] if reduction == "none" else ()) if fits else None
+
+
 def fractional_pool(
     axes: int,
     s: Shaper,
