@@ -12,14 +12,16 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._higher_order_ops.scan import scan
+from torch.utils._pytree import tree_map_only
 
+import roundtrip
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.lower import DEFAULT_OPSET, nodes, parts
 from roundtrip.exporters.lower.registry import RULES, Rule
 from roundtrip.nn.functional import onnx_op, precise_log_softmax
 from tests.export.calls import EXAMPLE, FAMILIES, HELPERS, LABELS, arguments
-from tests.export.judge import agree, forms, lowered, session
+from tests.export.judge import agree, export, forms, lowered, session
 
 CASES = {
     f"{family}-{number}": line.strip()
@@ -32,6 +34,15 @@ NAMES |= {"scan": scan, "onnx_op": onnx_op, "precise_log_softmax": precise_log_s
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+def returning_tensors(function):
+    """A fixed size is a plain Python number, which is no output of a graph until it is in a tensor."""
+
+    def tensor(number):
+        return torch.tensor(number, dtype=torch.float64 if type(number) is float else None)
+
+    return lambda *inputs: tree_map_only((int, float), tensor, function(*inputs))
+
+
 @cache
 def prepared(case, free):
     """The function that a line spells, the letters that it takes, and its trace."""
@@ -41,6 +52,7 @@ def prepared(case, free):
     labels = LABELS if free else {}
     shapes = [[labels.get(size, size) for size in example[name].shape] for name in names]
     function = eval(f"lambda {', '.join(names)}: ({case},)", NAMES)
+    function = function if free else returning_tensors(function)
     return function, names, capture(function, [tuple(example[name] for name in names)], shapes)
 
 
@@ -58,6 +70,14 @@ def test_agrees_with_onnxruntime(case, free):
         agree(runners, function, [drawn[name] for name in names], tolerance=1e-4)
 
     check()
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [("rows", 2), (7, 1)])
+def test_a_returned_size_is_an_output_only_if_it_is_dynamic(rows, outputs):
+    x = torch.ones(7, 3)
+    proto = export(lambda x: (x.size(0) + 1, -x), x, shapes=[(rows, 3)])
+    assert len(proto.graph.output) == outputs
+    assert roundtrip.load(proto)(x)[0] == 8
 
 
 def test_every_rule_has_a_case():
