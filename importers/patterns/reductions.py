@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.operators.reductions import maximum, minimum
 from roundtrip.importers.patterns.formula import Behind, Operator, Term, op
 from roundtrip.importers.patterns.table import Rule, Seen, recognises, require
 from roundtrip.importers.patterns.values import dims, same_dims
@@ -48,10 +49,16 @@ def require_restored(x: Value, axes: Any, kept: int, *results: Value) -> None:
             require(rank and len(dims(result)) == rank and len(unsure) <= 1, "the axes do not come back")
 
 
+def _keeping_nan(extreme: Term, x: Term, the: Any) -> Term:
+    """A maximum or minimum as `save` writes it, since a runtime's may skip NaN."""
+    return op.Min(extreme, reduced("ReduceSum", op.Abs(x), the))
+
+
 def _shifted(x: Term, the: Any) -> tuple[Term, Term]:
     """The input less its maximum, and the sum of its exponentials."""
     highest = reduced("ReduceMax", x, the)
-    shifted = x - restored(highest | op.Max(highest, -math.inf)).named(the.peak)
+    peak = highest | op.Max(highest, -math.inf) | _keeping_nan(highest, x, the)
+    shifted = x - restored(peak).named(the.peak)
     return shifted, restored(reduced("ReduceSum", op.Exp(shifted), the)).named(the.total)
 
 
@@ -65,3 +72,26 @@ def softmax(x: Value, axes: Any, kept: int, peak: Seen, total: Seen, logarithm: 
     require_restored(x, axes, kept, peak, total)
     require(len(axes) == 1, "it is over several axes")
     return lambda x: precise_log_softmax(x, axes[0]) if logarithm else torch.softmax(x, axes[0])
+
+
+def _either_extreme(x: Term, the: Any) -> Term:
+    return _keeping_nan(
+        reduced("ReduceMax", x, the).named(the.highest) | reduced("ReduceMin", x, the), x, the
+    )
+
+
+@recognises(_either_extreme)
+def extreme(x: Value, axes: Any, kept: int, highest: Seen | None) -> Rule:
+    require(x.is_float and type(axes) is tuple and axes, "it is not of floats along given axes")
+    return lambda x: (maximum if highest else minimum)(x, list(axes), bool(kept))
+
+
+def _best_place(x: Term, the: Any) -> Term:
+    best = Operator("TopK", (op.Neg(x).named(the.negated) | x,), {"K": (1,), "axis": the.axis})
+    return op.Squeeze(best[1], axes=the.axes)
+
+
+@recognises(_best_place)
+def best_place(x: Value, axis: int, axes: Any, negated: Seen | None) -> Rule:
+    require(x.is_float and axes == (axis,), "it is not of floats, or another axis is dropped")
+    return lambda x: (torch.argmin if negated else torch.argmax)(x, axis)
