@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower import schemas
+from roundtrip.exporters.lower.bounds import rounds_in_doubles
 from roundtrip.exporters.lower.inference import Inference
 from roundtrip.exporters.lower.numbers import Number
 from roundtrip.exporters.lower.protos import contents
@@ -21,6 +22,8 @@ from roundtrip.program.graph import Tree, leaves
 
 # For an operator that old opsets lack: the same thing from the operators that they have.
 SUBSTITUTES: dict[str, Callable[..., Any]] = {}
+# For an operator that would round large integers: an exact form, or None if these inputs need none.
+FOR_INTEGERS: dict[str, Callable[..., Value | None]] = {}
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _SELECTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
@@ -83,6 +86,9 @@ class NodeBuilder:
             return [SUBSTITUTES[operator](self, *inputs, **attributes)]
         if signature is None:
             raise TooOld(f"there is no {operator}")
+        exact = FOR_INTEGERS.get(operator)
+        if exact and _are_integers(inputs) and (result := exact(self, *inputs, **attributes)):
+            return [result]
         values = self._typed(signature, self._placed(operator, signature, list(inputs), attributes))
         widened = self._widen(operator, signature, values)
         results = self._add(Node(operator, "", values, _frozen(attributes), self.path), signature, count)
@@ -231,6 +237,8 @@ class NodeBuilder:
         for position, value in enumerate(inputs):
             if value and not value.wrappers and (variable := signature.variable(position)):
                 dtype = schemas.working_dtype(operator, self.opset, variable, value.dtype)
+                if dtype.is_floating_point and rounds_in_doubles(value):
+                    raise TooOld(f"{operator} does not take {value.dtype}, and doubles would round it")
                 if dtype != value.dtype:
                     widened[variable] = value.dtype
                     inputs[position] = self.cast(value, dtype)
@@ -252,6 +260,10 @@ class NodeBuilder:
                 for value in outputs:
                     value.loose = True
         return list(outputs)
+
+
+def _are_integers(inputs: Sequence[Any]) -> bool:
+    return not any(isinstance(item, Value) and item.dtype.is_floating_point for item in inputs)
 
 
 def _fixed(operator: str, name: str, item: Any) -> Any:

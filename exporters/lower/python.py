@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import Builder
-from roundtrip.exporters.lower.numbers import Number, is_float
+from roundtrip.exporters.lower.numbers import Number, is_float, is_natural
 from roundtrip.program import functions
 from roundtrip.program.graph import leaves
 
@@ -41,6 +41,9 @@ def compute(op: Builder, target: str, *args: Any) -> Any:
         base = int(name[3:]) if name[3:] else args[1]
         top, bottom = (apply("Log", item, dtype=torch.float64) for item in (args[0], base))
         return top / bottom
+    if name == "pow" and not any(map(is_float, args)) and is_natural(args[1]):
+        base, exponent = (op.vector([item]) if isinstance(item, Number) else item for item in args)
+        return Number(op, op.Pow(base, exponent), natural=is_natural(args[0]))
     if name in _REAL:
         return apply(_REAL[name], *args, dtype=torch.float64)
     if name == "abs":

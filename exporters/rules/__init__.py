@@ -13,6 +13,7 @@ from roundtrip.exporters.rules import (  # noqa: F401
     elementwise,
     embedding,
     indexing,
+    integers,
     joining,
     linear,
     logic,

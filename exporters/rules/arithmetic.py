@@ -7,6 +7,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.integers import wrapped
 from roundtrip.exporters.rules.substitutes import differ_in_sign, equal
 
 
@@ -95,18 +96,7 @@ def remainder(op: Builder, x: Operand, other: Operand) -> Value:
 
 @exports("torch.pow", "torch.float_power", "operator.pow")
 def power(op: Builder, x: Operand, exponent: Operand) -> Value:
-    a, b = in_result_dtype(op, x, exponent)
-    if a.dtype.is_floating_point:
-        return op.Pow(a, b)
-    if isinstance(exponent, int) and exponent > 0:
-        # onnxruntime's Pow takes integers through doubles.
-        if exponent == 1:
-            return a
-        even = power(op, op.Mul(a, a), exponent // 2)
-        return op.Mul(even, a) if exponent % 2 else even
-    a, b = op.cast(a, torch.int64), op.cast(b, torch.int64)
-    # Zero to a negative power is 0 in torch.
-    return op.Mul(op.Pow(a, b), op.cast(op.Or(op.cast(a, torch.bool), op.GreaterOrEqual(b, 0)), torch.int64))
+    return op.Pow(*in_result_dtype(op, x, exponent))
 
 
 @exports("torch.ldexp")
@@ -217,6 +207,12 @@ def xlogy(op: Builder, x: Operand, other: Operand) -> Value:
     return op.Where(op.Or(op.cast(a, torch.bool), op.IsNaN(b)), op.Mul(a, op.Log(b)), 0)
 
 
+@exports("torch.special.xlog1py")
+def xlog1py(op: Builder, x: Operand, other: Operand) -> Value:
+    a, b = in_result_dtype(op, x, other)
+    return op.Where(op.Or(op.cast(a, torch.bool), op.IsNaN(b)), op.Mul(a, op.Log1p(b)), 0)
+
+
 @exports("operator.lshift", "torch.bitwise_left_shift")
 def shift_left(op: Builder, x: Operand, other: Operand) -> Value:
     return op.Mul(op.cast(x, torch.int64), _two_to(op, other))
@@ -233,7 +229,7 @@ def shift_right(op: Builder, x: Operand, other: Operand) -> Value:
 
 
 def _two_to(op: Builder, exponent: Operand, most: int = 64) -> Value:
-    powers = [(2**n + 2**63) % 2**64 - 2**63 for n in range(most + 1)]
+    powers = [wrapped(2**n) for n in range(most + 1)]
     if isinstance(exponent, Value):
         return op.Gather(
             op.constant(powers), op.extreme("Min", op.cast(exponent, torch.int64), op.constant(most))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from roundtrip.exporters.lower.builder import END, Builder, Size, Value
 from roundtrip.exporters.lower.numbers import is_natural
 from roundtrip.exporters.lower.registry import exports
@@ -19,9 +21,11 @@ def pad(
     is_computed = not all(isinstance(size, int) for size in pad)
     if mode == "constant" and is_computed and op.opset < 11 and all(map(is_natural, pad)):
         return _joined(op, x, before, after, value or 0)
-    if mode == "constant":
+    if mode == "constant" and (op.opset >= 11 or x.dtype not in (torch.int32, torch.int64)):
         return op.Pad(x, before + after, value or None)
     grown = [size if is_natural(size) else op.greatest(size, 0) for size in before + after]
+    if mode == "constant":
+        return _joined(op, _cropped(op, x, before, after), grown[: x.rank], grown[x.rank :], value or 0)
     if mode == "circular":
         return _wrapped(op, _cropped(op, x, before, after), grown)
     return _cropped(op, op.Pad(x, grown, mode="edge" if mode == "replicate" else mode), before, after)
@@ -33,14 +37,15 @@ def constant_pad_nd(op: Builder, x: Value, sizes: Sequence[Size], value: float =
 
 
 def _joined(op: Builder, x: Value, before: list[Size], after: list[Size], value: float) -> Value:
-    """Before opset 11, Pad takes only constant amounts."""
+    """Before opset 11, Pad takes only constant amounts, and only floats."""
     sizes = op.sizes(x)
     for axis, (first, last) in enumerate(zip(before, after)):
         if not (first == 0 and last == 0):
             head, tail = (
-                op.full([*sizes[:axis], n, *sizes[axis + 1 :]], value, x.dtype) for n in (first, last)
+                [op.full([*sizes[:axis], n, *sizes[axis + 1 :]], value, x.dtype)] if n else []
+                for n in (first, last)
             )
-            x = op.Concat(head, x, tail, axis=axis)
+            x = op.Concat(*head, x, *tail, axis=axis)
             sizes[axis] = sizes[axis] + first + last
     return x
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from roundtrip.exporters.lower.bounds import rounds_in_doubles
 from roundtrip.exporters.lower.builder import Builder, Number, TooOld, Value
 from roundtrip.exporters.rules.spatial import Sizes, batched, exports_1d_to_3d, per_axis
 
@@ -65,6 +66,11 @@ def max_pool_with_indices(axes: int, op: Builder, x: Value, *args: Any, **kwargs
 def _largest(op: Builder, x: Value, window: Window, outputs: int = 1) -> list[Value]:
     if x.rank == len(window.kernel) + 1:
         return [op.Squeeze(y, [0]) for y in _largest(op, op.unsqueeze(x, 0), window, outputs)]
+    if rounds_in_doubles(x):
+        # MaxPool takes no int64, so pool each element's rank among the others.
+        distinct, _, ranks = op.multi("Unique", 3, op.flat(x))
+        best, *places = _largest(op, op.reshape(ranks, op.sizes(x)), window, outputs)
+        return [op.Gather(distinct, best), *places]
     if outputs == 1 and window.covers(x) and x.dtype.is_floating_point:
         return [op.GlobalMaxPool(x)]
     if outputs == 2 and op.opset < 8:
