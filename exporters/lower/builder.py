@@ -8,6 +8,7 @@
   `op.ReduceMean(x, axes=[-1])` work at every opset. So do negative axes, and an attribute that the opset
   lacks if it has its default value. Changes of meaning (Softmax at 13, Resize at 11) are the rule's job.
 - A dtype that the operator, or onnxruntime's kernel, does not take is computed in a wider one.
+- Integers are never rounded: an operator that would take large ones through doubles is spelt out.
 - What the opset cannot say raises `TooOld`, and the user is told the lowest opset that works.
 - Equal nodes are made once, and those that nothing reads are dropped.
 
@@ -83,6 +84,10 @@ class Builder(NodeBuilder):
 
     def sizes(self, x: Value) -> list[Size]:
         return [self.size(x, axis) for axis in range(x.rank)]
+
+    def number(self, item: int | Value) -> Size:
+        """torch takes a tensor of one integer wherever it takes an int."""
+        return item if isinstance(item, int | Number) else Number(self, self.vector([item]))
 
     def product(self, sizes: Sequence[Size]) -> Size:
         fixed: Size = math.prod(size for size in sizes if isinstance(size, int))

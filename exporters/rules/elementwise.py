@@ -15,7 +15,6 @@ Formula = Callable[[Builder, Value], Value]
 _OPERATORS = {
     "Abs": "torch.abs torch.absolute abs operator.abs",
     "Neg": "torch.neg torch.negative operator.neg",
-    "Sign": "torch.sign torch.sgn",
     "Sigmoid": "torch.sigmoid torch.special.expit",
     "Log1p": "torch.log1p torch.special.log1p",
     "Expm1": "torch.expm1 torch.special.expm1",
@@ -118,6 +117,14 @@ def nan_to_num(
     y = op.Where(op.Greater(x, info.max), info.max if posinf is None else posinf, x)
     y = op.Where(op.Less(x, info.min), info.min if neginf is None else neginf, y)
     return op.Where(op.IsNaN(x), nan or 0, y)
+
+
+@exports("torch.sign", "torch.sgn")
+def sign(op: Builder, x: Value) -> Value:
+    # The sign of NaN is 0 in torch. So it is from the comparisons that stand for Sign at old opsets.
+    return (
+        op.Where(op.IsNaN(x), 0, op.Sign(x)) if x.dtype.is_floating_point and op.has("Sign") else op.Sign(x)
+    )
 
 
 @exports("torch.angle")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.builder import Builder, Size, Value
+from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import log_of_sum, maximum, minimum
 from roundtrip.exporters.rules.shapes import Axes, axis_of, diagonal, listed
@@ -24,6 +24,22 @@ def reduced(operator: str, op: Builder, x: Value, dim: Dims = None, keepdim: boo
         # onnxruntime passes over negative axes of an empty tensor.
         axes = [axis % x.rank for axis in axes]
     return op.node(operator, x, axes=axes, keepdims=int(keepdim))
+
+
+def with_nan(op: Builder, picked: Value, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    """`picked`, which is an element of `x` along those axes, or NaN where one of the others is."""
+    if not x.dtype.is_floating_point:
+        return picked
+    # The sum is NaN only if an element is, and is otherwise no less than any. It is faster than ReduceL1.
+    is_unsigned = x.node and x.node.operator in ("Abs", "Relu")
+    mass = reduced("ReduceSum", op, x if is_unsigned else op.Abs(x), dim, keepdim)
+    # At opset 7 Min does not broadcast, and onnxruntime's takes no doubles.
+    return op.Min(picked, mass) if op.opset >= 8 else op.Add(picked, op.Div(0, op.Add(mass, 1)))
+
+
+def _bound(operator: str, op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    """ReduceMax and ReduceMin may skip NaN."""
+    return with_nan(op, reduced(operator, op, x, dim, keepdim), x, dim, keepdim)
 
 
 def count(op: Builder, x: Value, dim: Dims) -> Size:
@@ -47,8 +63,8 @@ def _total(
 
 total = exports("torch.sum")(partial(_total, "ReduceSum"))
 exports("torch.prod")(partial(_total, "ReduceProd"))
-exports("torch.amax")(partial(reduced, "ReduceMax"))
-exports("torch.amin")(partial(reduced, "ReduceMin"))
+exports("torch.amax")(partial(_bound, "ReduceMax"))
+exports("torch.amin")(partial(_bound, "ReduceMin"))
 
 
 @exports("torch.mean")
@@ -97,11 +113,16 @@ def all_(op: Builder, x: Value, dim: Dims = None, keepdim: bool = False) -> Valu
     return op.Not(any_(op, op.Not(op.cast(x, torch.bool)), dim, keepdim))
 
 
-def _position(operator: str, op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+def position(operator: str, op: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or x.rank == 0:
-        found = op.node(operator, op.flat(x), keepdims=0)
+        found = position(operator, op, op.flat(x), 0)
         return op.unsqueeze(found, *range(x.rank)) if keepdim else found
-    return op.node(operator, x, axis=axis_of(x, dim), keepdims=int(keepdim))
+    axis = axis_of(x, dim)
+    if not x.dtype.is_floating_point:
+        return op.node(operator, x, axis=axis, keepdims=int(keepdim))
+    # torch gives the first NaN. ArgMax and ArgMin skip it, and onnxruntime's TopK ranks it highest.
+    _, found = op.multi("TopK", 2, x if operator == "ArgMax" else op.Neg(x), [1], axis=axis)
+    return found if keepdim else op.Squeeze(found, [axis])
 
 
 def _extreme(
@@ -109,18 +130,18 @@ def _extreme(
 ) -> Any:
     if other or isinstance(dim, Value):
         return (maximum if kind == "Max" else minimum)(op, x, other or dim)
-    values = reduced(f"Reduce{kind}", op, x, dim, keepdim)
-    return values if dim is None else (values, _position(f"Arg{kind}", op, x, dim, keepdim))
+    values = _bound(f"Reduce{kind}", op, x, dim, keepdim)
+    return values if dim is None else (values, position(f"Arg{kind}", op, x, dim, keepdim))
 
 
 for _kind in ("Max", "Min"):
-    exports(f"torch.arg{_kind.lower()}")(partial(_position, f"Arg{_kind}"))
+    exports(f"torch.arg{_kind.lower()}")(partial(position, f"Arg{_kind}"))
     exports(f"torch.{_kind.lower()}")(partial(_extreme, _kind))
 
 
 @exports("torch.aminmax")
 def aminmax(op: Builder, x: Value, *, dim: Dims = None, keepdim: bool = False) -> list[Value]:
-    return [reduced(operator, op, x, dim, keepdim) for operator in ("ReduceMin", "ReduceMax")]
+    return [_bound(operator, op, x, dim, keepdim) for operator in ("ReduceMin", "ReduceMax")]
 
 
 @exports("torch.logsumexp", "torch.special.logsumexp")
@@ -172,8 +193,8 @@ def length(op: Builder, x: Value, p: float, dim: Dims, keepdim: bool = True) -> 
     x = op.cast(x, torch.promote_types(x.dtype, torch.float32))
     if p in (1, 2):
         return reduced(f"ReduceL{int(p)}", op, x, dim, keepdim)
-    if math.isinf(p):
-        return reduced("ReduceMax" if p > 0 else "ReduceMin", op, op.Abs(x), dim, keepdim)
+    if p in (math.inf, -math.inf):
+        return _bound("ReduceMax" if p > 0 else "ReduceMin", op, op.Abs(x), dim, keepdim)
     if p == 0:
         return op.cast(count_nonzero(op, x, dim, keepdim), x.dtype)
     powers = op.Pow(op.Abs(x), op.cast(p, x.dtype))
@@ -198,7 +219,7 @@ def matrix_norm(
     if ord == "fro" or 0 in x.shape:
         return vector_norm(op, x, 2, dim, keepdim)
     sums = vector_norm(op, x, 1, dim[abs(ord) != 1], True)
-    return reduced("ReduceMax" if ord > 0 else "ReduceMin", op, sums, dim, keepdim)
+    return _bound("ReduceMax" if ord > 0 else "ReduceMin", op, sums, dim, keepdim)
 
 
 @exports("torch.linalg.norm")
@@ -239,6 +260,23 @@ def cumsum(op: Builder, x: Value, dim: int, *, dtype: Any = None) -> Value:
     return op.CumSum(_accumulated(op, x), dim) if x.rank else x
 
 
+def _trapezoid(
+    is_running: bool, op: Builder, y: Value, x: Value | None = None, *, dx: Operand = 1, dim: int = -1
+) -> Value:
+    axis = axis_of(y, dim) - y.rank
+    y = op.cast(y, op.result_type(y, x or dx))
+    if x:
+        x = op.cast(op.unsqueeze(x, *range(1, -axis)) if x.rank == 1 else x, y.dtype)
+        dx = op.Sub(op.slice(x, x.rank + axis, 1), op.slice(x, x.rank + axis, 0, -1))
+    sides = op.Add(op.slice(y, y.rank + axis, 1), op.slice(y, y.rank + axis, 0, -1))
+    areas = op.Mul(op.cast(op.Mul(sides, op.cast(dx, y.dtype)), op.result.dtype), 0.5)
+    return (cumsum if is_running else total)(op, areas, areas.rank + axis)
+
+
+exports("torch.trapezoid", "torch.trapz")(partial(_trapezoid, False))
+exports("torch.cumulative_trapezoid")(partial(_trapezoid, True))
+
+
 @exports("torch.cumprod")
 def cumprod(op: Builder, x: Value, dim: int, *, dtype: Any = None) -> Value:
     return op.CumProd(_accumulated(op, x), dim) if x.rank else x
@@ -253,7 +291,9 @@ def _running_extreme(kind: str, op: Builder, x: Value, dim: int) -> tuple[Value,
     axis = axis_of(x, dim)
     values = running(op, partial(op.extreme, kind), x, axis)
     places = op.unsqueeze(op.arange(op.size(x, axis)), *range(1, x.rank - axis))
-    return values, running(op, partial(op.extreme, "Max"), op.Where(equal(op, x, values), places, 0), axis)
+    leads = equal(op, x, values)
+    leads = op.Or(leads, op.IsNaN(x)) if x.dtype.is_floating_point else leads
+    return values, running(op, partial(op.extreme, "Max"), op.Where(leads, places, 0), axis)
 
 
 exports("torch.cummax")(partial(_running_extreme, "Max"))

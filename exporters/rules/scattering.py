@@ -72,7 +72,11 @@ def _scatter(op: Builder, x: Value, axis: int, index: Value, updates: Value, red
             op, op.cast(x, torch.float32), axis, index, op.cast(updates, torch.float32), reduction
         )
         return op.cast(wide, x.dtype)
-    return op.ScatterElements(x, index, updates, axis=axis, reduction=reduction).declare(x.shape)
+    result = op.ScatterElements(x, index, updates, axis=axis, reduction=reduction).declare(x.shape)
+    if reduction in ("min", "max") and x.dtype.is_floating_point:
+        # These may skip NaN. The sum of the magnitudes does not, and is otherwise no less than the result.
+        return op.Min(result, _scatter(op, op.Abs(x), axis, index, op.Abs(updates), "add"))
+    return result
 
 
 def _paste(op: Builder, x: Value, slices: dict[int, slice], patch: Value) -> Value:
