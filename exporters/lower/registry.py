@@ -71,7 +71,7 @@ class Rule:
             lambda x: op.unsqueeze(x, 0) if type(x) is Value and x.rank == 0 else x, (args, kwargs)
         )
         results = zip(leaves(self.function(op, *args, **kwargs), Value), leaves(op.result, tape.Value))
-        return [x if traced.shape else op.reshape(x, []) for x, traced in results]
+        return [op.Squeeze(x, [0]) if x.rank > len(traced.shape or ()) else x for x, traced in results]
 
 
 _signature = cache(inspect.signature)

@@ -117,16 +117,28 @@ def _line(op: Builder, positions: Value, start: Any, step: Any) -> Value:
 @exports("torch.linspace")
 def linspace(op: Builder, start: Any, end: Any, steps: Size, *, dtype: Any = None) -> Value:
     if not op.result.dtype.is_floating_point:
-        raise NotImplementedError("its rule makes only floats")
+        return _between_integers(op, start, end, steps)
     start, end = (Number(op, op.vector([x], torch.float64)) if type(x) is Value else x for x in (start, end))
     return _line(op, op.arange(steps), start, (end - start) / op.greatest(steps - 1, 1))
+
+
+def _between_integers(op: Builder, start: Any, end: Any, steps: Size) -> Value:
+    """Evenly spaced doubles, rounded as torch rounds them, which shows once they are cut to integers."""
+    first = op.cast(start, torch.float64)
+    start, end = (op.cast(op.cast(x, torch.int64), torch.float64) for x in (start, end))
+    step, places = op.Div(op.Sub(end, start), op.greatest(steps - 1, 1)), op.arange(steps, torch.float64)
+    rising, falling = (
+        op.Add(start, op.Mul(step, places)),
+        op.Sub(end, op.Mul(step, op.Sub(steps - 1, places))),
+    )
+    return op.Where(op.Less(places, steps // 2), rising, op.Where(op.Equal(steps, 1), first, falling))
 
 
 @exports("torch.logspace")
 def logspace(
     op: Builder, start: Any, end: Any, steps: Size, base: float = 10.0, *, dtype: Any = None
 ) -> Value:
-    exponents = linspace(op, start, end, steps)
+    exponents = (linspace if op.result.dtype.is_floating_point else _between_integers)(op, start, end, steps)
     return op.Pow(op.cast(base, exponents.dtype), exponents)
 
 

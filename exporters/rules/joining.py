@@ -88,9 +88,9 @@ def split_method(op: Builder, x: Value, split_size: Any, dim: int = 0) -> list[V
 
 
 @exports("torch.chunk", "torch.unsafe_chunk")
-def chunk(op: Builder, x: Value, chunks: int, dim: int = 0) -> list[Value]:
+def chunk(op: Builder, x: Value, chunks: Size, dim: int = 0) -> list[Value]:
     size = (op.size(x, dim) + (chunks - 1)) // chunks
-    if isinstance(size, int) or chunks <= 2:
+    if isinstance(size, int) or chunks in (1, 2):
         return split(op, x, size, dim)
     # At some sizes torch returns fewer pieces. The last ones are then empty.
     return _between(op, x, [size * index for index in range(1, len(op.result))], dim)

@@ -38,6 +38,6 @@ def inverse(op: Builder, x: Value) -> Value:
 
 @exports("torch.linalg.solve")
 def solve(op: Builder, a: Value, b: Value, *, left: bool = True) -> Value:
-    if b.rank == 1 or b.shape == a.shape[:-1]:
+    if b.rank == 1 or len(op.result.shape) < a.rank:
         return op.Squeeze(op.MatMul(inverse(op, a), op.unsqueeze(b, -1)), [-1])
     return op.MatMul(inverse(op, a), b) if left else op.MatMul(b, inverse(op, a))

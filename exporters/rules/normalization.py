@@ -70,10 +70,29 @@ def native_batch_norm(op: Builder, x: Value, *args: Any) -> list[Value]:
     y = batch_norm(op, x, running_mean, running_var, weight, bias, training, momentum, eps)
     if not training:
         return [y, *[op.constant([], x.dtype)] * 2]
-    axes = [0, *range(2, x.rank)]
+    return [y, *map(op.flat, _saved_statistics(op, x, [0, *range(2, x.rank)], eps))]
+
+
+@exports("torch.native_layer_norm")
+def native_layer_norm(
+    op: Builder, x: Value, normalized_shape: Sequence[Size], weight: Weight, bias: Weight, eps: float
+) -> list[Value]:
+    statistics = _saved_statistics(op, x, list(range(x.rank - len(normalized_shape), x.rank)), eps)
+    return [layer_norm(op, x, normalized_shape, weight, bias, eps), *statistics]
+
+
+@exports("torch.native_group_norm")
+def native_group_norm(op: Builder, x: Value, weight: Weight, bias: Weight, *args: Any) -> list[Value]:
+    batch, channels, area, groups, eps = args
+    statistics = _saved_statistics(op, op.reshape(x, [batch, groups, channels // groups * area]), [2], eps)
+    return [group_norm(op, x, groups, weight, bias, eps), *[op.Squeeze(y, [2]) for y in statistics]]
+
+
+def _saved_statistics(op: Builder, x: Value, axes: list[int], eps: float) -> list[Value]:
+    """The mean and the reciprocal of the standard deviation, which torch keeps for the backward pass."""
     mean = op.ReduceMean(x, axes=axes)
-    variance = op.ReduceMean(op.Pow(op.Sub(x, mean), op.cast(2, x.dtype)), axes=axes, keepdims=0)
-    return [y, op.flat(mean), op.Reciprocal(op.Sqrt(op.Add(variance, eps)))]
+    variance = op.ReduceMean(op.Pow(op.Sub(x, mean), op.cast(2, x.dtype)), axes=axes)
+    return [mean, op.Reciprocal(op.Sqrt(op.Add(variance, eps)))]
 
 
 @exports("F.group_norm", "torch.group_norm")

@@ -216,7 +216,7 @@ def roll(op: Builder, x: Value, shifts: Any, dims: Axes | None = None) -> Value:
         return op.reshape(roll(op, op.flat(x), shifts, 0), op.sizes(x))
     for shift, axis in zip(listed([shifts]), listed([dims])):
         size = op.size(x, axis)
-        if size != 0 and (cut := -shift % size) != 0:
+        if size != 0 and (cut := -op.number(shift) % size) != 0:
             x = op.Concat(op.slice(x, axis, cut), op.slice(x, axis, 0, cut), axis=axis)
     return x
 

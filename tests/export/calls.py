@@ -101,6 +101,7 @@ FAMILIES = {
         x.addcmul(y, v, value=2), x.addcdiv(y, v), x.lerp(y, 0.3), x.lerp(y, v), x.ldexp(j)
         x.hypot(y), s.hypot(t), (x * 1e30).hypot(y), x.copysign(y), x.copysign(-0.0)
         x.atan2(y), s.atan2(t), x.logaddexp(y), s.logaddexp(t), h.xlogy(t)
+        torch.special.xlog1py(h, t), torch.special.xlog1py(i, 2)
         i << 3, i >> 1, i << j.abs(), i >> j.abs(), i >> 63, 1 << g
     """,
     "promotion": """
@@ -118,7 +119,7 @@ FAMILIES = {
         (h * 2).erfc().log(), torch.special.erfcx(h * 2), torch.special.log_ndtr(x * 9)
         h.floor(), h.ceil(), h.trunc(), h.frac(), h.round(), i.round(), (h * 10).round(decimals=-1)
         (h / 4).logit(), h.logit(0.1), s.nan_to_num(), s.nan_to_num(1, 2, 3)
-        s.angle(), i.angle(), p.angle()
+        s.angle(), i.angle(), p.angle(), s.sign()
     """,
     "logic": """
         h < 1, h > j, h <= 1, h >= j, h == 1, h != j, i == j, i < j, i >= j, p == q, p > q
@@ -148,6 +149,8 @@ FAMILIES = {
         torch.arange(x.size(0)), torch.arange(1, x.size(1) + 1, 2), torch.arange(x.size(0), 0, -1)
         torch.arange(0, x.size(1), 0.3), torch.arange(x.size(0), dtype=x.dtype), torch.arange(1, 9000, 2)
         torch.linspace(-1, 1, x.size(1)), torch.linspace(0, x.size(0), 4), torch.logspace(0, 1, x.size(1))
+        torch.linspace(-3, 17.5, x.size(1), dtype=i.dtype)
+        torch.logspace(e[0], 3.5, k.numel(), dtype=i.dtype)
         torch.eye(x.size(0)), torch.eye(x.size(0), 3, dtype=torch.int32)
     """,
     "shapes": """
@@ -160,7 +163,7 @@ FAMILIES = {
         x.repeat(2, 1, 1, 2), v.repeat(x.size(0)), x.tile(2), x.repeat_interleave(2, 1), x.sum_to_size(1, 3)
         m.repeat_interleave(k.abs(), 0), torch.repeat_interleave(k.abs())
         x.flip(0, -1), m.fliplr(), m.flipud(), x.rot90(), x.rot90(3, (1, 2))
-        x.roll(1, 0), x.roll((-7, 2), (1, 2)), x.roll(4), x.roll(x.size(0), 1)
+        x.roll(1, 0), x.roll((-7, 2), (1, 2)), x.roll(4), x.roll(x.size(0), 1), x.roll(k[0], 1)
         x.unfold(2, 2, 1), x.flatten(1).unfold(1, 3, 2), x.diagonal(), x.diagonal(-1, 1, 2), m.diag(1)
         x.as_strided((x.size(0), 2, 2), (x.size(1) * 3, 1, 1)), torch.as_strided(m * 2, (2,), (1,), 1)
         x.diag_embed(), x.diag_embed(-1, 0, 2), v.diag(2), torch.linalg.diagonal(x), m.diagflat()
@@ -203,6 +206,7 @@ FAMILIES = {
         x.scatter(2, u[..., :2], torch.cat([y, y], 1)), x.scatter_add(2, g[:1, :, :2], y)
         x.sum().scatter(0, k[0] * 0, y.sum()), v.scatter(0, k[0] % 3, v), v[0].scatter_add(-1, k * 0, m[:, 0])
         v[0].index_add(0, k[:1] * 0, v[1]), v[0].index_copy(0, k[0] * 0, v[1]), v[0].cummax(0)
+        v[0].unfold(0, 1, 1), v[0].median(0)
         v[0].index_reduce(0, k[0] * 0, v[1], "prod"), v[0].index_select(0, k[:1] * 0), v[0].gather(0, k * 0)
         x.scatter(2, u, y), x.scatter(-1, g[..., :1], 2), p.scatter(2, u[..., :2], q)
         [x.scatter_reduce(2, g, y, how, include_self=False) for how in ("sum", "prod", "mean", "amin")]
@@ -219,16 +223,20 @@ FAMILIES = {
         x.logsumexp(1), (x * 200).logsumexp(-1), x.masked_fill(p, -math.inf).logsumexp(2)
         x.norm(), x.norm(1, 0), x.norm(3, (0, 1), True), h.norm(0, 2), x.norm(math.inf), x.dist(y)
         torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, -1, 2), torch.linalg.matrix_norm(x)
-        torch.cdist(x, y), torch.cdist(m, m, 1), x.renorm(2, 0, 1.5)
+        torch.cdist(x, y), torch.cdist(m, m, 1), x.renorm(2, 0, 1.5), x.norm(x.size(0), 2)
         x.cumsum(1), i.cumsum(-1), x.cumprod(0), x.logcumsumexp(1), h.cummax(1), i.cummin(0)
+        torch.trapezoid(x, y), torch.trapezoid(i, dx=2, dim=0), torch.cumulative_trapezoid(x, k, dim=1)
     """,
     "sorting": """
         x.topk(2), x.topk(1, 0, largest=False), x.sort(), x.sort(1, descending=True), x.msort()
         h.sort(dim=1, stable=True), i.argsort(dim=0, descending=True, stable=True), w.sort()[0]
+        i.sort(stable=True), s.sort(stable=True), i.nanmedian(1)[0]
         x.kthvalue(2), x.median(), x.median(1, keepdim=True), x.quantile(0.3, 1), x.quantile(v.sigmoid())
         torch.searchsorted(h.sort()[0], h), torch.bucketize(h, torch.arange(3.0), right=True)
         g.unique_consecutive(), torch.unique_consecutive(h[p].sign(), True, True)
         i.unique(), h.unique(return_inverse=True, return_counts=True), g[0].unique(dim=0)
+        torch.unique_consecutive(p[:, :2, :1], True, True, 0), g.unique_consecutive(dim=-1), s.nanmedian()
+        g.unique(dim=-1, return_counts=True), x.kthvalue(g[0, 0, 0] + 1)
     """,
     "products": """
         x @ v, x @ m.T, v @ v, m.mm(m.T), x.bmm(y.mT), m.mv(v), i @ j.mT, v.outer(m[:, 0]), x.inner(m)
@@ -265,6 +273,8 @@ FAMILIES = {
         F.one_hot(g, 3), F.scaled_dot_product_attention(x, y, y), attend(x, y, y)
         F.batch_norm(b, e, e), torch.batch_norm(a, e, e, e, e, False, 0.1, 0.1, False), F.instance_norm(b)
         torch.native_batch_norm(a, e, e, None, None, True, 0.1, 0.1)
+        torch.native_layer_norm(x, [3], v, None, 0.1)
+        torch.native_group_norm(a, e, e, *a.shape, 2, 0.1)
         F.group_norm(b, 2, e), F.layer_norm(x, [3], v), F.rms_norm(x, [3]), F.local_response_norm(b, 3)
         torch._weight_norm(m, m[:, :1]), F.normalize(x), F.pairwise_distance(x, y), F.cosine_similarity(x, y)
         F.pdist(m), torch.cdist(x, fill(30, 3)), torch.cdist(x, y + 9, compute_mode="use_mm_for_euclid_dist")

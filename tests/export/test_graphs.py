@@ -153,3 +153,18 @@ def test_a_call_that_nothing_can_export_is_refused_with_its_line():
         roundtrip.RoundtripError, match=r"(?s)linalg.qr.*test_graphs.py:\d+.*roundtrip.exports"
     ):
         export(lambda x: torch.linalg.qr(x)[0], torch.randn(3, 3), fallback=True)
+
+
+def test_a_dynamic_number_of_chunks():
+    def function(x):
+        return x.chunk(min(x.size(0), 3), 1)
+
+    agree(export(function, torch.randn(5, 6)), function, [torch.randn(4, 7)])
+
+
+def test_the_size_of_an_inverted_matrix_is_specialised():
+    def function(a, b):
+        return a.inverse(), torch.linalg.solve(a, b)
+
+    proto = export(function, torch.randn(2, 3, 3), torch.randn(2, 3))
+    agree(proto, function, [torch.randn(5, 3, 3) + 4 * torch.eye(3), torch.randn(5, 3)])

@@ -26,6 +26,18 @@ def nonzero(s: Shaper, x: Meta, as_tuple: bool = False) -> Any:
     return Meta(torch.int64, (count, len(x.shape)))
 
 
+@shapes(*both("unique unique_consecutive"))
+def unique(s: Shaper, x: Meta, *, dim: int | None = None, **options: Any) -> Any:
+    """The fake kernels mistake a negative `dim`."""
+    if dim is None:
+        return None
+    axis, count = range(len(x.shape))[dim], s.unknown()
+    values = Meta(x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    lengths = {"return_inverse": x.shape[axis], "return_counts": count}
+    others = [Meta(torch.int64, (length,)) for name, length in lengths.items() if options.get(name)]
+    return (values, *others) if others else values
+
+
 def masked(s: Shaper, x: Meta, mask: Meta) -> Meta | None:
     fits = 0 < len(mask.shape) <= len(x.shape) and all(map(s.match, x.shape, mask.shape))
     return Meta(x.dtype, (s.unknown(), *x.shape[len(mask.shape) :])) if fits else None

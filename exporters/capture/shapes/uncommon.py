@@ -41,6 +41,26 @@ def kron(s: Shaper, a: Meta, b: Meta) -> Meta | None:
     return Meta(a.dtype, tuple(m * n for m, n in zip(first, second))) if a.dtype == b.dtype else None
 
 
+@shapes(*both("inverse"), "torch.linalg.inv")
+def inverse(s: Shaper, x: Meta) -> Meta | None:
+    """Elimination is spelt out for each column, so this specialises the size of the matrices."""
+    if (size := s.hint(x.shape[-1])) is None or not x.dtype.is_floating_point:
+        return None
+    fits = s.match(x.shape[-2], size) and s.match(x.shape[-1], size)
+    return Meta(x.dtype, (*x.shape[:-2], size, size)) if fits else None
+
+
+@shapes("torch.linalg.solve")
+def solve(s: Shaper, a: Meta, b: Meta) -> Meta | None:
+    if (square := inverse(s, a)) is None or a.dtype != b.dtype:
+        return None
+    is_vectors = len(b.shape) == 1 or [*map(s.hint, b.shape)] == [*map(s.hint, a.shape[:-1])]
+    rows = len(b.shape) - (1 if is_vectors else 2)
+    batch = s.broadcast(a.shape[:-2], b.shape[:rows])
+    fits = batch is not None and s.match(b.shape[rows], square.shape[-1])
+    return Meta(a.dtype, (*(batch or ()), square.shape[-1], *b.shape[rows + 1 :])) if fits else None
+
+
 @shapes("F.channel_shuffle", "torch.channel_shuffle")
 def channel_shuffle(s: Shaper, x: Meta, groups: int) -> Meta | None:
     return Meta(x.dtype, x.shape) if len(x.shape) > 2 and (s.hint(x.shape[1]) or 0) % groups == 0 else None
