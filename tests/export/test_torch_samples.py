@@ -1,6 +1,6 @@
-"""torch's own samples for its operators and layers: each agrees with onnxruntime, or is refused.
+"""torch's own samples for its operators and layers: each agrees with onnxruntime, or is a listed refusal.
 
-`SAMPLES` in the environment is how many to take of each operator and dtype.
+`SAMPLES` in the environment is how many to take of each operator and dtype. The list is for the default.
 """
 
 import os
@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import roundtrip
 from tests.export import judge
+from tests.export.refusals import REFUSALS, assert_refused_as_listed, matches
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -56,7 +57,7 @@ def resized(proto, inputs):
 
 
 def check(name, function, args, kwargs):
-    """Returns what became of the call."""
+    """Returns the error's text if the call is refused."""
     items, outline = tree_flatten((args, kwargs))
     places = [at for at, item in enumerate(items) if isinstance(item, torch.Tensor)]
     inputs = [items[at].detach().clone() for at in places]
@@ -72,34 +73,31 @@ def check(name, function, args, kwargs):
         or name == "as_strided"
         or (name == "argsort" and not inputs[0].is_floating_point())
     ):
-        return "skipped"
+        return None
     wanted = judge.expected(call, inputs)
     if any(x.dtype == torch.bfloat16 for x in wanted):
-        return "skipped"  # onnxruntime cannot hand it to NumPy.
+        return None  # onnxruntime cannot hand it to NumPy.
     try:
         proto = judge.export(call, *inputs, fallback=True)
     except roundtrip.RoundtripError as error:
-        return f"refused: {error}"
+        return str(error)
     try:
         runner = judge.session(proto)
     except NoKernel:
         # Doubles stay doubles, whether or not onnxruntime can compute in them.
-        # So do the convolutions and averages of integers.
-        assert re.search("conv|avg_pool|response", name) or torch.float64 in [
-            x.dtype for x in inputs + wanted
-        ]
-        return "no kernel"
+        assert torch.float64 in [x.dtype for x in inputs + wanted]
+        return None
     judge.assert_same(judge.run(runner, *inputs), wanted, 2e-4)
     if all(x.numel() and not x.isnan().any() for x in inputs) and not ORDERED.search(name):
         others = resized(proto, inputs)
         try:
             wanted = judge.expected(call, others)
         except Exception:
-            return "agrees"  # torch itself does not take those sizes.
+            return None  # torch itself does not take those sizes.
         if "chunk" in name and len(wanted) != len(proto.graph.output):
-            return "agrees"  # The number of results is fixed.
+            return None  # The number of results is fixed.
         judge.assert_same(judge.run(runner, *others), wanted, 2e-4, "resized,")
-    return "agrees"
+    return None
 
 
 OPERATORS = [
@@ -117,14 +115,25 @@ LAYERS = [
 
 @pytest.mark.parametrize(("info", "dtype"), OPERATORS)
 def test_operator(info, dtype):
+    errors = []
     for sample in some(info.sample_inputs("cpu", dtype)):
         drops = sample.args[9] if "multi_head" in info.name else sample.kwargs.get("dropout_p")
         if not drops:
-            check(info.name, info.op, (sample.input, *sample.args), sample.kwargs)
+            errors.append(check(info.name, info.op, (sample.input, *sample.args), sample.kwargs))
+    assert_refused_as_listed(info.full_name, dtype, [*filter(None, errors)])
 
 
 @pytest.mark.parametrize("info", LAYERS, ids=lambda info: info.name)
 def test_layer(info):
+    errors = []
     for sample in some(info.module_inputs_func(info, "cpu", torch.float32, False, False)):
         layer = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs).eval()
-        check(info.name, layer, sample.forward_input.args, sample.forward_input.kwargs)
+        errors.append(check(info.name, layer, sample.forward_input.args, sample.forward_input.kwargs))
+    assert_refused_as_listed(info.name, torch.float32, [*filter(None, errors)])
+
+
+def test_every_listed_refusal_is_tested():
+    tested = [(info.full_name, dtype) for info, dtype in (case.values for case in OPERATORS)]
+    tested += [(info.name, torch.float32) for info in LAYERS]
+    entries = " ".join(REFUSALS.values()).split()
+    assert [entry for entry in entries if not any(matches(entry, *case) for case in tested)] == []
