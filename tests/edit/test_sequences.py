@@ -32,9 +32,16 @@ def loaded(case):
     return roundtrip.load(roundtrip.to_onnx(case.model, case.inputs, **case.options))
 
 
+def is_deterministic(case):
+    """Fractional pooling is random in eval mode too, so there is nothing to compare it with."""
+    return not any(
+        isinstance(m, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d) for m in case.model.modules()
+    )
+
+
 networks = st.randoms(use_true_random=True).map(network)
 drawn_models = (
-    models(dtypes=[torch.float32]).map(loaded)
+    models(dtypes=[torch.float32]).filter(is_deterministic).map(loaded)
     | models(COMMON, dtypes=[torch.float32]).map(loaded)
     | networks.map(lambda case: roundtrip.load(zoo.torch_file(*case)))
     | st.builds(lambda *key: zoo.get(*key)[0], st.sampled_from([*zoo.MODELS]), st.sampled_from(zoo.ORIGINS))
@@ -45,8 +52,10 @@ class Editing(RuleBasedStateMachine):
     @initialize(model=drawn_models)
     def start(self, model):
         torch.manual_seed(0)
+        report = roundtrip.verify(model, roundtrip.to_onnx(model))
         # onnxruntime has no kernels for some of what is drawn.
-        assume(roundtrip.verify(model, roundtrip.to_onnx(model)).ok)
+        assume("NOT_IMPLEMENTED : Could not find an implementation" not in (report.problem or ""))
+        assert report.ok, report
         self.model = model
 
     def path(self, data, kinds=(nn.Module,)):
