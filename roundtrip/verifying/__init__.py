@@ -25,6 +25,7 @@ __all__ = ["Report", "verify"]
 # A difference is put down to rounding if it is within so many times what one sample of rounding does,
 # and within this part of the output's largest value.
 _MARGIN, _MOST_ROUNDING = 2, 0.05
+_RANDOM, _RERUNS = ("Random", "Bernoulli", "Multinomial"), 20
 
 
 @dataclass
@@ -179,10 +180,12 @@ class _Verification:
         return not doubtful
 
     def _is_random(self) -> bool:
-        first, second = tensors_in(self.results), tensors_in(self.runtime.run(self.feeds))
+        # A random choice among few outcomes often repeats.
+        draws = any(node.op_type.startswith(_RANDOM) for node in self.runtime.graph.node)
         return any(
             a.shape != b.shape or closeness.error_by_value(a, b) > self.tolerance
-            for a, b in zip(first, second)
+            for _ in range(_RERUNS if draws else 1)
+            for a, b in zip(tensors_in(self.results), tensors_in(self.runtime.run(self.feeds)))
         )
 
     def _first_divergence(self) -> str:
