@@ -271,10 +271,11 @@ def _put(home: Any, key: Any, item: Any) -> None:
 
 
 def _is_unchanged(home: Any, before: Any) -> bool:
-    if isinstance(home, dict):
-        now, then = dict.values(home), before.values()
-        return len(now) == len(then) and all(map(is_, now, then)) and all(map(is_, dict.keys(home), before))
-    return len(home) == len(before) and all(map(is_, home, before))
+    if len(home) != len(before):
+        return False
+    if type(before) is dict:
+        return not before or all(map(is_, dict.values(home), before.values()))
+    return all(map(is_, home, before))
 
 
 def _refill(home: Any, before: Any, is_global: bool) -> None:

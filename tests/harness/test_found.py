@@ -1,5 +1,7 @@
 """Each fault that the harness has found, cut down."""
 
+import warnings
+
 import onnx
 import pytest
 import torch
@@ -251,3 +253,9 @@ def test_a_size_that_is_one_only_inside_a_kernel_stays_free():
 
     example, other = torch.randn(2, 2, 3, 4), torch.randn(2, 2, 5, 4)
     assert_roundtrip(patches, example, others=[other], shapes=[("batch", 2, "height", 4)], opset=9)
+
+
+def test_a_group_norm_on_an_example_with_axes_of_one():
+    layer = nn.GroupNorm(5, 5, affine=False)
+    with warnings.catch_warnings(action="ignore"):
+        assert_roundtrip(layer, torch.randn(1, 5, 5, 1), others=[torch.randn(2, 5, 8, 1)])

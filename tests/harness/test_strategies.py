@@ -49,7 +49,7 @@ def test_every_setting_is_drawn_in_a_layer_that_runs(cls):
 
 def test_every_idiom_runs():
     steps = [Step(line.split("; ")) for line in ACTIVATIONS + CALLS]
-    steps += [Step(forward.format("a").split("; "), [init.format("a", 4)]) for init, forward in STATE]
+    steps += [Step(forward.format("a", 4).split("; "), [init.format("a", 4)]) for init, forward in STATE]
     assert [step for step in steps if not accepted(step, (2, 4, 4, 4))] == []
 
 

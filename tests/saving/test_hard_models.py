@@ -117,7 +117,16 @@ def test_another_path_with_the_same_numbers_passes():
     check(model)
 
 
-def test_a_difference_in_one_channel_of_a_wide_layer_is_found():
+def test_a_large_layer_is_computed_where_the_model_reads_its_values():
+    def forward(m, x):
+        y = m.wide(x)
+        assert y.abs().max() < 100 and (y != 0).all()
+        return y
+
+    check(Net(forward, wide=nn.Linear(4, 8192)))
+
+
+def test_a_difference_after_a_large_layer_is_found():
     def forward(m, x):
         y = m.wide(x)
         return y if x.__class__ is torch.Tensor else torch.cat([y[:, 1:], y[:, :1]], 1)

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.check.real_run import RealRun, may_draw, name_of, written_by
+from roundtrip.exporters.capture.check.skipping import skipped
 from roundtrip.exporters.capture.frames import is_importing, line_of, own_frame
 from roundtrip.exporters.capture.model_state import ModelState
 from roundtrip.program.graph import LITERAL_TYPES
@@ -25,20 +25,19 @@ from roundtrip.program.graph import LITERAL_TYPES
 _QUERIES = frozenset(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_floating_point is_complex "  # noqa: SIM905
     "element_size itemsize is_nested is_sparse is_quantized is_cuda is_cpu is_meta is_mps is_xpu is_leaf "
-    "requires_grad grad_fn _set_grad_enabled _version __hash__ __repr__ __format__ is_inference".split()
+    "requires_grad grad_fn _set_grad_enabled _version __hash__ is_inference".split()
 )
+_LAYOUT = ("is_contiguous", "stride", "storage_offset", "data_ptr")
 STOP = "stops a gradient"
 _LARGEST_COMPARED = 4096
-# A layer with this many weights computes only so many of its channels in a short run. It is a prime, so that
-# the repeats line up with no head or group.
-_HEAVY, _CHANNELS = 1 << 14, 7
-# For each: the places of its weight and its bias, and the axes of channels in the weight and the result.
-_LAYERS = {F.linear: (1, 2, 0, -1), torch.addmm: (2, 0, 1, -1)}
-_LAYERS |= {conv: (1, 2, 0, -2 - rank) for rank, conv in enumerate((F.conv1d, F.conv2d, F.conv3d))}
 
 
 class Endless(Exception):
     """The run has made far more calls than the trace did, as a loop may on made-up values."""
+
+
+class NeedsValues(BaseException):
+    """A run that has skipped some arithmetic comes to depend on its results. No `except` may catch this."""
 
 
 class NotInLog(Exception):
@@ -51,6 +50,7 @@ class _Source:
     # Shared by the tensors of one memory: the term of the last write to it, or -1.
     memory: list[int]
     is_from_input: bool = False
+    is_uncomputed: bool = False
 
 
 @dataclass(slots=True)
@@ -83,13 +83,14 @@ class CallLog(RealRun):
     def __init__(
         self, state: ModelState, names: dict[int, str], terms: dict[Any, int], limit: int, short: bool
     ) -> None:
-        """`limit` is the most calls to allow. With `short`, heavy layers do less work."""
+        """`limit` is the most calls to allow. With `short`, costly layers compute no values."""
         super().__init__(state)
         self.terms, self.entries = terms, dict[int, Entry]()
         # The term of each weight and input that was read, with its name.
         self.roots: dict[int, str] = {}
         self.dtypes: set[torch.dtype] = set()
-        self.has_skipped = self.was_seeded = self.reads_addresses = False
+        self._skips = 0
+        self.was_seeded = self.reads_addresses = False
         self._names, self._limit, self._short = names, limit, short
         self._sources: dict[int, tuple[weakref.ref[torch.Tensor], _Source]] = {}
         self._memories: dict[int, tuple[torch.Tensor, list[int]]] = {}
@@ -97,6 +98,10 @@ class CallLog(RealRun):
         # Whether what calls do to gradients counts too, and the hooks that are no checkpoint's.
         self.trains = False
         self.saved_tensor_hooks: Any = None
+
+    @property
+    def has_skipped(self) -> bool:
+        return self._skips > 0
 
     def add_input(self, tensor: torch.Tensor, name: str) -> None:
         if self._known(tensor) is None:
@@ -142,17 +147,26 @@ class CallLog(RealRun):
         entry = Entry(
             name, arguments, "", [n for s in sources for n in (s.term, s.memory[0])], effects=effects
         )
+        skips = self._skips
         result, found = self._perform(term, entry, func, args, kwargs, tensors, written)
+        is_from_input = any(source.is_from_input for source in sources)
+        is_uncomputed = self._skips > skips or any(source.is_uncomputed for source in sources)
+        # A write through a view leaves its base uncomputed too, so any read after a skip counts.
+        is_read = name not in _LAYOUT and not all(map(_is_float_or_none, entry.results))
+        if is_read and (is_uncomputed or (self._skips and any(s.memory[0] != -1 for s in sources))):
+            raise NeedsValues
         self.entries.setdefault(term, entry)
         self.reads_addresses |= name == "data_ptr"
         for tensor in args[:1] if name == "set data" else written:
-            self._source(tensor).memory[0] = term
-            self._source(tensor).is_from_input |= any(source.is_from_input for source in sources)
+            source = self._source(tensor)
+            source.memory[0] = term
+            source.is_from_input |= is_from_input
+            source.is_uncomputed |= is_uncomputed
         for index, (item, blank) in enumerate(zip(found, entry.results)):
             if type(blank) is _Blank and not blank.is_base:
                 self._calls[own := self._term((term, index))] = term
                 memory = [-1] if blank.base is None else sources[blank.base].memory
-                self._note(item, _Source(own, memory, any(source.is_from_input for source in sources)))
+                self._note(item, _Source(own, memory, is_from_input, is_uncomputed))
         return result
 
     def _perform(
@@ -167,8 +181,10 @@ class CallLog(RealRun):
     ) -> tuple[Any, list[Any]]:
         """The result, and its leaves. It fills in the entry."""
         before, count, entry.line = self.draws.count, len(self.entries), line_of(own_frame())
-        if self._short and func in _LAYERS and not kwargs and self._is_heavy(func, args, tensors):
-            result = self._shortened(func, entry.name, list(args))
+        # What is computed from weights alone may stay in a cache of the user's, and has to be right.
+        may_skip = self._short and any(self._source(tensor).is_from_input for tensor in tensors)
+        if may_skip and (result := skipped(func, entry.name, args, kwargs, tensors)) is not None:
+            self._skips += 1
         else:
             result = self.execute(func, entry.name, args, kwargs, written)
         # The bodies of control flow have made calls of their own.
@@ -194,23 +210,6 @@ class CallLog(RealRun):
 
     def _is_in_copy(self, result: torch.Tensor, given: torch.Tensor) -> bool:
         return self.has_copies and internals.share_memory(result, self.current(given))
-
-    def _is_heavy(self, func: Any, args: Any, tensors: list[torch.Tensor]) -> bool:
-        """What is computed from weights alone may stay in a cache of the user's, and has to be right."""
-        weight, _, axis, _ = _LAYERS[func]
-        is_plain = len(args) > weight and args[weight].ndim > 1 and args[6:] in ((), (1,))
-        is_large = is_plain and args[weight].numel() >= _HEAVY and args[weight].shape[axis] > 4 * _CHANNELS
-        return is_large and any(self._source(tensor).is_from_input for tensor in tensors)
-
-    def _shortened(self, func: Any, name: str, args: list[Any]) -> torch.Tensor:
-        """The first few channels, repeated. It takes the same sizes and fails on the same."""
-        weight, bias, axis, result_axis = _LAYERS[func]
-        count, rest = divmod(args[weight].shape[axis], _CHANNELS)
-        args[weight] = args[weight].narrow(axis, 0, _CHANNELS)
-        if len(args) > bias and args[bias] is not None and args[bias].ndim:
-            args[bias] = args[bias][..., :_CHANNELS]
-        few, self.has_skipped = self.execute(func, name, args, {}, []), True
-        return torch.cat([few] * count + [few.narrow(result_axis, 0, rest)], result_axis)
 
     def _effects(self, name: str, tensors: list[torch.Tensor]) -> tuple[str, ...]:
         in_function, is_trained = internals.in_custom_function(), any(x.requires_grad for x in tensors)
@@ -266,6 +265,10 @@ class CallLog(RealRun):
         source = _Source(term, self._memories.setdefault(storage, (tensor, [-1]))[1])
         self._note(tensor, source)
         return source
+
+
+def _is_float_or_none(result: Any) -> bool:
+    return result is None or (type(result) is _Blank and result.dtype.is_floating_point)
 
 
 def _layout_of(tensor: torch.Tensor) -> Any:

@@ -40,6 +40,7 @@ class CaseInputs:
             for dim in symbols
             for symbol in sorted(dim.free_symbols, key=str)
         }
+        self._drawn: tuple[Case | None, list[list[torch.Tensor]]] = None, []
 
     def shapes(self, sizes: Hints) -> list[tuple[int, ...]]:
         return [
@@ -61,7 +62,18 @@ class CaseInputs:
         holds = all(evaluate(c.xreplace(known.settled), sizes) is not False for c in known.assumed)
         return sizes if holds and all(size > 0 for size in sizes.values()) else None
 
-    def tensors(self, case: Case, seed: int) -> list[torch.Tensor]:
+    def tensors(self, case: Case) -> list[list[torch.Tensor]]:
+        """The inputs of each call. They are new, since the model may write into them."""
+        if case is not self._drawn[0]:
+            self._drawn = case, [self._draw(case, seed) for seed in range(case.calls)]
+        copies = {
+            id(x): x.detach().requires_grad_(case.trains and x.is_floating_point()).clone()
+            for tensors in self._drawn[1]
+            for x in tensors
+        }
+        return [[copies[id(x)] for x in tensors] for tensors in self._drawn[1]]
+
+    def _draw(self, case: Case, seed: int) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(seed)
         examples: list[Any] = self.captured.inputs.tensors or [None] * len(self.specs)
         made: dict[Any, torch.Tensor] = {}
@@ -69,8 +81,6 @@ class CaseInputs:
         for at, (example, spec, shape) in enumerate(zip(examples, self.specs, self.shapes(case.sizes))):
             device = self.captured.device if example is None or example.is_meta else example.device
             x = sample(example, shape, spec.dtype, case.values, generator).to(device)
-            # The model may write into its input, which a leaf would not allow.
-            x = x.requires_grad_().clone() if case.trains and x.is_floating_point() else x
             found.append(made.setdefault((shape, spec.dtype) if case.shares_inputs else at, x))
         return found
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from roundtrip.errors import RoundtripWarning
 from roundtrip.exporters.capture import Captured
-from roundtrip.exporters.capture.check.call_log import Endless
+from roundtrip.exporters.capture.check.call_log import Endless, NeedsValues
 from roundtrip.exporters.capture.check.cases import Case, CaseInputs, Hints
 from roundtrip.exporters.capture.check.differences import Difference, difference, makes_same_calls
 from roundtrip.exporters.capture.check.real_run import RealRun
@@ -51,7 +51,9 @@ class _Check:
         self.captured, self.model = captured, captured.subject.model
         self.inputs = CaseInputs(captured)
         self.runner = Runner(captured, self.inputs)
-        self.reads_addresses = False
+        self.reads_addresses = self.needs_values = False
+        # The sizes at which the calls have differed, so that numbers had to be computed.
+        self.computed: list[Hints] = []
         # The modes in which repeated calls have been tried.
         self.repeated: set[bool] = set()
 
@@ -70,17 +72,20 @@ class _Check:
         if self.reads_addresses or len(set(map(id, given))) < len(given):
             self._try(replace(first, sizes=smallest, shares_inputs=True), VALUES)
         if trains:
-            self._train(sorted([*ones, *others, example], key=self.inputs.elements), (others or [example])[0])
+            working = sorted([*ones, *others, example], key=self._cost)
+            self._train(working, (others or [example])[0])
+
+    def _cost(self, sizes: Hints) -> tuple[bool, int]:
+        return sizes in self.computed, self.inputs.elements(sizes)
 
     def _train(self, working: list[Hints], other: Hints) -> None:
-        """At the smallest sizes that it runs at, and at others too if train mode has code of its own."""
+        """At the cheapest sizes that it runs at, and at others too if train mode has code of its own."""
         for sizes in working:
             if not self._try(case := Case(sizes, training=True, grad=True), VALUES[:2]):
                 self._check_hooks(case)
-                self._try(replace(case, grad=False), VALUES[:2])
                 scopes = (scope for _, scope in self.captured.program.root.walk())
-                if other != sizes and any(form.training for scope in scopes for form in forms_of(scope)):
-                    self._try(replace(case, sizes=other), VALUES[:2])
+                if any(form.training for scope in scopes for form in forms_of(scope)):
+                    self._try(replace(case, sizes=other, grad=False), VALUES[:2])
                 return
 
     def _cover(self, case: Case, changes: Iterator[Hints], base: Hints) -> list[Hints]:
@@ -104,8 +109,13 @@ class _Check:
         is_float = all(spec.dtype.is_floating_point for spec in self.inputs.specs)
         for values in choices[:1] if is_float and case.sizes != self.inputs.example else choices:
             case = replace(case, values=values)
-            real = self.runner.run("model", case, short=True)
-            if real.error and real.log.has_skipped and case.sizes == self.inputs.example:
+            real = self.runner.run("model", case, short=not self.needs_values)
+            self.needs_values |= isinstance(real.error, NeedsValues)
+            if (
+                real.error
+                and real.log.has_skipped
+                and (self.needs_values or case.sizes == self.inputs.example)
+            ):
                 real = self.runner.run("model", case)
             if real.error is None:
                 self._compare(case, real)
@@ -126,13 +136,10 @@ class _Check:
         for side in sides:
             if makes_same_calls(real, self.runner.run(side, case, replaying=real)):
                 continue
-            found = difference(self.runner, real, self.runner.run(side, case, short=real.log.has_skipped))
-            # Rounding can grow in a short run, whose channels are all alike.
-            if found and real.log.has_skipped:
-                if (real := self.runner.run("model", case)).error:
-                    return
-                found = difference(self.runner, real, self.runner.run(side, case))
-            if found:
+            self.computed.append(case.sizes)
+            if real.log.has_skipped and (real := self.runner.run("model", case)).error:
+                return
+            if found := difference(self.runner, real, self.runner.run(side, case)):
                 raise self._refusal(case, found)
 
     @undoes

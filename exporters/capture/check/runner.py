@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from roundtrip.exporters.capture import Captured, internals
-from roundtrip.exporters.capture.check.call_log import CallLog, Replay
+from roundtrip.exporters.capture.check.call_log import CallLog, NeedsValues, Replay
 from roundtrip.exporters.capture.check.cases import Case, CaseInputs, Hints
 from roundtrip.exporters.capture.frames import call_model
 from roundtrip.exporters.capture.model_state import ModelState
@@ -24,6 +24,7 @@ from roundtrip.program.build import build
 from roundtrip.program.graph import Tree, leaves, map_tree
 
 Side = Literal["model", "loaded", "tape"]
+_IGNORED = ("training", "_compiled_call_impl")
 
 
 @dataclass
@@ -73,17 +74,17 @@ class Runner:
             torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
         ):
             log.saved_tensor_hooks = internals.saved_tensor_hooks()
-            calls = [self.inputs.tensors(case, seed) for seed in range(case.calls)]
+            calls = self.inputs.tensors(case)
             for index, tensors in enumerate(calls):
                 for spec, x in zip(self.inputs.specs, tensors):
                     log.add_input(x, f"{spec.name} {index}")
             try:
                 with log:
                     call_model(_enter_mode, model, case)
-                    log.trains, before = case.trains, len(state.changes(("training",)))
+                    log.trains, before = case.trains, side == "model" and len(state.changes(_IGNORED))
                     call = self._caller(model, case.sizes)
                     outputs = [flattened(call_model(call, tensors), lambda x: x) for tensors in calls]
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, NeedsValues) as error:
                 return Outcome(side, log, error)
         results = {f"result {at}": x for at, x in enumerate(leaves(outputs, torch.Tensor))}
         if model is not None:
@@ -98,7 +99,8 @@ class Runner:
             outline=repr(map_tree(_described, outputs[0] if case.calls == 1 else outputs)),
             tensors={name: log.current(x).detach() for name, x in results.items()},
             terms={name: log.state_of(x) for name, x in results.items()},
-            is_stateful=len(state.changes(("training",))) > before or log.generators.may_have_drawn(),
+            is_stateful=side == "model"
+            and (len(state.changes(_IGNORED)) > before or log.generators.may_have_drawn()),
         )
 
     def _caller(self, model: nn.Module | None, sizes: Hints) -> Callable[[list[torch.Tensor]], Any]:

@@ -45,8 +45,9 @@ def batch_norm(s: Shaper, x: Meta, mean: Any, variance: Any, **settings: Any) ->
 
 @shapes("F.group_norm")
 def group_norm(s: Shaper, x: Meta, groups: int, weight: Any = None, **settings: Any) -> Meta | None:
-    channels = weight.shape[0] if weight else s.hint(x.shape[1])
-    return x if channels and channels % groups == 0 and s.match(x.shape[1], channels) else None
+    if weight:
+        return x if s.match(x.shape[1], weight.shape[0]) else None
+    return x if groups == 1 or s.match(plain(x.shape[1] % groups), 0) else None
 
 
 @shapes("F.layer_norm", "F.rms_norm")
