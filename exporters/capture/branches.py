@@ -160,8 +160,5 @@ def _witnesses(condition: Any, hints: dict[sympy.Symbol, int]) -> Iterator[dict[
         tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
         for attempt in dict.fromkeys(attempt for attempt in tries if attempt > 0):
             witness = hints | dict.fromkeys(group, attempt)
-            try:
-                if evaluate(condition, witness) is False:
-                    yield witness
-            except ZeroDivisionError:
-                continue
+            if evaluate(condition, witness) is False:
+                yield witness

@@ -14,12 +14,14 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+import sympy
 import torch
 
 import roundtrip
 
 _LIBRARIES = tuple(
-    f"{folder}{os.sep}" for folder in (*torch.__path__, roundtrip.__path__[0], Path(__file__).parent.parent)
+    f"{folder}{os.sep}"
+    for folder in (*torch.__path__, *sympy.__path__, roundtrip.__path__[0], Path(__file__).parent.parent)
 )
 
 

@@ -288,14 +288,20 @@ class Run:
         """Whether the run has changed its mode, or a stock layer's settings or weights."""
         if not stock:
             return module.training is not self._start[id(module)][0]["training"]
-        for part in module.modules():
+        parts = [module]
+        for part in parts:
             if id(part) not in self._start:
                 return True
+            # A custom module answers for its own children.
+            if self.subject.is_stock(self._paths[id(part)]):
+                parts += part.children()
             state, parameters = self._start[id(part)]
             if any(weight is not parameters.get(name) for name, weight in part._parameters.items()):
                 return True
             for name, item in vars(part).items():
-                if item is state.get(name, item) or name == "forward" or name.startswith("_"):
+                # Of new attributes, only one in a weight's place is read.
+                before = state.get(name, None if name.startswith(("weight", "bias")) else item)
+                if item is before or name == "forward" or name.startswith("_"):
                     continue
                 # A hook such as that of `weight_norm` sets its layer's weight in each call.
                 if not (part._forward_pre_hooks and type(item) is TracedTensor):

@@ -1,7 +1,6 @@
 """The free axes of one example: their symbols, and what tracing has learnt about them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2s
@@ -91,9 +90,8 @@ class Sizes:
         """The values of the input axes and of the abbreviations, if some axes had other sizes."""
         hints = {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived} | axes
         for symbol, term in self.terms.items():
-            with suppress(ZeroDivisionError):
-                if (size := evaluate(term, hints)) is not None:
-                    hints[symbol] = size
+            if (size := evaluate(term, hints)) is not None:
+                hints[symbol] = size
         return hints
 
     def simplify(self, dim: Dim) -> Dim:
@@ -186,7 +184,10 @@ def position_of(symbol: sympy.Symbol) -> tuple[int, int]:
 def evaluate(expression: Any, hints: dict[sympy.Symbol, int]) -> Any:
     if not expression.free_symbols <= hints.keys():
         return None
-    return plain(expression.xreplace({s: sympy.Integer(hints[s]) for s in expression.free_symbols}))
+    try:
+        return plain(expression.xreplace({s: sympy.Integer(hints[s]) for s in expression.free_symbols}))
+    except ZeroDivisionError:
+        return None
 
 
 def plain(size: Any) -> Dim:

@@ -54,7 +54,9 @@ def check_repeats(run: Run, inputs: Inputs) -> list[Change]:
     elif outline(first, tracer.sizes) != outline(second, tracer.sizes):
         line = first_difference(first, second, tracer.sizes)
         if touched:
-            raise state_refusal(run, (moving or touched)[0], line)
+            # A tensor that is replaced in each call and never read is not to blame.
+            plain = (c for c in moving + touched if not any(isinstance(x, torch.Tensor) for x in c.new))
+            raise state_refusal(run, next(plain, (moving or touched)[0]), line)
         obstacle = "it gets another number from outside torch in each call"
         raise Refusal(module_name("", run.subject.model), obstacle, line, "Draw it with `torch.rand`.", [""])
     return [change for change in moving if change.key is not None and type(change.value) in (int, float)]

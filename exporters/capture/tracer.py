@@ -38,7 +38,7 @@ from roundtrip.program.graph import LITERAL_TYPES, Region, Tree, leaves, map_tre
 # Calls that need more than a shape rule, such as control flow. Each gets the tracer and the arguments.
 EXTENSIONS: dict[Any, Callable[..., Any]] = {}
 
-IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)\w+|setitem)__$")
+IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert|nt_|ndex|ter)\w+|setitem)__$")
 _LAYER_CALLS = re.compile(r"F\.(linear|conv|\w+_norm)|\w+\.(matmul|mm|addmm)")
 _RESHAPES_IN_PLACE = ("Tensor.squeeze_", "Tensor.unsqueeze_", "Tensor.transpose_", "Tensor.t_")
 # A tape has a few states, at many steps.

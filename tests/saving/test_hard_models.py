@@ -310,3 +310,37 @@ def test_verify_finds_what_the_example_hides(name, monkeypatch):
     report = roundtrip.verify(model, proto, x)
     assert not report
     assert "agree on the example" in str(report)
+
+
+def sets_its_childs_weight(m, x):
+    m.u.data = nn.functional.normalize(m.raw.data @ m.u.data, dim=0)
+    m.bare.weight = m.raw / m.u.dot(m.raw @ m.u)
+    return m.bare.forward(m.a(x))
+
+
+def test_spectral_norm_as_people_write_it():
+    model = Net(
+        sets_its_childs_weight, bare=nn.Linear(4, 4), raw=nn.Parameter(torch.eye(4) + torch.rand(4, 4))
+    )
+    model.u = nn.Parameter(torch.rand(4), requires_grad=False)
+    del model.bare.weight
+    check(Net(lambda m, x: m.body(x), body=nn.Sequential(model)))
+
+
+def masks_by_a_buffer(m, x):
+    m.a.weight.data *= m.mask
+    return m.a(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        masks_by_a_buffer,
+        lambda m, x: torch.autograd.Variable(m.a(x), requires_grad=True) * m.b(x),
+        lambda m, x: m.a(x) * int(x.abs().clamp(1, 1)[0, 0, 0]),
+    ],
+)
+def test_older_idioms_pass_the_check(forward):
+    model, x = Net(forward), torch.randn(2, 5, 4)
+    model.register_buffer("mask", torch.ones(4, 4).tril())
+    assert torch.equal(roundtrip.load(roundtrip.to_onnx(model, x))(x), model(x))

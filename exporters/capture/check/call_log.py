@@ -88,9 +88,10 @@ class CallLog(RealRun):
         self.terms, self.entries = terms, dict[int, Entry]()
         # The term of each weight and input that was read, with its name.
         self.roots: dict[int, str] = {}
+        self.trained: set[str] = set()
         self.dtypes: set[torch.dtype] = set()
         self._skips = 0
-        self.was_seeded = self.reads_addresses = False
+        self.was_seeded = self.has_unseen_calls = self.reads_addresses = False
         self._names, self._limit, self._short = names, limit, short
         self._sources: dict[int, tuple[weakref.ref[torch.Tensor], _Source]] = {}
         self._memories: dict[int, tuple[torch.Tensor, list[int]]] = {}
@@ -107,6 +108,7 @@ class CallLog(RealRun):
         if self._known(tensor) is None:
             self._note(tensor, _Source(self._term(("input", name)), [-1], is_from_input=True))
             self.roots[self._term(("input", name))] = name
+            self.trained |= {name} if tensor.requires_grad else set()
 
     def state_of(self, tensor: torch.Tensor) -> tuple[int, int]:
         source = self._source(tensor)
@@ -254,7 +256,10 @@ class CallLog(RealRun):
         if source := self._known(tensor):
             return source
         storage = internals.storage_id(tensor)
+        # `Variable(x)` and the like make a tensor without a call that a mode sees.
+        self.has_unseen_calls |= storage not in self._own_memory
         if name := self._names.get(id(tensor)):
+            self.trained |= {name} if tensor.requires_grad else set()
             self.roots[term := self._term(("weight", name))] = name
         elif tensor.numel() <= _LARGEST_COMPARED and type(tensor) is torch.Tensor and storage != id(tensor):
             term = self._term(("values", tensor.dtype, tensor.shape, repr(tensor.tolist())))

@@ -48,7 +48,8 @@ def difference(runner: Runner, real: Outcome, ours: Outcome) -> Difference | Non
         if term in live and term not in kept and isinstance(runner.weights.get(f"`{name}`"), nn.Parameter):
             text = f"its result depends on `{name}`, and the saved model's does not"
             return Difference(text, first.line if first else "")
-    for one, other, terms, who in ((real, ours, live, "the model"), (ours, real, kept, "the saved model")):
+    sides = [(real, ours, live, "the model"), (ours, real, kept, "the saved model")]
+    for one, other, terms, who in sides[: 1 if real.log.has_unseen_calls else 2]:
         if extra := _effects(one.log, terms) - _effects(other.log, set(other.log.entries)):
             effect = min(extra)[0]
             line = next((e.line for e in real.log.entries.values() if effect in e.effects), "")
@@ -89,7 +90,9 @@ def _effects(log: CallLog, terms: set[int]) -> set[tuple[str, str]]:
         (x, term) for term, e in log.entries.items() if term in terms or "hook" in e.name for x in e.effects
     }
     stopped = log.ancestors(term for effect, term in found if effect == STOP) & log.roots.keys()
-    return {(effect, "") for effect, _ in found} | {(STOP, log.roots[term]) for term in stopped}
+    return {(effect, "") for effect, _ in found} | {
+        (STOP, log.roots[term]) for term in stopped if log.roots[term] in log.trained
+    }
 
 
 def _contrast(entry: Entry, real: CallLog, ours: CallLog) -> str:

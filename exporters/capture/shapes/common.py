@@ -8,6 +8,7 @@ import torch
 
 from roundtrip.exporters.capture.internals import Min
 from roundtrip.exporters.capture.shapes.rules import (
+    KernelError,
     Meta,
     Shaper,
     both,
@@ -210,5 +211,8 @@ def recurrent(s: Shaper, x: Meta, *args: Any) -> tuple[Meta, ...] | None:
     # A packed sequence has its batch sizes before the state.
     packed = len(x.shape) == 2
     state, both_ways = args[packed], args[-1 if packed else -2]
+    # On a packed sequence, torch reads past the end of rows that are too short.
+    if not s.match(x.shape[-1], width := args[packed + 1][0].shape[1]):
+        raise KernelError(f"`{s.name}` takes rows of {width}", [(x.shape[-1], width)])
     states = [state] if type(state) is Meta else list(state)
     return Meta(x.dtype, (*x.shape[:-1], states[0].shape[-1] * (2 if both_ways else 1))), *states
