@@ -49,6 +49,8 @@ class Interpreter:
         if type(pattern) is Value:
             self.known[pattern] = result
         elif isinstance(pattern, tuple | list):
+            if len(result) < len(pattern):
+                raise ValueError(f"`{step.target}` gives {len(result)} results, not {len(pattern)}")
             for part, item in zip(pattern, result):
                 self.bind(step, part, item)
 

@@ -127,6 +127,17 @@ def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*like, args[-1], **kwargs)
 
 
+@answers("new")
+def legacy_new(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A `torch.Size` is a shape to it and a tuple is data. A tape has only tuples."""
+    if len(args) == 1 and isinstance(args[0], torch.Tensor):
+        return tracer.call(function, (x, *args), kwargs)
+    if len(args) == 1 and type(args[0]) in (tuple, list, range, np.ndarray):
+        return from_data(tracer, torch.Tensor.new_tensor, x, *args, **kwargs)
+    shape = args[0] if args and type(args[0]) is torch.Size else args or (0,)
+    return tracer.call(torch.Tensor.new_empty, (x, shape), kwargs)
+
+
 @answers("_assert")
 def assertion(tracer: Tracer, function: Any, condition: Any, message: str) -> None:
     if isinstance(condition, torch.Tensor):
@@ -162,8 +173,9 @@ def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     shape, chunks = tracer.value(given["input"]).shape or (1,), given["chunks"]
     length = tracer.sizes.simplify(shape[given.get("dim", given.get("axis", 0))])
     is_even = type(chunks) is int and sympy.sympify(length / chunks).is_integer
-    if not (is_even or type(length) is int or is_unpacked(asking_frame()) or tracer.frame.call.stock):
-        tracer.sizes.pin(length, Pin(f"{tracer.where()} gets another number of chunks at other sizes"))
+    if not (is_even or is_unpacked(asking_frame()) or tracer.frame.call.stock):
+        for size in (length, *(count.expr for count in leaves(tracer.tree(chunks), Value))):
+            tracer.sizes.pin(size, Pin(f"{tracer.where()} gets another number of chunks at other sizes"))
     return pieces
 
 

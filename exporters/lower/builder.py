@@ -45,7 +45,9 @@ class Builder(NodeBuilder):
         self.result: Any = None
         # The symbols that stand for the inputs' free axes. Any other depends on data.
         self.axes: set[Dim] = set()
-        # Their sizes in the example.
+        # What the sizes of strided layers and views are made of. They fail where those would come to 0.
+        self.positive: set[Dim] = set()
+        # The axes' sizes in the example.
         self.hints: dict[Dim, int] = {}
 
     def promote(self, *operands: Any) -> list[Value]:
@@ -142,7 +144,11 @@ class Builder(NodeBuilder):
 
     def may_be_empty(self, dim: Dim) -> bool:
         """Whether a size is 0, depends on data, or is that of a slice like `x[1:]`."""
-        return dim == 0 if type(dim) is int else not dim.free_symbols <= self.axes or _is_cut_to_nothing(dim)
+        if type(dim) is int:
+            return dim == 0
+        if not dim.free_symbols <= self.axes:
+            return True
+        return not dim.is_Symbol and _is_cut_to_nothing(dim, self.positive, self.hints)
 
     def reshape(self, x: Value, sizes: Sequence[Any], shape: Sequence[Dim] | None = None) -> Value:
         """As in torch, with one -1 allowed. `shape` is the result's, if the caller knows it."""
@@ -246,13 +252,18 @@ def is_small(shape: Sequence[Dim]) -> bool:
 
 
 @lru_cache(1024)
-def _is_cut_to_nothing(dim: Dim) -> bool:
-    # A strided layer's size comes to 0 too, but the layer then refuses its input.
-    calls = {type(part).__name__ for part in sympy.preorder_traversal(dim) if part.args} - {"Add", "Mul"}
+def size_functions(dim: Dim) -> set[Dim]:
+    """The parts of a size that are more than sums and products, such as `n // 2`."""
+    return set() if type(dim) is int else dim.atoms(sympy.core.function.Application)
+
+
+def _is_cut_to_nothing(dim: Dim, positive: set[Dim], hints: dict[Dim, int]) -> bool:
+    if (parts := size_functions(dim)) and parts <= positive:
+        return False
+    example = {symbol: sympy.Integer(hints.get(symbol, 1)) for symbol in dim.free_symbols}
+    ones = dict.fromkeys(example, sympy.S.One)
     try:
-        return (not calls or "Max" in calls) and dim.xreplace(
-            dict.fromkeys(dim.free_symbols, sympy.S.One)
-        ) == 0
+        return any(dim.xreplace(at) == 0 for at in (ones, *(example | {axis: ones[axis]} for axis in ones)))
     except ZeroDivisionError:
         return False
 

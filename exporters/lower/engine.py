@@ -13,7 +13,7 @@ import torch
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters import tape
-from roundtrip.exporters.lower.builder import Builder, is_small
+from roundtrip.exporters.lower.builder import Builder, is_small, size_functions
 from roundtrip.exporters.lower.fallback import export_alone
 from roundtrip.exporters.lower.memory import Memory
 from roundtrip.exporters.lower.numbers import Number
@@ -27,6 +27,7 @@ from roundtrip.program.graph import Tree, leaves, map_tree
 from roundtrip.program.scope import TensorSpec
 
 _NO_NODES = (functions.ASSIGN, "require")
+_NEVER_EMPTY = re.compile(r"conv|pool|view|reshape|flatten|interpolate|fold|shuffle|stft|onnx_op")
 _SIZE_READS = ("Tensor.size", "Tensor.numel")
 # Calls whose result is not fixed by their arguments, and those that are not torch's own.
 _NOT_FOLDED = re.compile(
@@ -59,6 +60,10 @@ def _blaming(step: tape.Step | None) -> Iterator[None]:
         yield
     except (TooOld, NotImplementedError) as reason:
         raise Refusal(step or tape.Step("return", (), {}), reason) from reason
+
+
+def _size_functions(values: list[tape.Value]) -> set[tape.Dim]:
+    return {part for value in values for dim in value.shape or () for part in size_functions(dim)}
 
 
 class Engine:
@@ -172,6 +177,8 @@ class Engine:
         if "as_strided_" in step.target:
             raise NotImplementedError("it depends on how a tensor lies in memory, which ONNX does not say")
         op.result = result
+        if _NEVER_EMPTY.search(step.target):
+            op.positive |= _size_functions(expected) - _size_functions(leaves(step.args, tape.Value))
         reason: Exception | None = None
         is_complex = any(x.dtype.is_complex for x in leaves((step.args, step.kwargs, result), tape.Value))
         rule = complex_rule(step) if is_complex else find_rule(step.target)

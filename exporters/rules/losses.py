@@ -12,6 +12,7 @@ from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.activations import log_softmax, logsigmoid
 from roundtrip.exporters.rules.distances import pairwise_distance
 from roundtrip.exporters.rules.embedding import one_hot
+from roundtrip.exporters.rules.reductions import mean
 from roundtrip.exporters.rules.shapes import with_rank
 from roundtrip.exporters.rules.spatial import trailing
 
@@ -50,7 +51,7 @@ def _reduced(op: Builder, result: Losses, reduction: str) -> Value:
     if reduction == "none" or (losses.rank == 0 and not weights):
         return losses
     if reduction == "mean" and not weights:
-        return op.ReduceMean(losses, keepdims=0)
+        return mean(op, losses)
     total = op.ReduceSum(losses, keepdims=0)
     if reduction == "sum":
         return total

@@ -157,9 +157,13 @@ def test_a_call_that_nothing_can_export_is_refused_with_its_line():
 
 def test_a_dynamic_number_of_chunks():
     def function(x):
-        return x.chunk(min(x.size(0), 3), 1)
+        first, second, third = x.chunk(min(x.size(0), 3), 1)
+        return first, second, third
 
     agree(export(function, torch.randn(5, 6)), function, [torch.randn(4, 7)])
+    # Code that takes any number of them would get fewer at other sizes.
+    proto = export(lambda x: x.chunk(min(x.size(0), 3), 1), torch.randn(5, 6))
+    assert [dim.dim_value for dim in proto.graph.input[0].type.tensor_type.shape.dim] == [5, 6]
 
 
 def test_the_size_of_an_inverted_matrix_is_specialised():

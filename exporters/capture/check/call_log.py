@@ -138,6 +138,9 @@ class CallLog(RealRun):
         self._limit -= 1
         if self._limit < 0 and not is_importing():
             raise Endless
+        if name == "new" and type(args[-1]) is torch.Size:
+            # Only this call tells a size from a tuple, which a key does not.
+            func, name = torch.Tensor.new_empty, "new_empty"
         tensors: list[torch.Tensor] = []
         arguments = self._key(args, tensors), self._key(kwargs, tensors) if kwargs else ()
         sources = [self._source(tensor) for tensor in tensors]

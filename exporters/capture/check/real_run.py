@@ -100,7 +100,7 @@ class RealRun(TorchFunctionMode):
             with self:
                 return function(*args)
 
-        return call if not isinstance(function, nn.TransformerEncoder) else function
+        return call
 
 
 @cache
