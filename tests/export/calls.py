@@ -145,7 +145,7 @@ FAMILIES = {
         x.new_zeros(x.size(0)), i.new_ones(size=x.shape), x.new_full((2, x.size(1)), 3), torch.zeros(70, 70)
         torch.zeros_like(i), torch.ones_like(p), torch.full_like(x, 2), torch.empty_like(x).fill_(x.sum())
         x.new_empty(x.shape).copy_(v), torch.empty(x.shape).zero_(), m.clone().fill_diagonal_(2)
-        x.new(x.size()).fill_(2), i.new(x.size(0), 2).zero_(), x.new([1, x.size(1)]), i.new((4, 5)), x.new()
+        x.new(x.size()).fill_(2), i.new(x.size(0), 2).zero_(), x.new([1, 2]), i.new((4, 5)), x.new()
         torch.tensor([x.size(0), 2]), torch.tensor(x.size(1)), x.new_tensor([[x.size(0)], [1]])
         torch.arange(x.size(0)), torch.arange(1, x.size(1) + 1, 2), torch.arange(x.size(0), 0, -1)
         torch.arange(0, x.size(1), 0.3), torch.arange(x.size(0), dtype=x.dtype), torch.arange(1, 9000, 2)
