@@ -33,21 +33,19 @@ def skipped(func: Any, name: str, args: Any, kwargs: Any, tensors: list[torch.Te
         return None
     if name.endswith("_") or kwargs.get("inplace"):
         return args[0]
-    result = _Uncomputed.apply(shape, args[0].dtype, *tensors)  # type: ignore[no-untyped-call]
+    result = _Uncomputed.apply(shape, args[0].dtype, *tensors)
     return (result, None) if rule is _attention else result
 
 
 @cache
 def _rule_for(name: str) -> Callable[..., Any] | None:
-    others = {"addmm": _addmm, "multi_head_attention_forward": _attention}
-    others |= dict.fromkeys(("add", "add_", "mul", "mul_"), _elementwise)
-    return (
-        _same
-        if _SAME_SHAPE.fullmatch(name)
-        else _by_sample
-        if _BY_SAMPLE.fullmatch(name)
-        else others.get(name)
-    )
+    if _SAME_SHAPE.fullmatch(name):
+        return _same
+    if _BY_SAMPLE.fullmatch(name):
+        return _by_sample
+    if name in ("add", "add_", "mul", "mul_"):
+        return _elementwise
+    return _addmm if name == "addmm" else _attention if name == "multi_head_attention_forward" else None
 
 
 def _same(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
