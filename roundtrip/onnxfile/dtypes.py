@@ -32,16 +32,21 @@ TORCH_DTYPES: dict[int, torch.dtype] = {
 }
 ONNX_DTYPES: dict[torch.dtype, int] = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 
+# By number, since onnx 1.19 has no names for these.
+UINT2, INT2, FLOAT6E2M3, FLOAT6E3M2 = 25, 26, 27, 28
+
 # Types of under 8 bits: their width, and the smallest torch dtype that holds every value exactly.
 PACKED_DTYPES: dict[int, tuple[int, torch.dtype]] = {
-    TensorProto.INT2: (2, torch.int8),
+    INT2: (2, torch.int8),
     TensorProto.INT4: (4, torch.int8),
-    TensorProto.UINT2: (2, torch.uint8),
+    UINT2: (2, torch.uint8),
     TensorProto.UINT4: (4, torch.uint8),
     TensorProto.FLOAT4E2M1: (4, torch.float8_e4m3fn),
-    TensorProto.FLOAT6E2M3: (6, torch.float8_e4m3fn),
-    TensorProto.FLOAT6E3M2: (6, torch.float8_e4m3fn),
+    FLOAT6E2M3: (6, torch.float8_e4m3fn),
+    FLOAT6E3M2: (6, torch.float8_e4m3fn),
 }
+# onnx does the unpacking, so only the types that the installed version knows can be read.
+PACKED_DTYPES = {code: item for code, item in PACKED_DTYPES.items() if code in TensorProto.DataType.values()}
 # The dtype that a tensor of each type is read as.
 HOLDING_DTYPES = TORCH_DTYPES | {code: dtype for code, (_, dtype) in PACKED_DTYPES.items()}
 BITS = {code: 8 * dtype.itemsize for code, dtype in TORCH_DTYPES.items()} | {
