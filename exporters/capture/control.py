@@ -176,9 +176,10 @@ def _torch_scan(
 
 def without_compiler() -> None:
     """Have torch's control flow go straight to the function modes, and not through `torch.compile`."""
-    redirect(
-        *internals.CONTROL_FLOW_COMPILER, lambda function, args, kwargs=None: function(*args, **kwargs or {})
-    )
+    if compiler := internals.CONTROL_FLOW_COMPILER:
+        redirect(*compiler, lambda function, args, kwargs=None: function(*args, **kwargs or {}))
+    else:
+        redirect(torch, "compile", lambda function=None, **options: function or (lambda later: later))
     # A dynamic size's comparison passes for a bool, on which `torch.cond` would take just one side.
     redirect(
         torch,

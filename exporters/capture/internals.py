@@ -36,7 +36,10 @@ dispatch_keys_kept = torch._C._PreserveDispatchKeyGuard
 _FAKE_KEY = torch._C._TorchDispatchModeKey.FAKE
 is_grad_enabled = torch.is_grad_enabled
 COND, WHILE_LOOP, SCAN = cond_op, while_loop_op, scan_op
-CONTROL_FLOW_COMPILER = higher_order, "_hop_compile_and_call"
+# Older versions call `torch.compile` in each operator.
+CONTROL_FLOW_COMPILER = (
+    (higher_order, "_hop_compile_and_call") if hasattr(higher_order, "_hop_compile_and_call") else None
+)
 DATA_DEPENDENT_ERRORS = (
     GuardOnDataDependentSymNode,
     DataDependentOutputException,
@@ -57,7 +60,8 @@ class Environment(ShapeEnv):
         return super().evaluate_sym_node(sym_node, *args, **kwargs) if answer is None else answer
 
     def declare(self, symbol: sympy.Symbol, hint: int) -> None:
-        self.backed_var_to_val[symbol] = sympy.Integer(hint)
+        hints = self.backed_var_to_val if hasattr(self, "backed_var_to_val") else self.var_to_val
+        hints[symbol] = sympy.Integer(hint)
         self.var_to_range[symbol] = ValueRanges(1 if symbol.is_positive else -int_oo, int_oo)
 
     def unknown_size(self) -> torch.SymInt:
