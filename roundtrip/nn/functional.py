@@ -3,6 +3,7 @@
 from roundtrip.nn.checks import require
 from roundtrip.nn.control import cond, loop, scan
 from roundtrip.nn.operators import onnx_op
+from roundtrip.nn.packed import as_packed
 from roundtrip.nn.softmax import precise_log_softmax
 
-__all__ = ["cond", "loop", "onnx_op", "precise_log_softmax", "require", "scan"]
+__all__ = ["as_packed", "cond", "loop", "onnx_op", "precise_log_softmax", "require", "scan"]
