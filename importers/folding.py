@@ -82,7 +82,8 @@ def _allowed(operation: Operation, given: list[Value], weights: list[Value], typ
     if weights:
         return size <= before
     dequantises = types[0].dtype in FLOATS and given[0].type.dtype not in FLOATS
-    return size <= _FREE_ELEMENTS or (size <= before and not dequantises)
+    widens = BITS[types[0].dtype] > max(BITS.get(value.type.dtype, 0) for value in given)
+    return size <= _FREE_ELEMENTS or (size <= before and not dequantises and not widens)
 
 
 def _count(kind: Type) -> int:
