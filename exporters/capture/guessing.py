@@ -34,17 +34,29 @@ def guesses(
         sized = _with_sizes(specs, guess)
         shapes, hints = symbols(sized)
         given = {dim for spec, shape in zip(specs, shapes) if spec.example is not None for dim in shape}
-        changeable = hints.keys() - given
+        firsts = _first_namesakes(specs, shapes, hints)
+        changeable = hints.keys() - given - {firsts.get(dim) for dim in given}
         for _ in range(_MOST_REPAIRS):
             yield sized
-            if not (changes := failures and _repair(failures[-1], hints, changeable)):
+            if not (changes := failures and _repair(failures[-1], hints, changeable, firsts)):
                 break
-            hints |= changes
+            hints |= changes | {axis: changes[first] for axis, first in firsts.items() if first in changes}
             changeable -= changes.keys()
             sizes = [tuple(dim if type(dim) is int else hints[dim] for dim in shape) for shape in shapes]
             sized = [replace(spec, example=example) for spec, example in zip(sized, sizes)]
         if hints.keys() <= given:
             return
+
+
+def _first_namesakes(specs: list[TensorSpec], shapes: list[tuple[Dim, ...]], hints: Hints) -> dict[Dim, Dim]:
+    """For each named axis, the first of its name and size. Those are likely to change together."""
+    firsts: dict[Any, Dim] = {}
+    return {
+        dim: firsts.setdefault((name, hints[dim]), dim)
+        for spec, shape in zip(specs, shapes)
+        for name, dim in zip(spec.shape or (), shape)
+        if type(name) is str and dim in hints
+    }
 
 
 def _with_sizes(specs: list[TensorSpec], guess: tuple[int, int]) -> list[TensorSpec]:
@@ -62,13 +74,15 @@ def _with_sizes(specs: list[TensorSpec], guess: tuple[int, int]) -> list[TensorS
     ]
 
 
-def _repair(failure: BaseException, hints: Hints, changeable: set[sympy.Symbol]) -> Hints | None:
+def _repair(
+    failure: BaseException, hints: Hints, changeable: set[sympy.Symbol], firsts: dict[Dim, Dim]
+) -> Hints | None:
     """New sizes at which the last comparison before the failure would have held."""
     # Kernels ask whether a size is 0 or 1 only to choose a path.
     unmet = [pair for pair in getattr(failure.__cause__, "unmet", ()) if 0 not in pair and 1 not in pair]
     if not unmet:
         return None
-    a, b = unmet[-1]
+    a, b = (sympy.sympify(size).xreplace(firsts) for size in unmet[-1])
     free = (a - b).free_symbols & changeable
     # An axis that stands alone follows the other side. Of two such, the later does.
     for symbol in sorted(free, key=lambda symbol: (symbol in (a, b), symbol.name), reverse=True):

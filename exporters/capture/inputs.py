@@ -52,7 +52,10 @@ class Inputs:
         )
 
     def dims(self) -> tuple[list[tuple[Dim, ...]], dict[sympy.Symbol, int]]:
-        """Each input's shape in symbols, and each symbol's size in the example."""
+        """Each input's shape in symbols, and each symbol's size in the example.
+
+        Runtimes let axes of one name differ, so they share a symbol only if the model checks them.
+        """
         named: dict[str, sympy.Symbol] = {}
         hints: dict[sympy.Symbol, int] = {}
         shapes = []
@@ -60,13 +63,12 @@ class Inputs:
             shape: list[Dim] = []
             for axis, (dim, size) in enumerate(zip(spec.shape or (), spec.example or ())):
                 symbol = axis_symbol(position, axis)
-                symbol = named.setdefault(dim, symbol) if isinstance(dim, str) else symbol
+                if isinstance(dim, str) and axis in spec.enforced:
+                    symbol = named.setdefault(dim, symbol)
                 # A size of 0 takes other paths everywhere, and says nothing about the rest.
                 shape.append(size if isinstance(dim, int) or size == 0 else symbol)
                 if shape[-1] is symbol and hints.setdefault(symbol, size) != size:
-                    raise ExportError(
-                        f"the axis {dim!r} has the sizes {hints[symbol]} and {size} in the example."
-                    )
+                    raise _unequal(dim, hints[symbol], size)
             shapes.append(tuple(shape))
         return shapes, hints
 
@@ -87,6 +89,10 @@ class Inputs:
                 if count > 1 and tracer.sizes.hint(dim) == count:
                     tracer.sizes.pin(dim, Pin(f"the example's `{name}` holds that size as a plain number"))
         return objects, values
+
+
+def _unequal(name: Any, first: int, second: int) -> ExportError:
+    return ExportError(f"the axis {name!r} has the sizes {first} and {second} in the example.")
 
 
 def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -122,9 +128,11 @@ def candidates(
     specs = inputs.specs
     for position, dtype in _per_input(dtypes, specs, "dtypes"):
         specs[position] = replace(specs[position], dtype=dtype)
-    for position, shape in _with_namesakes(dict(_per_input(shapes, specs, "shapes")), specs).items():
+    given = dict(_per_input(shapes, specs, "shapes"))
+    for position, shape in _with_namesakes(given, specs).items():
         specs[position] = _declare(specs[position], shape, has_example=bool(examples))
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
+    _check_names([specs[position] for position in given] if examples else [])
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
     yield from map(inputs.with_specs, guesses(specs, lambda sized: inputs.with_specs(sized).dims(), failures))
@@ -232,6 +240,15 @@ def _with_namesakes(given: dict[int, Shape], specs: list[TensorSpec]) -> dict[in
         if spec.shape and not fixed.keys().isdisjoint(spec.shape)
     }
     return others | given
+
+
+def _check_names(specs: list[TensorSpec]) -> None:
+    """A name that the user gives to axes of two sizes is most likely a slip."""
+    sizes: dict[str, int] = {}
+    for spec in specs:
+        for dim, size in zip(spec.shape or (), spec.example or ()):
+            if isinstance(dim, str) and size and sizes.setdefault(dim, size) != size:
+                raise _unequal(dim, sizes[dim], size)
 
 
 def _declare(spec: TensorSpec, shape: Shape, has_example: bool) -> TensorSpec:
