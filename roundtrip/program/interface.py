@@ -8,7 +8,7 @@ from torch import nn
 
 from roundtrip.nn.checks import OWN_HOOKS, FixedSizes, InputNames
 from roundtrip.program.graph import keyed_leaves, map_tree
-from roundtrip.program.scope import Interface, TensorSpec
+from roundtrip.program.scope import Interface, Scope, TensorSpec, join
 
 _ATTRIBUTE = "_roundtrip_interface"
 
@@ -49,6 +49,19 @@ def fixed_sizes(interface: Interface) -> list[Any]:
         for axis in spec.enforced
         if spec.shape
     ]
+
+
+def tensors_by_path(root: Scope) -> dict[str, torch.Tensor]:
+    """A layer has the same path here whether or not it is wrapped in `Fused`."""
+    found: dict[str, torch.Tensor] = {}
+    paths = {root: ""}
+    for _, scope in root.walk():
+        found |= {join(paths[scope], name): tensor for name, tensor in scope.tensors().items()}
+        for name, child in scope.children.items():
+            if child is not None:
+                is_wrapped = scope.layer == "Fused" and name == "layer"
+                paths.setdefault(child, paths[scope] if is_wrapped else join(paths[scope], name))
+    return found
 
 
 def _precision(model: nn.Module) -> torch.dtype | None:

@@ -107,6 +107,27 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Default:
+    """The tensor that is the default of one of the graph's inputs."""
+
+    # As `interface.tensors_by_path` spells it.
+    path: str
+    # The input is `tensor.permute(axes)`.
+    axes: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Header:
+    """The fields in which a file describes itself."""
+
+    doc_string: str = ""
+    domain: str = ""
+    model_version: int = 0
+    graph_name: str = "main"
+    graph_doc_string: str = ""
+
+
+@dataclass(frozen=True)
 class Interface:
     """What a loaded model knows of its file, so that it can be saved again with no example."""
 
@@ -117,6 +138,9 @@ class Interface:
     metadata: dict[str, str] = field(default_factory=dict)
     # False if only eval mode was kept.
     training: bool = True
+    header: Header = Header()
+    # The inputs that `forward` does not take, by name.
+    defaults: dict[str, Default] = field(default_factory=dict)
 
 
 @dataclass
