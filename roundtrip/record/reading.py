@@ -11,6 +11,7 @@ from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.program.encoding import Json, decode, decode_blueprint, decode_fields
 from roundtrip.program.scope import Blueprint, Interface, Program, Scope
 from roundtrip.record.checking import checked_record
+from roundtrip.record.defaults import defaults_of
 from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
 from roundtrip.record.memory import memory_order
 from roundtrip.record.packing import UnusableRecord
@@ -35,8 +36,10 @@ def restore(file: OnnxFile, device: torch.device) -> Program:
         scopes.append(_scope(entry, scopes, blueprints, tensors))
     opset = next(entry.version for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx"))
     inputs, outputs = decode_fields(record["inputs"]), decode(record["outputs"])
+    defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, scopes[-1])
+    metadata = user_metadata(file.proto)
     return Program(
-        scopes[-1], Interface(inputs, outputs, opset, user_metadata(file.proto), record["training"])
+        scopes[-1], Interface(inputs, outputs, opset, metadata, record["training"], defaults=defaults)
     )
 
 

@@ -1,6 +1,6 @@
 """Putting a Program's record, and the weights that its graph does not use, into a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
@@ -21,11 +21,12 @@ def add_record(
     proto: onnx.ModelProto,
     stored: dict[str, torch.Tensor],
     permutations: Mapping[str, tuple[int, ...]],
+    name_of: Callable[[str], str] = str,
 ) -> None:
     """`stored` has the data of the skeleton's initializers, and gains the weights that it lacks."""
     interface = program.interface
     assert interface is not None
-    tensors = named_tensors(program.root)
+    tensors = {name_of(path): tensor for path, tensor in named_tensors(program.root).items()}
     inside = overlaps(tensors)
     entries = {}
     for name, tensor in tensors.items():
