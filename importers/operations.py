@@ -17,7 +17,7 @@ from roundtrip.importers.patterns.values import tidy
 from roundtrip.importers.registry import find_rule
 from roundtrip.importers.schemas import defaults_of, schema_of
 from roundtrip.onnxfile import OnnxFile
-from roundtrip.onnxfile.dtypes import INT2, PACKED_DTYPES
+from roundtrip.onnxfile.dtypes import PACKED_DTYPES
 
 READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.INT: lambda item: item.i,
@@ -106,11 +106,11 @@ def for_packed_types(operator: str, inputs: Sequence[Value | None]) -> list[Attr
     }
     if operator == "QuantizeLinear" and 2 in packed:
         return [helper.make_attribute("output_dtype", packed[2])]
-    # With no zero point, an unsigned table of 8 bits has one of 128, and a narrower one has 0.
-    signed = packed.get(0) in (onnx.TensorProto.INT4, INT2)
-    if operator == "GatherBlockQuantized" and 0 in packed and (signed or 3 in packed):
-        return [helper.make_attribute("bits", 8)]
-    if {"CastLike": 1, "BitCast": 0, "GatherBlockQuantized": 0}.get(operator) in packed:
+    if operator == "GatherBlockQuantized" and 0 in packed:
+        # With no zero point, a uint8 table has one in the middle of its range, and a packed one has 0.
+        zero = [] if 3 in packed else [helper.make_attribute("default_zero", 0)]
+        return [helper.make_attribute("bits", 8), *zero]
+    if {"CastLike": 1, "BitCast": 0}.get(operator) in packed:
         raise UnsupportedError(f"torch cannot compute this {operator} with tensors of under 8 bits.")
     return []
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from roundtrip.importers.defaults import Defaults
 from roundtrip.importers.dequantize import dequantize as to_float
 from roundtrip.importers.flat import flat_program
 from roundtrip.importers.nest import nest
@@ -16,16 +17,21 @@ def import_program(
     file: OnnxFile, *, fuse: bool = True, dequantize: bool = False, device: str | torch.device = "cpu"
 ) -> Program:
     """What the file's nodes compute, as layers and torch calls with their tensors on `device`."""
-    graph = prepare(file, device)
-    if dequantize:
-        to_float(graph)
-    recognise(graph)
-    flat = flat_program(graph, file.proto)
-    program = nest(flat)
-    if fuse:
-        fusing.fuse(program)
-    _move(program, torch.device(device))
-    return program
+    defaults = Defaults(file, torch.device(device), dequantize)
+    while True:
+        file = defaults.file()
+        graph = prepare(file, device)
+        defaults.note(graph)
+        if dequantize:
+            to_float(graph)
+        recognise(graph)
+        program = nest(flat_program(graph, file.proto))
+        defaults.bind(program)
+        if fuse:
+            fusing.fuse(program)
+        if defaults.locate(program):
+            _move(program, torch.device(device))
+            return program
 
 
 def _move(program: Program, device: torch.device) -> None:

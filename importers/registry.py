@@ -12,6 +12,7 @@ A rule is an ordinary, eager torch function with the operator's signature:
 - A keyword-only parameter called `outputs` gets the number of the node's outputs.
 - It returns a tensor, a list for a sequence, None for an empty optional, or a tuple of several outputs.
   It never changes its inputs, and raises `UnsupportedError` for a value that it does not handle.
+  It does so before it computes anything: `load` runs every rule as far as it can without data.
 
 Translation runs a rule on stand-ins, to write its torch calls into `forward`. Where that needs something
 unknown at load (a rank, a size to branch on, a tensor's values), `forward` calls the rule itself.

@@ -60,15 +60,12 @@ class Stored:
 
     def _read(self, protos: dict[str, AnyTensor], weight: bool) -> dict[str, Value]:
         large = {name: item for name, item in protos.items() if _is_large(item)}
-        turned = {
-            index: (1, 0)
-            for index, (name, item) in enumerate(large.items())
-            if self._survey.is_linear_weight(name) and len(item.dims) == 2 and item.data_type in FLOATS
-        }
+        turned = {index: (1, 0) for index, pair in enumerate(large.items()) if self._is_turned(*pair)}
         loaded = self._file.tensors(list(large.values()), self._device, turned) if large else []
         tensors = {name: loaded[at].T if at in turned else loaded[at] for at, name in enumerate(large)}
         if small := [name for name in protos if name not in large]:
-            tensors.update(zip(small, self._file.tensors([protos[name] for name in small])))
+            for name, tensor in zip(small, self._file.tensors([protos[name] for name in small])):
+                tensors[name] = tensor.T.contiguous().T if self._is_turned(name, protos[name]) else tensor
         values = {}
         for name, tensor in tensors.items():
             proto = protos[name]
@@ -76,6 +73,11 @@ class Stored:
             values[name] = make_constant(name, tensor, dtype, weight=weight)
             values[name].pinned = name in self._survey.pinned
         return values
+
+    def _is_turned(self, name: str, proto: AnyTensor) -> bool:
+        """Whether it is laid out as `nn.Linear` holds it, which then needs no copy."""
+        is_matrix = type(proto) is TensorProto and len(proto.dims) == 2 and proto.data_type in FLOATS
+        return is_matrix and self._survey.is_linear_weight(name)
 
 
 def _is_large(proto: AnyTensor) -> bool:

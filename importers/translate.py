@@ -1,5 +1,6 @@
 """From a prepared graph to a flat Program, by running each node's rule on stand-ins."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, get_origin
@@ -16,7 +17,7 @@ from roundtrip.importers.recognised import RECOGNISED, Layer
 from roundtrip.importers.recorder import Recorder
 from roundtrip.importers.standins import Known, Opaque, StandIn, stand_in
 from roundtrip.importers.valuetypes import FLOATS, Dim
-from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES
 from roundtrip.program.graph import Attr, Ref
 
 # A saved model needs these very nodes: runtimes fuse quantised ones, and an empty list or None has no type.
@@ -43,6 +44,7 @@ class Translator:
         self.constants: dict[str, Value] = {}
         self.parameters: set[str] = set()
         self._items: dict[Value, Any] = {}
+        self._checked: set[Any] = set()
 
     def graph(self, graph: Graph) -> tuple[tuple[Ref, ...], list[Any]]:
         """Record a graph. Returns its inputs and its outputs."""
@@ -54,7 +56,7 @@ class Translator:
                 raise UnsupportedError(
                     f"cannot load the {node.op_type} node {node.name!r}: {error}"
                 ) from None
-        return inputs, [self.whole(self.item(value), value) for value in graph.outputs]
+        return inputs, [self.whole(self._marked(self.item(value), value), value) for value in graph.outputs]
 
     def whole(self, item: Any, value: Value | None) -> Any:
         """A sequence as one value, for where it leaves the rules' sight."""
@@ -100,12 +102,21 @@ class Translator:
             self._items[value] = item
         return item
 
+    def _marked(self, item: Any, value: Value | None) -> Any:
+        """The tensor with its type, if that has under 8 bits: its dtype shows only what holds it."""
+        if value is None or value.type.dtype not in PACKED_DTYPES or type(item) is not StandIn:
+            return item
+        known = Known(self.recorder, ref := self.recorder.ref(), item.known.dtype, item.known.shape)
+        self.recorder.emit(ref, "as_packed", [item, TensorProto.DataType.Name(value.dtype).lower()], {})
+        return stand_in(known)
+
     def _node(self, node: Node) -> None:
         standard = "" if node.domain else node.op_type
         if standard in arithmetic.OPERATORS and self._arithmetic(node):
             return
         inputs = [self.item(value) for value in node.inputs]
         self.recorder.begin(node, inputs)
+        inputs = list(map(self._marked, inputs, node.inputs))
         if standard in subgraphs.OPERATORS:
             return blocks.translate(self, node, inputs)
         results: Sequence[Any] | None
@@ -175,12 +186,28 @@ class Translator:
                     raise
                 except Exception:  # A stand-in can make a rule fail in any way that a tensor would not.
                     pass
+        self._check_rule(node, bound, arguments)
         # With no schema to say what type a number had, it has to stay a tensor.
         given = inputs if node.domain else list(map(_in_its_shape, arguments, inputs))
         self._call_rule(
             node, bound, operation.settings, [self.whole(*pair) for pair in zip(given, node.inputs)]
         )
         return None
+
+    def _check_rule(self, node: Node, bound: Bound, arguments: list[Any]) -> None:
+        """Run the start of a rule that `forward` will call, so that what it refuses is refused now."""
+        key = node.operation, *[value and value.type for value in node.inputs]
+        if key in self._checked and not any(bound.numbers):
+            return
+        self._checked.add(key)
+        padded = arguments + [None] * (bound.required - len(arguments))
+        with self.recorder.block(), self.recorder:
+            try:
+                bound.results(inspect.unwrap(bound.function)(*padded, **bound.keywords))
+            except UnsupportedError:
+                raise
+            except Exception:  # It has come to something that needs real tensors.
+                pass
 
     def _call_rule(self, node: Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
         try:

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 
+import onnx
 import torch
 from torch import nn
 
@@ -10,6 +11,7 @@ from roundtrip import onnxfile, record
 from roundtrip.collection import paused_collection
 from roundtrip.errors import FileError, RoundtripWarning
 from roundtrip.program.build import build
+from roundtrip.program.scope import Header, Program
 from roundtrip.progress import progress
 
 
@@ -55,9 +57,7 @@ def load(
         from roundtrip.importers.pipeline import import_program
 
         program = import_program(file, fuse=fuse is not False, dequantize=dequantize, device=device)
-        if program.interface is not None:
-            program.interface = replace(program.interface, metadata=record.user_metadata(file.proto))
-        return build(program)
+        return _built(program, file.proto)
 
 
 def _restored(file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device) -> nn.Module:
@@ -66,6 +66,18 @@ def _restored(file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device) 
         from roundtrip.program import fusing
 
         (fusing.fuse if fuse else fusing.unfuse)(program)
+    return _built(program, file.proto)
+
+
+def _built(program: Program, proto: onnx.ModelProto) -> nn.Module:
+    """The model, which keeps what its file says of itself."""
+    graph = proto.graph
+    texts = proto.doc_string, proto.domain, graph.name or Header.graph_name, graph.doc_string
+    # Protobuf gives bytes for a string that is not UTF-8, and would not take them back.
+    doc, domain, name, graph_doc = (x if isinstance(x, str) else x.decode(errors="replace") for x in texts)
+    header = Header(doc, domain, proto.model_version, name, graph_doc)
+    if program.interface is not None:
+        program.interface = replace(program.interface, metadata=record.user_metadata(proto), header=header)
     return build(program)
 
 

@@ -23,10 +23,11 @@ from roundtrip.exporters.capture.subject import as_module
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.undo import undoes
 from roundtrip.exporters.lower import DEFAULT_OPSET, lower
+from roundtrip.exporters.lower.naming import naming_of
 from roundtrip.exporters.tape import without_symbols
 from roundtrip.program.build import Builder
 from roundtrip.program.graph import leaves, map_tree
-from roundtrip.program.scope import Interface, Program, TensorSpec
+from roundtrip.program.scope import Header, Interface, Program, TensorSpec
 from roundtrip.progress import progress
 from roundtrip.record import add_record
 from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
@@ -148,13 +149,15 @@ def _export(
             )
     captured = _captured(model, examples, shapes, dtypes, training, check)
     program = captured.program
-    tensors = named_tensors(program.root)
+    naming, paths = naming_of(program), named_tensors(program.root)
     assert program.interface is not None
-    interface = _named(program.interface, input_names, output_names, set(tensors))
+    interface = _named(program.interface, input_names, output_names, set(map(naming.of, paths)))
     program.interface = replace(interface, metadata=interface.metadata | dict(metadata or {}))
     opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
-    lowered = lower(captured.tape, leaves(interface.inputs, TensorSpec), list(interface.outputs), opset)
-    add_record(program, lowered.proto, lowered.tensors, lowered.permutations)
+    inputs = leaves(interface.inputs, TensorSpec)
+    lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming)
+    _write_header(lowered.proto, interface.header)
+    add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
     if captured.pinned:
         warnings.warn("; ".join(captured.pinned) + ".", RoundtripWarning, stacklevel=5)
     return lowered.proto, lowered.tensors
@@ -192,6 +195,15 @@ def _captured(
             raise
         return _captured(module, examples, shapes, dtypes, training, check, eval_only=True)
     return captured
+
+
+def _write_header(proto: onnx.ModelProto, header: Header) -> None:
+    graph = onnx.GraphProto(name=header.graph_name, doc_string=header.graph_doc_string or None)
+    # A field that is set to its default would still be written.
+    given: dict[str, Any] = {
+        key: getattr(header, key) or None for key in ("doc_string", "domain", "model_version")
+    }
+    proto.MergeFrom(onnx.ModelProto(graph=graph, **given))
 
 
 def _is_text(item: Any) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 import torch
 
 CACHE = Path(os.environ.get("ROUNDTRIP_CACHE", Path.home() / ".cache" / "roundtrip"))
@@ -90,6 +91,33 @@ def _export(name, path, opset, dynamo):
         torch.onnx.export(
             model, example, path, opset_version=opset, dynamo=dynamo, external_data=False, **names, **free
         )
+
+
+def in_four_bits(source, name, form, symmetric):
+    """Another file with its matrices and tables quantised by onnxruntime."""
+
+    def path():
+        target = CACHE / f"{name}.onnx"
+        if not target.exists():
+            from onnxruntime.quantization import QuantFormat
+            from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+            quantizer = MatMulNBitsQuantizer(
+                onnx.version_converter.convert_version(onnx.load(source.path()), 21),
+                block_size=32,
+                is_symmetric=symmetric,
+                quant_format=QuantFormat[form],
+                op_types_to_quantize=("MatMul",) if form == "QDQ" else ("MatMul", "Gather"),
+            )
+            quantizer.process()
+            quantizer.model.model.ir_version = 10
+            CACHE.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+                onnx.save(quantizer.model.model, Path(folder) / target.name)
+                (Path(folder) / target.name).rename(target)
+        return target
+
+    return path
 
 
 def floats(name, *shapes):
@@ -217,3 +245,14 @@ MORE = {
 }
 
 FILES = TEN | MORE
+
+# Only their weights are quantised: as MatMulNBits with GatherBlockQuantized, or behind DequantizeLinear.
+FOUR_BIT = {
+    name: RealFile(in_four_bits(TEN["minilm"], name, form, symmetric), _sentences)
+    for name, form, symmetric in [
+        ("minilm-int4", "QOperator", True),
+        ("minilm-uint4", "QOperator", False),
+        ("minilm-int4-qdq", "QDQ", True),
+        ("minilm-uint4-qdq", "QDQ", False),
+    ]
+}

@@ -59,6 +59,7 @@ def _capture(
 
 
 EXTENSIONS[onnx_op] = _capture
+shapes("as_packed")(lambda shaper, x, dtype: Meta(x.dtype, x.shape, base=0))
 shapes("precise_log_softmax")(lambda shaper, x, dim: Meta(x.dtype, x.shape))
 
 

@@ -26,8 +26,9 @@ import sympy
 import torch
 
 from roundtrip.exporters.lower.inference import unknown_size
-from roundtrip.exporters.lower.nodes import NodeBuilder
+from roundtrip.exporters.lower.nodes import MOST_FOLDED_ELEMENTS, NodeBuilder
 from roundtrip.exporters.lower.numbers import Number, Size, is_float, is_natural
+from roundtrip.exporters.lower.packed import Packing
 from roundtrip.exporters.lower.values import TooOld, Value
 from roundtrip.exporters.tape import Dim
 
@@ -49,6 +50,7 @@ class Builder(NodeBuilder):
         self.positive: set[Dim] = set()
         # The axes' sizes in the example.
         self.hints: dict[Dim, int] = {}
+        self.packing = Packing(self)
 
     def promote(self, *operands: Any) -> list[Value]:
         """The operands as tensors of the one dtype that torch would compute in."""
@@ -248,7 +250,7 @@ class Builder(NodeBuilder):
 
 def is_small(shape: Sequence[Dim]) -> bool:
     """Whether a constant of this shape is better stored than computed."""
-    return all(type(dim) is int for dim in shape) and math.prod(shape) <= 4096
+    return all(type(dim) is int for dim in shape) and math.prod(shape) <= MOST_FOLDED_ELEMENTS
 
 
 @lru_cache(1024)

@@ -17,6 +17,7 @@ from roundtrip.exporters.lower.builder import Builder, is_small, size_functions
 from roundtrip.exporters.lower.fallback import export_alone
 from roundtrip.exporters.lower.memory import Memory
 from roundtrip.exporters.lower.numbers import Number
+from roundtrip.exporters.lower.packed import packed_form
 from roundtrip.exporters.lower.parts import complex_rule
 from roundtrip.exporters.lower.python import compute
 from roundtrip.exporters.lower.registry import Rule, find_rule
@@ -85,7 +86,7 @@ class Engine:
             if can_cast(spec.dtype, NEWEST_OPSET) and not can_cast(spec.dtype, op.opset):
                 raise Refusal(tape.Step(spec.name, (), {}), TooOld(f"there is no {spec.dtype}"))
             value = Value(traced.dtype, traced.shape or (), spec.wrappers)
-            op.graph.inputs.append(value)
+            op.graph.inputs.append(op.packing.add_source(value))
             op.axes.update(*[dim.free_symbols for dim in value.shape if type(dim) is not int])
             self._bind(traced, value)
         self._run(run.root.steps)
@@ -96,7 +97,7 @@ class Engine:
         results = []
         for traced, spec in zip(run.outputs, outputs, strict=True):
             with _blaming(traced.step):
-                results.append(op.cast(self._read(traced), spec.dtype))
+                results.append(packed_form(op.cast(self._read(traced), spec.dtype)))
         for old, new in run.state.items():
             with _blaming(new.step):
                 results.append(self._read(new))
@@ -104,6 +105,10 @@ class Engine:
                 TensorSpec(old.name, new.dtype, tuple(d if type(d) is int else None for d in new.shape or ()))
             )
         op.finish(results)
+        op.graph.inputs = list(map(op.packing.declared, op.graph.inputs))
+        self.weights = {name: (op.packing.declared(x), data) for name, (x, data) in self.weights.items()}
+        with _blaming(tape.Step("as_packed", (), {})):
+            op.packing.check_casts()
         if self._refusals:
             readers = op.graph.prune()
             for node, refusal in self._refusals.items():
@@ -260,7 +265,7 @@ class Engine:
                 return self._number(leaf)
             if leaf.dtype.is_complex:
                 raise ExportError(f"`{leaf.name}` is complex. Store `torch.view_as_real` of it.")
-            weight = (Value(leaf.dtype, leaf.shape), leaf.tensor)
+            weight = (self.op.packing.add_source(Value(leaf.dtype, leaf.shape)), leaf.tensor)
             self._memory.store(leaf, self.weights.setdefault(leaf.name, weight)[0], everywhere=True)
         return self._memory.read(leaf)
 

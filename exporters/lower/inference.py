@@ -11,10 +11,10 @@ from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type
 from roundtrip.exporters.lower.schemas import Signature
 from roundtrip.exporters.lower.values import Node, Value
 from roundtrip.exporters.tape import Dim
-from roundtrip.onnxfile.dtypes import TORCH_DTYPES
+from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES
 
-# A dtype, a shape with None for each unknown size, and wrappers.
-_Type = tuple[torch.dtype, tuple[Dim, ...] | None, tuple[str, ...]]
+# A dtype, a shape with None for each unknown size, wrappers, and the packed type or 0.
+_Type = tuple[torch.dtype, tuple[Dim, ...] | None, tuple[str, ...], int]
 
 
 # Versions for which ONNX infers no shape, or a wrong one: Slice keeps the name of a size that it cuts.
@@ -48,13 +48,13 @@ class Inference:
         if signature is None:
             dtype = next((value.dtype for value in node.inputs if value), torch.float32)
             return [Value(dtype, None, (), node) for _ in range(count)]
-        inputs = [x and (x if _is_small(x) else (x.dtype, x.known_shape, x.wrappers)) for x in node.inputs]
+        inputs = [x and (x if _is_small(x) else (x.code, x.known_shape, x.wrappers)) for x in node.inputs]
         key = (node.operator, count, *inputs, *node.attributes.items())
         if (types := self._known.get(key)) is None:
             types = self._known[key] = self._infer(node, signature, count)
         return [
-            Value(dtype, shape and tuple([unknown_size() if n is None else n for n in shape]), wrappers, node)
-            for dtype, shape, wrappers in types
+            Value(dtype, shape and _with_unknowns(shape), wrappers, node, packed=packed)
+            for dtype, shape, wrappers, packed in types
         ]
 
     def _infer(self, node: Node, signature: Signature, count: int) -> list[_Type]:
@@ -90,6 +90,10 @@ class Inference:
         return [_read(found.get(name, onnx.TypeProto()), sizes, dtype) for name in proto.output]
 
 
+def _with_unknowns(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return tuple([unknown_size() if size is None else size for size in shape])
+
+
 def _is_small(value: Value) -> bool:
     return value.constant is not None and value.constant.numel() <= 64
 
@@ -103,5 +107,6 @@ def _read(proto: onnx.TypeProto, sizes: dict[str, Dim], dtype: torch.dtype) -> _
     shape = [
         dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param) for dim in tensor.shape.dim
     ]
-    dtype = TORCH_DTYPES[tensor.elem_type] if tensor.elem_type else dtype
-    return dtype, tuple(shape) if tensor.HasField("shape") else None, tuple(wrappers)
+    dtype = HOLDING_DTYPES[tensor.elem_type] if tensor.elem_type else dtype
+    packed = tensor.elem_type if tensor.elem_type in PACKED_DTYPES else 0
+    return dtype, tuple(shape) if tensor.HasField("shape") else None, tuple(wrappers), packed

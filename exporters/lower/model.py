@@ -6,6 +6,7 @@ from numbers import Integral
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import Builder
 from roundtrip.exporters.lower.engine import Engine, Refusal
+from roundtrip.exporters.lower.naming import Naming
 from roundtrip.exporters.lower.schemas import NEWEST_OPSET, OLDEST_OPSET
 from roundtrip.exporters.lower.serialise import Lowered, serialise
 from roundtrip.exporters.lower.values import TooOld
@@ -16,7 +17,13 @@ from roundtrip.program.scope import TensorSpec
 DEFAULT_OPSET = 20
 
 
-def lower(tape: Tape, input_specs: list[TensorSpec], output_specs: list[TensorSpec], opset: int) -> Lowered:
+def lower(
+    tape: Tape,
+    input_specs: list[TensorSpec],
+    output_specs: list[TensorSpec],
+    opset: int,
+    naming: Naming | None = None,
+) -> Lowered:
     if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ExportError(f"cannot write opset {opset!r}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
     # The rules import this package.
@@ -32,7 +39,9 @@ def lower(tape: Tape, input_specs: list[TensorSpec], output_specs: list[TensorSp
                 continue
             break
         if not refusals:
-            return serialise(engine.op, engine.weights, input_specs, output_specs, engine.state)
+            return serialise(
+                engine.op, engine.weights, input_specs, output_specs, engine.state, naming or Naming()
+            )
         first, last = refusals[0], refusals[-1]
         advice = f"The lowest opset that works is {version}."
         if last.culprit != first.culprit:

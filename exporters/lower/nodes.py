@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from roundtrip.exporters.lower import schemas
@@ -24,6 +26,9 @@ from roundtrip.program.graph import Tree, leaves
 SUBSTITUTES: dict[str, Callable[..., Any]] = {}
 # For an operator that would round large integers: an exact form, or None if these inputs need none.
 FOR_INTEGERS: dict[str, Callable[..., Value | None]] = {}
+
+# A larger constant is better computed than stored.
+MOST_FOLDED_ELEMENTS = 4096
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _SELECTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
@@ -235,7 +240,13 @@ class NodeBuilder:
         """Cast the inputs that the operator cannot take. Returns what their type variables were."""
         widened = {}
         for position, value in enumerate(inputs):
-            if value and not value.wrappers and (variable := signature.variable(position)):
+            if not value or value.wrappers or not (variable := signature.variable(position)):
+                continue
+            if value.packed:
+                name = schemas.type_name(value.packed)
+                if f"tensor({name})" not in signature.allowed.get(variable, ()):
+                    raise TooOld(f"{operator} does not take {name}")
+            else:
                 dtype = schemas.working_dtype(operator, self.opset, variable, value.dtype)
                 if dtype.is_floating_point and rounds_in_doubles(value):
                     raise TooOld(f"{operator} does not take {value.dtype}, and doubles would round it")
@@ -248,7 +259,7 @@ class NodeBuilder:
         pure = not node.domain and not node.operator.startswith(_RANDOM)
         if pure and node.operator in _FOLDS:
             data = [value.constant for value in node.inputs if value and value.constant is not None]
-            if len(data) == len(node.inputs):
+            if len(data) == len(node.inputs) and not _outgrows(node.operator, data):
                 return [self.constant(_FOLDS[node.operator](*data, **node.attributes))]
         key = (node.operator, count, *node.inputs, *node.attributes.items()) if pure else node
         outputs: list[Value] | None = self.memo.get(key)
@@ -260,6 +271,15 @@ class NodeBuilder:
                 for value in outputs:
                     value.loose = True
         return list(outputs)
+
+
+def _outgrows(operator: str, data: list[torch.Tensor]) -> bool:
+    """Whether the result would take more of the file than its inputs: a row plus a column is a table."""
+    if operator == "Concat":
+        size = sum(x.numel() for x in data)
+    else:
+        size = math.prod(np.broadcast_shapes(*[x.shape for x in data]))
+    return size > max(MOST_FOLDED_ELEMENTS, sum(x.numel() for x in set(data)))
 
 
 def _are_integers(inputs: Sequence[Any]) -> bool:

@@ -23,7 +23,7 @@ def tensor_proto(tensor: torch.Tensor, name: str | None = None) -> onnx.TensorPr
 def type_proto(value: Value, name_size: Callable[[Dim], str | None]) -> onnx.TypeProto:
     shape = value.known_shape
     sizes = None if shape is None else [size if type(size) is int else name_size(size) for size in shape]
-    proto = onnx.helper.make_tensor_type_proto(ONNX_DTYPES[value.dtype], sizes)
+    proto = onnx.helper.make_tensor_type_proto(value.code, sizes)
     for wrapper in reversed(value.wrappers):
         proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)
     return proto

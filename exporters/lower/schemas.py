@@ -108,10 +108,25 @@ def working_dtype(operator: str, opset: int, variable: str, dtype: torch.dtype) 
     )
 
 
-@cache
 def can_cast(dtype: torch.dtype, opset: int) -> bool:
+    return can_cast_code(_code(dtype), opset)
+
+
+@cache
+def can_cast_code(code: int, opset: int) -> bool:
     found = signature("Cast", opset)
-    return found is not None and _name(dtype) in found.allowed["T1"]
+    return found is not None and f"tensor({type_name(code)})" in found.allowed["T1"]
+
+
+@cache
+def first_opset_with(code: int) -> int:
+    return next(
+        (opset for opset in range(OLDEST_OPSET, NEWEST_OPSET) if can_cast_code(code, opset)), NEWEST_OPSET
+    )
+
+
+def type_name(code: int) -> str:
+    return str(onnx.TensorProto.DataType.Name(code)).lower()
 
 
 def wider(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
@@ -120,6 +135,10 @@ def wider(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 
 @cache
 def _name(dtype: torch.dtype) -> str:
+    return f"tensor({type_name(_code(dtype))})"
+
+
+def _code(dtype: torch.dtype) -> int:
     if dtype not in ONNX_DTYPES:
         raise NotImplementedError(f"ONNX has no {dtype}")
-    return f"tensor({onnx.TensorProto.DataType.Name(ONNX_DTYPES[dtype]).lower()})"
+    return ONNX_DTYPES[dtype]

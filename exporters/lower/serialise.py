@@ -12,10 +12,10 @@ from roundtrip import __version__
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.builder import Builder
+from roundtrip.exporters.lower.naming import Naming
 from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type_proto
 from roundtrip.exporters.lower.values import Graph, Node, Value
 from roundtrip.exporters.tape import Dim
-from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 from roundtrip.program.scope import TensorSpec
 
 # In front of a buffer's name, it names the output that has the buffer's new value.
@@ -37,30 +37,48 @@ def serialise(
     inputs: list[TensorSpec],
     outputs: list[TensorSpec],
     state: list[TensorSpec],
+    naming: Naming,
 ) -> Lowered:
     """`state` are the weights that a call changes. Each is a further output, and an input with a default."""
     readers, changing = op.graph.prune(), {spec.name for spec in state}
-    outputs = outputs + [replace(spec, name=f"{NEXT}{spec.name}") for spec in state]
+    outputs = outputs + [replace(spec, name=f"{NEXT}{naming.of(spec.name)}") for spec in state]
+    unread = {name: (Value(x.dtype, tuple(x.shape)), x) for name, (x, _) in naming.defaults.items()}
     writer = _Writer(op, inputs, outputs)
     lowered = Lowered(onnx.ModelProto(), {}, {})
-    for name, (value, tensor) in weights.items():
-        if value not in readers:
+    with_defaults = {}
+    for path, (value, tensor) in (unread | weights).items():
+        is_input, name = path in changing or path in naming.defaults, naming.of(path)
+        if value not in readers and path not in naming.defaults:
             continue
         if name in writer.taken:
             raise ExportError(f"`{name}` names a weight. Give the input or output another name.")
-        if name not in changing and (transpose := _only_transpose(value, readers)):
+        transpose = _only_transpose(value, readers) if value in readers else None
+        axes = naming.defaults[path][1] if path in naming.defaults else None
+        if transpose and (not is_input or transpose.attributes["perm"] == axes):
             lowered.permutations[name] = transpose.attributes["perm"]
             writer.omitted.add(transpose)
             value = transpose.outputs[0]
+        elif axes:
+            lowered.permutations[name] = axes
+            value = _permuted_source(op.graph, value, axes)
         lowered.tensors[name] = tensor
         writer.name(value, name)
-        lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=ONNX_DTYPES[value.dtype])
+        lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=value.code)
+        if is_input:
+            with_defaults[name] = value
     writer.kept_apart = _residual_branches(op.graph, readers)
-    carried = [
-        TensorSpec(name, x.dtype, tuple(x.shape)) for name, x in lowered.tensors.items() if name in changing
-    ]
-    writer.write_model(lowered.proto, inputs + carried, outputs)
+    writer.write_model(lowered.proto, inputs, outputs)
+    for name, value in with_defaults.items():
+        lowered.proto.graph.input.add(name=name, type=type_proto(value, str))
     return lowered
+
+
+def _permuted_source(graph: Graph, weight: Value, axes: tuple[int, ...]) -> Value:
+    """`weight.permute(axes)` as a new value, from which the graph now computes the weight."""
+    source = replace(weight, known_shape=tuple(weight.shape[axis] for axis in axes))
+    back = tuple(map(axes.index, range(len(axes))))
+    graph.nodes.insert(0, Node("Transpose", "", [source], {"perm": back}, "", [weight]))
+    return source
 
 
 def _only_transpose(weight: Value, readers: dict[Value, list[Node]]) -> Node | None:
@@ -122,18 +140,26 @@ class _Writer:
     ) -> None:
         model.producer_name, model.producer_version = "roundtrip", __version__
         model.graph.name = "main"
-        for infos, specs in ((model.graph.input, inputs), (model.graph.output, outputs)):
-            for spec in specs:
-                declared = Value(spec.dtype, spec.shape, spec.wrappers)
+        graph = self._op.graph
+        for infos, specs, values in (
+            (model.graph.input, inputs, graph.inputs),
+            (model.graph.output, outputs, graph.outputs),
+        ):
+            for spec, value in zip(specs, values):
+                declared = Value(spec.dtype, spec.shape, spec.wrappers, packed=value.packed)
                 infos.add(name=spec.name, type=type_proto(declared, lambda label: label))
-        self._write_nodes(model.graph, self._op.graph)
+        self._write_nodes(model.graph, graph)
         model.graph.initializer.extend(self._constants)
         for domain in sorted(self._domains):
             model.opset_import.add(domain=domain, version=self._op.domains[domain])
+        # Another domain's operators may take a type that came with a later IR version than the opset.
+        codes = {value.packed for value in self._names if value.packed}
+        opsets = [
+            *model.opset_import,
+            *(onnx.helper.make_opsetid("", schemas.first_opset_with(x)) for x in codes),
+        ]
         # Before version 4, every initializer had to be an input too.
-        model.ir_version = max(
-            4, onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-        )
+        model.ir_version = max(4, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
 
     def _write_nodes(self, proto: onnx.GraphProto, graph: Graph) -> None:
         outputs = set(graph.outputs)
@@ -186,9 +212,9 @@ class _Writer:
     def _type(self, value: Value) -> onnx.TypeProto:
         if value in self.kept_apart and not value.loose:
             return type_proto(value, lambda _: self._fresh("/size"))
-        key = value.dtype, None if value.loose else value.known_shape, value.wrappers
-        if key not in self._types:
-            self._types[key] = type_proto(Value(*key), self._size_name)
+        shape = None if value.loose else value.known_shape
+        if (key := (value.code, shape, value.wrappers)) not in self._types:
+            self._types[key] = type_proto(replace(value, known_shape=shape), self._size_name)
         return self._types[key]
 
     def _size_name(self, dim: Dim) -> str | None:

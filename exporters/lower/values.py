@@ -10,6 +10,7 @@ import torch
 
 from roundtrip.exporters import tape
 from roundtrip.exporters.tape import Dim
+from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +27,12 @@ class Value:
     constant: torch.Tensor | None = field(default=None, repr=False)
     # Whether it comes after a `squeeze()`, and so has fewer axes than `shape` says when a free size is 1.
     loose: bool = False
+    # Its ONNX type if that has under 8 bits. `dtype` is then the one that holds it.
+    packed: int = 0
+
+    @property
+    def code(self) -> int:
+        return self.packed or ONNX_DTYPES[self.dtype]
 
     @property
     def shape(self) -> tuple[Dim, ...]:

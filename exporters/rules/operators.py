@@ -1,9 +1,17 @@
-"""`onnx_op` and `precise_log_softmax`, which are saved as the nodes that they stand for."""
+"""`onnx_op`, `as_packed` and `precise_log_softmax`, which are saved as what they stand for."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
+from onnx import TensorProto
+
+from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import Builder, TooOld, Value
+from roundtrip.exporters.lower.packed import packed_form
 from roundtrip.exporters.lower.registry import RULES, Rule, exports
+from roundtrip.exporters.lower.schemas import type_name
 from roundtrip.exporters.rules.activations import log_softmax
 from roundtrip.nn.operators import same_meaning
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
@@ -27,16 +35,42 @@ def onnx_op(
     refusal = TooOld if op.opset < opset else NotImplementedError
     if not domain and not same_meaning(operator, attributes, opset, op.opset):
         raise refusal(f"{operator} has changed between its opset, {opset}, and {op.opset}")
-    if operator == "QuantizeLinear" and attributes.get("output_dtype") in PACKED_DTYPES:
-        raise NotImplementedError("its result has under 8 bits")
     if not domain and not op.has(operator):
         raise refusal(f"{operator} is not in the standard at opset {op.opset}")
+    inputs = tuple(packed_form(x) if type(x) is Value else x for x in inputs)
+    if domain == "com.microsoft" and operator in _WITH_PACKED_SETTINGS:
+        return [op.packing.unpack(_WITH_PACKED_SETTINGS[operator](op, *inputs, **settings))]
     results = op.multi(operator, outputs, *inputs, domain=domain, version=opset, **settings)
     if any(value.wrappers for value in leaves(inputs, Value) + results):
         # The items of a sequence have no one shape to declare.
         for value in results:
             value.loose = bool(value.wrappers)
-    return results
+    return list(map(op.packing.unpack, results))
+
+
+def _quantize(op: Builder, *inputs: Any, output_dtype: int = 0, **settings: Any) -> Value:
+    y = op.node("QuantizeLinear", *inputs, domain="com.microsoft", **settings)
+    if output_dtype in PACKED_DTYPES:
+        y.declare(inputs[0].shape, PACKED_DTYPES[output_dtype][1]).packed = output_dtype
+    return y
+
+
+def _gather_blocks(op: Builder, table: Value, *others: Any, **settings: Any) -> Value:
+    if table.dtype == torch.int8 and not table.packed:
+        # The operator has no int8 form. Files from release 0.1 hold an int4 table so, with no mark.
+        narrow = partial(op.packing.pack, code=TensorProto.INT4)
+        table, others = narrow(table), (*others[:2], *map(narrow, others[2:]))
+    if table.packed:
+        bits = PACKED_DTYPES[table.packed][0]
+        settings |= {"bits": None if bits == 4 else bits, "default_zero": None}
+    return op.node("GatherBlockQuantized", table, *others, domain="com.microsoft", **settings)
+
+
+# Their import rules learn of a packed type from attributes, which the nodes themselves must not have.
+_WITH_PACKED_SETTINGS: dict[str, Callable[..., Value]] = {
+    "QuantizeLinear": _quantize,
+    "GatherBlockQuantized": _gather_blocks,
+}
 
 
 class _Verbatim(Rule):
@@ -47,6 +81,17 @@ class _Verbatim(Rule):
 
 
 RULES["onnx_op"] = _Verbatim(onnx_op)
+
+
+@exports("as_packed")
+def as_packed(op: Builder, x: Value, dtype: str) -> Value:
+    codes = {type_name(code): code for code, (_, holder) in PACKED_DTYPES.items() if holder == x.dtype}
+    if dtype not in codes:
+        raise ExportError(
+            f"`as_packed` cannot save a {x.dtype} tensor as {dtype!r}. "
+            "Types of under 8 bits are held in int8, in uint8 if unsigned, and floats in float8_e4m3fn."
+        )
+    return op.packing.unpack(op.packing.pack(x, codes[dtype]))
 
 
 @exports("precise_log_softmax")

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.options import along, as_type, expect, whole, widened
-from roundtrip.importers.operators.sliding import Ints, Window, for_rank, is_same, pad_sides, unusual
+from roundtrip.importers.operators.sliding import (
+    Ints,
+    Window,
+    expect_window,
+    for_rank,
+    is_same,
+    pad_sides,
+    unusual,
+)
 from roundtrip.importers.registry import imports
 
 
@@ -33,6 +41,11 @@ def conv(
     settings = unusual(stride=window.strides, padding=padding, dilation=window.dilations, groups=group)
     y: Tensor = for_rank("conv", window.rank)(x, weight, bias, **settings)
     return y
+
+
+def expect_conv(weight: Tensor, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> None:
+    expect_window([1] * (weight.ndim - 2), auto_pad, pads, strides, dilations)
+    for_rank("conv", weight.ndim - 2)
 
 
 @imports("ConvTranspose")

@@ -63,7 +63,8 @@ def uniform_like(x: Tensor, *, dtype: int | None, low: float, high: float, seed:
 
 @imports("Bernoulli")
 def bernoulli(chances: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
-    return torch.bernoulli(chances, **_seeded(seed, chances)).to(_dtype_or(dtype, chances))
+    wanted = _dtype_or(dtype, chances)
+    return torch.bernoulli(chances, **_seeded(seed, chances)).to(wanted)
 
 
 @imports("Multinomial")

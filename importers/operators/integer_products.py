@@ -8,9 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.convolutions import conv
+from roundtrip.importers.operators.convolutions import conv, expect_conv
 from roundtrip.importers.operators.options import MICROSOFT, absent, as_type, expect
-from roundtrip.importers.operators.quantisation import block_weight, quantize, quantize_dynamically, spread
+from roundtrip.importers.operators.quantisation import (
+    FIELD_BITS,
+    block_weight,
+    quantize,
+    quantize_dynamically,
+    spread,
+)
 from roundtrip.importers.operators.sliding import Ints, channels_back, channels_first
 from roundtrip.importers.registry import imports
 
@@ -139,6 +145,7 @@ def conv_integer(
     pads: Ints,
     strides: Ints,
 ) -> Tensor:
+    expect_conv(weight, auto_pad, pads, strides, dilations)
     dtype = torch.float32 if math.prod(weight.shape[1:]) <= _EXACT_TERMS else torch.float64
     operands = _centred(x, x_zero, 1, dtype), _centred(weight, weight_zero, 0, dtype)
     window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
@@ -166,6 +173,7 @@ def qlinear_conv(
     pads: Ints,
     strides: Ints,
 ) -> Tensor:
+    expect_conv(weight, auto_pad, pads, strides, dilations)
     # The sums are scaled in float32, so they need no more precision than that.
     operands = _centred(channels_first(x, channels_last), x_zero, 1), _centred(weight, weight_zero, 0)
     window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
@@ -197,6 +205,7 @@ def matmul_nbits(
     block_size: int,
     weight_prepacked: int = 0,
 ) -> Tensor:
+    expect("bits", bits, FIELD_BITS)
     absent(g_idx=group_indices)
     expect("weight_prepacked", weight_prepacked, (0,))
     return F.linear(x, block_weight(packed, scales, zeros, K=K, N=N, bits=bits, block_size=block_size), bias)

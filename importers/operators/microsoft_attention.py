@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.attention import (
     attend,
     attend_in_stages,
@@ -45,6 +44,7 @@ def self_attention(
     absent(past_sequence_length=past_length)
     expect("do_rotary", do_rotary, (0,))
     expect("past_present_share_buffer", past_present_share_buffer, (0,))
+    expect_mask(mask, x)
     parts = F.linear(x, weight.T, bias).split(qkv_hidden_sizes or weight.shape[1] // 3, 2)
     return attend_to_projection(
         parts, mask, past, score_bias, num_heads, mask_filter_value, scale, unidirectional, outputs
@@ -71,20 +71,27 @@ def attend_to_projection(
     return (y,) if outputs == 1 else (y, torch.stack([key, value]))
 
 
+def expect_mask(mask: Tensor | None, x: Tensor) -> None:
+    if mask is None:
+        return
+    expect("the number of the mask's axes", mask.ndim, (1, 2, 3))
+    length, batch = mask.shape[0], x.shape[0]
+    if mask.ndim == 1 and type(length) is type(batch) is int:
+        expect("the length of the mask", length, (batch, 2 * batch))
+
+
 def _padding_bias(bias: Tensor | None, mask: Tensor | None, key: Tensor, penalty: float) -> Tensor | None:
     """`bias`, with the penalty for each key that the mask leaves out."""
     if mask is None:
         return bias
     if mask.ndim in (2, 3):
         hidden = (mask[:, None] if mask.ndim == 2 else mask)[:, None] <= 0
-    elif mask.ndim == 1 and mask.shape[0] in (key.shape[0], 2 * key.shape[0]):
+    else:
         # Where each sequence ends and then, if given, where each starts.
         limits = mask[:, None, None, None]
         hidden = positions(key) >= limits[: key.shape[0]]
         if mask.shape[0] != key.shape[0]:
             hidden = hidden | (positions(key) < limits[key.shape[0] :])
-    else:
-        raise UnsupportedError(f"its rule does not handle a mask of shape {tuple(mask.shape)}.")
     penalties = hidden.to(key.dtype) * max(penalty, torch.finfo(key.dtype).min)
     return penalties if bias is None else bias + penalties
 
@@ -109,6 +116,7 @@ def multi_head_attention(
     outputs: int,
 ) -> tuple[Tensor, ...]:
     absent(past_sequence_length=past_length, cache_indirection=cache_indirection)
+    expect_mask(mask, query)
     if key is None:
         query, key, value = (part.flatten(2) for part in query.unbind(3))
     elif value is None:
@@ -126,7 +134,9 @@ def multi_head_attention(
     )
     score_bias = _padding_bias(score_bias, mask, key, mask_filter_value)
     if unidirectional and query.shape[2] > 1:
-        score_bias = band(score_bias, query, key, 0 if past_key is None else past_key.shape[2], -1, 0)
+        rows, start = positions(query)[:, None], 0 if past_key is None else past_key.shape[2]
+        # onnxruntime hides nothing from the last query, even if there are more keys than queries.
+        score_bias = restrict(score_bias, (positions(key) <= rows + start) | (rows == query.shape[2] - 1))
     if outputs < 4:
         return merge_heads(attend(query, key, value, score_bias, scale or None)), key, value
     y, stages = attend_in_stages(query, key, value, score_bias, scale or None)
@@ -163,9 +173,11 @@ def group_query_attention(
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     sliding_window_cache: int = 0,
+    outputs: int,
 ) -> tuple[Tensor, ...]:
     absent(**dict(zip(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"], others)))
     expect("the cache's quantisation", (k_quant_type, v_quant_type), [("NONE", "NONE")])
+    expect("the number of outputs", outputs, (1, 2, 3))
     expect("qk_output", qk_output, (0,))
     expect("sliding_window_cache", sliding_window_cache, (0,))
     if key is None or value is None:
@@ -177,14 +189,19 @@ def group_query_attention(
     starts = (ends - query.shape[2]).clamp(min=0) * (total != query.shape[2])
     places = starts + positions(query)
     if do_rotary and cos is not None and sin is not None:
-        turns = (places if position_ids is None else position_ids)[:, None]
+        turns = places if position_ids is None else position_ids
+        if position_ids is not None and total == query.shape[2]:
+            # On a first prompt onnxruntime reads only the first id, and counts on from it in every sequence.
+            turns = position_ids.flatten()[0] + places
+        turns = turns[:, None]
         query, key = (
             rotate(x, cos[turns], sin[turns], rotary_interleaved, 2 * cos.shape[1]) for x in (query, key)
         )
     key, value = _cached(past_key, key, places, total), _cached(past_value, value, places, total)
     seen = key[:, :, :total], value[:, :, :total]
     mask = None if score_bias is None else score_bias[..., :total]
-    mask = restrict(mask, positions(seen[0]) < ends[:, None, None])
+    # The window includes the query's own position, so one of 0 is empty.
+    mask = restrict(mask, positions(seen[0]) < ends[:, None, None] * (local_window_size != 0))
     reach = local_window_size - 1, 0 if causal else -1
     mask = band(mask, query, seen[0], starts[:, None, None], *reach)
     if mask is not None and (sinks is not None or smooth_softmax == 1):

@@ -1,5 +1,6 @@
 """What onnxruntime's optimisers fuse, apart from attention."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -125,11 +126,13 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    finish: Callable[[Tensor], Tensor]
     if activation == "Selu" and activation_alpha is not None and activation_gamma is not None:
-        return selu(y, alpha=activation_alpha, gamma=activation_gamma)
-    alphas, betas = (iter([] if value is None else [value]) for value in (activation_alpha, activation_beta))
-    return named_activation(activation, alphas, betas)(y)
+        finish = partial(selu, alpha=activation_alpha, gamma=activation_gamma)
+    else:
+        given = (iter([] if value is None else [value]) for value in (activation_alpha, activation_beta))
+        finish = named_activation(activation, *given)
+    return finish(gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB))
 
 
 @imports("FusedConv", domain=MICROSOFT)
@@ -148,7 +151,7 @@ def fused_conv(
     pads: Ints,
     strides: Ints,
 ) -> Tensor:
-    convolve = partial(conv, auto_pad=auto_pad, dilations=dilations, kernel_shape=kernel_shape, pads=pads)
-    y = _sum(convolve(x, weight, bias, group=group, strides=strides), skip)
     settings = iter(activation_params or ())
-    return named_activation(activation, settings, settings)(y) if activation else y
+    finish = named_activation(activation, settings, settings) if activation else _sum
+    convolve = partial(conv, auto_pad=auto_pad, dilations=dilations, kernel_shape=kernel_shape, pads=pads)
+    return finish(_sum(convolve(x, weight, bias, group=group, strides=strides), skip))

@@ -9,12 +9,12 @@ from torch import Tensor
 from roundtrip.importers.operators import recurrent
 from roundtrip.importers.operators.activations import softmax, softmax_over_tail
 from roundtrip.importers.operators.integer_products import dynamic_quantize_matmul, matmul_integer_to_float
-from roundtrip.importers.operators.microsoft_attention import attend_to_projection
+from roundtrip.importers.operators.microsoft_attention import attend_to_projection, expect_mask
 from roundtrip.importers.operators.microsoft_fused import embed_layer_norm
 from roundtrip.importers.operators.options import MICROSOFT, expect
 from roundtrip.importers.operators.pooling import average_pool, global_average_pool, max_pool
 from roundtrip.importers.operators.quantisation import dequantize, quantize
-from roundtrip.importers.operators.sliding import Ints, channels_back, channels_first
+from roundtrip.importers.operators.sliding import Ints, channels_back, channels_first, expect_window
 from roundtrip.importers.registry import imports
 
 # A quantised operand is three inputs in a row: values, scale and zero point. A result has the last two.
@@ -84,6 +84,7 @@ def qlinear_average_pool(
     pads: Ints,
     strides: Ints,
 ) -> Tensor:
+    expect_window(kernel_shape, auto_pad, pads, strides, None)
     pool = partial(average_pool, auto_pad=auto_pad, ceil_mode=ceil_mode, kernel_shape=kernel_shape, pads=pads)
     x = channels_first(dequantize(*inputs[:3]), channels_last)
     y = pool(x, count_include_pad=count_include_pad, strides=strides)
@@ -127,6 +128,7 @@ def qattention(
 ) -> tuple[Tensor, ...]:
     expect("do_rotary", do_rotary, (0,))
     expect("past_present_share_buffer", past_present_share_buffer, (0,))
+    expect_mask(mask, x)
     parts = matmul_integer_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias).chunk(3, 2)
     return attend_to_projection(
         parts, mask, past, None, num_heads, mask_filter_value, scale, unidirectional, outputs

@@ -13,6 +13,9 @@ from roundtrip.importers.operators.types import convert, torch_dtype
 from roundtrip.importers.registry import imports
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy, to_numpy
 
+# The widths of the fields that a byte can be unpacked into.
+FIELD_BITS = (2, 4, 8)
+
 
 @imports("QuantizeLinear")
 @imports("QuantizeLinear", domain=MICROSOFT)
@@ -27,10 +30,6 @@ def quantize(
     precision: int | None = None,
     saturate: int = 1,
 ) -> Tensor:
-    # Before there was a `precision`, that of the division was open. onnxruntime's is float32.
-    by_scale = precision == 0 and scale.dtype.is_floating_point and scale.dtype.itemsize > 1
-    divided_as = torch_dtype(precision) if precision else scale.dtype if by_scale else torch.float32
-    steps = widened(x.to(divided_as) / spread(scale.to(divided_as), x, axis, block_size))
     if output_dtype in PACKED_DTYPES:
         bits, dtype = PACKED_DTYPES[output_dtype]
         if dtype.is_floating_point:
@@ -38,6 +37,10 @@ def quantize(
     else:
         dtype = torch_dtype(output_dtype) if output_dtype else torch.uint8 if zero is None else zero.dtype
         bits = 8 * dtype.itemsize
+    # Before there was a `precision`, that of the division was open. onnxruntime's is float32.
+    by_scale = precision == 0 and scale.dtype.is_floating_point and scale.dtype.itemsize > 1
+    divided_as = torch_dtype(precision) if precision else scale.dtype if by_scale else torch.float32
+    steps = widened(x.to(divided_as) / spread(scale.to(divided_as), x, axis, block_size))
     steps = steps if dtype.is_floating_point else steps.round_()
     if zero is not None:
         steps = steps.add_(spread(zero.float(), x, axis, block_size))
@@ -58,9 +61,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    dtype = torch_dtype(output_dtype) if output_dtype else scale.dtype
     steps = x.float() if zero is None else x.float() - spread(zero.float(), x, axis, block_size)
     y = steps * spread(widened(scale), x, axis, block_size)
-    return as_type(y, torch_dtype(output_dtype) if output_dtype else scale.dtype)
+    return as_type(y, dtype)
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -85,6 +89,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @imports("DequantizePacked")
 @whole
 def dequantize_packed(x: Tensor, *, format: str, output_dtype: int, shape: list[int]) -> Tensor:
+    dtype = torch_dtype(output_dtype)
     # The formats are defined by codebooks that ship with onnx, and bytes have no gradient to lose.
     from onnx.reference import ReferenceEvaluator
 
@@ -93,12 +98,12 @@ def dequantize_packed(x: Tensor, *, format: str, output_dtype: int, shape: list[
         (y,) = ReferenceEvaluator(node).run(None, {"x": to_numpy(x)})
     except ValueError as error:
         raise UnsupportedError(f"its bytes cannot be decoded: {error}") from error
-    return from_numpy(np.asarray(y)).to(x.device, torch_dtype(output_dtype))
+    return from_numpy(np.asarray(y)).to(x.device, dtype)
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:
     """The fields of each byte along the last axis, lowest first."""
-    expect("bits", bits, (2, 4, 8))
+    expect("bits", bits, FIELD_BITS)
     if bits == 8:
         return packed
     return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
@@ -129,9 +134,11 @@ def gather_block_quantized(
     *,
     bits: int = 4,
     block_size: int = 128,
+    default_zero: int | None = None,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
+    expect("bits", bits, FIELD_BITS)
     expect("gather_axis", gather_axis % table.ndim, (0,))
     expect("quantize_axis", quantize_axis % table.ndim, range(1, table.ndim))
     inside = (indices >= -len(table)) & (indices < len(table))
@@ -141,7 +148,9 @@ def gather_block_quantized(
         scales.expand(len(table), *scales.shape[1:])[rows],
         None if zeros is None else zeros[rows],
     )
-    y = dequantize_table(*chosen, bits=bits, block_size=block_size, quantize_axis=quantize_axis)
+    y = dequantize_table(
+        *chosen, bits=bits, block_size=block_size, default_zero=default_zero, quantize_axis=quantize_axis
+    )
     return y.masked_fill(~along(inside.flatten(), 0, y.ndim), 0).reshape(*indices.shape, *y.shape[1:])
 
 
@@ -152,12 +161,14 @@ def dequantize_table(
     *,
     bits: int = 4,
     block_size: int = 128,
+    default_zero: int | None = None,
     quantize_axis: int = 1,
 ) -> Tensor:
     """The values that GatherBlockQuantized stores."""
     if table.dtype == torch.uint8:
         table = unpack(table, bits)
-        zeros = torch.full_like(scales, 2 ** (bits - 1)) if zeros is None else unpack(zeros, bits)
+        middle = 2 ** (bits - 1) if default_zero is None else default_zero
+        zeros = torch.full_like(scales, middle) if zeros is None else unpack(zeros, bits)
         zeros = zeros[..., : scales.shape[-1]]
     return dequantize(
         table, scales, zeros, axis=quantize_axis, block_size=block_size or table.shape[quantize_axis]

@@ -89,6 +89,12 @@ def is_same(auto_pad: str) -> bool:
     return auto_pad.startswith("SAME")
 
 
+def expect_window(kernel: Sequence[int], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints) -> None:
+    """For a rule that has other work to do before it comes to its window."""
+    is_same(auto_pad)
+    Window.of(kernel, pads, strides, dilations)
+
+
 def same_padding(size: int, span: int, stride: int) -> Any:
     """What SAME adds to an axis, on both sides together."""
     total = span - 1 if 1 in (span, stride) else -size % stride + (span - stride)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from roundtrip.importers.operators.options import as_type, expect, whole, widened
+from roundtrip.importers.operators.types import torch_dtype
 from roundtrip.importers.registry import imports
-from roundtrip.onnxfile.dtypes import TORCH_DTYPES
 
 
 @imports("DFT")
@@ -48,20 +48,22 @@ def stft(
 
 @imports("HannWindow")
 def hann_window(size: int, *, output_datatype: int, periodic: int) -> Tensor:
-    return _typed(0.5 - 0.5 * _angles(size, periodic).cos(), output_datatype)
+    dtype = torch_dtype(output_datatype)
+    return (0.5 - 0.5 * _angles(size, periodic).cos()).to(dtype)
 
 
 @imports("HammingWindow")
 def hamming_window(
     size: int, *, alpha: float = 25 / 46, beta: float = 21 / 46, output_datatype: int, periodic: int
 ) -> Tensor:
-    return _typed(alpha - beta * _angles(size, periodic).cos(), output_datatype)
+    dtype = torch_dtype(output_datatype)
+    return (alpha - beta * _angles(size, periodic).cos()).to(dtype)
 
 
 @imports("BlackmanWindow")
 def blackman_window(size: int, *, output_datatype: int, periodic: int) -> Tensor:
-    angles = _angles(size, periodic)
-    return _typed(0.42 - 0.5 * angles.cos() + 0.08 * (2 * angles).cos(), output_datatype)
+    dtype, angles = torch_dtype(output_datatype), _angles(size, periodic)
+    return (0.42 - 0.5 * angles.cos() + 0.08 * (2 * angles).cos()).to(dtype)
 
 
 def _angles(size: int, periodic: int) -> Tensor:
@@ -72,15 +74,11 @@ def _angles(size: int, periodic: int) -> Tensor:
 def mel_weight_matrix(
     bands: int, length: int, rate: int, lowest: float, highest: float, *, output_datatype: int
 ) -> Tensor:
+    dtype = torch_dtype(output_datatype)
     low, high = np.log1p([float(lowest) / 700, float(highest) / 700])
     hertz = 700 * np.expm1(np.linspace(low, high, int(bands) + 2, endpoint=False))
     edges, bins = (int(length) + 1) * hertz // int(rate), np.arange(int(length) // 2 + 1)[:, None]
     left, centre, right = edges[:-2], edges[1:-1], edges[2:]
     rising, falling = (bins - left) / (centre - left).clip(1), (right - bins) / (right - centre).clip(1)
     weights = np.select([bins < centre, bins > centre], [rising, falling], 1).clip(0)
-    return _typed(torch.tensor(weights), output_datatype)
-
-
-def _typed(x: Tensor, code: int) -> Tensor:
-    expect("output_datatype", code, TORCH_DTYPES)
-    return x.to(TORCH_DTYPES[code])
+    return torch.tensor(weights).to(dtype)

@@ -31,6 +31,8 @@ def torch_dtype(code: int) -> torch.dtype:
 
 def convert(x: Tensor, dtype: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`x.to(dtype)`, with ONNX's treatment of what does not fit an 8-bit float."""
+    if dtype == torch.float8_e8m0fnu:
+        expect("round_mode", round_mode, _ROUNDS_UP_FROM)
     if x.dtype == dtype:
         return x
     return _to_float8(x, dtype, saturate, round_mode) if is_float8(dtype) else x.to(dtype)
@@ -54,7 +56,6 @@ def _to_float8(x: Tensor, dtype: torch.dtype, saturate: int, round_mode: str) ->
 
 
 def _to_power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
-    expect("round_mode", round_mode, _ROUNDS_UP_FROM)
     limits = torch.finfo(torch.float8_e8m0fnu)
     held = x.abs().clamp(limits.tiny, limits.max)
     mantissa, exponent = torch.frexp(held)

@@ -106,6 +106,8 @@ def test_every_rule_has_a_case():
         (name, rule.function) for name, rule in [*RULES.items(), *parts._RULES.items()] if rule.is_built_in
     ]
     used |= {rule.function for name, rule in RULES.items() if type(rule) is not Rule and name in NAMES}
+    # It needs a later opset than these cases have. Its own are in importing/test_saving_again.py.
+    used.add(RULES["as_packed"].function)
     missing = {
         function: name for name, function in [*rules, *nodes.SUBSTITUTES.items()] if function not in used
     }

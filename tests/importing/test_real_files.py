@@ -8,7 +8,7 @@ from torch import nn
 
 import roundtrip
 from tests.importing.graphs import operators, run, session
-from tests.real_files import FILES, TEN
+from tests.real_files import FILES, FOUR_BIT, TEN
 
 pytestmark = pytest.mark.download
 KEPT = ("If", "Loop", "Scan", "DynamicQuantizeLinear", "DequantizeLinear", "MatMulInteger", "ConvInteger")
@@ -27,6 +27,13 @@ def largest_difference(first, second):
     return max((a - b).abs().max().item() for a, b in zip(first, second, strict=True))
 
 
+def unoptimised(path):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(path, options)
+
+
 def tolerance(file):
     """1e-3, or for a quantised file twice onnxruntime's own spread.
 
@@ -35,10 +42,7 @@ def tolerance(file):
     """
     if not file.quantised:
         return 1e-3
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    fused, plain = session(file.path()), onnxruntime.InferenceSession(file.path(), options)
+    fused, plain = session(file.path()), unoptimised(file.path())
     spread = []
     for inputs in map(file.inputs, (0, 1)):
         moved = {name: x.nextafter(x + 1) if x.is_floating_point() else x for name, x in inputs.items()}
@@ -62,12 +66,17 @@ def assert_same_interface(saved, original):
         [*saved.graph.input, *saved.graph.output], [*inputs_of(original), *original.graph.output]
     ):
         assert (new.name, new.type.tensor_type.elem_type) == (old.name, old.type.tensor_type.elem_type)
+    assert header(saved) == header(original)
     assert saved.opset_import[0].version == next(
         item.version for item in original.opset_import if not item.domain
     )
     assert {item.key: item.value for item in original.metadata_props}.items() <= {
         item.key: item.value for item in saved.metadata_props
     }.items()
+
+
+def header(proto):
+    return proto.doc_string, proto.domain, proto.model_version, proto.graph.name or "main"
 
 
 def inputs_of(proto):
@@ -110,6 +119,32 @@ def test_a_real_file_runs_trains_and_is_saved_again(name, tmp_path):
     back = roundtrip.load(first)
     assert roundtrip.compare(back, model) == []
     roundtrip.save(back, second)
+    assert second.read_bytes() == first.read_bytes()
+
+
+@pytest.mark.parametrize("name", FOUR_BIT)
+def test_a_four_bit_file_is_saved_again_in_four_bits(name, tmp_path):
+    file, first, second = FOUR_BIT[name], tmp_path / "first.onnx", tmp_path / "second.onnx"
+    model = roundtrip.load(file.path())
+    roundtrip.save(model, first)
+    onnx.checker.check_model(first, full_check=True)
+    assert abs(first.stat().st_size / file.path().stat().st_size - 1) <= 0.05
+
+    def packed(path):
+        stored = onnx.load(path).graph.initializer
+        codes = onnx.TensorProto.INT4, onnx.TensorProto.UINT4
+        return sorted((item.data_type, item.dims[:]) for item in stored if item.data_type in codes)
+
+    assert packed(first) == packed(file.path()) != []
+    # Fused, onnxruntime would round the activations to 8 bits.
+    runtime, again = unoptimised(file.path()), unoptimised(first)
+    for inputs in map(file.inputs, (0, 1)):
+        with torch.no_grad():
+            outputs = run(model, *in_order(runtime, inputs))
+        for found in (outputs, judged(again, inputs)):
+            torch.testing.assert_close(found, judged(runtime, inputs), rtol=0, atol=1e-3)
+    session(first)
+    roundtrip.save(roundtrip.load(first), second)
     assert second.read_bytes() == first.read_bytes()
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +21,10 @@ def cases(body):
         body(Case("Identity", 21, data.draw))
 
     return test
+
+
+def noise(*shape):
+    return torch.randn(shape).numpy()
 
 
 def flags(case, *names):
@@ -146,6 +151,25 @@ def test_rotary_embedding(case):
     cos, sin = (real(case, 9, (width or 8) // 2) for _ in range(2))
     settings = {"rotary_embedding_dim": width, "num_heads": 2} if width else {}
     check_microsoft("RotaryEmbedding", x, ids, cos, sin, **settings, **flags(case, "interleaved"))
+
+
+@pytest.mark.parametrize(("length", "new", "old"), [(2, 5, 0), (3, 4, 2), (4, 2, 0), (4, 2, 2), (1, 4, 0)])
+def test_causal_attention_over_unequal_lengths(length, new, old):
+    inputs = [noise(2, length, 8), noise(2, new, 8), noise(2, new, 8), None, None, None]
+    inputs += [noise(2, 2, old, 4) if old else None for _ in range(2)]
+    check_microsoft("MultiHeadAttention", *inputs, num_heads=2, unidirectional=1, outputs=3)
+
+
+@pytest.mark.parametrize(("batch", "length", "old"), [(2, 3, 0), (2, 1, 0), (2, 1, 4), (1, 3, 4)])
+@pytest.mark.parametrize("window", [-1, 0, 2])
+@pytest.mark.parametrize("settings", [{}, {"softcap": 2.0}, {"smooth_softmax": 1}])
+def test_group_query_attention_with_position_ids(batch, length, old, window, settings):
+    inputs = [noise(batch, length, 16 * count) for count in (4, 2, 2)]
+    inputs += [noise(batch, 2, old, 16) if old else None for _ in range(2)]
+    inputs += [np.full(batch, old + length - 1, np.int32), scalar(old + length, np.int32)]
+    inputs += [noise(12, 8) / 2, noise(12, 8) / 2, ints([[5, 1, 3], [2, 8, 0]])[:batch, :length].copy()]
+    settings = settings | {"do_rotary": 1, "local_window_size": window}
+    check_microsoft("GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=3, **settings)
 
 
 def test_what_a_rule_lacks_is_refused():
