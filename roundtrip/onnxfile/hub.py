@@ -1,4 +1,4 @@
-"""Files on the Hugging Face hub, as `hf://owner/repo[@revision]/path/file.onnx`."""
+"""Files on the Hugging Face hub, as `hf://[datasets/]owner/repo[@revision]/path/file.onnx`."""
 
 import posixpath
 import re
@@ -10,12 +10,16 @@ from urllib.parse import unquote
 from roundtrip.errors import FileError
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
-_PAGE = re.compile(r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^?]+).*")
+# The hub reserves these words, so no owner has such a name.
+_KIND = r"(?:(model|dataset|space)s/)?+"
+_ADDRESS = re.compile(rf"hf://{_KIND}([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
+_CACHE_FOLDERS = ("models--", "datasets--", "spaces--")
+_PAGE = re.compile(r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^/]+/[^/]+)/(?:blob|resolve)/([^?]+).*")
 
 
 @dataclass
 class HubFile:
+    kind: str
     repo: str
     revision: str | None
     name: str
@@ -25,9 +29,10 @@ class HubFile:
         match = _ADDRESS.fullmatch(address)
         if not match:
             raise FileError(
-                "a hub address is hf://owner/repo/file.onnx or hf://owner/repo@revision/file.onnx."
+                "a hub address is hf://owner/repo/file.onnx or hf://owner/repo@revision/file.onnx, "
+                "with datasets/ or spaces/ before the owner for those."
             )
-        return cls(match[1], match[2] and unquote(match[2]), match[3])
+        return cls(match[1] or "model", match[2], match[3] and unquote(match[3]), match[4])
 
     def fetch(self) -> Path:
         path = self._download(self.name)
@@ -44,7 +49,7 @@ class HubFile:
         except ImportError as error:
             raise FileError("hub addresses need `pip install 'onnx-roundtrip[hub]'`.") from error
         try:
-            return Path(hf_hub_download(self.repo, name, revision=self.revision))
+            return Path(hf_hub_download(self.repo, name, repo_type=self.kind, revision=self.revision))
         except Exception as error:  # Its errors, and those of its HTTP client, share no base.
             raise FileError(f"{name!r} could not be fetched from {self.repo}. {error}") from error
 
@@ -59,6 +64,6 @@ def cache_stores(model: Path) -> list[Path]:
     """The folders that the links in a snapshot of the hub's cache lead to. Empty for a model elsewhere."""
     folder = model.parent.resolve()
     for snapshots in folder.parents:
-        if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--"):
+        if snapshots.name == "snapshots" and snapshots.parent.name.startswith(_CACHE_FOLDERS):
             return [snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]
     return []

@@ -35,6 +35,14 @@ def test_revisions_offline_with_external_data(cache, revision, seed):
     assert_holds(f"hf://owner/repo{revision}/onnx/m.onnx", affine(seed))
 
 
+@pytest.mark.parametrize("kind", ["models", "datasets", "spaces"])
+def test_each_kind_of_repository(cache, kind):
+    moved = cache.rename(cache.with_name(f"{kind}--owner--repo"))
+    assert_holds(f"hf://{kind}/owner/repo/onnx/m.onnx", affine(0))
+    assert_holds(f"hf://{kind}/owner/repo@refs/pr/1/onnx/m.onnx", affine(1))
+    assert_holds(moved / "snapshots" / MAIN / "onnx/m.onnx", affine(0))
+
+
 def test_a_path_into_the_cache(cache):
     assert_holds(cache / "snapshots" / MAIN / "onnx/m.onnx", affine())
 
@@ -50,6 +58,8 @@ def test_saving_into_the_cache_leaves_shared_files_alone(cache):
     ("address", "cause"),
     [
         ("hf://owner/repo", "a hub address is"),
+        ("hf://datasets/owner/m.onnx", "a hub address is"),
+        ("https://hf.co/spaces/o/r/blob/main/m.onnx", "as hf://spaces/o/r@main/m.onnx.$"),
         ("hf://owner/repo/no.onnx", "not be fetched"),
         ("https://huggingface.co/o/r/resolve/main/a/m.onnx?download=true", "as hf://o/r@main/a/m.onnx.$"),
     ],
