@@ -11,6 +11,7 @@ import roundtrip
 from roundtrip.cli.facts import opsets_text, read_facts, value_text
 from roundtrip.cli.options import File, Inputs, Json, read_inputs
 from roundtrip.cli.terminal import DIFFERENT, FAILED, finite, say, say_json
+from roundtrip.extras import import_onnxruntime
 from roundtrip.progress import progress
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def check(
 
     Example: roundtrip check model.onnx --inputs batch.npz
     """
+    import_onnxruntime()
     with progress("Loading"):
         model = roundtrip.load(file)
     example = _by_parameter(model, read_inputs(inputs)) if inputs else None

@@ -1,6 +1,6 @@
 """Checks that a model or a file survives the round trip, and Hypothesis strategies that make both.
 
-The assertions need nothing more. The strategies need `pip install onnx-roundtrip[testing]`.
+Both need onnxruntime. The strategies also need `pip install onnx-roundtrip[testing]`.
 """
 
 from importlib import import_module

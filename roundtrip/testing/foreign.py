@@ -16,14 +16,14 @@ from onnx.shape_inference import InferenceError
 
 from roundtrip.testing.cases import GraphCase, execute
 from roundtrip.testing.drafts import is_modest
-from roundtrip.testing.runtime import REFUSALS, Runtime, newest_opset
+from roundtrip.testing.runtime import Runtime, newest_opset, refusals
 from roundtrip.testing.spellings import PIECES, activation, convolution, linear
 
 Item = TypeVar("Item")
 
 _TRIES = 4
 # `make_node` raises ValueError for an empty list, which is what a convolution of a matrix has for strides.
-_REFUSALS = (*REFUSALS, ValueError, onnx.defs.SchemaError, ValidationError, InferenceError)
+_REFUSALS = (ValueError, onnx.defs.SchemaError, ValidationError, InferenceError)
 
 
 @st.composite
@@ -152,7 +152,7 @@ class Writer:
                 self.values.append(result)
                 self.smallest = [min(sizes) for sizes in zip(*(output.shape for output in outputs))]
                 return True
-        except _REFUSALS:
+        except refusals() + _REFUSALS:
             pass
         self.nodes, self.tensors = before
         return False

@@ -5,26 +5,25 @@ from functools import cache
 from typing import Any
 
 import onnx
-import onnxruntime
 from onnx import TensorProto
-from onnxruntime.capi import onnxruntime_pybind11_state as errors
 from torch import Tensor
 
+from roundtrip.extras import import_onnxruntime
 from roundtrip.onnxfile.dtypes import from_numpy, to_numpy
 
-REFUSALS = (
-    errors.Fail,
-    errors.InvalidArgument,
-    errors.InvalidGraph,
-    errors.NotImplemented,
-    errors.RuntimeException,
-)
+_REFUSALS = ("Fail", "InvalidArgument", "InvalidGraph", "NotImplemented", "RuntimeException")
 # It has a kernel for these wherever it has any.
 _USUAL_TYPES = {TensorProto.UNDEFINED, TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL}
 
 
+def refusals(names: Sequence[str] = _REFUSALS) -> tuple[type[Exception], ...]:
+    """The classes of its errors, which share no base."""
+    return tuple(getattr(import_onnxruntime().capi.onnxruntime_pybind11_state, name) for name in names)
+
+
 class Runtime:
     def __init__(self, proto: onnx.ModelProto) -> None:
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         self.session = onnxruntime.InferenceSession(
@@ -49,7 +48,7 @@ def runtime_for(proto: onnx.ModelProto) -> Runtime | None:
         return None
     try:
         return Runtime(proto)
-    except errors.NotImplemented:
+    except refusals(["NotImplemented"]):
         casts = {a.i for node in proto.graph.node for a in node.attribute if a.name == "to"}
         if (ends | casts | stored) <= _USUAL_TYPES:
             raise
@@ -62,7 +61,7 @@ def newest_opset() -> int:
         header = f'<ir_version: 8, opset_import: ["" : {opset}]>'
         try:
             return Runtime(onnx.parser.parse_model(header + "g (float x) => (float y) { y = Identity(x) }"))
-        except REFUSALS:
+        except refusals():
             return None
 
     return next(filter(loads, range(onnx.defs.onnx_opset_version(), 0, -1)))

@@ -9,6 +9,7 @@ import onnx
 import torch
 
 from roundtrip import onnxfile
+from roundtrip.extras import import_onnxruntime
 from roundtrip.onnxfile.dtypes import from_numpy, to_numpy
 from roundtrip.record import has_record
 
@@ -21,6 +22,7 @@ class CannotRun(Exception):
 
 class Runtime:
     def __init__(self, source: onnxfile.Source) -> None:
+        import_onnxruntime()
         source = source.read() if hasattr(source, "read") else source
         with onnxfile.read(source) as file:
             file.find_all_data()
@@ -54,8 +56,7 @@ def _serialised(model: Any) -> bytes:
 
 
 def _start(model: Any, folder: Path | None = None) -> Any:
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()

@@ -46,7 +46,8 @@ def test_every_import_is_declared_with_a_lower_bound():
         return name.lower().replace("_", "-")
 
     extras = PROJECT["project"]["optional-dependencies"]
-    declared = [*PROJECT["project"]["dependencies"], *extras["hub"], *extras["view"], *extras["testing"]]
+    optional = [item for extra in ("cpu", "gpu", "hub", "view", "testing") for item in extras[extra]]
+    declared = [*PROJECT["project"]["dependencies"], *optional]
     names = {normal(re.fullmatch(r"([\w-]+)>=[\d.]+", requirement)[1]) for requirement in declared}
     modules = {
         name.partition(".")[0]
