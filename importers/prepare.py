@@ -6,6 +6,7 @@ import torch
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers import operations, valuetypes
 from roundtrip.importers.constants import constant
+from roundtrip.importers.dead_code import eliminate_dead_code
 from roundtrip.importers.graph import Graph
 from roundtrip.importers.reader import Frame, Reader
 from roundtrip.importers.survey import Survey
@@ -20,6 +21,7 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> Graph:
     Large constants are on `device`. A size is an int only where it holds for every input that the model
     accepts, and sizes with the same name are equal.
     """
+    eliminate_dead_code(file.proto)
     graph = file.proto.graph
     reader = Reader(file, torch.device(device))
     opsets = operations.opsets_of(file.proto.opset_import)

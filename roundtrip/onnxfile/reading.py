@@ -1,5 +1,6 @@
 """A model's skeleton, with its tensors read on request."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from roundtrip.onnxfile.sources import Opened, Source, blaming, describe, open_s
 from roundtrip.onnxfile.storage import DataFile, Storage
 from roundtrip.onnxfile.structure import TOO_DEEP, AnyTensor, check_structure
 from roundtrip.onnxfile.tensors import Extent, check_inline, check_sparse, densify, extent_of
-from roundtrip.onnxfile.text import check_text
+from roundtrip.onnxfile.text import escape_text, is_utf8
 
 Device = str | torch.device
 
@@ -60,7 +61,7 @@ class OnnxFile:
         self._claimed_bytes: Counter[str] = Counter()
         self._extents: dict[bytes, Extent] = {}
         self._densified_bytes = 0
-        self.proto = _parse(opened)
+        self.proto, self._escaped = _parse(opened)
         check_structure(self.proto, self._check_tensor)
 
     def tensor(self, proto: AnyTensor, device: Device = "cpu") -> torch.Tensor:
@@ -153,7 +154,7 @@ class OnnxFile:
     def _storage(self, extent: Extent) -> Storage:
         location, end = extent.location, extent.offset + extent.length
         if location not in self._storages:
-            path = self._find_data(location)
+            path = self._find_data(os.fsdecode(self._escaped.get(location, location)))
             self._storages[location] = DataFile(path, path.stat().st_size)
         storage = self._storages[location]
         if end > storage.size:
@@ -189,13 +190,13 @@ class OnnxFile:
                 _make_inline(proto, self._bytes(extent))
 
 
-def _parse(opened: Opened) -> ModelProto:
+def _parse(opened: Opened) -> tuple[ModelProto, dict[str, bytes]]:
+    """The skeleton, and the bytes of each text in it that had to be escaped."""
     if not opened.storage.size:
         raise FileError("it is empty.")
     with opened.storage.mapped() as data:
         try:
             skeleton = wire.skim(data)
-            check_text(skeleton)
             proto: ModelProto = ModelProto.FromString(skeleton)
         except RecursionError:
             raise FileError(TOO_DEEP) from None
@@ -205,7 +206,7 @@ def _parse(opened: Opened) -> ModelProto:
             raise FileError(diagnose(data[:HEAD_BYTES], error)) from None
         if not proto.HasField("graph"):
             raise FileError(diagnose(data[:HEAD_BYTES], None))
-    return proto
+    return proto, {} if is_utf8(skeleton) else escape_text(proto)
 
 
 def _is_external(proto: TensorProto) -> bool:

@@ -91,9 +91,10 @@ class _Walker:
         inputs, outputs = [value.name for value in body.input], {value.name for value in body.output}
         if "" in (*stored, *inputs, *outputs):
             raise FileError("an input, output or initializer has no name.")
-        for names in (stored, inputs):
-            if len(set(names)) < len(names):
-                raise FileError(f"the value {Counter(names).most_common(1)[0][0]!r} is defined twice.")
+        if len(set(inputs)) < len(inputs):
+            raise FileError(f"the value {Counter(inputs).most_common(1)[0][0]!r} is defined twice.")
+        if len(set(stored)) < len(stored):
+            _keep_last(body, stored)
         for tensor in (*body.initializer, *body.sparse_initializer):
             self.visit_tensor(tensor)
         return {"", *stored, *inputs}, outputs
@@ -114,6 +115,18 @@ class _Walker:
             elif attribute.name in ("axis", "axes") and node and not node.domain:
                 _check_axes(node, attribute)
         return outside
+
+
+def _keep_last(graph: GraphProto, names: list[str]) -> None:
+    """As in onnxruntime, the last initializer of a name counts, and sparse ones come after dense ones."""
+    last, dense = {name: index for index, name in enumerate(names)}, len(graph.initializer)
+    for index in reversed(range(len(names))):
+        if last[names[index]] == index:
+            continue
+        if index < dense:
+            del graph.initializer[index]
+        else:
+            del graph.sparse_initializer[index - dense]
 
 
 def _check_axes(node: NodeProto, attribute: AttributeProto) -> None:

@@ -42,7 +42,6 @@ def checkpoint(**options):
         (str(affine()).encode(), "text"),
         (bytes(4000), "not an ONNX model"),
         (weight("w", 3).SerializeToString(), "not an ONNX model"),
-        (affine().SerializeToString().replace(b"MatMul", b"Mat\xff\xfel"), "UTF-8"),
     ],
     ids=lambda argument: argument if isinstance(argument, str) else "",
 )
