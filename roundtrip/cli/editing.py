@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import roundtrip
-from roundtrip.cli.options import File, Json, Opset, Output, Shapes, parse_shape, per_input
+from roundtrip.cli.options import DataName, ExternalData, File, Json, Opset, Output, Shapes, parse_shape, per_input
 from roundtrip.cli.terminal import say, say_json
 from roundtrip.progress import progress
 
@@ -35,6 +35,8 @@ def edit(
     ] = None,
     shapes: Shapes = None,
     opset: Opset = None,
+    external_data: ExternalData = False,
+    data_name: DataName = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
     ] = False,
@@ -47,7 +49,8 @@ def edit(
     new_shapes = per_input(shapes, parse_shape)
     if head_at is not None and head is None:
         raise typer.BadParameter("--head-at needs --head, with the number of outputs.")
-    if all(option is None for option in (start, end, drop, prune, head, shapes, opset)):
+    data = external_data if data_name is None else data_name
+    if data is False and all(option is None for option in (start, end, drop, prune, head, shapes, opset)):
         raise typer.BadParameter("there is nothing to do. Give an edit, such as --head 10.")
     accounts = []
     with progress("Editing"):
@@ -66,7 +69,8 @@ def edit(
             accounts.append(roundtrip.edit.set_shapes(model, new_shapes))
         # A dry run saves too, since that is where an opset can be refused.
         with tempfile.TemporaryDirectory() as folder:
-            roundtrip.save(model, Path(folder, "dry.onnx") if dry_run else output, opset=opset)
+            path = Path(folder, output.name) if dry_run else output
+            roundtrip.save(model, path, opset=opset, external_data=data)
     if as_json:
         edits = [{"request": item.request, "changes": item.changes, "notes": item.notes} for item in accounts]
         say_json({"edits": edits, "output": None if dry_run else str(output)})

@@ -8,6 +8,8 @@ import typer
 import roundtrip
 from roundtrip.cli.making import load_checkpoint, make_model
 from roundtrip.cli.options import (
+    DataName,
+    ExternalData,
     File,
     Inputs,
     Opset,
@@ -52,6 +54,8 @@ def export(
     check: Annotated[
         bool, typer.Option(help="Run the model, to confirm that the file does the same.")
     ] = True,
+    external_data: ExternalData = False,
+    data_name: DataName = None,
 ) -> None:
     """Export a torch model. The name is a module, or a class or function that makes one.
 
@@ -74,6 +78,7 @@ def export(
             output_names=output_names,
             training=False if eval_only else None,
             check=check,
+            external_data=external_data if data_name is None else data_name,
             **options,  # type: ignore[arg-type]
         )
     say(f"Wrote {output}.")

@@ -17,6 +17,12 @@ File = Annotated[str, typer.Argument(help="An ONNX file, or hf://owner/repo/file
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Depth = Annotated[int | None, typer.Option(min=1, help="How many levels of modules to show. Default: all.")]
 Opset = Annotated[int | None, typer.Option(help="The opset to write.")]
+ExternalData = Annotated[
+    bool, typer.Option("--external-data", help="Put the weights in a second file, even under 2 GB.")
+]
+DataName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The same, with this name for the second file.")
+]
 Inputs = Annotated[
     Path | None,
     typer.Option(

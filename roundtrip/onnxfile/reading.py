@@ -16,7 +16,7 @@ from roundtrip.onnxfile.blocks import Transfer, fill
 from roundtrip.onnxfile.diagnosis import HEAD_BYTES, diagnose
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy
 from roundtrip.onnxfile.sources import Opened, Source, blaming, describe, open_source
-from roundtrip.onnxfile.storage import DataFile, Storage
+from roundtrip.onnxfile.storage import Storage
 from roundtrip.onnxfile.structure import TOO_DEEP, AnyTensor, check_structure
 from roundtrip.onnxfile.tensors import Extent, check_inline, check_sparse, densify, extent_of
 from roundtrip.onnxfile.text import escape_text, is_utf8
@@ -154,8 +154,7 @@ class OnnxFile:
     def _storage(self, extent: Extent) -> Storage:
         location, end = extent.location, extent.offset + extent.length
         if location not in self._storages:
-            path = self._find_data(os.fsdecode(self._escaped.get(location, location)))
-            self._storages[location] = DataFile(path, path.stat().st_size)
+            self._storages[location] = self._find_data(os.fsdecode(self._escaped.get(location, location)))
         storage = self._storages[location]
         if end > storage.size:
             raise FileError(

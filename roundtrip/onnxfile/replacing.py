@@ -18,13 +18,26 @@ class Draft:
     path: Path
     file: IO[bytes]
 
-    def publish(self, path: Path) -> None:
-        if self.model.exists():
+    def finish(self) -> None:
+        if not self.file.closed and self.model.exists():
             # The old model must not go before the new one is on the disk.
             self.file.flush()
             os.fsync(self.file.fileno())
         self.file.close()
+
+    def publish(self, path: Path) -> None:
+        self.finish()
         os.replace(self.path, path)
+
+    def publish_copy(self, path: Path) -> None:
+        """Give the draft a second name."""
+        self.finish()
+        try:
+            os.link(self.path, path)
+        except OSError:  # The name is taken, or the file system has no hard links.
+            with draft_beside(self.model) as copy, self.path.open("rb") as source:
+                shutil.copyfileobj(source, copy.file)
+                copy.publish(path)
 
 
 @contextmanager

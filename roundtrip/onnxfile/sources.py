@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -17,7 +16,7 @@ from onnx import ModelProto
 
 from roundtrip.errors import FileError
 from roundtrip.onnxfile import hub, wire
-from roundtrip.onnxfile.storage import InMemory, OpenFile
+from roundtrip.onnxfile.storage import DataFile, InMemory, OpenFile, check_unchanged
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto
 
@@ -30,7 +29,7 @@ def _no_folder(location: str) -> NoReturn:
 class Opened:
     storage: InMemory | OpenFile
     path: Path | None = None
-    find_data: Callable[[str], Path] = _no_folder
+    find_data: Callable[[str], DataFile] = _no_folder
 
 
 def describe(source: object) -> str:
@@ -61,7 +60,8 @@ def open_source(source: Source, stack: ExitStack) -> Opened:
     if isinstance(source, str) and source.startswith(hub.SCHEME):
         remote = hub.HubFile.parse(source)
         path = remote.fetch()
-        return Opened(_open_stream(stack.enter_context(path.open("rb")), stack), path, remote.fetch_beside)
+        fetched = _open_stream(stack.enter_context(path.open("rb")), stack)
+        return Opened(fetched, path, lambda location: _data_file(remote.fetch_beside(location)))
     if isinstance(source, str | os.PathLike):
         if "://" in os.fspath(source) and not os.path.exists(source):
             address = hub.address_of(os.fspath(source))
@@ -77,7 +77,21 @@ def open_source(source: Source, stack: ExitStack) -> Opened:
     if not (isinstance(name, str | os.PathLike) and os.path.isfile(name)):
         return Opened(storage)
     path = Path(name).absolute()
-    return Opened(storage, path, partial(_find_beside, path))
+    status = os.fstat(source.fileno()) if isinstance(storage, OpenFile) and storage.file is source else None
+
+    def find_data(location: str) -> DataFile:
+        try:
+            return _data_file(_find_beside(path, location))
+        finally:
+            # A save replaces the model before its data, so the data is right if the model is still there.
+            if status is not None:
+                check_unchanged(path, status, path.stat())
+
+    return Opened(storage, path, find_data)
+
+
+def _data_file(path: Path) -> DataFile:
+    return DataFile(path, path.stat())
 
 
 def _open_stream(stream: IO[bytes], stack: ExitStack) -> InMemory | OpenFile:

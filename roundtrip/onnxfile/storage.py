@@ -63,11 +63,22 @@ class DataFile:
     """External data. It is opened for each read, because a model can have thousands of such files."""
 
     path: Path
-    size: int
+    status: os.stat_result
+
+    @property
+    def size(self) -> int:
+        return self.status.st_size
 
     def read_into(self, target: memoryview, offset: int) -> None:
         with io.FileIO(self.path) as file:
+            check_unchanged(self.path, self.status, os.fstat(file.fileno()))
             OpenFile(file, self.size).read_into(target, offset)
+
+
+def check_unchanged(path: Path, before: os.stat_result, now: os.stat_result) -> None:
+    # A new file can get the inode of one that was deleted.
+    if not os.path.samestat(before, now) or before.st_mtime_ns != now.st_mtime_ns:
+        raise FileError(f"{str(path)!r} was replaced while it was being read. Load it again.")
 
 
 Storage = InMemory | OpenFile | DataFile

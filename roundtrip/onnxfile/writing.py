@@ -1,23 +1,21 @@
 """Streaming a skeleton and its weights into a file."""
 
 import io
-import mmap
 import os
-import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import torch
-from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from roundtrip.errors import FileError
-from roundtrip.onnxfile import blocks, hub, wire
+from roundtrip.onnxfile import blocks, data_files, hub, wire
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy, to_numpy
+from roundtrip.onnxfile.locking import locked
 from roundtrip.onnxfile.replacing import draft_beside
 from roundtrip.onnxfile.sources import blaming, describe
 from roundtrip.progress import progress
@@ -29,7 +27,6 @@ Piece = bytes | torch.Tensor
 # Protobuf's parsers stop a little short of 2 GiB.
 MAX_PROTOBUF_BYTES = (1 << 31) - (1 << 20)
 _ALIGNMENT = 4096
-_UNREADABLE = OSError, ValueError, DecodeError, RecursionError
 
 
 def assemble(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> ModelProto:
@@ -41,15 +38,28 @@ def assemble(proto: ModelProto, tensors: Mapping[str, torch.Tensor]) -> ModelPro
     return model
 
 
-def write(proto: ModelProto, tensors: Mapping[str, torch.Tensor], destination: Destination) -> None:
+def write(
+    proto: ModelProto,
+    tensors: Mapping[str, torch.Tensor],
+    destination: Destination,
+    external_data: bool | str = False,
+) -> None:
     """Write a skeleton, with `tensors` as the data of the main graph's initializers of those names.
 
-    A path holds the old model or the new one at every moment. Past 2 GB, weights go to a second file.
+    A path holds the old model or the new one at every moment. Weights go to a second file past 2 GB, or
+    if `external_data` is True or a name for that file.
     """
     weights = _weights(proto, tensors)
     with blaming(f"write {describe(destination)}"):
-        if isinstance(destination, str | os.PathLike):
-            _write_path(proto, weights, destination)
+        if not isinstance(external_data, bool | str):
+            raise FileError("`external_data` has to be True, False or the name of a file, as a string.")
+        if isinstance(destination, str | os.PathLike) and not _is_special(destination):
+            _write_path(proto, weights, destination, external_data)
+        elif external_data is not False:
+            raise FileError("external data needs a folder to go in. Save it to a file's path.")
+        elif isinstance(destination, str | os.PathLike):
+            with open(destination, "wb") as stream:
+                _write_stream(_encode(proto, _as_raw_data(weights)), stream)
         else:
             _write_stream(_encode(proto, _as_raw_data(weights)), destination)
 
@@ -127,83 +137,88 @@ def _write_stream(pieces: list[Piece], stream: IO[bytes]) -> None:
             chunk = chunk[count if isinstance(stream, io.RawIOBase) else len(chunk) :]
 
 
+def _is_special(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a pipe or a device, which cannot be replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def _write_path(
-    proto: ModelProto, weights: dict[int, torch.Tensor], destination: str | os.PathLike[str]
+    proto: ModelProto,
+    weights: dict[int, torch.Tensor],
+    destination: str | os.PathLike[str],
+    external_data: bool | str,
 ) -> None:
     if os.fspath(destination).startswith(hub.SCHEME):
         raise FileError("the hub is only read from. Save to a path, and upload that.")
     if not os.path.basename(destination):
         raise FileError("it names a folder. Add the file's name.")
     pieces = _encode(proto, _as_raw_data(weights))
-    if os.path.exists(destination) and not os.path.isfile(destination):
-        with open(destination, "wb") as stream:  # A pipe or a device cannot be replaced.
-            return _write_stream(pieces, stream)
     # Links are followed, except in the hub's cache, where other revisions share what they lead to.
     path = Path(destination) if hub.cache_stores(Path(destination)) else Path(os.path.realpath(destination))
     if path.exists() and not os.access(path, os.W_OK):
         raise FileError("it is read-only. Change its permissions, or save to another path.")
-    data_files: set[str] = set()
-    with suppress(*_UNREADABLE):
-        data_files |= _own_data(path)
-    try:
-        if _length(pieces) > MAX_PROTOBUF_BYTES:
-            name, additions = _write_data(weights, path)
-            data_files.add(name)
-            pieces = _encode(proto, additions)
-        with draft_beside(path) as draft:
-            _write_stream(pieces, draft.file)
+    if external_data is not False or _length(pieces) > MAX_PROTOBUF_BYTES:
+        name = None if isinstance(external_data, bool) else external_data
+        if name is not None:
+            with locked(path.parent):
+                data_files.check_name(name, path)
+        if any(tensor.nbytes > wire.INLINE_BYTES for tensor in weights.values()):
+            return _write_pair(proto, weights, path, name)
+    with draft_beside(path) as draft:
+        _write_stream(pieces, draft.file)
+        draft.finish()
+        with _replacing(path):
             draft.publish(path)
-    finally:
-        with suppress(*_UNREADABLE):
-            _remove_unused(data_files, path)
 
 
-def _write_data(weights: dict[int, torch.Tensor], model: Path) -> tuple[str, dict[int, list[Piece]]]:
-    """The file is named after its checksum, so it never takes the place of data that the old model needs."""
-    large = {index: tensor for index, tensor in weights.items() if tensor.nbytes > wire.INLINE_BYTES}
-    pieces: list[Piece] = []
-    offsets, size, checksum = {}, 0, 0
-    for index, tensor in large.items():
-        padding = -size % _ALIGNMENT
-        pieces += [bytes(padding), tensor]
-        offsets[index] = size + padding
-        size += padding + tensor.nbytes
-    with draft_beside(model) as draft:
-        for chunk in _chunks(pieces):
-            draft.file.write(chunk)
-            checksum = zlib.crc32(chunk, checksum)
-        name = f"{model.name}.{checksum:08x}.data"
-        draft.publish(model.with_name(name))
-    additions = _as_raw_data(weights)
-    for index, tensor in large.items():
-        additions[index] = [wire.pointer(name, offsets[index], tensor.nbytes)]
-    return name, additions
+def _write_pair(proto: ModelProto, weights: dict[int, torch.Tensor], path: Path, name: str | None) -> None:
+    def publish_model(location: str) -> None:
+        additions = _as_raw_data(weights)
+        for index, offset in offsets.items():
+            additions[index] = [wire.pointer(location, offset, weights[index].nbytes)]
+        with draft_beside(path) as draft:
+            _write_stream(_encode(proto, additions), draft.file)
+            draft.publish(path)
+
+    with draft_beside(path) as data:
+        offsets, checksum = _write_data(weights, data.file)
+        data.finish()
+        unique = data_files.checksum_name(path, checksum)
+        with _replacing(path) as written:
+            if name is not None:
+                data_files.check_name(name, path)
+            written.add(name or unique)
+            if name in data_files.used_by(path):
+                # Two files cannot be replaced at once, so the path first gets a model that needs neither.
+                written.add(unique)
+                data.publish_copy(path.with_name(unique))
+                publish_model(unique)
+            data.publish(path.with_name(name or unique))
+            publish_model(name or unique)
 
 
-def _own_data(model: Path) -> set[str]:
-    """The data files that we wrote for the model that is at this path."""
-    pattern = re.compile(re.escape(model.name) + r"\.[0-9a-f]{8}\.data")
-    names = {name for name in os.listdir(model.parent) if pattern.fullmatch(name)}
-    return names and names & _data_of(model)
+def _write_data(weights: dict[int, torch.Tensor], file: IO[bytes]) -> tuple[dict[int, int], int]:
+    """Returns the offset of each weight that is large enough to go there, and the file's checksum."""
+    pieces: list[Piece] = [data_files.SIGNATURE]
+    offsets, size, checksum = {}, _length(pieces), 0
+    for index, tensor in weights.items():
+        if tensor.nbytes > wire.INLINE_BYTES:
+            padding = -size % _ALIGNMENT
+            pieces += [bytes(padding), tensor]
+            offsets[index] = size + padding
+            size += padding + tensor.nbytes
+    for chunk in _chunks(pieces):
+        file.write(chunk)
+        checksum = zlib.crc32(chunk, checksum)
+    return offsets, checksum
 
 
-def _remove_unused(names: set[str], model: Path) -> None:
-    """Whichever model is at the path now keeps its data, and so does a copy of one beside it."""
-    unused = names and names - _data_of(model)
-    for other in model.parent.iterdir() if unused else ():
-        if other.suffix not in (".data", ".partial"):
-            with suppress(*_UNREADABLE):
-                unused -= _data_of(other)
-    for name in unused:
-        model.with_name(name).unlink()
-
-
-def _data_of(model: Path) -> set[str]:
-    if not model.is_file():
-        return set()
-    with model.open("rb") as file:
-        if file.read(1) != wire.FIRST_BYTE:
-            return set()
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            initializers = ModelProto.FromString(wire.skim(data)).graph.initializer
-    return {entry.value for tensor in initializers for entry in tensor.external_data}
+@contextmanager
+def _replacing(model: Path) -> Iterator[set[str]]:
+    """Other saves wait. Afterwards the old model's data files, and those added to the set, go if unused."""
+    with locked(model.parent):
+        names = data_files.used_by(model)
+        try:
+            yield names
+        finally:
+            data_files.remove_unused(names, model)
