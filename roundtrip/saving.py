@@ -50,6 +50,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     training: bool | None = None,
     check: bool = True,
+    external_data: bool | str = False,
 ) -> None:
     """Write a module or a plain function as ONNX that `load` brings back identical.
 
@@ -69,6 +70,7 @@ def save(
         training: False to save a model whose train mode cannot be kept. The modules in question then
             raise in train mode.
         check: False to skip running the model, which confirms that the file does the same.
+        external_data: True to put the weights in a second file even under 2 GB, or a name for that file.
 
     Raises:
         ExportError: The model would not come back identical.
@@ -81,7 +83,7 @@ def save(
         proto, tensors = _export(
             model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
         )
-        onnxfile.write(proto, tensors, path)
+        onnxfile.write(proto, tensors, path, external_data)
 
 
 def to_onnx(
