@@ -22,8 +22,8 @@ def version(number):
     return {name: torch.full((40, size), float(number)) for name, size in [("a", 70), ("b", 1), ("c", 90)]}
 
 
-def save(tensors, destination):
-    write(skeleton_of(tensors), tensors, destination)
+def save(tensors, destination, external_data=False):
+    write(skeleton_of(tensors), tensors, destination, external_data)
 
 
 def version_at(path):
@@ -181,7 +181,7 @@ def test_running_out_of_room_leaves_the_old_model(tmp_path, file_count):
         assert (version_at(tmp_path / "m.onnx"), len(list(tmp_path.iterdir()))) == (1, file_count)
 
 
-def save_until(line, stop, path):
+def save_until(line, stop, *arguments):
     """Save version 2, and call `stop` when the writer has run that many distinct lines."""
     seen = set()
 
@@ -196,23 +196,23 @@ def save_until(line, stop, path):
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        save(version(2), path)
+        save(version(2), *arguments)
     finally:
         sys.settrace(before)
 
 
-def interrupted(line, path):
+def interrupted(line, *arguments):
     try:
-        save_until(line, lambda: signal.raise_signal(signal.SIGINT), path)
+        save_until(line, lambda: signal.raise_signal(signal.SIGINT), *arguments)
     except KeyboardInterrupt:
         return True
     return False
 
 
-def killed(line, path):
+def killed(line, *arguments):
     if not (child := os.fork()):
         try:
-            save_until(line, lambda: signal.raise_signal(signal.SIGKILL), path)
+            save_until(line, lambda: signal.raise_signal(signal.SIGKILL), *arguments)
         finally:
             os._exit(0)
     return os.waitpid(child, 0)[1] != 0
@@ -220,14 +220,15 @@ def killed(line, path):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("stopped", [interrupted, pytest.param(killed, marks=pytest.mark.slow)])
-def test_a_save_stopped_at_any_line_leaves_a_whole_model(tmp_path, file_count, stopped, monkeypatch, request):
+@pytest.mark.parametrize("data", [False, True, "m.onnx_data"])
+def test_a_save_stopped_at_any_line_leaves_a_whole_model(tmp_path, data, stopped, monkeypatch, request):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     found = []
     for line in itertools.count():
-        save(version(1), tmp_path / "m.onnx")
-        was_stopped = stopped(line, tmp_path / "m.onnx")
+        save(version(1), tmp_path / "m.onnx", data)
+        was_stopped = stopped(line, tmp_path / "m.onnx", data)
         found.append(version_at(tmp_path / "m.onnx"))
         if not was_stopped:
             break
