@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 import roundtrip
-from roundtrip.cli.options import DataName, ExternalData, File, Json, Opset, Output, Shapes, parse_shape, per_input
+from roundtrip.cli.options import (
+    DataName,
+    ExternalData,
+    File,
+    Json,
+    Opset,
+    Output,
+    Shapes,
+    parse_shape,
+    per_input,
+)
 from roundtrip.cli.terminal import say, say_json
 from roundtrip.progress import progress
 

@@ -26,7 +26,9 @@ def check_name(name: str, model: Path) -> None:
     """Refuse a name that the user chose, unless the data can go there without harm."""
     # Windows' rules cover both kinds of separator, and drives.
     if PureWindowsPath(name).name != name or name in ("", "..", wire.SAME_FILE) or not name.isprintable():
-        raise FileError(f"`external_data` has to be a file's name with no folder, such as '{model.name}_data'.")
+        raise FileError(
+            f"`external_data` has to be a file's name with no folder, such as '{model.name}_data'."
+        )
     path = model.with_name(name)
     if name.casefold() == model.name.casefold():
         raise FileError(f"its external data needs a name of its own, such as '{model.name}_data'.")

@@ -14,7 +14,9 @@ SCHEME = "hf://"
 _KIND = r"(?:(model|dataset|space)s/)?+"
 _ADDRESS = re.compile(rf"hf://{_KIND}([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
 _CACHE_FOLDERS = ("models--", "datasets--", "spaces--")
-_PAGE = re.compile(r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^/]+/[^/]+)/(?:blob|resolve)/([^?]+).*")
+_PAGE = re.compile(
+    r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^/]+/[^/]+)/(?:blob|resolve)/([^?]+).*"
+)
 
 
 @dataclass

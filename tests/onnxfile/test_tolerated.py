@@ -52,7 +52,10 @@ def test_a_repeated_initializer(size, sparse):
     proto = parse("g (float[n] x) => (float[n] y) { y = Mul(x, w) }", w=np.full(size, 2, "f"))
     proto.graph.initializer.extend(numpy_helper.from_array(np.full(size, n, "f"), "w") for n in (3, 4))
     if sparse:
-        values, indices = numpy_helper.from_array(np.ones(1, "f"), "w"), numpy_helper.from_array(np.array([1]))
+        values, indices = (
+            numpy_helper.from_array(np.ones(1, "f"), "w"),
+            numpy_helper.from_array(np.array([1])),
+        )
         proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [size]))
     model = loaded(proto, (torch.rand(size),))
     assert len(model.state_dict()) == 1
