@@ -53,6 +53,9 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
 @cache
 def _has_byte_products() -> bool:
     """Without these instructions torch multiplies bytes in a plain loop, far slower than floats."""
+    # torch 2.9 has only the private name.
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
     return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
