@@ -17,6 +17,7 @@ from onnx import (
 
 from roundtrip import limits
 from roundtrip.errors import FileError
+from roundtrip.onnxfile.tensors import yields_to_previous
 
 AnyTensor = TensorProto | SparseTensorProto
 Operator = tuple[str, str, str]
@@ -94,7 +95,7 @@ class _Walker:
         if len(set(inputs)) < len(inputs):
             raise FileError(f"the value {Counter(inputs).most_common(1)[0][0]!r} is defined twice.")
         if len(set(stored)) < len(stored):
-            _keep_last(body, stored)
+            _drop_repeats(body, stored)
         for tensor in (*body.initializer, *body.sparse_initializer):
             self.visit_tensor(tensor)
         return {"", *stored, *inputs}, outputs
@@ -117,12 +118,13 @@ class _Walker:
         return outside
 
 
-def _keep_last(graph: GraphProto, names: list[str]) -> None:
-    """As in onnxruntime, the last initializer of a name counts, and sparse ones come after dense ones."""
-    last, dense = {name: index for index, name in enumerate(names)}, len(graph.initializer)
-    for index in reversed(range(len(names))):
-        if last[names[index]] == index:
-            continue
+def _drop_repeats(graph: GraphProto, names: list[str]) -> None:
+    tensors: list[AnyTensor] = [*graph.initializer, *graph.sparse_initializer]
+    kept, last, dense = {}, dict[str, int](), len(graph.initializer)
+    for index, (name, tensor) in enumerate(zip(names, tensors)):
+        kept[name] = last[name] if name in last and yields_to_previous(tensor) else index
+        last[name] = index
+    for index in sorted(set(range(len(names))).difference(kept.values()), reverse=True):
         if index < dense:
             del graph.initializer[index]
         else:

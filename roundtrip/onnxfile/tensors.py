@@ -16,6 +16,7 @@ from roundtrip.onnxfile.wire import SAME_FILE
 _ENTRIES = {TensorProto.COMPLEX64: 2.0, TensorProto.COMPLEX128: 2.0} | {
     code: bits / 8 for code, bits in BITS.items() if bits in (2, 4)
 }
+_RUNTIME_SMALL_BYTES = 127
 _KNOWN = frozenset({*BITS, TensorProto.STRING})
 
 
@@ -90,6 +91,19 @@ def check_sparse(proto: SparseTensorProto) -> int:
     if stored != [0] and not (fits and proto.indices.data_type in integers):
         raise FileError(f"the indices of the sparse tensor {name!r} disagree with its values.")
     return _element_count(name, dims) * HOLDING_DTYPES.get(proto.values.data_type, torch.uint8).itemsize
+
+
+def yields_to_previous(proto: TensorProto | SparseTensorProto) -> bool:
+    """Whether onnxruntime, finding this as the last initializer of a name, takes the one before it.
+
+    It takes the last one only if that is small or in an external file.
+    """
+    values = proto.values if isinstance(proto, SparseTensorProto) else proto
+    if any(entry.key == "location" and entry.value != SAME_FILE for entry in values.external_data):
+        return False
+    return (
+        _element_count(values.name, proto.dims[:]) * BITS.get(values.data_type, 0) > 8 * _RUNTIME_SMALL_BYTES
+    )
 
 
 def densify(proto: SparseTensorProto, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from roundtrip.errors import RoundtripError
 from roundtrip.onnxfile import read, wire
 from roundtrip.onnxfile.dtypes import to_numpy
+from roundtrip.onnxfile.text import escape_text
 from tests.onnxfile.models import model_of, value
 
 
@@ -64,6 +65,7 @@ def agrees_with_onnx(data):
     except RoundtripError:
         return False
     reference = onnx.load_from_string(data)
+    escape_text(reference)
     for array, ours, theirs in zip(found, protos, tensors_of(reference), strict=True):
         expected = numpy_helper.to_array(theirs)
         if theirs.data_type == TensorProto.BOOL:

@@ -46,7 +46,7 @@ def test_external_data_whose_name_is_not_utf8(tmp_path):
     assert_agrees(affine(), roundtrip.load(path), torch.rand(2, 40))
 
 
-@pytest.mark.parametrize("size", [3, 3000])
+@pytest.mark.parametrize("size", [31, 32, 3000])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_repeated_initializer(size, sparse):
     proto = parse("g (float[n] x) => (float[n] y) { y = Mul(x, w) }", w=np.full(size, 2, "f"))
@@ -59,6 +59,13 @@ def test_a_repeated_initializer(size, sparse):
         proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [size]))
     model = loaded(proto, (torch.rand(size),))
     assert len(model.state_dict()) == 1
+
+
+def test_a_repeated_initializer_in_external_data(tmp_path):
+    proto = affine()
+    proto.graph.initializer.extend(affine(1).graph.initializer)
+    onnx.save(proto, path := str(tmp_path / "m.onnx"), save_as_external_data=True)
+    loaded(path, (torch.rand(2, 40),))
 
 
 DEAD = "text = Cast<to=8>(x)  lower = StringNormalizer(text)  other = StringNormalizer(words)"

@@ -9,7 +9,6 @@ import sys
 sys.modules["onnxruntime"] = None
 import pytest
 import torch
-from torch import nn
 from typer.testing import CliRunner
 
 import roundtrip
@@ -17,7 +16,7 @@ from roundtrip import *
 from roundtrip.cli import app
 
 path, x = sys.argv[1], torch.randn(2, 4)
-model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
 save(model, path, x)
 assert compare(load(path), model) == []
 foreign = to_onnx(model, x)
