@@ -5,13 +5,14 @@ import math
 import numpy as np
 import onnx
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, whole, widened
 from roundtrip.importers.operators.types import convert, torch_dtype
 from roundtrip.importers.registry import imports
-from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy, to_numpy
+from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy
 
 # The widths of the fields that a byte can be unpacked into.
 FIELD_BITS = (2, 4, 8)
@@ -93,12 +94,17 @@ def dequantize_packed(x: Tensor, *, format: str, output_dtype: int, shape: list[
     # The formats are defined by codebooks that ship with onnx, and bytes have no gradient to lose.
     from onnx.reference import ReferenceEvaluator
 
-    node = onnx.helper.make_node("DequantizePacked", ["x"], ["y"], format=format, shape=shape)
-    try:
-        (y,) = ReferenceEvaluator(node).run(None, {"x": to_numpy(x)})
-    except ValueError as error:
-        raise UnsupportedError(f"its bytes cannot be decoded: {error}") from error
-    return from_numpy(np.asarray(y)).to(x.device, dtype)
+    def decoded(data: NDArray[np.uint8], sizes: list[int]) -> Tensor:
+        node = onnx.helper.make_node("DequantizePacked", ["x"], ["y"], format=format, shape=sizes)
+        try:
+            (y,) = ReferenceEvaluator(node).run(None, {"x": data})
+        except ValueError as error:
+            raise UnsupportedError(f"its bytes cannot be decoded: {error}") from error
+        return from_numpy(np.asarray(y))
+
+    # Decoding no rows checks the format and the row length, and needs no data.
+    decoded(np.zeros(0, np.uint8), [0, *shape[-1:]])
+    return decoded(x.numpy(force=True), shape).to(x.device, dtype)
 
 
 def unpack(packed: Tensor, bits: int) -> Tensor:

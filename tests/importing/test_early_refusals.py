@@ -1,5 +1,6 @@
 """A rule that `forward` calls as a whole refuses its node at `load`."""
 
+import onnx
 import pytest
 import torch
 
@@ -48,6 +49,13 @@ NODES = {
 def test_a_built_in_rule_refuses_at_load(node):
     with pytest.raises(UnsupportedError, match=f"cannot load the .*{NODES[node]}"):
         roundtrip.load(parse(f"g ({INPUTS}) => (y) {{ y = {node} }}", 24))
+
+
+@pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="this onnx has no DequantizePacked")
+def test_an_unknown_block_format_is_refused_at_load():
+    text = 'g (uint8[18] x) => (y) { y = DequantizePacked<format="odd", shape=[32]>(x) }'
+    with pytest.raises(UnsupportedError, match="odd"):
+        roundtrip.load(parse(text, onnx.defs.onnx_opset_version()))
 
 
 def test_so_does_a_rule_of_the_users(monkeypatch):
