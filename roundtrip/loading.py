@@ -14,6 +14,8 @@ from roundtrip.program.build import build
 from roundtrip.program.scope import Header, Program
 from roundtrip.progress import progress
 
+_MOST_NAMED = 20
+
 
 def load(
     source: onnxfile.Source,
@@ -44,7 +46,7 @@ def load(
     with progress("Loading"), paused_collection(), onnxfile.read(source) as file, torch.inference_mode(False):
         if record.has_record(file.proto) and not (dequantize and _is_quantised(file)):
             try:
-                return _restored(file, fuse, torch.device(device))
+                model, changed = _restored(file, fuse, torch.device(device))
             except FileError:
                 raise
             except Exception as error:
@@ -54,19 +56,30 @@ def load(
                 )
                 message = f"the record in {file.name} {reason}. The model is rebuilt from its nodes instead."
                 warnings.warn(message, RoundtripWarning, stacklevel=2)
+            else:
+                if changed:
+                    more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
+                    names = ", ".join(f"`{name}`" for name in changed[:_MOST_NAMED]) + more
+                    message = (
+                        f"weights in {file.name} have changed since it was saved, and are read as they are"
+                    )
+                    warnings.warn(f"{message}: {names}.", RoundtripWarning, stacklevel=2)
+                return model
         from roundtrip.importers.pipeline import import_program
 
         program = import_program(file, fuse=fuse is not False, dequantize=dequantize, device=device)
         return _built(program, file.proto)
 
 
-def _restored(file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device) -> nn.Module:
-    program = record.restore(file, device)
+def _restored(
+    file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device
+) -> tuple[nn.Module, list[str]]:
+    program, changed = record.restore(file, device)
     if fuse is not None:
         from roundtrip.program import fusing
 
         (fusing.fuse if fuse else fusing.unfuse)(program)
-    return _built(program, file.proto)
+    return _built(program, file.proto), changed
 
 
 def _built(program: Program, proto: onnx.ModelProto) -> nn.Module:

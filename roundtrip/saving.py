@@ -27,10 +27,11 @@ from roundtrip.exporters.lower.naming import naming_of
 from roundtrip.exporters.tape import without_symbols
 from roundtrip.program.build import Builder
 from roundtrip.program.graph import leaves, map_tree
+from roundtrip.program.members import check_names
 from roundtrip.program.scope import Header, Interface, Program, TensorSpec
 from roundtrip.progress import progress
 from roundtrip.record import add_record
-from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
+from roundtrip.record.digest import OWN_KEYS
 from roundtrip.record.writing import named_tensors
 
 Model = nn.Module | Callable[..., Any]
@@ -145,7 +146,7 @@ def _export(
     check: bool,
 ) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
     for key, value in (metadata or {}).items():
-        if not (_is_text(key) and _is_text(value)) or key in (RECORD_KEY, DIGEST_KEY):
+        if not (_is_text(key) and _is_text(value)) or key in OWN_KEYS:
             raise ExportError(
                 f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
             )
@@ -218,6 +219,7 @@ def _check_builds(program: Program) -> None:
     builder = Builder()
     for path, scope in program.root.walk():
         try:
+            check_names(scope)
             builder.class_of(scope)
         except (ValueError, SyntaxError) as error:
             raise ExportError(

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from roundtrip import onnxfile
+from roundtrip._torch import TorchDispatchMode, tree_leaves, tree_map_only
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.capture.unwrapping import unwrapped_path
 from roundtrip.loading import load

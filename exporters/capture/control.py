@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.capture import internals
+from roundtrip import _torch
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.undo import redirect
@@ -131,7 +131,7 @@ def _torch_cond(
 
     def flat(function: Function) -> Function:
         def branch() -> Any:
-            found, nesting = internals.pytree.tree_flatten(function(*operands))
+            found, nesting = _torch.tree_flatten(function(*operands))
             nestings.append(nesting)
             return found
 
@@ -142,7 +142,7 @@ def _torch_cond(
         raise tracer.refusal(
             "its two branches return differently nested results", "Give both the same nesting."
         )
-    return internals.pytree.tree_unflatten(list(results), nestings[0])
+    return _torch.tree_unflatten(list(results), nestings[0])
 
 
 def _torch_while(
@@ -152,7 +152,7 @@ def _torch_while(
         return item if isinstance(item, torch.Tensor) else torch.tensor(item)
 
     def body(index: Any, keep_going: Any, *old: Any) -> Any:
-        new = [as_tensor(item) for item in internals.pytree.tree_leaves(step(*old, *extra))]
+        new = [as_tensor(item) for item in _torch.tree_leaves(step(*old, *extra))]
         return as_tensor(test(*new, *extra)), *new
 
     with tracer:
@@ -167,16 +167,16 @@ def _torch_scan(
     nestings = []
 
     def body(*args: Any) -> Any:
-        found, nesting = internals.pytree.tree_flatten(combine(*args, *extra))
+        found, nesting = _torch.tree_flatten(combine(*args, *extra))
         nestings.append(nesting)
         return found
 
-    return internals.pytree.tree_unflatten(list(_scan(tracer, body, state, inputs)), nestings[0])
+    return _torch.tree_unflatten(list(_scan(tracer, body, state, inputs)), nestings[0])
 
 
 def without_compiler() -> None:
     """Have torch's control flow go straight to the function modes, and not through `torch.compile`."""
-    if compiler := internals.CONTROL_FLOW_COMPILER:
+    if compiler := _torch.control_flow_compiler():
         redirect(*compiler, lambda function, args, kwargs=None: function(*args, **kwargs or {}))
     else:
         redirect(torch, "compile", lambda function=None, **options: function or (lambda later: later))
@@ -185,13 +185,13 @@ def without_compiler() -> None:
         torch,
         "cond",
         lambda pred, true_fn, false_fn, operands=(): torch.overrides.handle_torch_function(
-            internals.COND, (), pred, true_fn, false_fn, operands
+            _torch.cond_op, (), pred, true_fn, false_fn, operands
         ),
     )
 
 
 EXTENSIONS.update({cond: _cond, loop: _loop, scan: _scan})
 EXTENSIONS.update(
-    {internals.COND: _torch_cond, internals.WHILE_LOOP: _torch_while, internals.SCAN: _torch_scan}
+    {_torch.cond_op: _torch_cond, _torch.while_loop_op: _torch_while, _torch.scan_op: _torch_scan}
 )
 EXTRA_PATCHES.append(lambda tracer: without_compiler())

@@ -9,6 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
+from roundtrip import _torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.frames import asking_frame, is_own
 from roundtrip.exporters.capture.questions import answers
@@ -107,7 +108,7 @@ def _non_reentrant(tracer: Tracer, function: Any, *args: Any, **options: Any) ->
 def _mark_checkpoints(tracer: Tracer) -> None:
     home = torch.utils.checkpoint
     redirect(home.CheckpointFunction, "apply", partial(_reentrant, tracer))
-    redirect(home, internals.checkpoint_generator_name(), partial(_non_reentrant, tracer))
+    redirect(home, _torch.checkpoint_generator_name(), partial(_non_reentrant, tracer))
 
 
 EXTRA_PATCHES.extend([_watch_grad_mode, _mark_checkpoints])

@@ -1,4 +1,4 @@
-"""Every private part of torch that capture stands on."""
+"""The state of torch that capture reads and restores, and its reasoning about symbolic sizes."""
 
 import logging
 import threading
@@ -8,44 +8,21 @@ from typing import Any, Literal
 
 import sympy
 import torch
-import torch.utils.checkpoint
-from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops import utils as higher_order
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-)
-from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._sympy.functions import FloorDiv, Max, Min, TruncToInt
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["FakeTensor", "FloorDiv", "Max", "Min", "SymNode", "TorchDispatchMode", "TruncToInt", "pytree"]
+from roundtrip import _torch
+from roundtrip._torch import ShapeEnv, SymNode, ValueRanges, int_oo
 
-NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
-without_modes = torch._C.DisableTorchFunction
-dispatch_keys_kept = torch._C._PreserveDispatchKeyGuard
-_FAKE_KEY = torch._C._TorchDispatchModeKey.FAKE
+_torch.require_all()
+
+without_modes = _torch.DisableTorchFunction
+_FAKE_KEY = _torch.TorchDispatchModeKey.FAKE
 is_grad_enabled = torch.is_grad_enabled
-COND, WHILE_LOOP, SCAN = cond_op, while_loop_op, scan_op
-# Older versions call `torch.compile` in each operator.
-CONTROL_FLOW_COMPILER = (
-    (higher_order, "_hop_compile_and_call") if hasattr(higher_order, "_hop_compile_and_call") else None
-)
 DATA_DEPENDENT_ERRORS = (
-    GuardOnDataDependentSymNode,
-    DataDependentOutputException,
-    DynamicOutputShapeException,
+    _torch.GuardOnDataDependentSymNode,
+    _torch.DataDependentOutputException,
+    _torch.DynamicOutputShapeException,
 )
-OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+OPERATOR_TYPES = (_torch.OpOverload, _torch.OpOverloadPacket)
 
 
 class Environment(ShapeEnv):
@@ -75,16 +52,16 @@ class Environment(ShapeEnv):
         return None if answer is None else bool(answer)
 
     @cached_property
-    def _mode(self) -> FakeTensorMode:
-        return FakeTensorMode(shape_env=self)
+    def _mode(self) -> Any:
+        return _torch.FakeTensorMode(shape_env=self)
 
     def faking(self, function: Callable[[], Any]) -> Any:
         """Call a function whose new tensors are fake."""
         # A kernel that fails is an answer here, and no cause for a traceback in the log.
         _silenced.add(threading.get_ident())
-        logging.getLogger(FakeTensor.__module__).addFilter(_is_not_silenced)
+        logging.getLogger(_torch.FakeTensor.__module__).addFilter(_is_not_silenced)
         try:
-            with self._mode, enable_python_dispatcher(), self.ignore_fresh_unbacked_symbols():
+            with self._mode, _torch.enable_python_dispatcher(), self.ignore_fresh_unbacked_symbols():
                 return function()
         finally:
             _silenced.discard(threading.get_ident())
@@ -99,44 +76,38 @@ def _is_not_silenced(record: logging.LogRecord) -> bool:
 
 def thread_state_restorer() -> Callable[[], None]:
     """A function that puts back this thread's grad mode, autocast state and stacks of modes."""
-    grad, forward_grad, nesting = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), autocast_depth()
+    grad, forward_grad, nesting = torch.is_grad_enabled(), _torch.is_fwd_grad_enabled(), autocast_depth()
     function_modes, dispatch_modes = (
-        torch._C._len_torch_function_stack(),
-        torch._C._len_torch_dispatch_stack(),
+        _torch.len_torch_function_stack(),
+        _torch.len_torch_dispatch_stack(),
     )
-    hooks, fake = saved_tensor_hooks(), torch._C._get_dispatch_mode(_FAKE_KEY)
+    hooks, fake = saved_tensor_hooks(), _torch.get_dispatch_mode(_FAKE_KEY)
     dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
 
     def restore() -> None:
         _silenced.discard(threading.get_ident())
-        while torch._C._len_torch_function_stack() > function_modes:
-            torch._C._pop_torch_function_stack()
+        while _torch.len_torch_function_stack() > function_modes:
+            _torch.pop_torch_function_stack()
         if fake is None:
-            torch._C._unset_dispatch_mode(_FAKE_KEY)
-        while torch._C._len_torch_dispatch_stack() > dispatch_modes:
-            torch._C._pop_torch_dispatch_stack(None)
+            _torch.unset_dispatch_mode(_FAKE_KEY)
+        while _torch.len_torch_dispatch_stack() > dispatch_modes:
+            _torch.pop_torch_dispatch_stack(None)
         while saved_tensor_hooks() not in (hooks, None):
-            torch._C._autograd._pop_saved_tensors_default_hooks()
+            _torch.pop_saved_tensors_default_hooks()
         while autocast_depth() > nesting:
             torch.autocast_decrement_nesting()
         for device, dtype in dtypes.items():
             torch.set_autocast_dtype(device, dtype)
         with without_modes():
-            torch._C._set_grad_enabled(grad)
-        torch._C._set_fwd_grad_enabled(forward_grad)
+            _torch.set_grad_enabled(grad)
+        _torch.set_fwd_grad_enabled(forward_grad)
 
     return restore
 
 
 def saved_tensor_hooks() -> Any:
     """The innermost pair of `saved_tensors_hooks`, which non-reentrant checkpointing works through."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def checkpoint_generator_name() -> str:
-    """The function in `torch.utils.checkpoint` that sets up a non-reentrant region."""
-    name = "_checkpoint_without_reentrant_generator"
-    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+    return _torch.top_saved_tensors_default_hooks(True)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -145,16 +116,16 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def storageless(cls: type, shape: list[int], dtype: torch.dtype) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+    return _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
 
 
 def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.layout == b.layout == torch.strided and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+    return a.layout == b.layout == torch.strided and _torch.is_alias_of(a, b)
 
 
 def in_custom_function() -> bool:
     """Whether an `autograd.Function` is running its `forward`, which switches forward gradients off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _torch.is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def autocast_depth() -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from roundtrip import _torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import DTYPES, KINDS
 from roundtrip.exporters.capture.shapes import SHAPE_RULES, KernelError, Meta, Named, Shaper, sliced_first
@@ -171,7 +172,7 @@ class Kernels:
         held: dict[Any, None] = {}
         forced: dict[Dim, None] = {}
 
-        def decide(node: internals.SymNode) -> Any:
+        def decide(node: _torch.SymNode) -> Any:
             question, answer = node.expr, node.hint
             if answer is not None and question.free_symbols:
                 if not isinstance(answer, bool):

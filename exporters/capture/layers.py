@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules._functions import CrossMapLRN2d
 
+from roundtrip import _torch
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.shadows import shadow
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
@@ -113,12 +113,12 @@ def _batch(tracer: Tracer, batch_sizes: torch.Tensor) -> Dim:
     return step.args[1].shape[0]
 
 
-EXTENSIONS.update({torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _pad})
+EXTENSIONS.update({_torch.pack_padded_sequence: _pack, _torch.pad_packed_sequence: _pad})
 EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, F.one_hot: _one_hot, F.l1_loss: _l1_loss})
 EXTENSIONS.update(
-    {torch._shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}
+    {_torch.shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}
 )
-EXTRA_PATCHES.append(lambda tracer: redirect(CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer)))
+EXTRA_PATCHES.append(lambda tracer: redirect(_torch.CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer)))
 EXTENSIONS.update({f: partial(_as_strided, f) for f in (torch.as_strided, torch.Tensor.as_strided)})
 if _fused_loss := getattr(F, "linear_cross_entropy", None):
     EXTENSIONS[_fused_loss] = partial(_from_within, _fused_loss)

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.nn.utils.rnn import pad_packed_sequence
 
+from roundtrip._torch import SymNode
 from roundtrip.errors import CallError, ExportError
 from roundtrip.exporters.capture.bytecode import is_in_while_loop
 from roundtrip.exporters.capture.frames import (
@@ -23,7 +24,7 @@ from roundtrip.exporters.capture.frames import (
     keeps_conditions,
     own_frame,
 )
-from roundtrip.exporters.capture.internals import SymNode, without_modes
+from roundtrip.exporters.capture.internals import without_modes
 from roundtrip.exporters.capture.shadows import forcing_names
 from roundtrip.exporters.capture.sizes import SYM_TYPES, Pin, plain
 from roundtrip.exporters.capture.standins import TracedBool, TracedFloat, TracedInt, TracedNumber

@@ -9,8 +9,9 @@ from typing import Any
 import sympy
 import torch
 
+from roundtrip._torch import SymNode
 from roundtrip.exporters.capture.frames import Place
-from roundtrip.exporters.capture.internals import Environment, SymNode
+from roundtrip.exporters.capture.internals import Environment
 from roundtrip.exporters.tape import Dim
 
 _LONGEST_TERM = 14

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from roundtrip import _torch
+from roundtrip._torch import tree_map_only
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.bytecode import caught_in
 from roundtrip.exporters.capture.frames import own_frame
@@ -23,12 +24,12 @@ class TracedTensor(torch.Tensor):
 
     value: Value
     tracer: Tracer
-    __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function_impl
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:
+    def __class__(self) -> Any:
         # Libraries look for fake tensors, and then take the path that suits any data.
-        return internals.FakeTensor
+        return _torch.FakeTensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -45,7 +46,7 @@ class TracedNumber:
 
     kind: type
 
-    def __init__(self, tracer: Tracer, value: Value, node: internals.SymNode) -> None:
+    def __init__(self, tracer: Tracer, value: Value, node: _torch.SymNode) -> None:
         self.tracer, self.value, self.node = tracer, value, node
         # torch's own helpers go round the methods below, straight to the node.
         node.traced = self  # type: ignore[attr-defined]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from types import FrameType, FunctionType, GetSetDescriptorType
+from types import FrameType, GetSetDescriptorType
 from typing import Any
 
 import numpy as np
@@ -31,9 +30,8 @@ from roundtrip.exporters.capture.sizes import Pin
 from roundtrip.exporters.capture.squeezing import Squeezed
 from roundtrip.exporters.capture.standins import TracedTensor
 from roundtrip.exporters.tape import ALIAS, Body, Call, Checkpoint, Step, Value, root_of
-from roundtrip.program import functions
-from roundtrip.program.encoding import same
-from roundtrip.program.graph import LITERAL_TYPES, Region, Tree, leaves, map_tree
+from roundtrip.program import functions, signatures
+from roundtrip.program.graph import Region, Tree, leaves, map_tree
 
 # Calls that need more than a shape rule, such as control flow. Each gets the tracer and the arguments.
 EXTENSIONS: dict[Any, Callable[..., Any]] = {}
@@ -160,7 +158,7 @@ class Tracer(TorchFunctionMode):
             )
         if internals.in_custom_function():
             self.untrainable("it runs an `autograd.Function`, whose `backward` cannot be saved")
-        trees, keywords = self.tree(args), self.tree(_without_defaults(function, kwargs))
+        trees, keywords = self.tree(args), self.tree(self._keywords(name, function, len(args), kwargs))
         if self.device.type != "cpu":
             trees, keywords = self._on_own_device(name, trees, keywords)
         if RANDOM.search(name) and keywords.get("training") is not False:
@@ -193,6 +191,14 @@ class Tracer(TorchFunctionMode):
             return kwargs.get("out", args[0])  # `self.weight += 1` has to get its parameter back.
         made = from_tree(result, self.stand_in)
         return shapes.cls(made) if type(shapes) is Named else made
+
+    def _keywords(self, name: str, function: Any, count: int, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Those with which the call means the same to this torch and to the format."""
+        try:
+            keywords = signatures.without_defaults(name, function, kwargs)
+            return signatures.for_format(name, function, count, keywords)
+        except signatures.Mismatch as error:
+            raise self.refusal(str(error), "Upgrade roundtrip, or save with an older torch.") from None
 
     def add(self, target: str, args: Tree, kwargs: Tree, result: Tree, writes: Value | None = None) -> Step:
         source = own_frame()
@@ -381,23 +387,3 @@ class Tracer(TorchFunctionMode):
         raise self.refusal(
             f"it passes a `{type(item).__name__}` to torch", "Only tensors and literals are kept."
         )
-
-
-def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """torch's Python functions hand over all their keywords, given or not."""
-    if not kwargs or type(function) is not FunctionType:
-        return kwargs
-    defaults = _defaults(function)
-    return {
-        name: item
-        for name, item in kwargs.items()
-        if name not in defaults or type(item) not in LITERAL_TYPES or not same(item, defaults[name])
-    }
-
-
-@cache
-def _defaults(function: FunctionType) -> dict[str, Any]:
-    # Pooling picks between two functions at run time, and has their signature only in its closure.
-    inner = inspect.getclosurevars(function).nonlocals.get("if_false", function)
-    parameters = inspect.signature(inner).parameters.values()
-    return {p.name: p.default for p in parameters if type(p.default) in LITERAL_TYPES}

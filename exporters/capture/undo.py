@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from roundtrip import _torch
 from roundtrip.exporters.capture import internals
 
 Parameters = ParamSpec("Parameters")
@@ -30,7 +31,7 @@ def undoes(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 
     @functools.wraps(function)
     def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with LOCK, internals.dispatch_keys_kept():
+        with LOCK, _torch.PreserveDispatchKeyGuard():
             depth = len(_actions)
             try:
                 try:

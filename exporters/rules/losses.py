@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn._reduction import legacy_get_string
 
+from roundtrip._torch import legacy_get_string
 from roundtrip.exporters.lower.builder import Builder, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.activations import log_softmax, logsigmoid

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from roundtrip._torch import byte_product
 from roundtrip.importers.operators.convolutions import conv, expect_conv
 from roundtrip.importers.operators.options import MICROSOFT, absent, as_type, expect
 from roundtrip.importers.operators.quantisation import (
@@ -44,7 +45,7 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
         return (a.to(dtype) - a_zero.to(dtype)) @ (b.to(dtype) - b_zero.to(dtype))
     # With a's zero point as one more row, the product includes what has to be taken off each column.
     rows = _signed(torch.cat([a.reshape(-1, len(b)), a_zero.expand(1, len(b))]))
-    sums = torch._int_mm(rows, _signed(b))
+    sums: Tensor = byte_product()(rows, _signed(b))
     if (offsets := _signed(b_zero)).any():
         sums -= rows.sum(1, keepdim=True, dtype=torch.int32) * offsets.int()
     return (sums[:-1] - sums[-1]).reshape(*a.shape[:-1], -1)
@@ -53,10 +54,8 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
 @cache
 def _has_byte_products() -> bool:
     """Without these instructions torch multiplies bytes in a plain loop, far slower than floats."""
-    # torch 2.9 has only the private name.
-    if not hasattr(torch.cpu, "get_capabilities"):
-        return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
-    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+    features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return bool(byte_product() and torch.backends.mkldnn.is_available() and features.get("avx512_vnni"))
 
 
 def _signed(x: Tensor) -> Tensor:

@@ -14,10 +14,11 @@ from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.names import RESERVED, identifier, is_identifier
 from roundtrip.codegen.statements import indent
 from roundtrip.program import layers
-from roundtrip.program.classes import is_list, recipe_for
+from roundtrip.program.classes import recipe_for
 from roundtrip.program.describe import describe
 from roundtrip.program.encoding import same
 from roundtrip.program.graph import Attr
+from roundtrip.program.members import is_list
 from roundtrip.program.scope import Scope
 
 _WIDTH = 100
@@ -108,9 +109,9 @@ class Constructors:
         height = 1 + max(below, default=0)
         if scope.blueprint is not None:
             recipe = recipe_for(scope)
-            methods = self._methods.get(recipe.text) or self._methods.setdefault(
-                recipe.text, recipe.methods()
-            )
+            if (methods := self._methods.get(recipe.text)) is None:
+                methods = self._methods[recipe.text] = recipe.methods()
+                recipe.parse(methods)
             members = None if is_list(scope) else tuple(self._owned(scope))
             key = (scope.blueprint.name, scope.layer, tuple(methods), members, height)
             if key not in self._classes:

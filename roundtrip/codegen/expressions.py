@@ -1,17 +1,15 @@
 """Literals, attribute paths and calls as Python expressions."""
 
-import inspect
 import json
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 
 from roundtrip.codegen.names import checked, is_identifier
-from roundtrip.program import functions
+from roundtrip.program import functions, signatures
 from roundtrip.program.graph import Attr, Node, Ref, Struct, Tree
 
 # Spells the leaves that are not literals.
@@ -127,11 +125,13 @@ def call_source(node: Node, spell: Speller) -> str:
         return f"{spell(target)}({arguments_source(args, node.kwargs, spell)})"
     if target == functions.ASSIGN:
         owner, _, name = args[0].path.rpartition(".")
-        if is_identifier(name):
-            return f"{spell(args[0])} = {tree_source(args[1], spell)}"
-        return f"setattr({spell(Attr(owner))}, {arguments_source((name, args[1]), {}, spell)})"
-    if functions.resolve(target) is None:
+        is_own = is_identifier(name)
+        holder = spell(args[0]).removesuffix(f".{name}") if is_own else spell(Attr(owner))
+        return assignment(holder, name, tree_source(args[1], spell))
+    if (function := functions.resolve(target)) is None:
         raise ValueError(f"{target!r} is not in the table of functions")
+    if target in signatures.TABLE and (keywords := _keywords(node, target, function)) is not node.kwargs:
+        node = Node(node.out, target, args, keywords)
     if not node.kwargs:
         # Linters take `x == False` for a slip.
         if target in BINARY and len(args) == 2 and not (target in _EQUALITIES and type(args[1]) is bool):
@@ -148,18 +148,20 @@ def call_source(node: Node, spell: Speller) -> str:
         member = f"{operand(0)}.{target.removeprefix('Tensor.')}"
         is_method = not functions.is_property(target)
         return f"{member}({arguments_source(args[1:], node.kwargs, spell)})" if is_method else member
-    usual = _defaults(target) if node.kwargs else {}
-    kwargs = {name: item for name, item in node.kwargs.items() if repr(item) != usual.get(name)}
-    return f"{'.'.join(map(checked, target.split('.')))}({arguments_source(args, kwargs, spell)})"
+    return f"{'.'.join(map(checked, target.split('.')))}({arguments_source(args, node.kwargs, spell)})"
 
 
-@cache
-def _defaults(target: str) -> dict[str, str]:
-    """Those of a function of `F` that is written in Python. Traced, it passes them all on in any case."""
-    function = functions.resolve(target)
-    if not (target.startswith("F.") and inspect.isfunction(function)):
-        return {}
-    return {name: repr(item.default) for name, item in inspect.signature(function).parameters.items()}
+def assignment(owner: str, name: str, value: str) -> str:
+    if is_identifier(name):
+        return f"{owner}.{name} = {value}"
+    return f"setattr({owner}, {tree_source(name)}, {value})"
+
+
+def _keywords(node: Node, target: str, function: Any) -> dict[str, Tree]:
+    """Those that make the installed function do what the node means."""
+    signatures.check_keywords(target, node.kwargs)
+    keywords = signatures.for_torch(target, function, len(node.args), node.kwargs)
+    return signatures.without_defaults(target, function, keywords)
 
 
 def _infix(left: str, symbol: str, right: str) -> Compound:

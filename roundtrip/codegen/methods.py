@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roundtrip.codegen.expressions import path_source, tree_source
+from roundtrip.codegen.expressions import assignment, path_source, tree_source
 from roundtrip.codegen.names import RESERVED, checked
 from roundtrip.codegen.statements import body_lines, indent
 from roundtrip.program.graph import Form, Ref, Struct, Tree, leaves, map_tree, reads
@@ -19,7 +19,7 @@ def method_lines(blueprint: Blueprint, layer: str, lists: dict[str, int], consta
     if blueprint.keep_eval or blueprint.keep_train or blueprint.train_forms:
         lines += ["", "def train(self, mode=True):", *indent(_train(blueprint, lists))]
     if constants:
-        moves = [f"for name in {tree_source(constants)}:", "    setattr(self, name, fn(getattr(self, name)))"]
+        moves = [assignment("self", name, f"fn({path_source('self', name)})") for name in constants]
         lines += [
             "",
             "def _apply(self, fn, recurse=True):",
@@ -31,6 +31,8 @@ def method_lines(blueprint: Blueprint, layer: str, lists: dict[str, int], consta
 def _train(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
     lines = []
     for form in blueprint.train_forms:
+        if list(form.inputs) != ["mode"] or type(form.inputs["mode"]) is not bool:
+            raise ValueError(f"`train` of {blueprint.name!r} takes more than a mode")
         conditions = ["mode" if form.inputs["mode"] else "not mode", *_modes(form)]
         lines += [f"if {' and '.join(conditions)}:", *indent(body_lines(form, lists, ending=""))]
     lines.append("super().train(mode)")

@@ -39,7 +39,7 @@ def with_members(module: Any, members: dict[str, Any]) -> Any:
 
 def member_at(model: Any, path: str) -> Any:
     for name in path.split(".") if path else ():
-        model = getattr(model, name)
+        model = model._modules[name] if name in model._modules else getattr(model, name)
     return model
 
 

@@ -16,6 +16,8 @@ from roundtrip.exporters.tape import Call, Dim, Value
 from roundtrip.program.graph import Tree, leaves, map_tree
 from roundtrip.program.scope import Interface, TensorSpec
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
 
 class Newcomer:
     """It takes the mode, device and float type of the place where it goes."""
@@ -84,7 +86,7 @@ class Newcomer:
         """A first layer with another number of input channels changes the model's input."""
         first = next(m for m in self.module.modules() if not m._modules)
         x = next(iter(call.args), None)
-        if x not in inputs or not isinstance(first, nn.modules.conv._ConvNd | nn.Linear):
+        if x not in inputs or not isinstance(first, (*_CONVOLUTIONS, nn.Linear)):
             return
         is_linear = isinstance(first, nn.Linear)
         axis, size = (len(x.shape) - 1, first.in_features) if is_linear else (1, first.in_channels)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from roundtrip._torch import may_have_global_hooks
+
 # Their result is a new tensor, which nothing else holds.
 _ALLOCATING = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm}
 _ALLOCATING |= {nn.ConvTranspose1d, nn.ConvTranspose2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d}
@@ -52,5 +54,4 @@ def _is_unseen(output: Any, layer: nn.Module, activation: nn.Module) -> bool:
     if torch.func.debug_unwrap(output) is not output:  # Under `vmap` and its like.
         return False
     own = layer._forward_hooks or activation._forward_hooks or activation._forward_pre_hooks
-    shared = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return not (own or shared or "forward" in vars(layer) or "forward" in vars(activation))
+    return not (own or may_have_global_hooks() or "forward" in vars(layer) or "forward" in vars(activation))

@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
+
+from roundtrip._torch import register_mapping
 
 
 class Output(OrderedDict[str, Any]):
@@ -17,7 +18,8 @@ class Output(OrderedDict[str, Any]):
     """
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
+        # Python and torch look for their protocols in this way, and a field is none of those.
+        if name not in self or name.startswith("__"):
             raise AttributeError(f"this output has {list(self)}, and no {name!r}")
         return self[name]
 
@@ -25,11 +27,7 @@ class Output(OrderedDict[str, Any]):
         return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
-pytree.register_pytree_node(
-    Output,
-    lambda output: (list(output.values()), list(output)),
-    lambda values, keys: Output(zip(keys, values)),
-)
+register_mapping(Output)
 
 
 def named_tuple(name: str, fields: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Which modules and calls are activations, and each one's other spelling."""
 
+from roundtrip.program import signatures
 from roundtrip.program.graph import LITERAL_TYPES, Attr, Node, Ref, Tree
 from roundtrip.program.layers import parameters_of
 from roundtrip.program.scope import Scope
@@ -36,9 +37,12 @@ def as_call(scope: Scope, x: Ref, out: Tree) -> Node | None:
     """The function call that does what a stock activation does, if there is one."""
     if scope.blueprint or scope.attributes or scope.layer not in _FUNCTIONS:
         return None
-    known, home = parameters_of(scope.layer), "torch" if scope.layer in ("Sigmoid", "Tanh") else "F"
-    settings = {name: item for name, item in scope.settings.items() if item != known[name].default}
-    return Node(out, f"{home}.{_FUNCTIONS[scope.layer]}", (x,), settings)
+    target = f"{'torch' if scope.layer in ('Sigmoid', 'Tanh') else 'F'}.{_FUNCTIONS[scope.layer]}"
+    usual = signatures.parameters(signatures.overloads(target)[0])
+    settings = {
+        name: item for name, item in scope.settings.items() if signatures.spelt(item) != usual.get(name)
+    }
+    return Node(out, target, (x,), settings)
 
 
 def is_activation(scope: Scope) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from roundtrip.program import classes, layers
+from roundtrip.program import classes, layers, members
 from roundtrip.program.interface import attach
 from roundtrip.program.scope import Program, Scope
 
@@ -28,6 +28,7 @@ class Builder:
 
     def module(self, scope: Scope) -> nn.Module:
         if scope not in self.modules:
+            members.check_names(scope)
             children = {name: child and self.module(child) for name, child in scope.children.items()}
             module = self._blank(scope, children)
             self.fill(module, scope, children)
@@ -66,9 +67,10 @@ class Builder:
     def fill(self, module: nn.Module, scope: Scope, children: dict[str, Any]) -> None:
         """Give a module the scope's children, tensors and attributes, in place of those that it has."""
         state = vars(module)
-        # A constructor's `self.norm = None` would hide a child of that name.
+        # A constructor's `self.norm = None` would hide a child of that name. A function stays:
+        # a copied TransformerDecoderLayer has `F.relu` beside its child `activation`, and runs that.
         for name in (*children, *scope.parameters, *scope.buffers):
-            if state.get(name, ...) is None:
+            if name in state and not callable(state[name]):
                 del state[name]
         state |= scope.attributes | scope.constants
         state["_modules"] = children
@@ -76,7 +78,7 @@ class Builder:
         state["_buffers"] = dict(scope.buffers)
         state["_non_persistent_buffers_set"] = set(scope.non_persistent)
         if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()
+            module.to()  # It gathers its weights anew.
 
     def _parameter(self, tensor: torch.Tensor | None) -> nn.Parameter | None:
         if tensor is None or isinstance(tensor, nn.Parameter):

@@ -1,5 +1,6 @@
 """Generated `nn.Module` classes."""
 
+import ast
 import json
 import linecache
 import math
@@ -16,10 +17,12 @@ from torch import nn
 
 from roundtrip.codegen.methods import method_lines
 from roundtrip.codegen.statements import indent
+from roundtrip.codegen.syntax import check_methods
 from roundtrip.nn import checks, functional, outputs, regions
 from roundtrip.program.encoding import decode_blueprint, dumps, encode_blueprint
-from roundtrip.program.layers import LAYERS, LISTS
-from roundtrip.program.scope import Blueprint, Scope, join
+from roundtrip.program.layers import LAYERS
+from roundtrip.program.members import resolve_paths
+from roundtrip.program.scope import Blueprint, Scope
 
 # What generated code may use beside torch and the standard library.
 RUNTIME = {name: getattr(functional, name) for name in functional.__all__} | {
@@ -56,25 +59,20 @@ class Recipe:
         base = self.layer if self.blueprint.inherits_forward else "Module"
         return method_lines(self.blueprint, base, self.lists, self.constants)
 
+    def parse(self, methods: list[str]) -> tuple[str, ast.Module]:
+        """The class with those methods as text, and as a tree that has only what a model may contain."""
+        source = "\n".join(["class Generated(Base):", *indent(methods or ["pass"]), ""])
+        tree = ast.parse(source)
+        members = {name for path in self.blueprint.paths for name in path.split(".")} | {*self.constants}
+        definition: Any = tree.body[0]
+        check_methods([*definition.body, *tree.body[1:]], members)
+        return source, tree
+
 
 def recipe_for(scope: Scope) -> Recipe:
     """The recipe of a custom scope."""
     assert scope.blueprint is not None
-    lists: dict[str, int] = {}
-    for path in scope.blueprint.paths:
-        owner: Any = scope
-        above = ""
-        for name in path.split(".") if path else ():
-            if not isinstance(owner, Scope) or (found := owner.find(name)) is None:
-                raise ValueError(f"`{scope.blueprint.name}` uses {path!r}, which it does not have")
-            if above not in lists and is_list(owner):
-                lists[above] = len(owner.children)
-            owner, above = found, join(above, name)
-    return Recipe(scope.blueprint, scope.layer, lists, list(scope.constants))
-
-
-def is_list(scope: Scope) -> bool:
-    return scope.layer in LISTS and all(name == str(index) for index, name in enumerate(scope.children))
+    return Recipe(scope.blueprint, scope.layer, resolve_paths(scope), list(scope.constants))
 
 
 def recipe_of(cls: type) -> Recipe | None:
@@ -97,12 +95,12 @@ def is_current(module: nn.Module, scope: Scope) -> bool:
 
 def generate(recipe: Recipe) -> type[nn.Module]:
     name = recipe.blueprint.name
-    source = "\n".join(["class Generated(Base):", *indent(recipe.methods() or ["pass"]), ""])
+    source, tree = recipe.parse(recipe.methods())
     # Tracebacks and `inspect.getsource` find the code under this name.
     file = f"<roundtrip {sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     namespace: dict[str, Any] = {**_GLOBALS, **RUNTIME, "Base": LAYERS[recipe.layer]}
-    exec(compile(source, file, "exec"), namespace)
+    exec(compile(tree, file, "exec"), namespace)
     cls = namespace["Generated"]
     cls.__name__ = cls.__qualname__ = name
     cls._recipe = recipe

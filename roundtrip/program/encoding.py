@@ -10,12 +10,26 @@ from typing import Any
 import torch
 
 from roundtrip.program import functions
-from roundtrip.program.graph import NO_REGION, Attr, Block, Form, Node, Ref, Region, Struct, Tree
+from roundtrip.program.graph import (
+    LITERAL_TYPES,
+    NO_REGION,
+    Attr,
+    Block,
+    Form,
+    Node,
+    Ref,
+    Region,
+    Struct,
+    Tree,
+    leaves,
+)
 from roundtrip.program.scope import Blueprint, TensorSpec
 
 Json = Any
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+# The places among each function's arguments where a block stands. Anywhere else it would be a value.
+_BLOCKS = {"cond": (1, 2), "loop": (0,), "scan": (0,), functions.CHECKPOINT: (0,)}
 
 
 def encode(tree: Tree) -> Json:
@@ -67,7 +81,7 @@ def decode(data: Json) -> Tree:
         case ["float", "nan" | "inf" | "-inf" as text]:
             return float(text)
         case ["dict", *pairs]:
-            return {decode(key): decode(item) for key, item in pairs}
+            return {literal(decode(key)): decode(item) for key, item in pairs}
         case ["slice", start, stop, step]:
             return slice(decode(start), decode(stop), decode(step))
         case ["complex", real, imaginary]:
@@ -76,8 +90,6 @@ def decode(data: Json) -> Tree:
             return torch.device(name)
         case ["namedtuple" | "output" as kind, str(name), dict(fields)]:
             return Struct(kind, name, decode_fields(fields))
-        case ["block", inputs, list(nodes), output]:
-            return Block(decode(inputs), tuple(map(_decode_node, nodes)), decode(output))
         case ["tensor", dict(fields)]:
             return TensorSpec(**decode_fields(fields))
         case ["torch", str(name)] if isinstance(vars(torch).get(name), _TORCH_CONSTANTS):
@@ -85,6 +97,15 @@ def decode(data: Json) -> Tree:
         case ["..."]:
             return ...
     raise ValueError(f"{str(data)[:60]!r} is not a value that this version knows")
+
+
+def literal(tree: Tree, *also: type) -> Tree:
+    """The tree, if its leaves are literals or of the types in `also`."""
+    if type(tree) not in LITERAL_TYPES:
+        for leaf in leaves(tree, object):
+            if type(leaf) not in LITERAL_TYPES and type(leaf) not in also:
+                raise ValueError(f"{leaf!r:.60} stands where only a literal may")
+    return tree
 
 
 def encode_fields(fields: dict[str, Tree]) -> Json:
@@ -164,6 +185,19 @@ def _decode_node(data: Json) -> Node:
     if not isinstance(target, Attr) and target != functions.ASSIGN and functions.resolve(target) is None:
         raise ValueError(f"it calls {target!r}, which is not in this installation's table of functions")
     kwargs = decode_fields(rest[0]) if rest else {}
+    if target == "onnx_op":
+        named = args[0], kwargs.get("domain", ""), kwargs.get("opset"), kwargs.get("outputs", 1)
+        if tuple(map(type, named)) != (str, str, int, int):
+            raise ValueError("a call of `onnx_op` does not say which operator it is")
     parts = [decode(part) for part in rest[1]] if rest[1:] else []
     region = Region(parts[0], parts[1], tuple(parts[2:])) if parts else NO_REGION
-    return Node(decode(out), target, tuple(map(decode, args)), kwargs, region)
+    places = _BLOCKS.get(target, ())
+    given = tuple([_decode_block(item) if at in places else decode(item) for at, item in enumerate(args)])
+    return Node(decode(out), target, given, kwargs, region)
+
+
+def _decode_block(data: Json) -> Block:
+    match data:
+        case ["block", inputs, list(nodes), output]:
+            return Block(decode(inputs), tuple(map(_decode_node, nodes)), decode(output))
+    raise ValueError(f"{str(data)[:60]!r} is not a block")

@@ -12,21 +12,18 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from roundtrip.nn import Fused
+import roundtrip.nn
+from roundtrip.program import signatures
 from roundtrip.program.encoding import decode_fields, dumps, encode_fields, same
 from roundtrip.program.graph import LITERAL_TYPES, Attr, Tree, leaves, map_tree
 
 Settings = dict[str, Tree]
 
-_ABSTRACT = ("Container", "RNNBase", "RNNCellBase", "NLLLoss2d", "LinearCrossEntropyLoss")
+_HOMES: dict[str, Any] = {"NonDynamicallyQuantizableLinear": nn.modules.linear, "Fused": roundtrip.nn}
 LAYERS: dict[str, type[nn.Module]] = {
-    layer.__name__: layer
-    for layer in [
-        *(getattr(nn, name) for name in nn.modules.__all__ if name not in _ABSTRACT and "Lazy" not in name),
-        nn.modules.linear.NonDynamicallyQuantizableLinear,
-        Fused,
-    ]
-    if issubclass(layer, nn.Module)
+    name: layer
+    for name in (entry.removeprefix("nn.") for entry in signatures.TABLE if entry.startswith("nn."))
+    if (layer := getattr(_HOMES.get(name, nn), name, None))
 }
 LISTS = ("ModuleList", "Sequential")
 CONTAINERS = (*LISTS, "Module", "ModuleDict", "ParameterList", "ParameterDict")
@@ -62,9 +59,18 @@ def read_settings(module: nn.Module, layer: str) -> tuple[Settings, Settings]:
 
 def construct(cls: type[nn.Module], settings: Settings, child: Callable[[str], Any]) -> nn.Module:
     """A layer with no storage and no random draws. `child` gives the modules that settings refer to."""
+    layer = stock_base(cls)
+    for name in settings:
+        if name not in _table_defaults(layer):
+            raise ValueError(f"{name!r:.60} is not a setting that `{layer}` can be given")
+    if layer in _HOLDERS and not same(settings, _HOLDERS[layer]):
+        raise ValueError(f"`{layer}` has other settings than {_HOLDERS[layer]}")
+    settings = signatures.for_torch(f"nn.{layer}", _constructor(layer), 0, settings)
     if not settings:
         return cls()
-    keywords = map_tree(lambda leaf: child(leaf.path) if type(leaf) is Attr else leaf, settings)
+    keywords: dict[str, Any] = {
+        name: child(item.path) if type(item) is Attr else item for name, item in settings.items()
+    }
     with _Hollow():
         if not issubclass(cls, nn.RNNBase) or "dropout" not in keywords:
             blank = cls.__new__(cls)
@@ -73,9 +79,10 @@ def construct(cls: type[nn.Module], settings: Settings, child: Callable[[str], A
             del vars(blank)["reset_parameters"]
             return blank
         # The warning about dropout in a single layer was given when the original was made.
-        layer = cls(**keywords | {"dropout": 0.0})
-        layer.dropout = float(keywords["dropout"])
-        return layer
+        dropout, keywords["dropout"] = keywords["dropout"], 0.0
+        recurrent = cls(**keywords)
+        recurrent.dropout = float(dropout)
+        return recurrent
 
 
 class _Hollow(TorchFunctionMode):
@@ -88,17 +95,29 @@ class _Hollow(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-@cache
 def parameters_of(layer: str) -> dict[str, inspect.Parameter]:
-    """The constructor's parameters that are settings."""
-    cls = nn.RNNBase if layer in ("RNN", "LSTM", "GRU") else LAYERS[layer]
+    """The installed constructor's parameters that are settings."""
+    return _parameters(layer, signatures.installed(f"nn.{layer}", _constructor(layer)))
+
+
+@cache
+def _parameters(layer: str, installed: tuple[signatures.Signature, ...]) -> dict[str, inspect.Parameter]:
+    declared = inspect.signature(_constructor(layer)).parameters
+    return {name: parameter for name, parameter in declared.items() if name in _table_defaults(layer)}
+
+
+def _constructor(layer: str) -> Any:
+    return (nn.RNNBase if layer in ("RNN", "LSTM", "GRU") else LAYERS[layer]).__init__
+
+
+@cache
+def _table_defaults(layer: str) -> dict[str, str | None]:
+    """Each setting that the table has for a layer, and its default."""
+    declared = signatures.parameters(signatures.overloads(f"nn.{layer}")[0])
+    extra: dict[str, str | None] = {"nonlinearity": "'tanh'"} if layer == "RNN" else {}
     return {
-        name: parameter
-        for name, parameter in inspect.signature(cls.__init__).parameters.items()
-        if name not in _NOT_SETTINGS
-        and not name.startswith("_")
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    }
+        name: item for name, item in declared.items() if name not in _NOT_SETTINGS and name[0] not in "_*"
+    } | extra
 
 
 def _by_signature(module: nn.Module, layer: str, **known: Tree) -> Settings:
@@ -108,7 +127,10 @@ def _by_signature(module: nn.Module, layer: str, **known: Tree) -> Settings:
         if name == "bias" and not isinstance(item, bool):
             item = item is not None or getattr(module, "weight", 0) is None
         # Keyword-only settings are torch's newest. Leaving out their defaults suits its older versions too.
-        if parameter.kind is not parameter.KEYWORD_ONLY or item != parameter.default:
+        if (
+            parameter.kind is not parameter.KEYWORD_ONLY
+            or signatures.spelt(item) != _table_defaults(layer)[name]
+        ):
             settings[name] = item
     return settings
 
@@ -163,6 +185,12 @@ def _transformer_layer(module: Any) -> Settings:
     }
 
 
+# These would clone their layer. They are made empty, and their children and attributes put in after.
+_HOLDERS: dict[str, Settings] = {
+    "TransformerEncoder": {"encoder_layer": None, "num_layers": 0, "enable_nested_tensor": False},
+    "TransformerDecoder": {"decoder_layer": None, "num_layers": 0},
+    "Transformer": {"custom_encoder": Attr("encoder"), "custom_decoder": Attr("decoder")},
+}
 _READERS: dict[str, Callable[[Any], Settings]] = {
     **dict.fromkeys(("RNN", "LSTM", "GRU"), _recurrent),
     **dict.fromkeys(("TransformerEncoderLayer", "TransformerDecoderLayer"), _transformer_layer),
@@ -177,8 +205,5 @@ _READERS: dict[str, Callable[[Any], Settings]] = {
         m, "TripletMarginWithDistanceLoss", **{name: Attr(name) for name in m._modules}
     ),
     "Fused": lambda m: {"layer": Attr("layer"), "activation": Attr("activation")},
-    # These would clone their layer. They are made empty, and their children and attributes put in after.
-    "TransformerEncoder": lambda m: {"encoder_layer": None, "num_layers": 0, "enable_nested_tensor": False},
-    "TransformerDecoder": lambda m: {"decoder_layer": None, "num_layers": 0},
-    "Transformer": lambda m: {"custom_encoder": Attr("encoder"), "custom_decoder": Attr("decoder")},
+    **dict.fromkeys(_HOLDERS, lambda m: dict(_HOLDERS[stock_base(type(m))])),
 }

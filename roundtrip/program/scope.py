@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from roundtrip.program.graph import Form, Tree, attrs_in
+from roundtrip.program.graph import Attr, Form, Tree, attrs_in, attrs_of, blocks_of, leaves, walk
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,23 @@ class Blueprint:
         """All that it refers to in its scope."""
         found = [attr.path for form in (*self.forms, *self.train_forms) for attr in attrs_in(form)]
         return list(dict.fromkeys([*found, *self.keep_eval, *self.keep_train]))
+
+    @cached_property
+    def module_paths(self) -> set[str]:
+        """Those that it calls, or sets the mode of."""
+        nodes = [node for form in (*self.forms, *self.train_forms) for node in walk(form.nodes)]
+        called = {node.target.path for node in nodes if type(node.target) is Attr}
+        return called | {*self.keep_eval, *self.keep_train}
+
+    @cached_property
+    def tensor_paths(self) -> set[str]:
+        """Those that it uses as values."""
+        forms = (*self.forms, *self.train_forms)
+        found = leaves([form.output for form in forms], Attr)
+        for node in (node for form in forms for node in walk(form.nodes)):
+            found += attrs_of(node)[type(node.target) is Attr :]
+            found += [attr for block in blocks_of(node) for attr in leaves(block.output, Attr)]
+        return {attr.path for attr in found}
 
 
 @dataclass(eq=False)

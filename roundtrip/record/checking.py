@@ -10,15 +10,15 @@ from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import to_numpy
 from roundtrip.program.encoding import Json
 from roundtrip.program.graph import Form
-from roundtrip.program.layers import LAYERS, MODULE_STATE
+from roundtrip.program.layers import LAYERS
 from roundtrip.program.scope import Blueprint, Scope
+from roundtrip.record.cost import is_affordable
 from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 from roundtrip.record.packing import UnusableRecord, unpack
 
 _RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes")
 _TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count", "empty")
 _MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")
-_MODULE_NAMES = MODULE_STATE | {"forward", "_recipe"}
 
 
 def checked_record(file: OnnxFile) -> Json:
@@ -45,6 +45,8 @@ def checked_record(file: OnnxFile) -> Json:
     ]
     _check_keys(forms, [field.name for field in fields(Form)])
     _check_scopes(record["scopes"])
+    if not is_affordable(record, file.proto.ByteSize):
+        raise UnusableRecord("describes far more code than a file of this size can need")
     return record
 
 
@@ -60,9 +62,6 @@ def _check_scopes(entries: list[Json]) -> None:
     for entry in entries:
         if entry["layer"] not in LAYERS:
             raise UnusableRecord(f"names the layer {entry['layer']!r:.60}, which this installation lacks")
-        for name in (name for kind in _MEMBERS for name in entry.get(kind, ())):
-            if not name or "." in name or name in _MODULE_NAMES:
-                raise UnusableRecord(f"is damaged: {name!r:.60} cannot be the name of a module's attribute")
         children = [at for at in entry.get("children", {}).values() if at is not None]
         if not all(0 <= at < len(sizes) for at in children):
             raise UnusableRecord("is damaged: a module comes before one of its children")

@@ -11,6 +11,8 @@ from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, Typ
 FORMAT = 1
 RECORD_KEY = "roundtrip.record"
 DIGEST_KEY = "roundtrip.digest"
+PROVENANCE_KEY = "roundtrip.provenance"
+OWN_KEYS = (RECORD_KEY, DIGEST_KEY, PROVENANCE_KEY)
 
 # Text, integers and bytes, and lists of those.
 Item = Any

@@ -3,10 +3,12 @@
 import base64
 import json
 import zlib
+from collections.abc import Callable
 
 from roundtrip import limits
 from roundtrip.errors import ExportError
 from roundtrip.program.encoding import Json, dumps
+from roundtrip.record.cost import is_affordable
 from roundtrip.record.digest import FORMAT
 
 _LONGEST_PLAIN = 16 << 10
@@ -18,7 +20,8 @@ class UnusableRecord(Exception):
     """The record cannot be trusted. The message completes "the record ..."."""
 
 
-def pack(record: Json) -> str:
+def pack(record: Json, graph_size: Callable[[], int]) -> str:
+    """`graph_size` gives the bytes of the rest of the file, without the large weights."""
     text = dumps(record)
     if len(text) > limits.MAX_RECORD_BYTES:
         raise ExportError(
@@ -27,8 +30,15 @@ def pack(record: Json) -> str:
         )
     if len(text) > _LONGEST_PLAIN:
         packed = zlib.compress(text.encode())
-        if len(text) <= _GREATEST_RATIO * len(packed):
+        if len(text) <= _GREATEST_RATIO * len(packed) and is_affordable(
+            record, lambda: graph_size() + len(packed)
+        ):
             return dumps({"format": FORMAT, "zlib": base64.b64encode(packed).decode()})
+    if not is_affordable(record, lambda: graph_size() + len(text)):
+        raise ExportError(
+            "cannot save the model: its custom modules need far more code than a file of this size may hold. "
+            "Remove the modules that `forward` does not use."
+        )
     return text
 
 

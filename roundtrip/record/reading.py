@@ -8,13 +8,15 @@ from torch import nn
 
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import to_numpy
-from roundtrip.program.encoding import Json, decode, decode_blueprint, decode_fields
-from roundtrip.program.scope import Blueprint, Interface, Program, Scope
+from roundtrip.program.encoding import Json, decode, decode_blueprint, decode_fields, literal
+from roundtrip.program.graph import Attr
+from roundtrip.program.scope import Blueprint, Interface, Program, Scope, TensorSpec
 from roundtrip.record.checking import checked_record
 from roundtrip.record.defaults import defaults_of
-from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY
+from roundtrip.record.digest import OWN_KEYS, RECORD_KEY
 from roundtrip.record.memory import memory_order
 from roundtrip.record.packing import UnusableRecord
+from roundtrip.record.provenance import changed_weights, stored_names
 
 
 def has_record(proto: onnx.ModelProto) -> bool:
@@ -22,12 +24,11 @@ def has_record(proto: onnx.ModelProto) -> bool:
 
 
 def user_metadata(proto: onnx.ModelProto) -> dict[str, str]:
-    return {
-        entry.key: entry.value for entry in proto.metadata_props if entry.key not in (RECORD_KEY, DIGEST_KEY)
-    }
+    return {entry.key: entry.value for entry in proto.metadata_props if entry.key not in OWN_KEYS}
 
 
-def restore(file: OnnxFile, device: torch.device) -> Program:
+def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
+    """The Program, and the names of the weights that have been changed since it was saved."""
     record = checked_record(file)
     blueprints = [decode_blueprint(data) for data in record["blueprints"]]
     tensors = _tensors(file, record["tensors"], device)
@@ -35,17 +36,17 @@ def restore(file: OnnxFile, device: torch.device) -> Program:
     for entry in record["scopes"]:
         scopes.append(_scope(entry, scopes, blueprints, tensors))
     opset = next(entry.version for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx"))
-    inputs, outputs = decode_fields(record["inputs"]), decode(record["outputs"])
+    inputs, outputs = literal((decode_fields(record["inputs"]), decode(record["outputs"])), TensorSpec)
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, scopes[-1])
     metadata = user_metadata(file.proto)
-    return Program(
-        scopes[-1], Interface(inputs, outputs, opset, metadata, record["training"], defaults=defaults)
-    )
+    interface = Interface(inputs, outputs, opset, metadata, record["training"], defaults=defaults)
+    stored = {name: tensors[name] for name in stored_names(record["tensors"])}
+    return Program(scopes[-1], interface), changed_weights(file.proto, stored)
 
 
 def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, torch.Tensor]:
     initializers = {tensor.name: tensor for tensor in file.proto.graph.initializer}
-    stored = [name for name, entry in entries.items() if entry.keys().isdisjoint(("view", "count", "empty"))]
+    stored = stored_names(entries)
     permutations = {}
     for index, name in enumerate(stored):
         entry, axes = entries[name], list(range(len(initializers[name].dims)))
@@ -81,7 +82,8 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
 
 def _check_copy(name: str, view: torch.Tensor, copy: torch.Tensor, axes: list[int] | None) -> None:
     """The nodes read a view from an initializer of its own, which a tool can change apart from the rest."""
-    if to_numpy(view).tobytes() != to_numpy(copy.permute(axes) if axes else copy).tobytes():
+    copy = copy.permute(axes) if axes else copy
+    if view.shape != copy.shape or to_numpy(view).tobytes() != to_numpy(copy).tobytes():
         raise UnusableRecord(f"has {name!r:.60} as part of another weight, but only one of them was changed")
 
 
@@ -90,14 +92,15 @@ def _scope(entry: Json, earlier: list[Scope], blueprints: list[Blueprint], tenso
         {name: None if key is None else tensors[key] for name, key in entry.get(kind, {}).items()}
         for kind in ("parameters", "buffers", "constants")
     )
+    settings = decode_fields(entry.get("settings", {}))
     return Scope(
         entry["layer"],
-        decode_fields(entry.get("settings", {})),
+        {name: item if type(item) is Attr else literal(item) for name, item in settings.items()},
         blueprints[entry["blueprint"]] if "blueprint" in entry else None,
         {name: None if at is None else earlier[at] for name, at in entry.get("children", {}).items()},
         parameters,
         buffers,
         set(entry.get("non_persistent", ())),
         constants,  # type: ignore[arg-type]
-        decode_fields(entry.get("attributes", {})),
+        literal(decode_fields(entry.get("attributes", {}))),
     )

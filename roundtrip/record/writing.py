@@ -11,9 +11,10 @@ from roundtrip.errors import ExportError
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES
 from roundtrip.program.encoding import Json, encode, encode_blueprint, encode_fields
 from roundtrip.program.scope import Program, Scope, join
-from roundtrip.record.digest import DIGEST_KEY, FORMAT, RECORD_KEY, digest, inline_data
+from roundtrip.record.digest import DIGEST_KEY, FORMAT, PROVENANCE_KEY, RECORD_KEY, digest, inline_data
 from roundtrip.record.memory import overlaps, unusual_strides
 from roundtrip.record.packing import pack
+from roundtrip.record.provenance import provenance, stored_names
 
 
 def add_record(
@@ -54,9 +55,11 @@ def add_record(
             "training": interface.training,
             "tensors": entries,
             **_tree(program.root, {id(tensor): name for name, tensor in tensors.items()}),
-        }
+        },
+        proto.ByteSize,
     )
     ours = {RECORD_KEY: record, DIGEST_KEY: digest(proto, record, entries, inline_data)}
+    ours[PROVENANCE_KEY] = provenance({name: tensors[name] for name in stored_names(entries)})
     for key, value in (interface.metadata | ours).items():
         proto.metadata_props.add(key=key, value=value)
 

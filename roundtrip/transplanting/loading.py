@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from roundtrip import onnxfile
+from roundtrip._torch import tree_map_only
 from roundtrip.errors import EditError
 from roundtrip.exporters.capture.inputs import split_example
 from roundtrip.exporters.capture.objects import tensors_in

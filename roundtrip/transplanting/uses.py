@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten_with_path
 
+from roundtrip._torch import tree_flatten_with_path
 from roundtrip.exporters.capture.objects import tensors_in
 
 _MARKS = 32

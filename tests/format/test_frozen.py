@@ -4,6 +4,7 @@ Nothing in `frozen/` is ever regenerated: if a test here fails, the reader has b
 """
 
 import json
+import re
 from hashlib import sha256
 from pathlib import Path
 
@@ -13,9 +14,8 @@ import torch
 
 import roundtrip
 from roundtrip.errors import CallError
-from roundtrip.program import functions
 from roundtrip.program.interface import interface_of
-from roundtrip.program.layers import LAYERS
+from roundtrip.program.signatures import TABLE
 from roundtrip.record.digest import RECORD_KEY
 from roundtrip.record.packing import unpack
 from tests.format.describing import behaviour, structure
@@ -74,11 +74,17 @@ def test_what_was_refused_is_still_refused():
         roundtrip.load(FROZEN / "forms.onnx").idle(wave(2, 2))
 
 
+# These trust indices or packed pointers in their arguments, so a file could write anywhere in memory.
+UNCHECKED = re.compile(
+    r"torch\.(sparse_\w+_tensor|fbgemm_\w+|quantized_\w+_cell|mkldnn_\w+|empty_quantized)"
+    r"|Tensor\.(c?col_|c?row_)?indices"
+)
+
+
 def test_the_tables_never_lose_a_name():
     names = (FROZEN / "names.txt").read_text().split()
-    lost = [name for name in names if name not in LAYERS and functions.resolve(name) is None]
-    # The list is from torch 2.14. An older one lacks a few.
-    assert lost == [] or (torch.__version__ < "2.14" and len(lost) < 50)
+    lost = [name for name in names if name not in TABLE and f"nn.{name}" not in TABLE]
+    assert lost == [name for name in names if UNCHECKED.fullmatch(name)]
 
 
 def test_the_files_use_every_key_and_tag():

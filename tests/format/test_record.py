@@ -146,7 +146,8 @@ def test_changed_weights_are_read(proto):
     for tensor in proto.graph.initializer:
         if tensor.name in before:
             scale(tensor, 2)
-    model = roundtrip.load(proto)
+    with pytest.warns(RoundtripWarning, match="have changed since it was saved"):
+        model = roundtrip.load(proto)
     assert type(model).__name__ == "Net"
     assert all(torch.equal(tensor, 2 * before[name]) for name, tensor in model.state_dict().items())
     assert_follows_nodes(model, proto)

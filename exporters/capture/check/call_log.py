@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from roundtrip import _torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.check.real_run import RealRun, may_draw, name_of, written_by
 from roundtrip.exporters.capture.check.skipping import skipped
@@ -198,7 +199,7 @@ class CallLog(RealRun):
         self.was_seeded |= entry.draws > 0 and self.generators.was_seeded()
         found = [result]
         if isinstance(result, tuple | list) and entry.name != "tolist":
-            found, entry.nesting = internals.pytree.tree_flatten(result)
+            found, entry.nesting = _torch.tree_flatten(result)
         entry.results = [self._blank(x, tensors) if isinstance(x, torch.Tensor) else x for x in found]
         return result, found
 
@@ -309,7 +310,7 @@ class Replay(CallLog):
         if "requires_grad" in entry.name:
             func(*args, **kwargs)
         found = [_tensor_like(item, tensors) if type(item) is _Blank else item for item in logged.results]
-        return internals.pytree.tree_unflatten(found, logged.nesting) if logged.nesting else found[0], found
+        return _torch.tree_unflatten(found, logged.nesting) if logged.nesting else found[0], found
 
 
 def _tensor_like(blank: _Blank, given: list[torch.Tensor]) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from roundtrip import _torch
 from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.control import without_compiler
 from roundtrip.exporters.capture.model_state import ModelState
@@ -143,7 +144,7 @@ def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
     return []
 
 
-class _PrivateDraws(internals.TorchDispatchMode):
+class _PrivateDraws(_torch.TorchDispatchMode):
     """Draws from a generator of its own, since another thread may be using torch's."""
 
     def __init__(self) -> None:
@@ -202,7 +203,7 @@ def _encode(
 def _while_loop(test: Callable[..., Any], step: Callable[..., Any], state: Any, extra: Any) -> Any:
     state = [torch.as_tensor(item) for item in state]
     while test(*state, *extra):
-        state = internals.pytree.tree_leaves(step(*state, *extra))
+        state = _torch.tree_leaves(step(*state, *extra))
     return tuple(state)
 
 
@@ -210,17 +211,17 @@ def _scan(combine: Callable[..., Any], state: Any, inputs: Any, extra: Any) -> A
     nestings = []
 
     def body(*args: Any) -> Any:
-        found, nesting = internals.pytree.tree_flatten(combine(*args, *extra))
+        found, nesting = _torch.tree_flatten(combine(*args, *extra))
         nestings.append(nesting)
         return found
 
     results = scan(body, state, inputs)
-    return internals.pytree.tree_unflatten(list(results), nestings[0])
+    return _torch.tree_unflatten(list(results), nestings[0])
 
 
 # torch's own versions of these trace their functions.
 _EAGER: dict[Any, Callable[..., Any]] = {
-    internals.COND: lambda test, then, otherwise, operands: (then if test else otherwise)(*operands),
-    internals.WHILE_LOOP: _while_loop,
-    internals.SCAN: _scan,
+    _torch.cond_op: lambda test, then, otherwise, operands: (then if test else otherwise)(*operands),
+    _torch.while_loop_op: _while_loop,
+    _torch.scan_op: _scan,
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.capture.internals import Min
+from roundtrip._torch import Min
 from roundtrip.exporters.capture.shapes.rules import (
     KernelError,
     Meta,

@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from roundtrip.exporters.capture.internals import Max, Min
+from roundtrip._torch import Max, Min
 from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, dim_of, floor_div, shapes
 from roundtrip.exporters.capture.shapes.selections import masked
 from roundtrip.exporters.capture.sizes import plain

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from roundtrip.exporters.capture.internals import TruncToInt
+from roundtrip._torch import TruncToInt
 from roundtrip.exporters.capture.shapes.common import adaptive_pool
 from roundtrip.exporters.capture.shapes.rules import Meta, Shaper, dim_of, dims_of, per_axis, shapes
 from roundtrip.exporters.capture.sizes import plain

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from roundtrip.exporters.capture.internals import FloorDiv
+from roundtrip._torch import FloorDiv
 from roundtrip.exporters.capture.sizes import Sizes, plain
 from roundtrip.exporters.tape import Dim
 

@@ -145,7 +145,7 @@ class Change:
                         home[name] = new[id(item)]
                         homeless.pop(id(item), None)
             if isinstance(module, nn.RNNBase):
-                module._init_flat_weights()
+                module.to()  # It gathers its weights anew.
         # Only a new `forward` can use these: the old one finds them in a list, a closure or a global.
         self.draft.homeless |= {id(tensor) for tensor in homeless.values()}
         self.draft.is_rewritten |= bool(homeless)
