@@ -22,7 +22,7 @@ from roundtrip.exporters.capture.outlines import first_difference, outline
 from roundtrip.exporters.capture.run import CHECK_INPUTS, Mode, Preset, Run
 from roundtrip.exporters.capture.shadows import shadow
 from roundtrip.exporters.capture.shapes import KernelError
-from roundtrip.exporters.capture.signature import output_specs, settled_inputs
+from roundtrip.exporters.capture.signature import NotDynamic, output_specs, settled_inputs
 from roundtrip.exporters.capture.sizes import Pin, Sizes, position_of
 from roundtrip.exporters.capture.stateful import (
     as_unknown,
@@ -95,6 +95,11 @@ def capture(
             attempt = _Capture(Subject(module), inputs, known or Interface({}), training, eval_only)
             try:
                 return attempt.best().finish()
+            except NotDynamic:
+                # It may stay dynamic where axes of one name are equal, which the loaded model then checks.
+                if (equal := inputs.with_equal_namesakes()) is None:
+                    raise
+                return _Capture(Subject(module), equal, attempt.known, training, eval_only).best().finish()
             except Refusal as refusal:
                 # Shapes alone do not say which inputs are tokens.
                 tokens = {inputs.specs[position].name: torch.int64 for position in refusal.indices}

@@ -1,5 +1,6 @@
 """From what the user gave (examples, shapes, or a loaded model's own signature) to the inputs of a trace."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,6 +51,16 @@ class Inputs:
         return replace(
             self, trees=map_tree(lambda x: next(queue) if type(x) is TensorSpec else x, self.trees)
         )
+
+    def with_equal_namesakes(self) -> "Inputs | None":
+        """With the axes that the user gave one name held to one size, if there are any."""
+        specs = self.specs
+        names = {(at, axis): (specs[at].shape or ())[axis] for at, axis in self.promised}
+        counts = Counter(names.values())
+        shared = [place for place, name in names.items() if name and counts[name] > 1]
+        for at, axis in shared:
+            specs[at] = replace(specs[at], enforced=tuple(sorted({*specs[at].enforced, axis})))
+        return self.with_specs(specs) if shared else None
 
     def dims(self) -> tuple[list[tuple[Dim, ...]], dict[sympy.Symbol, int]]:
         """Each input's shape in symbols, and each symbol's size in the example.

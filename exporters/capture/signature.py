@@ -13,6 +13,10 @@ from roundtrip.program.graph import Struct, Tree, leaves
 from roundtrip.program.scope import Interface, TensorSpec
 
 
+class NotDynamic(ExportError):
+    """An axis that the user has asked to be dynamic has been specialised."""
+
+
 def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[list[TensorSpec], list[str]]:
     """The inputs with their axes pinned or named, and a sentence on each pin that is news."""
     specs: list[TensorSpec] = []
@@ -32,7 +36,7 @@ def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[lis
             # An axis that had to equal a pinned one is pinned for the same reason.
             pin = sizes.pins.get(dim) or next(iter(sizes.pins.values()), None) if dim is not size else None
             if pin and (position, axis) in inputs.promised:
-                raise ExportError(
+                raise NotDynamic(
                     f"cannot keep axis {axis} of `{spec.name}` free: {pin.reason}.\n"
                     f"Fix it at {size} in `shapes`, or make that code work at any size."
                 )

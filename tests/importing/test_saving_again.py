@@ -137,6 +137,15 @@ def test_inputs_that_share_a_name_may_differ():
     assert names(twice(parse(text), [torch.ones(2), torch.ones(5)]).graph.input) == [["n"], ["n"]]
 
 
+def test_a_model_that_needs_axes_of_one_name_to_be_equal_checks_them():
+    proto = roundtrip.to_onnx(lambda a, b: torch.cat([a, b]).chunk(2)[::-1], shapes=[("n",), ("n",)])
+    back = roundtrip.load(proto)
+    assert back(torch.zeros(3), torch.ones(3))[0].tolist() == [1, 1, 1]
+    assert roundtrip.to_onnx(back) == proto
+    with pytest.raises(roundtrip.RoundtripError, match="axis 0 has to be 3"):
+        back(torch.zeros(3), torch.ones(5))
+
+
 @pytest.mark.parametrize(
     ("shape", "body"),
     [
@@ -168,6 +177,8 @@ DEFAULTS = {
     "read twice": ("h = Add(x, a) y = Mul(h, a)", {"a": np.ones(4, "f")}),
     "unread": ("y = Relu(x)", {"a": np.int64(1)}),
     "count": ("y, places = TopK(x, a)", {"a": np.array([1])}),
+    "shape": ("h = Reshape(x, a) y = Relu(h)", {"a": np.array([-1, 1])}),
+    "bound": ("y = Slice(x, a, b)", {"a": np.array([0, 1]), "b": np.array([2, 3])}),
     "linear": ("h = MatMul(x, a) s = Add(h, b) y = Relu(s)", {"a": real(4, 4), "b": real(4)}),
     "large": ("y = Gemm(x, a, b)", {"a": real(4, 300), "b": real(300)}),
     "reshaped": ("y = Gemm<transB=1>(x, a, b)", {"a": real(3, 4), "b": real(1, 3)}),
@@ -196,7 +207,9 @@ def test_an_input_with_a_default_can_still_be_given(name):
     unfused = roundtrip.to_onnx(roundtrip.load(saved, fuse=False))
     for item in proto.graph.initializer:
         old = numpy_helper.to_array(item)
-        new = old + real(*old.shape) if old.dtype == "f" else old + np.ones_like(old)
+        new = (
+            old + real(*old.shape) if old.dtype == "f" else np.where(old == -1, old, old + np.ones_like(old))
+        )
         feeds = {"x": x.numpy(), item.name: np.asarray(new)}
         for file in (saved, unfused):
             np.testing.assert_allclose(*[session(f).run(None, feeds)[0] for f in (file, proto)], 1e-4, 1e-5)
