@@ -117,6 +117,12 @@ def register_mapping(cls: type) -> None:
         )
 
 
+def gather_weights(layer: torch.nn.RNNBase) -> None:
+    """Update a recurrent layer's own list of its weights. Without this, its next call does."""
+    with suppress(AttributeError):
+        layer._init_flat_weights()
+
+
 def may_have_global_hooks() -> bool:
     names = ("_global_forward_hooks", "_global_forward_pre_hooks")
     return any(getattr(torch.nn.modules.module, name, True) for name in names)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from roundtrip._torch import gather_weights
 from roundtrip.program import classes, layers, members
 from roundtrip.program.interface import attach
 from roundtrip.program.scope import Program, Scope
@@ -78,7 +79,7 @@ class Builder:
         state["_buffers"] = dict(scope.buffers)
         state["_non_persistent_buffers_set"] = set(scope.non_persistent)
         if isinstance(module, nn.RNNBase):
-            module.to()  # It gathers its weights anew.
+            gather_weights(module)
 
     def _parameter(self, tensor: torch.Tensor | None) -> nn.Parameter | None:
         if tensor is None or isinstance(tensor, nn.Parameter):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from roundtrip._torch import gather_weights
 from roundtrip.edit.channels.axes import NEW, Axis, Obstacle
 from roundtrip.edit.channels.importance import Importance, best, copies
 from roundtrip.edit.channels.sizing import Sizing
@@ -145,7 +146,7 @@ class Change:
                         home[name] = new[id(item)]
                         homeless.pop(id(item), None)
             if isinstance(module, nn.RNNBase):
-                module.to()  # It gathers its weights anew.
+                gather_weights(module)
         # Only a new `forward` can use these: the old one finds them in a list, a closure or a global.
         self.draft.homeless |= {id(tensor) for tensor in homeless.values()}
         self.draft.is_rewritten |= bool(homeless)
