@@ -9,8 +9,8 @@ MAX_EXPANDED_NODES = 2_000_000
 # The JSON in which a saved model records its modules.
 MAX_RECORD_BYTES = 256 << 20
 # The work of building a record's model, in values of generated code: what any file may ask, and a larger one.
-FREE_RECORD_COST = 200_000
-RECORD_COST_PER_BYTE = 2
+FREE_RECORD_COST = 400_000
+RECORD_COST_PER_BYTE = 4
 # Constants that loading computes from the file, such as a ConstantOfShape or a dense copy of a sparse tensor.
 MAX_CONSTANT_BYTES = 1 << 30
 # Declared sizes: the axes of a tensor, and the product of those that are not empty.

@@ -1,5 +1,6 @@
 """The methods of a generated class."""
 
+from collections import defaultdict
 from typing import Any
 
 from roundtrip.codegen.expressions import assignment, path_source, tree_source
@@ -62,26 +63,32 @@ def _forward(blueprint: Blueprint, lists: dict[str, int]) -> list[str]:
         parameters.append(f"{name}={tree_source(blueprint.defaults.get(name))}" if optional else name)
     # A `Ref` takes anything but None, so forms that spell more out get their turn first.
     forms = sorted(blueprint.forms, key=lambda form: sum(type(item) is Ref for item in form.inputs.values()))
+    twins: dict[str, list[Form]] = defaultdict(list)
+    for form in blueprint.forms:
+        twins[repr(form.inputs)].append(form)
     lines = []
     for form in forms:
         if list(form.inputs) != list(forms[0].inputs):
             raise ValueError(f"the forms of {blueprint.name!r} have different parameters")
-        conditions = _conditions(form, blueprint)
+        conditions = _conditions(form, twins[repr(form.inputs)], blueprint.defaults)
         test, body = " and ".join(conditions), body_lines(form, lists)
-        refusal = f"raise unsaved_call(self, {tree_source(' or '.join(map(_describe, forms)))})"
         if not conditions:
             lines += body
             break
         if form is forms[-1]:
+            refusal = f"raise unsaved_call(self, {tree_source(' or '.join(map(_describe, forms)))})"
             lines += [f"if {' or '.join(map(_negated, conditions))}:", f"    {refusal}", *body]
         else:
             lines += [f"if {test}:", *indent(body)]
     return [f"def forward({', '.join(parameters)}):", *indent(lines)]
 
 
-def _conditions(form: Form, blueprint: Blueprint) -> list[str]:
+def _conditions(form: Form, twins: list[Form], defaults: dict[str, Tree]) -> list[str]:
+    """`twins` are the forms with the same inputs."""
     conditions = _modes(form)
-    twins = [other for other in blueprint.forms if repr(other.inputs) == repr(form.inputs)]
+    read = (
+        {ref for node in form.nodes for ref in reads(node)} | {*leaves(form.output, Ref)} if defaults else ()
+    )
     if form is twins[-1] and sum(0.5 ** len(_modes(other)) for other in twins) == 1:
         conditions = []  # Every other mode has had its turn.
     for name, pattern in form.inputs.items():
@@ -89,7 +96,7 @@ def _conditions(form: Form, blueprint: Blueprint) -> list[str]:
             conditions.append(f"{name} is {pattern}")
         elif type(pattern) is not Ref:
             conditions.append(f"matches({name}, {tree_source(_outline(pattern))})")
-        elif blueprint.defaults.get(name, ...) is None and _is_read(pattern, form):
+        elif defaults.get(name, ...) is None and pattern in read:
             conditions.append(f"{name} is not None")
     return conditions
 
@@ -101,10 +108,6 @@ def _negated(condition: str) -> str:
     if words[1:2] != ["is"]:
         return f"not {condition}"
     return f"{words[0]} is {'' if words[2] == 'not' else 'not '}{words[-1]}"
-
-
-def _is_read(ref: Ref, form: Form) -> bool:
-    return any(ref in reads(node) for node in form.nodes) or ref in leaves(form.output, Ref)
 
 
 def _outline(pattern: Tree) -> Any:

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from roundtrip import limits
-from roundtrip.program.encoding import Json, dumps
+from roundtrip.program.encoding import Json
 
 # In units of one value of a blueprint, whose code takes some microseconds to write and compile.
 _PER_SCOPE = 4
-_PER_CONSTRUCTOR = 100
+_PER_CONSTRUCTOR = 200
 _PER_CLASS = 100
 # Following a blueprint's paths in one more scope is this many times quicker than writing its code.
 _PATHS_RATIO = 32
+# Values deeper than this in a blueprint's JSON count again at each further level, as some passes see them.
+_SHALLOW = 12
 
 
 def is_affordable(record: Json, size: Callable[[], int]) -> bool:
@@ -22,7 +24,7 @@ def is_affordable(record: Json, size: Callable[[], int]) -> bool:
 
 def _cost(record: Json) -> int:
     """An upper bound. A blueprint gets a class for each base and each shape of the tree below it."""
-    sizes = [dumps(blueprint).count(",") for blueprint in record["blueprints"]]
+    sizes = [_size(blueprint) for blueprint in record["blueprints"]]
     shapes: dict[Any, int] = {}
     shape_of: list[int] = []
     classes, constructors = set(), set()
@@ -45,4 +47,16 @@ def _cost(record: Json) -> int:
             if (key := (entry["blueprint"], shape_of[-1], *entry.get("constants", ()))) not in classes:
                 classes.add(key)
                 total += _PER_CLASS + size
+    return total
+
+
+def _size(blueprint: Json) -> int:
+    total, below, depth = 0, [blueprint], 0
+    while below:
+        depth += 1
+        items = [item for part in below for item in (part.values() if type(part) is dict else part)]
+        below = [item for item in items if type(item) in (list, dict)]
+        # A path has a step for each few letters.
+        letters = sum(len(item) for item in items if type(item) is str)
+        total += (len(items) * 2 // 3 + letters // 6) * max(depth - _SHALLOW, 1)
     return total
