@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from roundtrip import limits
+from roundtrip import budget, limits
 from roundtrip.importers import arithmetic
 from roundtrip.importers.constants import make_constant
 from roundtrip.importers.graph import Operation, Value
@@ -16,6 +16,49 @@ from roundtrip.onnxfile.dtypes import BITS, HOLDING_DTYPES
 NEVER_FOLDED = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
     | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+)
+# The work of these is in proportion to their tensors. That of others, such as Einsum or a pool, is not.
+_FOLDED = frozenset(
+    {
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Mod",
+        "Pow",
+        "Min",
+        "Max",
+        "Sum",
+        "Mean",
+        "Neg",
+        "Abs",
+        "Sign",
+        "Reciprocal",
+    }
+    | {
+        "Sqrt",
+        "Exp",
+        "Log",
+        "Erf",
+        "Floor",
+        "Ceil",
+        "Round",
+        "Clip",
+        "Cast",
+        "CastLike",
+        "BitCast",
+        "Identity",
+    }
+    | {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"}
+    | {"Relu", "LeakyRelu", "Elu", "Gelu", "Sigmoid", "HardSigmoid", "Softplus", "Softmax", "LogSoftmax"}
+    | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Where"}
+    | {"And", "Or", "Xor", "Not", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift"}
+    | {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Pad"}
+    | {"Concat", "Split", "Slice", "Trilu", "DepthToSpace", "SpaceToDepth"}
+    | {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
+    | {"ConstantOfShape", "Range", "EyeLike", "OneHot", "HannWindow", "HammingWindow", "BlackmanWindow"}
+    | {f"Reduce{kind}" for kind in ("Sum", "Mean", "Prod", "Min", "Max", "L1", "L2", "SumSquare")}
+    | {"ArgMin", "ArgMax", "CumSum", "LpNormalization", "MatMul"}
 )
 # A layer stays a layer even if its input is constant, as an embedding of fixed positions is.
 KEEP_WEIGHTS = frozenset(
@@ -53,8 +96,10 @@ class Folder:
         # The first thing made of a weight takes its place. Anything else is new memory.
         if owner is None or owner.derived is not None:
             self._budget -= sum(_count(kind) * BITS[kind.dtype] // 8 for kind in types)
-        tensors = _run(operation, inputs) if self._budget >= 0 else None
-        if tensors is None:
+        if self._budget < 0:
+            return None
+        _charge(operation, given, types)
+        if (tensors := _run(operation, inputs)) is None:
             return None
         if owner is not None and len(names) == 1:
             names = [owner.name]
@@ -71,7 +116,10 @@ class Folder:
 
 
 def _allowed(operation: Operation, given: list[Value], weights: list[Value], types: list[Type]) -> bool:
-    if not operation.standard or operation.name in NEVER_FOLDED:
+    if not operation.standard or operation.name not in _FOLDED:
+        return False
+    # An empty tensor can have axes of any length, along which a rule may build indices or masks.
+    if any(_span(kind) > max(_count(kind), _FREE_ELEMENTS) for kind in (*types, *(x.type for x in given))):
         return False
     if not all(kind.is_static() and kind.dtype in BITS and not kind.wrappers for kind in types):
         return False
@@ -88,6 +136,22 @@ def _allowed(operation: Operation, given: list[Value], weights: list[Value], typ
 
 def _count(kind: Type) -> int:
     return math.prod(size for size in kind.shape or () if type(size) is int)
+
+
+def _span(kind: Type) -> int:
+    return math.prod(abs(size) or 1 for size in kind.shape or () if type(size) is int)
+
+
+def _charge(operation: Operation, given: list[Value], types: list[Type]) -> None:
+    if any(value.tensor is not None and value.tensor.is_meta for value in given):
+        return
+    made = sum(map(_count, types))
+    # Each input may be broadcast to the result, and a product does that for each of its terms.
+    passes = 1 if operation.name == "Concat" else len(given)
+    passes *= int(given[0].shape[-1] or 1) if operation.name == "MatMul" and given[0].shape else 1
+    elements = made * passes + sum(_count(value.type) for value in given)
+    budget.spend(budget.CALL_STEPS + elements // budget.ELEMENTS_PER_STEP)
+    budget.allocate(sum(_count(kind) * HOLDING_DTYPES[kind.dtype].itemsize for kind in types))
 
 
 def _run(operation: Operation, inputs: Sequence[Value | None]) -> list[torch.Tensor] | None:

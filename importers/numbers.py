@@ -56,7 +56,11 @@ def calculate(target: str, *args: Any) -> Any:
     natural = target in _KEEP_SIGN and all(map(is_natural, args))
     recorder = numbers[0].recorder
     ref = recorder.pure(target, *args) if recorder else None
-    return Number(function(*values) if static else None, natural, recorder, ref, target in _TRUTHS)
+    known = function(*values) if static else None
+    # No size is past int64, and Python's integers would grow without end.
+    if type(known) is int and known.bit_length() > 64:
+        known = None
+    return Number(known, natural, recorder, ref, target in _TRUTHS)
 
 
 def is_natural(number: Any) -> bool:

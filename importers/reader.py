@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import onnx
 import torch
 
-from roundtrip import limits
+from roundtrip import budget, limits
 from roundtrip.errors import FileError
-from roundtrip.importers import arithmetic, inference, operations, subgraphs
+from roundtrip.importers import arithmetic, costs, inference, operations, subgraphs
 from roundtrip.importers.constants import make_constant
 from roundtrip.importers.folding import Folder
 from roundtrip.importers.graph import Graph, Node, Operation, Value
@@ -18,6 +18,7 @@ from roundtrip.importers.stored import Stored
 from roundtrip.importers.survey import Survey
 from roundtrip.importers.valuetypes import Type
 from roundtrip.onnxfile import OnnxFile
+from roundtrip.onnxfile.structure import TOO_DEEP
 
 # The only ones of a node's `metadata_props` that are read. Others hold whole stack traces.
 _NOTES = frozenset({"namespace", "pkg.torch.onnx.fx_node"})
@@ -33,9 +34,11 @@ class Frame:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     # The node that called the function.
     caller: str = ""
+    # How many graphs and calls are around it.
+    depth: int = 0
 
     def inner(self, nodes: list[Node]) -> "Frame":
-        return replace(self, values=ChainMap({}, self.values), nodes=nodes)
+        return replace(self, values=ChainMap({}, self.values), nodes=nodes, depth=self.depth + 1)
 
 
 class Reader:
@@ -49,7 +52,6 @@ class Reader:
         self.unsupported: dict[tuple[str, ...], tuple[str, str, int]] = {}
         self._stored = Stored(file, device, self.survey)
         self._folder = Folder()
-        self._budget = limits.MAX_EXPANDED_NODES
 
     def graph(
         self, proto: onnx.GraphProto, frame: Frame, types: Mapping[str, Type]
@@ -57,7 +59,9 @@ class Reader:
         """A graph whose inputs have these types, and the values that its outputs stand for."""
         inputs = [Value(name, self.inference.named(kind)) for name, kind in types.items()]
         frame.values.update({value.name: value for value in inputs})
+        budget.spend(costs.of_values(inputs))
         results = self.body(proto, frame)
+        budget.spend(costs.of_values(results))
         own = set(frame.nodes)
         outputs = [value if value.producer in own else Value(value.name, value.type) for value in results]
         for result, output in zip(results, outputs):
@@ -67,6 +71,7 @@ class Reader:
 
     def body(self, proto: onnx.GraphProto, frame: Frame) -> list[Value]:
         """Add a graph's nodes to the frame. Returns its outputs."""
+        budget.spend(costs.of_interface(proto))
         frame.values.update(self._stored.initializers(proto, all_of_them=bool(frame.caller)))
         for info in proto.value_info:
             if info.metadata_props and (value := frame.values.get(info.name)):
@@ -85,6 +90,7 @@ class Reader:
         inputs: inference.Inputs,
         outputs: list[Value],
     ) -> list[Value]:
+        budget.spend(costs.of_values(outputs))
         name = f"{frame.caller}/{operation.name}" if frame.caller else proto.name
         given = proto.metadata_props
         notes = {item.key: item.value for item in given[:] if item.key in _NOTES} if given else None
@@ -92,11 +98,9 @@ class Reader:
         return outputs
 
     def _nodes(self, protos: Sequence[onnx.NodeProto], frame: Frame, release: bool = False) -> None:
-        self._budget -= len(protos)
-        if self._budget < 0:
-            raise FileError(
-                f"its graphs expand to more than {limits.MAX_EXPANDED_NODES:,} nodes, which is the limit."
-            )
+        # The file has been checked for each kind of nesting, but not for the two within each other.
+        if frame.depth > 2 * limits.MAX_NESTING:
+            raise FileError(TOO_DEEP)
         values, pinned, unread = frame.values, self.survey.pinned, self.survey.reads
         unread = unread.copy() if release else unread
         for proto in protos:
@@ -111,6 +115,7 @@ class Reader:
                     unread[name] -= 1
                     if not unread[name]:
                         del values[name]
+            budget.spend(costs.of_reading(proto, frame.caller) + costs.of_values(inputs))
             if outputs:
                 for name, value in zip(outputs, self._node(proto, frame, inputs, outputs)):
                     values[name] = value
@@ -154,6 +159,7 @@ class Reader:
         inputs: inference.Inputs,
         names: list[str],
     ) -> list[Value]:
+        budget.spend(costs.of_arguments(operation, inputs))
         if operation.standard in arithmetic.OPERATORS and (found := inference.numbers(operation, inputs)):
             dtype, numbers = found
             if not arithmetic.is_literal(numbers):
@@ -178,13 +184,14 @@ class Reader:
             raise FileError(
                 f"the node {call.name!r} has more inputs or outputs than its function {function.name!r}."
             )
+        budget.spend(costs.of_interface(function) + len(frame.opsets))
         values: dict[str, Value | None] = dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         given = {item.name: item for item in (*function.attribute_proto, *attributes)}
         opsets = frame.opsets | operations.opsets_of(function.opset_import)
         caller = f"{frame.caller}/{call.name or call.op_type}" if frame.caller else call.name or call.op_type
         # A graph that is passed to the function may read the caller's values.
         scope = ChainMap(values, frame.values) if any(item.HasField("g") for item in attributes) else values
-        self._nodes(function.node[:], Frame(scope, opsets, frame.nodes, given, caller))
+        self._nodes(function.node[:], Frame(scope, opsets, frame.nodes, given, caller, frame.depth + 1))
         return [values.get(name) for name in function.output]
 
     def _alias(self, value: Value | None, source: str, name: str) -> Value | None:
@@ -192,5 +199,8 @@ class Reader:
         if value is None or value.tensor is None or not value.weight or self.survey.reads[source] <= 1:
             return value
         # It also does that for the second call of one module, and then has no name for the weight.
-        tensor = value.tensor if name.startswith("onnx::") else value.tensor.clone()
+        tensor = value.tensor
+        if not name.startswith("onnx::"):
+            budget.allocate(0 if tensor.is_meta else tensor.nbytes)
+            tensor = tensor.clone()
         return make_constant(name, tensor, value.dtype, weight=True)

@@ -16,3 +16,7 @@ MAX_CONSTANT_BYTES = 1 << 30
 # Declared sizes: the axes of a tensor, and the product of those that are not empty.
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
+# What any file may take, and how much more for each of its bytes, those of its external data included.
+# See `roundtrip/budget.py` for steps. Bytes are those of all tensors that are read or computed.
+FREE_STEPS, STEPS_PER_BYTE = 1_000_000, 16
+FREE_BYTES, BYTES_PER_BYTE = 32 << 20, 64

@@ -1,5 +1,6 @@
 """A model's skeleton, with its tensors read on request."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,14 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from roundtrip import limits
+from roundtrip.budget import Budget, charged_to
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.onnxfile import wire
 from roundtrip.onnxfile.blocks import Transfer, fill
 from roundtrip.onnxfile.diagnosis import HEAD_BYTES, diagnose
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy
 from roundtrip.onnxfile.sources import Opened, Source, blaming, describe, open_source
-from roundtrip.onnxfile.storage import Storage
+from roundtrip.onnxfile.storage import DataFile, Storage
 from roundtrip.onnxfile.structure import TOO_DEEP, AnyTensor, check_structure
 from roundtrip.onnxfile.tensors import Extent, check_inline, check_sparse, densify, extent_of
 from roundtrip.onnxfile.text import escape_text, is_utf8
@@ -45,7 +47,8 @@ def read(source: "Source | OnnxFile") -> Iterator["OnnxFile"]:
     with ExitStack() as stack:
         with blaming(f"read {name}"):
             file = OnnxFile(name, open_source(source, stack))
-        yield file
+        with charged_to(file.budget):
+            yield file
 
 
 class OnnxFile:
@@ -61,6 +64,7 @@ class OnnxFile:
         self._claimed_bytes: Counter[str] = Counter()
         self._extents: dict[bytes, Extent] = {}
         self._densified_bytes = 0
+        self.budget = Budget(opened.storage.size, self._external_size)
         self.proto, self._escaped = _parse(opened)
         check_structure(self.proto, self._check_tensor)
 
@@ -108,6 +112,12 @@ class OnnxFile:
             for extent in self._extents.values():
                 self._storage(extent)
 
+    def _external_size(self) -> int:
+        self.find_all_data()
+        # By identity, since one file has many spellings.
+        found = [storage.status for storage in self._storages.values() if isinstance(storage, DataFile)]
+        return sum({(item.st_dev, item.st_ino): item.st_size for item in found}.values())
+
     def _start(
         self, proto: AnyTensor, axes: Sequence[int] | None, device: torch.device, transfers: list[Transfer]
     ) -> torch.Tensor:
@@ -115,6 +125,7 @@ class OnnxFile:
         if device.type == "meta":
             self.unread.append((_allocate(proto, axes, device)[0], proto, axes))
             return self.unread[-1][0]
+        self.budget.allocate(math.prod(proto.dims[:]) * _dtype(proto).itemsize)
         if isinstance(proto, TensorProto) and _is_plain(proto):
             extent = self._extent(proto)
             storage = self._storage(extent)
