@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, helper
 
+from roundtrip import budget
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers import valuetypes
 from roundtrip.importers.binding import bind
@@ -134,6 +135,7 @@ def substituted(
         elif not item.ref_attr_name:
             results.append(item)
         elif item.ref_attr_name in given:
+            budget.spend(given[item.ref_attr_name].ByteSize())
             results.append(AttributeProto())
             results[-1].CopyFrom(given[item.ref_attr_name])
             results[-1].name = item.name

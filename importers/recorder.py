@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from roundtrip import budget
 from roundtrip.importers import calls
 from roundtrip.importers.numbers import Number, Untraceable, calculate
 from roundtrip.importers.recognised import Layer
@@ -61,6 +62,7 @@ class Recorder(TorchFunctionMode):
         return Attr(name)
 
     def emit(self, out: Tree, target: str | Attr, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        budget.spend(budget.CALL_STEPS)
         given, named = tuple(map(self.lower, args)), {key: self.lower(item) for key, item in kwargs.items()}
         self.nodes.append(Node(out, target, given, named, origin=self._origin))
 
@@ -69,6 +71,7 @@ class Recorder(TorchFunctionMode):
         given = tuple([arg.ref if type(arg) is Number else arg for arg in args])
         key = (target, given, *map(type, given))
         if (found := self._computed.get(key)) is None:
+            budget.spend(budget.CALL_STEPS)
             found = self._computed[key] = self.ref()
             self.nodes.append(Node(found, target, given, {}, origin=self._origin))
         return found  # type: ignore[no-any-return]
@@ -95,6 +98,7 @@ class Recorder(TorchFunctionMode):
         if kind is Number or isinstance(item, Opaque):
             return item.ref
         if isinstance(item, list | tuple):
+            budget.spend(budget.ITEM_STEPS * len(item))
             return (list if kind is list else tuple)(map(self.lower, item))
         if kind is slice:
             return slice(*map(self.lower, (item.start, item.stop, item.step)))
@@ -122,6 +126,7 @@ class Recorder(TorchFunctionMode):
         return stand_in(known)
 
     def call_layer(self, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        budget.spend(budget.MODULE_STEPS)
         name = self.layers.setdefault(layer, f"layer{len(self.layers)}")
         return self._unpacked(layer.returns, Attr(name), args, kwargs)
 

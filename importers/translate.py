@@ -8,6 +8,7 @@ from typing import Any, get_origin
 import torch
 from onnx import TensorProto
 
+from roundtrip import budget
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers import arithmetic, blocks, subgraphs, weights
 from roundtrip.importers.binding import Bound, as_numbers, bind, signature
@@ -81,6 +82,7 @@ class Translator:
             known.dtype = known.dtype or HOLDING_DTYPES.get(dtype)
             if shape is not None and not value.is_sequence:
                 known.shape = self.shapes[ref] = shape
+        budget.spend(len(item) if type(item) is list else 0)
         self._items[value] = item
 
     def item(self, value: Value | None) -> Any:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from roundtrip import budget
 from roundtrip.importers.nesting.steps import Step
 from roundtrip.program.graph import Ref
 
@@ -62,6 +63,7 @@ class Regions:
         """All from where the step's inputs parted, if nothing else reads any of that."""
         region, frontier, layers = [join], set(self._inputs[join]), 0
         while len(frontier) > 1:
+            budget.spend(1 + len(frontier) // 8)
             latest = max([self._makers.get(ref, -1) for ref in frontier])
             if latest < 0 or layers > _MOST_LAYERS or len(region) > _MOST_STEPS:
                 return [join]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from roundtrip import budget
 from roundtrip.importers.nesting.steps import Step, with_blocks
 from roundtrip.program.graph import Block, Node, Ref, Tree, blocks_of, leaves, map_node, map_tree, reads
 
@@ -63,6 +64,7 @@ class Sizes:
     def _copy(self, ref: Ref, step: Step, latest: Latest, copies: dict[Ref, Ref], made: list[Node]) -> Ref:
         if ref not in self._nodes or ref in copies:
             return copies.get(ref, ref)
+        budget.spend(budget.CALL_STEPS)
         node, key = self._nodes[ref], None
         if node.target == "Tensor.size" and step.operator and (size := self._free_size(node)):
             path = step.path or ()

@@ -10,6 +10,7 @@ from functools import cache
 
 from torch import nn
 
+from roundtrip import budget
 from roundtrip.codegen.names import is_identifier
 from roundtrip.importers.places import Path
 from roundtrip.program.layers import LAYERS
@@ -69,6 +70,7 @@ class Module:
 
     def settle(self, path: str = "") -> None:
         """Name the children, and put their scopes in this one."""
+        budget.spend(budget.MODULE_STEPS + len(path) // 8)
         self.path, scope = path, self.scope
         self.is_list = self._is_numbered()
         if self.is_list:
@@ -110,6 +112,7 @@ def fresh_name(text: str, taken: Container[str], start: int = 1) -> str:
         base = f"{base}_" if base[:1].isalpha() else f"m{base}"
     name = base
     while name in taken:
+        budget.spend(1)
         name, start = f"{base}_{start}", start + 1
     return name
 

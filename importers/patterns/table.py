@@ -17,6 +17,7 @@ from typing import Annotated, Any, TypeVar, get_args
 
 import torch
 
+from roundtrip import budget
 from roundtrip.importers.constants import constant
 from roundtrip.importers.graph import Node, Value
 from roundtrip.importers.patterns.formula import Found, Term, Variable, op
@@ -160,6 +161,7 @@ def _own(weight: Weight) -> torch.Tensor:
     if weight.tensor.is_contiguous():
         held[None] = None
         return weight.tensor
+    budget.spend(len(weight.value.uses) // 16)
     order, readers = weight.tensor.stride(), {(node.op_type, index) for node, index in weight.value.uses}
     require(len(readers) == 1 and held.keys() <= {order}, "a rearranged copy would not be the same weight")
     if order not in held:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Container
 
+from roundtrip import budget
 from roundtrip.nn import functional
 
 # What generated code refers to, and so must not bind.
@@ -46,6 +47,7 @@ def identifier(text: str, taken: Container[str] = (), start: int = 1) -> str:
         base += "_"
     name, count = base, max(start - 1, 1)
     while name in taken:
+        budget.spend(1)
         count += 1
         name = f"{base}{count}" if base[-1].isalpha() else f"{base.rstrip('_')}_{count}"
     return name
