@@ -1,11 +1,13 @@
 """The steps of `roundtrip.budget` that a node takes, with what later stages will do for it."""
 
+import math
 from collections.abc import Sequence
 
 import onnx
 import torch
 
 from roundtrip.budget import ITEM_STEPS, NODE_STEPS
+from roundtrip.importers.arithmetic import as_list
 from roundtrip.importers.graph import Operation, Value
 
 _BYTES_PARSED_PER_STEP = 8
@@ -37,13 +39,17 @@ def of_values(values: Sequence[Value | None]) -> int:
 
 
 def of_arguments(operation: Operation, inputs: Sequence[Value | None]) -> int:
-    """Attributes, and the constants that the rule takes as Python numbers, are handled item by item."""
-    kinds = operation.rule.numbers if operation.rule else ()
-    listed = [value.tensor for value, kind in zip(inputs, kinds) if kind and value]
-    steps = 0
-    for item in (*operation.settings.values(), *listed):
-        if isinstance(item, torch.Tensor):
-            steps += item.numel()
-        elif isinstance(item, list | str):
-            steps += len(item)
-    return steps
+    """Attributes, and inputs that stand for lists of numbers, are handled item by item."""
+    items = 0
+    for value, kind in zip(inputs, operation.rule.numbers if operation.rule else ()):
+        if kind and value:
+            items += math.prod(abs(size) for size in value.shape or () if type(size) is int)
+    for name, setting in operation.settings.items():
+        if isinstance(setting, torch.Tensor):
+            items += math.prod(size or 1 for size in setting.shape)
+        elif isinstance(setting, list | str):
+            items += len(setting)
+        # Rules count up to an axis.
+        if name.endswith(("axis", "axes")):
+            items += sum(abs(axis) for axis in as_list(setting) if type(axis) is int)
+    return ITEM_STEPS * items

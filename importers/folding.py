@@ -17,7 +17,7 @@ NEVER_FOLDED = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
     | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 )
-# The work of these is in proportion to their tensors. That of others, such as Einsum or a pool, is not.
+# The work of these is in proportion to their tensors. That of others, such as Einsum or Pad, is not.
 _FOLDED = frozenset(
     {
         "Add",
@@ -53,7 +53,7 @@ _FOLDED = frozenset(
     | {"Relu", "LeakyRelu", "Elu", "Gelu", "Sigmoid", "HardSigmoid", "Softplus", "Softmax", "LogSoftmax"}
     | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Where"}
     | {"And", "Or", "Xor", "Not", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift"}
-    | {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Pad"}
+    | {"Shape", "Size", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"}
     | {"Concat", "Split", "Slice", "Trilu", "DepthToSpace", "SpaceToDepth"}
     | {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
     | {"ConstantOfShape", "Range", "EyeLike", "OneHot", "HannWindow", "HammingWindow", "BlackmanWindow"}

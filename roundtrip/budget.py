@@ -29,15 +29,24 @@ class Budget:
 
     def spend(self, steps: int) -> None:
         self.steps += steps
-        if self.steps > limits.FREE_STEPS + limits.STEPS_PER_BYTE * self._size:
+        if self.steps > self._most_steps():
             self._extend("nodes, operands and sizes", "FREE_STEPS")
             self.spend(0)
+
+    def try_spend(self, steps: int) -> bool:
+        # Half is kept for the work that cannot wait.
+        if fits := self.steps + steps <= self._most_steps() // 2:
+            self.steps += steps
+        return fits
 
     def allocate(self, count: int) -> None:
         self.bytes += count
         if self.bytes > limits.FREE_BYTES + limits.BYTES_PER_BYTE * self._size:
             self._extend("sparse, repeated and computed constants", "FREE_BYTES")
             self.allocate(0)
+
+    def _most_steps(self) -> int:
+        return limits.FREE_STEPS + limits.STEPS_PER_BYTE * self._size
 
     def _extend(self, cause: str, limit: str) -> None:
         if self._external_size is None:
@@ -67,7 +76,12 @@ def spend(steps: int) -> None:
         budget.spend(steps)
 
 
+def try_spend(steps: int) -> bool:
+    """The same for work that can be left to `forward`. False if it should be."""
+    return budget.try_spend(steps) if (budget := _current.get()) else True
+
+
 def allocate(count: int) -> None:
-    """The same for bytes of tensors."""
+    """Like `spend`, for bytes of tensors."""
     if budget := _current.get():
         budget.allocate(count)
