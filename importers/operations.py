@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, helper
 
 from roundtrip import budget
-from roundtrip.errors import UnsupportedError
+from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers import valuetypes
 from roundtrip.importers.binding import bind
 from roundtrip.importers.graph import Operation, Value
@@ -156,9 +156,12 @@ def schema_function(
         node = helper.make_node(operation.name, inputs, [f"y{index}" for index in range(operation.outputs)])
         node.attribute.extend(protos)
         kinds = [valuetypes.to_proto(kind).SerializeToString() if kind else b"" for kind in types]
-        body = schema.get_context_dependent_function_with_opset_version(
-            versions[0], node.SerializeToString(), kinds
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                versions[0], node.SerializeToString(), kinds
+            )
+        except onnx.shape_inference.InferenceError as error:
+            raise FileError(f"a {operation.name} node is not valid: {error}") from None
     else:
         return None
     function = onnx.FunctionProto.FromString(body)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundtrip import limits
+from roundtrip import budget, limits
+from roundtrip.importers.numbers import Untraceable
 
 EVERYTHING = slice(None)
 
@@ -14,6 +15,12 @@ EVERYTHING = slice(None)
 def is_literal(size: Any, number: int) -> bool:
     """Whether a size is this number for certain. A stand-in never is."""
     return type(size) is int and size == number
+
+
+def precompute(elements: int) -> None:
+    """Call it before making a table in numpy. One that is too large for `load` is left to `forward`."""
+    if not budget.try_spend(max(elements, 0)):
+        raise Untraceable
 
 
 def of_one_sign(axes: Sequence[int], x: Tensor, added: int = 0) -> list[int]:

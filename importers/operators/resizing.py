@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
+from roundtrip.importers.operators.axes import precompute
 from roundtrip.importers.operators.options import along, as_type, expect, widened
 from roundtrip.importers.registry import imports
 
@@ -154,6 +155,7 @@ def _sources(method: Method, length: int, size: int, scale: float, crop: tuple[f
     """Where in the input each element of the output comes from."""
     # Which side of a pixel's edge a source falls on depends on the precision. This is onnxruntime's.
     transform = method.transform
+    precompute(size)
     targets: Any = np.arange(size, dtype=np.float32 if method.mode == "nearest" else np.float64)
     if transform in ("align_corners", "tf_crop_and_resize"):
         start, end = map(float, crop)
@@ -201,6 +203,7 @@ def _filter(sources: Any, last: int, scale: float, method: Method) -> tuple[Any,
     """The neighbours of each source and their weights: (taps, sources)."""
     stretch = min(scale, 1) if method.antialias and scale else 1
     reach = math.ceil((1 if method.mode == "linear" else 2) / stretch)
+    precompute(2 * reach * max(len(sources), 1))
     taps = np.floor(sources) + np.arange(1 - reach, reach + 1)[:, None]
     distance, a = abs(taps - sources) * stretch, method.cubic_coeff_a
     if method.mode == "linear":

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from roundtrip.importers.operators.axes import precompute
 from roundtrip.importers.operators.options import as_type, expect, whole, widened
 from roundtrip.importers.operators.types import torch_dtype
 from roundtrip.importers.registry import imports
@@ -75,6 +76,7 @@ def mel_weight_matrix(
     bands: int, length: int, rate: int, lowest: float, highest: float, *, output_datatype: int
 ) -> Tensor:
     dtype = torch_dtype(output_datatype)
+    precompute((abs(int(bands)) + 2) * (abs(int(length)) // 2 + 1))
     low, high = np.log1p([float(lowest) / 700, float(highest) / 700])
     hertz = 700 * np.expm1(np.linspace(low, high, int(bands) + 2, endpoint=False))
     edges, bins = (int(length) + 1) * hertz // int(rate), np.arange(int(length) // 2 + 1)[:, None]
