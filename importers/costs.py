@@ -1,17 +1,23 @@
 """The steps of `roundtrip.budget` that a node takes, with what later stages will do for it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
 
 import onnx
 import torch
+from torch.overrides import TorchFunctionMode
 
-from roundtrip.budget import ITEM_STEPS, NODE_STEPS
+from roundtrip.budget import ITEM_STEPS, NODE_STEPS, spend
 from roundtrip.importers.arithmetic import as_list
 from roundtrip.importers.graph import Operation, Value
 
 _BYTES_PARSED_PER_STEP = 8
 _BYTES_COPIED_PER_STEP = 200
+_ELEMENTS_MADE_PER_STEP = 10
+# How many of their arguments multiply the size of the result.
+_COUNTS: dict[Any, int] = {torch.Tensor.repeat_interleave: 1, torch.Tensor.new_zeros: 2}
 
 
 def of_reading(node: onnx.NodeProto, caller: str) -> int:
@@ -53,3 +59,18 @@ def of_arguments(operation: Operation, inputs: Sequence[Value | None]) -> int:
         if name.endswith(("axis", "axes")):
             items += sum(abs(axis) for axis in as_list(setting) if type(axis) is int)
     return ITEM_STEPS * items
+
+
+class Broadcasts(TorchFunctionMode):
+    """Charges, before they run, the torch calls whose result can be larger than any operand."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        shapes = [arg.shape[::-1] for arg in args if isinstance(arg, torch.Tensor) and not arg.is_meta]
+        counts = [arg for arg in args[1 : _COUNTS.get(func, 0) + 1] if type(arg) is int]
+        if len(shapes) > 1 or (shapes and counts):
+            elements = math.prod(max(*sizes, 1) for sizes in zip_longest(*shapes, fillvalue=1))
+            elements *= abs(math.prod(counts))
+            spend(elements // _ELEMENTS_MADE_PER_STEP)
+        return func(*args, **kwargs or {})

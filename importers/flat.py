@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 import torch
 
+from roundtrip import budget
 from roundtrip.codegen.names import identifier
 from roundtrip.importers import operations, valuetypes
 from roundtrip.importers.graph import Graph, Value
@@ -75,7 +76,7 @@ def _add_tensors(root: Scope, translator: Translator, used: set[Ref | Attr]) -> 
         if name in translator.parameters:
             root.parameters[name] = _compact(tensor)
         else:
-            root.buffers[name] = tensor.clone() if id(tensor) in seen else _compact(tensor)
+            root.buffers[name] = budget.copy(tensor) if id(tensor) in seen else _compact(tensor)
             seen.add(id(tensor))
         if value is not None and value.weight and (tensor.dtype != torch.int64 or tensor.ndim > 1):
             names[name] = value.name or name

@@ -2,6 +2,7 @@
 
 import torch
 
+from roundtrip.importers.costs import Broadcasts
 from roundtrip.importers.defaults import Defaults
 from roundtrip.importers.dequantize import dequantize as to_float
 from roundtrip.importers.flat import flat_program
@@ -23,7 +24,8 @@ def import_program(
         graph = prepare(file, device)
         defaults.note(graph)
         if dequantize:
-            to_float(graph)
+            with Broadcasts():
+                to_float(graph)
         recognise(graph)
         program = nest(flat_program(graph, file.proto))
         defaults.bind(program)

@@ -199,8 +199,5 @@ class Reader:
         if value is None or value.tensor is None or not value.weight or self.survey.reads[source] <= 1:
             return value
         # It also does that for the second call of one module, and then has no name for the weight.
-        tensor = value.tensor
-        if not name.startswith("onnx::"):
-            budget.allocate(0 if tensor.is_meta else tensor.nbytes)
-            tensor = tensor.clone()
+        tensor = value.tensor if name.startswith("onnx::") else budget.copy(value.tensor)
         return make_constant(name, tensor, value.dtype, weight=True)

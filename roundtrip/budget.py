@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
+
 from roundtrip import limits
 from roundtrip.errors import FileError
 
@@ -79,6 +81,12 @@ def spend(steps: int) -> None:
 def try_spend(steps: int) -> bool:
     """The same for work that can be left to `forward`. False if it should be."""
     return budget.try_spend(steps) if (budget := _current.get()) else True
+
+
+def copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone whose memory is counted."""
+    allocate(0 if tensor.is_meta else tensor.nbytes)
+    return tensor.clone()
 
 
 def allocate(count: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from roundtrip import budget
 from roundtrip.importers.nesting.sameness import identity, is_numbered, is_uniform, memory
 from roundtrip.importers.nesting.steps import Step
 from roundtrip.importers.nesting.tree import Module, fresh_name, layer_name
@@ -72,7 +73,7 @@ def tie_and_untie(steps: list[Step], placed: dict[str, Module], flat: Flat) -> N
                         held[role] = shared
                         break
                 else:
-                    held[role] = tensor.clone() if others else tensor
+                    held[role] = budget.copy(tensor) if others else tensor
                     others.append((step, names.get(role, ""), held[role], weights))
     _tie_transposed_tables(steps, placed, flat)
 
@@ -155,7 +156,9 @@ class Tensors:
             again = memory(tensor) in self._first or memory(tensor) in self._of_layers
             twin = self._first.setdefault(memory(tensor), name) != name
             apart = learnt and again and (twin or is_uniform(tensor))
-            self._homes[name, module] = self._add(module, name, tensor.clone() if apart else tensor, learnt)
+            self._homes[name, module] = self._add(
+                module, name, budget.copy(tensor) if apart else tensor, learnt
+            )
         return self._homes[name, module]
 
     def _role(self, name: str, tensor: torch.Tensor, learnt: bool) -> str:
