@@ -21,7 +21,7 @@ _COUNTS: dict[Any, int] = {torch.Tensor.repeat_interleave: 1, torch.Tensor.new_z
 
 
 def of_reading(node: onnx.NodeProto, caller: str) -> int:
-    return NODE_STEPS + (node.ByteSize() + len(caller)) // _BYTES_PARSED_PER_STEP
+    return NODE_STEPS + (int(node.ByteSize()) + len(caller)) // _BYTES_PARSED_PER_STEP
 
 
 def of_interface(body: onnx.GraphProto | onnx.FunctionProto) -> int:
