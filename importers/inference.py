@@ -41,6 +41,8 @@ _RANKS = {
 _ASK_INSTEAD = {
     ("LessOrEqual", 12): ("Less", 13),
     ("GreaterOrEqual", 12): ("Less", 13),
+    ("LessOrEqual", 16): ("Less", 13),
+    ("GreaterOrEqual", 16): ("Less", 13),
     ("Slice", 10): ("Slice", 11),
     ("Squeeze", 1): ("Squeeze", 11),
 }

@@ -21,6 +21,8 @@ _Type = tuple[torch.dtype, tuple[Dim, ...] | None, tuple[str, ...], int]
 _INFERRED_AS = {
     ("LessOrEqual", 12): ("Less", 13),
     ("GreaterOrEqual", 12): ("Greater", 13),
+    ("LessOrEqual", 16): ("Less", 13),
+    ("GreaterOrEqual", 16): ("Greater", 13),
     ("Slice", 10): ("Slice", 11),
     ("NonMaxSuppression", 10): ("NonMaxSuppression", 11),
 }

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from sympy import S
 
 from roundtrip._torch import Min
 from roundtrip.exporters.capture.shapes.rules import (
@@ -89,7 +90,7 @@ def _windows(s: Shaper, sizes: Any, *settings: Any, ceil: bool = False) -> list[
         offset = 2 * padding - dilation * (kernel - 1) - 1 + (stride - 1 if ceil else 0)
         count = size + (offset + 1) if stride == 1 else floor_div(size + offset, stride) + 1
         # The last window has to start inside the input.
-        counts.append(plain(Min(count, floor_div(size + padding - 1, stride) + 1)) if ceil else plain(count))
+        counts.append(plain(Min(S(count), S(floor_div(size + padding - 1, stride) + 1)) if ceil else count))
     return counts if all(s.hint(count) is None or s.hint(count) > 0 for count in counts) else None
 
 

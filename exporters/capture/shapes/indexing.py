@@ -82,8 +82,8 @@ def _slice_length(s: Shaper, size: Dim, part: slice) -> Dim:
         if (sign := sympy.sympify(bound)).is_negative or _is_natural(s, sign):
             return from_end if sign.is_negative else from_start
         # `n - 5` counts from the start at some sizes, and from the end at others.
-        is_negative = Min(Max(-bound, 0), 1)
-        return Max(from_start, -size) + size * is_negative
+        is_negative = Min(Max(-bound, sympy.S.Zero), sympy.S.One)
+        return Max(sympy.S(from_start), sympy.S(-size)) + size * is_negative
 
     length = _extreme(Max, (size if stop is None else clamp(stop)) - clamp(start), 0)
     return plain(length if step == 1 else floor_div(length + step - 1, step))
@@ -102,4 +102,5 @@ def _extreme(choose: Any, a: Dim, b: Dim) -> Dim:
     gap = sympy.sympify(a - b)
     if gap.is_nonnegative or gap.is_nonpositive:
         return a if bool(gap.is_nonnegative) == (choose is Max) else b
-    return choose(a, b)
+    # torch 2.9 takes no plain integers.
+    return choose(sympy.S(a), sympy.S(b))
