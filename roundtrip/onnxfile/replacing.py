@@ -30,14 +30,11 @@ class Draft:
         os.replace(self.path, path)
 
     def publish_copy(self, path: Path) -> None:
-        """Give the draft a second name."""
+        """A hard link would not do: onnx refuses data that has two names."""
         self.finish()
-        try:
-            os.link(self.path, path)
-        except OSError:  # The name is taken, or the file system has no hard links.
-            with draft_beside(self.model) as copy, self.path.open("rb") as source:
-                shutil.copyfileobj(source, copy.file)
-                copy.publish(path)
+        with draft_beside(self.model) as copy, self.path.open("rb") as source:
+            shutil.copyfileobj(source, copy.file)
+            copy.publish(path)
 
 
 @contextmanager

@@ -94,7 +94,11 @@ def changed_weights_are_read(case):
         if tensor.name in case.model.state_dict() and tensor.data_type == TensorProto.FLOAT:
             tensor.raw_data = (numpy_helper.to_array(tensor) * 1.25).tobytes()
     assume(runtime := runtime_for(proto))
-    assert Reference(roundtrip.load(proto), case.inputs, proto).differences(runtime(case.inputs)) == []
+    with warnings.catch_warnings():
+        # Some models have no weight that this changes.
+        warnings.filterwarnings("ignore", "weights in the model have changed")
+        model = roundtrip.load(proto)
+    assert Reference(model, case.inputs, proto).differences(runtime(case.inputs)) == []
 
 
 @for_all(models(dtypes=FLOAT), st.integers(0, 99))
