@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _PLACES = {
     "torch": (
         "_pack_padded_sequence _pad_packed_sequence _shape_as_tensor UntypedStorage._cdata "
-        "Tensor._make_wrapper_subclass Tensor._version "
+        "_nested_tensor_from_mask_left_aligned Tensor._make_wrapper_subclass Tensor._version "
         "Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"
     ),
     "torch._C": (
@@ -91,6 +91,11 @@ def control_flow_compiler() -> tuple[Any, str] | None:
         resolve_name("torch._higher_order_ops.utils:_hop_compile_and_call")
         return resolve_name("torch._higher_order_ops.utils"), "_hop_compile_and_call"
     return None
+
+
+def mask_check() -> tuple[Any, str]:
+    """The module and name of what `nn.TransformerEncoder` asks whether all padding is at the end."""
+    return torch, "_nested_tensor_from_mask_left_aligned"
 
 
 def checkpoint_generator_name() -> str:

@@ -1,5 +1,6 @@
 """The free axes of one example: their symbols, and what tracing has learnt about them."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -54,7 +55,9 @@ class Sizes:
         self.terms: dict[sympy.Symbol, Dim] = {}
         # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
         self.decide: Callable[[SymNode], Any] = lambda node: None
-        self.environment = Environment(lambda node: self.decide(node))
+        # Weakly, since caches in torch 2.9 outlive the trace and hold the environment.
+        own = weakref.ref(self)
+        self.environment = Environment(lambda node: sizes.decide(node) if (sizes := own()) else None)
         self._short: dict[Dim, Dim] = {}
         self._hint_cache: dict[Dim, Any] = {}
         for symbol, hint in hints.items():

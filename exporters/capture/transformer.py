@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from roundtrip import _torch
 from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.tracer import Tracer
 from roundtrip.exporters.capture.undo import redirect
@@ -57,3 +58,5 @@ def _as_in_inference(tracer: Tracer) -> None:
 
 
 EXTRA_PATCHES.append(_as_in_inference)
+# torch 2.9 reads the mask's values even while tracing, to choose a path that a proxy never takes.
+EXTRA_PATCHES.append(lambda tracer: redirect(*_torch.mask_check(), lambda source, mask: False))
