@@ -34,9 +34,10 @@ def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
     layers = {name: layer for layer, name in recorder.layers.items() if Attr(name) in used}
     root.children = {name: layer.scope for name, layer in layers.items()}
     names = _add_tensors(root, translator, used)
+    tensors = translator.named(graph)
     graph.take_apart()
     recorder.begin(None, ())
-    return Flat(Program(root, interface), layers, names, translator.shapes)
+    return Flat(Program(root, interface), layers, names, translator.shapes, tensors)
 
 
 def _needed(nodes: Sequence[Node], used: set[Ref | Attr]) -> tuple[Node, ...]:

@@ -63,6 +63,8 @@ class Value:
     notes: dict[str, str] | None = None
     # What has been made of a weight, so that one which is used twice stays one weight.
     derived: dict[Any, Any] | None = None
+    # What the file's main graph calls it.
+    names: tuple[str, ...] = ()
 
     @property
     def dtype(self) -> int:
@@ -100,6 +102,7 @@ class Value:
         for node, index in self.uses:
             node.inputs[index] = new
         new.uses |= self.uses
+        new.names += self.names
         self.uses = {}
         if self.is_output and self.producer and (graph := self.producer.graph):
             graph.outputs = [new if value is self else value for value in graph.outputs]

@@ -5,6 +5,7 @@ import torch
 from roundtrip.importers.costs import Broadcasts
 from roundtrip.importers.defaults import Defaults
 from roundtrip.importers.dequantize import dequantize as to_float
+from roundtrip.importers.file_names import keep_file_names
 from roundtrip.importers.flat import flat_program
 from roundtrip.importers.nest import nest
 from roundtrip.importers.prepare import prepare
@@ -27,11 +28,13 @@ def import_program(
             with Broadcasts():
                 to_float(graph)
         recognise(graph)
-        program = nest(flat_program(graph, file.proto))
+        flat = flat_program(graph, file.proto)
+        program = nest(flat)
         defaults.bind(program)
         if fuse:
             fusing.fuse(program)
         if defaults.locate(program):
+            keep_file_names(program, flat, file.proto.graph)
             _move(program, torch.device(device))
             return program
 

@@ -22,6 +22,8 @@ from roundtrip.onnxfile.structure import TOO_DEEP
 
 # The only ones of a node's `metadata_props` that are read. Others hold whole stack traces.
 _NOTES = frozenset({"namespace", "pkg.torch.onnx.fx_node"})
+# A chain of Identity nodes gives one value many names.
+_MOST_ALIASES = 64
 
 
 @dataclass
@@ -119,6 +121,8 @@ class Reader:
             if outputs:
                 for name, value in zip(outputs, self._node(proto, frame, inputs, outputs)):
                     values[name] = value
+                    if value and not frame.depth and len(value.names) < _MOST_ALIASES:
+                        value.names += (name,)
                     if value and value.weight and name in pinned:
                         value.pinned = True
 

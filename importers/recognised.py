@@ -42,3 +42,5 @@ class Flat:
     file_names: dict[str, str]
     # The sizes of each tensor whose rank is known. Those that are equal strings are equal.
     shapes: dict[Ref, tuple[int | str | None, ...]] = field(default_factory=dict)
+    # The file's names for the tensors that it computes.
+    tensors: dict[str, Ref] = field(default_factory=dict)

@@ -59,6 +59,16 @@ class Translator:
                 ) from None
         return inputs, [self.whole(self._marked(self.item(value), value), value) for value in graph.outputs]
 
+    def named(self, graph: Graph) -> dict[str, Ref]:
+        """The tensors that a recorded graph computes, by the file's names."""
+        values = [*graph.inputs, *(value for node in graph.nodes for value in node.outputs)]
+        return {
+            name: item.known.ref
+            for value in values
+            if type(item := self._items.get(value)) is StandIn and type(item.known.ref) is Ref
+            for name in (value.names if value.producer else (value.name, *value.names))
+        }
+
     def whole(self, item: Any, value: Value | None) -> Any:
         """A sequence as one value, for where it leaves the rules' sight."""
         if type(item) is not list or value is None or not value.is_sequence:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from roundtrip.comparing import compare
     from roundtrip.exporters.lower.registry import exports
     from roundtrip.importers.registry import imports
+    from roundtrip.interfacing import interface
     from roundtrip.loading import load
     from roundtrip.pictures import picture
     from roundtrip.publishing import to_source
@@ -29,6 +30,7 @@ __all__ = [
     "edit",
     "exports",
     "imports",
+    "interface",
     "load",
     "load_shards",
     "load_weights",
@@ -52,6 +54,7 @@ _HOMES = {
     "compare": "comparing",
     "exports": "exporters.lower.registry",
     "imports": "importers.registry",
+    "interface": "interfacing",
     "load": "loading",
     "load_shards": "sharding",
     "load_weights": "transplanting",

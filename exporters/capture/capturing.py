@@ -35,6 +35,7 @@ from roundtrip.exporters.capture.subject import Subject, as_module
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.turning import TraceAt, confirm_guesses
 from roundtrip.exporters.capture.undo import LOCK, redirect, undoes
+from roundtrip.exporters.capture.wrappers import Wrapped, fixed_axes, named_inputs
 from roundtrip.exporters.tape import Call, Step, Tape, Value
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
@@ -91,15 +92,23 @@ def capture(
     with LOCK:
         module = as_module(model)
         known = interface or interface_of(module)
+        wrapped = None if known else Wrapped.inside(module)
+        if wrapped and not examples and shapes is None:
+            known = wrapped.as_taken_by(module)
         for inputs in candidates(module, known, examples, shapes, dtypes, failures):
-            attempt = _Capture(Subject(module), inputs, known or Interface({}), training, eval_only)
+            kept = known or (wrapped.shared() if wrapped else Interface({}))
+            attempt = _Capture(Subject(module), inputs, kept, training, eval_only)
             try:
-                return attempt.best().finish()
+                return attempt.best().finish(wrapped)
             except NotDynamic:
                 # It may stay dynamic where axes of one name are equal, which the loaded model then checks.
                 if (equal := inputs.with_equal_namesakes()) is None:
                     raise
-                return _Capture(Subject(module), equal, attempt.known, training, eval_only).best().finish()
+                return (
+                    _Capture(Subject(module), equal, attempt.known, training, eval_only)
+                    .best()
+                    .finish(wrapped)
+                )
             except Refusal as refusal:
                 # Shapes alone do not say which inputs are tokens.
                 tokens = {inputs.specs[position].name: torch.int64 for position in refusal.indices}
@@ -322,17 +331,20 @@ class _Capture:
         self.was_asked = True
         return self.exporting
 
-    def finish(self) -> Captured:
+    def finish(self, wrapped: Wrapped | None) -> Captured:
         first, last, program = self.runs[0], self.runs[-1], self.subject.program
         sizes = first.tracer.sizes
         reads_sizes = any(run.tracer.reads_sizes for run in self.runs)
-        specs, pinned = settled_inputs(self.inputs, sizes, reads_sizes)
+        arrivals = wrapped.arrivals(first.root, first.inputs) if wrapped else {}
+        specs, pinned = settled_inputs(self.inputs, sizes, reads_sizes, fixed_axes(arrivals))
         modes = Modes(last.kept if last.mode.training else [], first.kept, self.switches)
         roots = [run.root for run in self.runs]
         draw_blueprints(self.subject, roots, self.dropped, modes)
         sizes.equal = first.equal
         self._tidy(first)
+        specs = named_inputs(arrivals, self.inputs.specs, specs)
         outputs = output_specs(first.root.result, first.inputs, specs, self.known)
+        outputs = wrapped.named_outputs(first.root, outputs) if wrapped else outputs
         if not outputs:
             raise ExportError("cannot save a model that returns no tensor.")
         trains = last.mode.training and not self.eval_only

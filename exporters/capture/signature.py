@@ -1,6 +1,7 @@
 """The graph's inputs and outputs, as tracing has found them."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 
 import sympy
@@ -17,8 +18,10 @@ class NotDynamic(ExportError):
     """An axis that the user has asked to be dynamic has been specialised."""
 
 
-def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[list[TensorSpec], list[str]]:
-    """The inputs with their axes pinned or named, and a sentence on each pin that is news."""
+def settled_inputs(
+    inputs: Inputs, sizes: Sizes, reads_sizes: bool, expected: Container[tuple[int, int]]
+) -> tuple[list[TensorSpec], list[str]]:
+    """The inputs with their axes pinned or named, and a sentence on each pin that is not `expected`."""
     specs: list[TensorSpec] = []
     pinned: dict[str, list[str]] = defaultdict(list)
     names: dict[sympy.Symbol, str] = {}
@@ -40,7 +43,7 @@ def settled_inputs(inputs: Inputs, sizes: Sizes, reads_sizes: bool) -> tuple[lis
                     f"cannot keep axis {axis} of `{spec.name}` free: {pin.reason}.\n"
                     f"Fix it at {size} in `shapes`, or make that code work at any size."
                 )
-            if pin and not pin.by_layer:
+            if pin and not pin.by_layer and (position, axis) not in expected:
                 pinned[pin.reason].append(f"axis {axis} of `{spec.name}` is fixed at {size}")
             if not pin.by_layer if pin else reads_sizes and (position, axis) not in inputs.decided:
                 enforced.add(axis)
@@ -73,10 +76,10 @@ def output_specs(
     if len(known.outputs) != len(outputs):
         return outputs
     input_axes = {dim for spec in leaves(known.inputs, TensorSpec) for dim in spec.shape or ()}
-    return [_keep_names(new, old, input_axes) for new, old in zip(outputs, known.outputs)]
+    return [keep_names(new, old, input_axes) for new, old in zip(outputs, known.outputs)]
 
 
-def _keep_names(new: TensorSpec, old: TensorSpec, input_axes: set[int | str | None]) -> TensorSpec:
+def keep_names(new: TensorSpec, old: TensorSpec, input_axes: set[int | str | None]) -> TensorSpec:
     def name(dim: int | str | None, was: int | str | None) -> int | str | None:
         is_open = dim is None or (type(dim) is str and was not in input_axes)
         return was if is_open and type(was) is str else dim

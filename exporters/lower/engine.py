@@ -74,6 +74,8 @@ class Engine:
         self.weights: dict[str, tuple[Value, torch.Tensor]] = {}
         # The weights that a call changes, with the types of their new values, which are the last outputs.
         self.state: list[TensorSpec] = []
+        # What each step's results are in the graph, when they are made.
+        self.traced: dict[Value, tape.Value] = {}
         self._memory = Memory(op)
         self._refusals: dict[Node, Refusal] = {}
 
@@ -140,6 +142,8 @@ class Engine:
         if step.writes is not None and not _reshapes_in_place(step):
             self._memory.write(step.writes, values[0])
         for index, (traced, value) in enumerate(zip(leaves(step.result, tape.Value), values)):
+            if type(value) is Value:
+                self.traced.setdefault(value, traced)
             if traced.base is None:
                 self._bind(traced, value)
             elif traced.base is step.writes and not _reshapes_in_place(step):

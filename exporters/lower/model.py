@@ -1,5 +1,6 @@
 """Lowers a whole tape, or says at which opset that would work."""
 
+from dataclasses import replace
 from importlib import import_module
 from numbers import Integral
 
@@ -39,9 +40,10 @@ def lower(
                 continue
             break
         if not refusals:
-            return serialise(
+            lowered = serialise(
                 engine.op, engine.weights, input_specs, output_specs, engine.state, naming or Naming()
             )
+            return replace(lowered, traced=engine.traced)
         first, last = refusals[0], refusals[-1]
         advice = f"The lowest opset that works is {version}."
         if last.culprit != first.culprit:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -10,6 +10,7 @@ import torch
 
 from roundtrip import __version__
 from roundtrip.errors import ExportError
+from roundtrip.exporters import tape
 from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.builder import Builder
 from roundtrip.exporters.lower.naming import Naming
@@ -29,6 +30,10 @@ class Lowered:
     tensors: dict[str, torch.Tensor]
     # The weights that are to be stored as `tensor.permute(order)`.
     permutations: dict[str, tuple[int, ...]]
+    # The name of each value that it has.
+    names: dict[Value, str] = field(default_factory=dict)
+    # The tensor of the tape that each of those is, where there is one.
+    traced: dict[Value, tape.Value] = field(default_factory=dict)
 
 
 def serialise(
@@ -44,7 +49,7 @@ def serialise(
     outputs = outputs + [replace(spec, name=f"{NEXT}{naming.of(spec.name)}") for spec in state]
     unread = {name: (Value(x.dtype, tuple(x.shape)), x) for name, (x, _) in naming.defaults.items()}
     writer = _Writer(op, inputs, outputs)
-    lowered = Lowered(onnx.ModelProto(), {}, {})
+    lowered = Lowered(onnx.ModelProto(), {}, {}, writer.names)
     with_defaults = {}
     for path, (value, tensor) in (unread | weights).items():
         is_input, name = path in changing or path in naming.defaults, naming.of(path)
@@ -112,7 +117,7 @@ class _Writer:
         self.kept_apart: set[Value] = set()
         self.taken: set[str] = set()
         self._op = op
-        self._names: dict[Value, str] = {}
+        self.names: dict[Value, str] = {}
         self._counts: Counter[str] = Counter()
         self._constants: list[onnx.TensorProto] = []
         self._domains = {""}
@@ -132,7 +137,7 @@ class _Writer:
                 self._sizes.setdefault(dim, None)
 
     def name(self, value: Value, name: str) -> None:
-        self._names[value] = name
+        self.names[value] = name
         self.taken.add(name)
 
     def write_model(
@@ -153,7 +158,7 @@ class _Writer:
         for domain in sorted(self._domains):
             model.opset_import.add(domain=domain, version=self._op.domains[domain])
         # Another domain's operators may take a type that came with a later IR version than the opset.
-        codes = {value.packed for value in self._names if value.packed}
+        codes = {value.packed for value in self.names if value.packed}
         opsets = [
             *model.opset_import,
             *(onnx.helper.make_opsetid("", schemas.first_opset_with(x)) for x in codes),
@@ -169,10 +174,10 @@ class _Writer:
             name = self._fresh(f"{node.path}/{node.operator}")
             inputs = [self._input_name(value) for value in node.inputs]
             for index, value in enumerate(node.outputs):
-                if value not in self._names:
+                if value not in self.names:
                     self.name(value, self._fresh(f"{name}:{index}"))
                     if value not in outputs:
-                        proto.value_info.add(name=self._names[value], type=self._type(value))
+                        proto.value_info.add(name=self.names[value], type=self._type(value))
             self._domains.add(node.domain)
             key = node.operator, node.domain, *[(k, type(v), v) for k, v in node.attributes.items()]
             if key not in self._settings:
@@ -182,7 +187,7 @@ class _Writer:
                 op_type=node.operator,
                 domain=node.domain or None,
                 input=inputs,
-                output=[self._names[value] for value in node.outputs],
+                output=[self.names[value] for value in node.outputs],
                 attribute=self._settings[key],
             )
 
@@ -196,18 +201,18 @@ class _Writer:
         proto = onnx.GraphProto(name=name)
         for index, value in enumerate(graph.inputs):
             self.name(value, self._fresh(f"{name}:{index}"))
-            proto.input.add(name=self._names[value], type=self._type(value))
+            proto.input.add(name=self.names[value], type=self._type(value))
         self._write_nodes(proto, graph)
         for value in graph.outputs:
-            proto.output.add(name=self._names[value], type=self._type(value))
+            proto.output.add(name=self.names[value], type=self._type(value))
         return proto
 
     def _input_name(self, value: Value | None) -> str:
-        if value and value not in self._names:
+        if value and value not in self.names:
             assert value.constant is not None
             self.name(value, self._fresh("/constant"))
-            self._constants.append(tensor_proto(value.constant, self._names[value]))
-        return self._names[value] if value else ""
+            self._constants.append(tensor_proto(value.constant, self.names[value]))
+        return self.names[value] if value else ""
 
     def _type(self, value: Value) -> onnx.TypeProto:
         if value in self.kept_apart and not value.loose:

@@ -6,9 +6,11 @@ It happens in full or not at all: a refusal is an `EditError`, and leaves the mo
 """
 
 from roundtrip.edit.account import Account
+from roundtrip.edit.binding import bind
 from roundtrip.edit.blocks import insert, replace
 from roundtrip.edit.cutting import cut, tap
 from roundtrip.edit.dropping import drop
+from roundtrip.edit.ends import append, prepend
 from roundtrip.edit.freezing import freeze, unfreeze
 from roundtrip.edit.fusing import fuse, unfuse
 from roundtrip.edit.heads import replace_head
@@ -17,11 +19,14 @@ from roundtrip.edit.shapes import set_shapes
 
 __all__ = [
     "Account",
+    "append",
+    "bind",
     "cut",
     "drop",
     "freeze",
     "fuse",
     "insert",
+    "prepend",
     "prune",
     "replace",
     "replace_head",

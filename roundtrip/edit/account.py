@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from roundtrip.edit.snapshot import Snapshot
+from roundtrip.edit.refusals import listed
+from roundtrip.edit.snapshot import Snapshot, shapes_by_key
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
 from roundtrip.program.layers import MODULE_STATE
@@ -49,6 +50,19 @@ class Account:
         }.items():
             if old != new:
                 self.notes.append(f"{name}: {old:,} -> {new:,}")
+        self.notes += _stale(before, model)
+
+
+def _stale(before: Snapshot, model: nn.Module) -> Iterator[str]:
+    """What was made for the old model, and no longer fits."""
+    old, new = set(before.trains), set(model.parameters())
+    if old != new:
+        yield f"stale: an earlier optimiser, with {len(old - new)} parameters gone and {len(new - old)} new"
+    if before.shapes != shapes_by_key(model):
+        yield "stale: an earlier `state_dict`, whose keys or shapes differ"
+    kept = set(model.modules())
+    if hooked := [path for m, path in before.paths.items() if m not in kept and m._forward_hooks]:
+        yield f"stale: the hooks on {listed(hooked)}"
 
 
 def _changes(before: Snapshot, model: nn.Module) -> Iterator[str]:

@@ -1,20 +1,21 @@
 """`insert` and `replace`."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from torch import nn
 
-from roundtrip.codegen.names import is_identifier
+from roundtrip.codegen.names import identifier, is_identifier
 from roundtrip.edit import tree
 from roundtrip.edit.account import Account
+from roundtrip.edit.arguments import further_arguments
 from roundtrip.edit.draft import Draft, editing
 from roundtrip.edit.gaps import Gap, needs_copy, reconcile
 from roundtrip.edit.newcomers import Newcomer
 from roundtrip.edit.refusals import Refused
-from roundtrip.edit.tapes import Place, Writes, derive, places, substitute, tensors_of
-from roundtrip.exporters.tape import Call, Value
+from roundtrip.edit.tapes import Place, Writes, derive, places, reads_of, substitute, tensors_of, unaliased
+from roundtrip.exporters.tape import Call, Step, Value
 from roundtrip.program.graph import map_tree
 
 _FIT = "Put in a module that keeps the shape."
@@ -27,6 +28,7 @@ def insert(
     after: str | None = None,
     before: str | None = None,
     name: str | None = None,
+    inputs: Sequence[str] | Literal["neighbour"] | None = None,
     example: Any = None,
     dry_run: bool = False,
 ) -> Account:
@@ -35,7 +37,11 @@ def insert(
     If it changes the number of channels, the layers after it are resized.
 
     Args:
+        after: A module's path, or a tensor's or a node's name in the model's file. So is `before`.
         name: Its name, where its siblings are not numbered.
+        inputs: What else it takes: inputs of the model or tensors of its file, or "neighbour" for the other
+            arguments of the module beside it. By default a parameter gets the model's input of that name,
+            unless the module is of its neighbour's class.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
     >>> account = roundtrip.edit.insert(model, nn.Dropout(0.1), after="0", example=torch.randn(3, 4))
@@ -46,39 +52,72 @@ def insert(
     with editing(model, f"insert {type(module).__name__} {side} `{path}`", example, dry_run) as draft:
         if path is None or None not in (after, before):
             raise Refused("It needs one place", "Give either `after=` or `before=`.")
-        neighbour = draft.inner(path)
-        slots = tree.slots_in(model)[neighbour]
-        if name is not None and (
-            not is_identifier(name) or any(hasattr(holder, name) for holder, _ in slots)
-        ):
-            raise Refused(f"The name {name!r} is taken or is no Python name", "Choose another.")
-        newcomer = Newcomer(draft, module, neighbour)
-        gaps = []
-        for root in draft.roots:
-            tape = places(root)
-            for place in draft.calls_of([neighbour], tape, last=after is not None)[0]:
-                gaps.append(_splice(draft, newcomer, place, tape, after is not None))
-        if not gaps:
+        is_after = after is not None
+        neighbour = draft.single_out(path) if draft.is_path(path) else None
+        sites = [site for root in draft.roots for site in _sites(draft, path, neighbour, root, is_after)]
+        if not sites:
             raise Refused(f"`{path}` is never called", "Name a module that runs, such as one of its parts.")
-        reconcile(draft, gaps)
+        first = sites[0][0]
+        neighbour = neighbour if neighbour is not None else draft.module_of(first)
+        owner = draft.module_of(first.caller) if neighbour is None else None
+        slots = tree.slots_in(model)[neighbour] if neighbour is not None else []
+        holders = [holder for holder, _ in slots] or [model if owner is None else owner]
+        if name is not None and (not is_identifier(name) or any(hasattr(holder, name) for holder in holders)):
+            raise Refused(f"The name {name!r} is taken or is no Python name", "Choose another.")
+        newcomer = Newcomer(draft, module, model if neighbour is None else neighbour)
+        reconcile(draft, [_splice(draft, newcomer, *site, is_after, inputs) for site in sites])
         for slot in reversed(slots):
-            tree.put_beside(slot, module, name, after=after is not None)
+            tree.put_beside(slot, module, name, after=is_after)
+        if owner is not None:
+            tree.put_at_end(
+                owner, module, name or identifier(type(module).__name__.lower(), dir(owner)), after=True
+            )
         draft.is_rewritten = True
         draft.finish(_FIT)
     return draft.account
 
 
-def _splice(draft: Draft, newcomer: Newcomer, place: Place, tape: list[Place], after: bool) -> Gap:
-    neighbour = place.step
-    if not (found := tensors_of(neighbour.result if after else neighbour.arguments)):
-        raise Refused(f"`{neighbour.path}` has no tensor on that side", "Choose another place.")
-    old = found[0]
-    call, shape = newcomer.call(old, neighbour)
+def _sites(
+    draft: Draft, name: str, neighbour: nn.Module | None, root: Call, after: bool
+) -> list[tuple[Place, Value, list[Place]]]:
+    """On one tape: each place that the new module goes beside, and the tensor that it takes there."""
+    tape = places(root)
+    if neighbour is not None:
+        calls = draft.calls_of([neighbour], tape, last=after)[0]
+        sides = [tensors_of(place.step.result if after else place.step.arguments) for place in calls]
+        if not all(sides):
+            raise Refused(f"`{name}` has no tensor on that side", "Choose another place.")
+        return [(place, side[0], tape) for place, side in zip(calls, sides)]
+    spot = draft.spot(name, tape, is_input=not after)
+    if after and spot.place:
+        return [(spot.place, spot.value, tape)]
+    if after:
+        raise Refused(f"`{name}` is an input of the model", "Use `prepend`.")
+    readers = draft.locator.readers(spot.value, tape)
+    if readers[1:] and (made := draft.locator.spot(draft.locator.tensor_name(name), tape)):
+        inside = {place.step for place in places(made.place.step)} if made.place else set()
+        readers = [place for place in readers if place.step in inside]
+    if len(readers) != 1:
+        tensor = draft.locator.tensor_name(name, is_input=True)
+        raise Refused(f"{len(readers)} steps read `{tensor}`", "Give it as `after=`, or name one of those.")
+    given = next(x for x in reads_of(readers[0].step) if unaliased(x) is unaliased(spot.value))
+    return [(readers[0], given, tape)]
+
+
+def _splice(
+    draft: Draft, newcomer: Newcomer, place: Place, old: Value, tape: list[Place], after: bool, inputs: Any
+) -> Gap:
+    assert place.caller is not None
+    args, kwargs = further_arguments(draft, newcomer.module, place, tape, inputs)
+    training = (place.caller.step if isinstance(place.step, Step) else place.step).training
+    call, shape = newcomer.call(old, args, kwargs, training, place.step.state)
     place.add(call, after=after)
-    if place.caller and not isinstance(draft.captured.modules[place.caller.step.path], nn.Sequential):
-        place.caller.step.stock = False
+    is_listed = isinstance(place.step, Call) and isinstance(draft.module_of(place.caller), nn.Sequential)
+    place.caller.step.stock &= is_listed
+    for caller in place.callers() if tensors_of((args, kwargs)) else ():
+        caller.stock = False
     draft.leave_shortcuts(place)
-    later = tape[place.position + 1 :] if after else places(neighbour)
+    later = tape[place.position + 1 :] if after else places(place.step)
     result = tensors_of(call.result)[0]
     writer = Writes(tape).first(old, place.position + 1 - (0 if after else len(later)))
     own = Place(call, place.steps, place.caller)
@@ -121,7 +160,7 @@ def replace(
     """
     label = f"every {target.__name__}" if isinstance(target, type) else f"`{target}`"
     with editing(model, f"replace {label}", example, dry_run) as draft:
-        olds = _outermost(model, target) if isinstance(target, type) else [draft.inner(target)]
+        olds = _outermost(model, target) if isinstance(target, type) else [draft.single_out(target)]
         if not olds:
             raise Refused("The model has none", "Print the model to see its modules.")
         if not callable(new) or isinstance(new, type):

@@ -9,8 +9,9 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.edit.account import Account
-from roundtrip.edit.draft import CHAINS, Draft, as_list, editing
+from roundtrip.edit.draft import Draft, as_list, editing
 from roundtrip.edit.liveness import ENTRY, has_effect, remove_unused
+from roundtrip.edit.locating import CHAINS, Spot
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.tapes import Place, Writes, derive, places, substitute, tensors_of
 from roundtrip.exporters.tape import ALIAS, Call, Step, Value
@@ -28,9 +29,11 @@ def cut(
 ) -> Account:
     """Keep the part from one module to another, both included. Unused weights and inputs go.
 
+    A place is a module's path, or the name of a tensor or a node in the file that the model came from.
+
     Args:
-        start: The module whose input becomes the model's first.
-        end: The module whose output becomes the model's. With a list, the model returns a tuple.
+        start: Where the model's new first input is: that tensor, or the input of that module or node.
+        end: Where its output is. With a list, the model returns a tuple.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
     >>> account = roundtrip.edit.cut(model, end="1", example=torch.randn(3, 4))
@@ -42,35 +45,42 @@ def cut(
     with editing(model, " ".join(["cut", *sides]), example, dry_run) as draft:
         if not sides:
             raise Refused("It needs a place to cut at", "Give `start=`, `end=` or both.")
-        first = draft.inner(start) if start else model
+        _single_out(draft, [*ends, *([start] if start else [])])
+        first = draft.inner(start) if start and draft.is_path(start) else model
         if ends:
             _cut_end(draft, ends, isinstance(end, str))
         if first not in model.modules():
             raise Refused(f"`{start}` comes after the end, or does not lead to it", "Start earlier.")
         if start:
             # A list may have closed up.
-            start = next(path for path, module in model.named_modules() if module is first)
-            _cut_start(draft, start)
+            _cut_start(draft, next(path for path, m in model.named_modules() if m is first) or start)
     return draft.account
+
+
+def _single_out(draft: Draft, names: list[str]) -> None:
+    for name in filter(draft.is_path, names):
+        draft.single_out(name)
 
 
 def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
     opened: set[Call] = set()
+    outputs = _named_outputs(draft, paths, ())
     for root in draft.roots:
         tape = places(root)
-        found = _places_of(draft, paths, tape, last=True)
+        found, given = _results_of(draft, paths, tape)
         place = final = max(found, key=lambda place: place.position)
         while place.caller:
             del place.steps[place.steps.index(place.step) + 1 :]
             place = place.caller
-        values = _results_at(found, tape[: final.position + 1])
+        values = _as_they_are(found, given, tape[: final.position + 1])
         for caller in final.callers():
             caller.result = values[found.index(final)]
             caller.stock &= isinstance(draft.captured.modules[caller.path], CHAINS)
         root.result = values[0] if alone else tuple(values)
         _let_out([place for place in found if place is not final])
         opened.update(caller for place in found for caller in place.callers())
-    draft.interface = replace(draft.interface, outputs=_named_outputs(draft, paths, ()))
+    before = draft.interface
+    draft.interface = replace(before, outputs=outputs, cut_off=before.cut_off or before.outputs)
     remove_unused(draft, opened)
     draft.finish("End at another module.")
 
@@ -80,14 +90,19 @@ def _cut_start(draft: Draft, path: str) -> None:
     entries = []
     for root in draft.roots:
         tape = places(root)
-        [place] = _places_of(draft, [path], tape, last=False)
-        if not (given := tensors_of(place.step.arguments)[:1]):
+        if draft.is_path(path):
+            [place] = _places_of(draft, [path], tape, last=False)
+            given, start = tensors_of(place.step.arguments)[:1], place.position + 1 - len(places(place.step))
+        else:
+            place, value = _inner(draft.spot(path, tape, is_input=True), path)
+            given, start = [value], place.position + 1
+        if not given:
             raise Refused(f"`{path}` takes no tensor", "Start at another module.")
         while (source := given[-1].step) and source.target == ALIAS:
             given.append(source.args[0])
         entries.append(new := Value(given[0].dtype, given[0].shape))
         opened.update(place.callers())
-        before = tape[: place.position + 1 - len(places(place.step))]
+        before = tape[:start]
         for earlier in before:
             if has_effect(earlier.step) and earlier.caller and earlier.caller.step in opened:
                 earlier.steps.remove(earlier.step)
@@ -100,6 +115,8 @@ def _cut_start(draft: Draft, path: str) -> None:
             if caller is root or new not in tensors_of(caller.arguments):
                 caller.arguments = {ENTRY: new} | caller.arguments
     spec = _spec_of(draft, entries[0])
+    if not draft.is_path(path):
+        spec = replace(spec, name=draft.locator.tensor_name(path, is_input=True))
     draft.interface = replace(draft.interface, inputs={ENTRY: spec} | draft.interface.inputs)
     remove_unused(draft, opened)
     draft.finish("Start at another module.")
@@ -124,7 +141,7 @@ def _sizes_from(new: Value, root: Call, tape: list[Place], before: list[Place]) 
 def tap(
     model: nn.Module, path: str | Sequence[str], *, example: Any = None, dry_run: bool = False
 ) -> Account:
-    """Add the outputs of inner modules to the model's own.
+    """Add the outputs of inner modules, or tensors and nodes of the model's file, to the model's own.
 
     A tensor or a tuple becomes a longer tuple, and a dict gets more keys.
 
@@ -136,11 +153,12 @@ def tap(
     with editing(model, f"tap {listed(paths)}", example, dry_run) as draft:
         if not paths:
             raise Refused("The list names no module", "Give a path, or several.")
+        _single_out(draft, paths)
         outputs = _named_outputs(draft, paths, draft.interface.outputs)
         for root in draft.roots:
             tape = places(root)
-            found = _places_of(draft, paths, tape, last=True)
-            values = _results_at(found, tape)
+            found, given = _results_of(draft, paths, tape)
+            values = _as_they_are(found, given, tape)
             _let_out(found)
             names = [spec.name for spec in outputs[-len(paths) :]]
             root.result = _extended(root.result, dict(zip(names, values)))
@@ -173,16 +191,30 @@ def _places_of(draft: Draft, paths: list[str], tape: list[Place], last: bool) ->
     return found
 
 
-def _results_at(found: list[Place], tape: list[Place]) -> list[Value]:
-    """The first tensor that each call gives, as it is before anything overwrites it."""
-    writes, values = Writes(tape), []
-    for place in found:
+def _inner(spot: Spot, name: str) -> tuple[Place, Value]:
+    if spot.place is None:
+        raise Refused(f"`{name}` is at the model's input", "Name a later place.")
+    return spot.place, spot.value
+
+
+def _results_of(draft: Draft, names: list[str], tape: list[Place]) -> tuple[list[Place], list[Value]]:
+    """The place and the tensor for each name. A module stands for the first tensor of its last call."""
+    paths = list(filter(draft.is_path, names))
+    found = {name: _inner(draft.spot(name, tape), name) for name in names if name not in paths}
+    for path, place in zip(paths, _places_of(draft, paths, tape, last=True)):
         if not (results := tensors_of(place.step.result)):
-            raise Refused(f"`{place.step.path}` gives no tensor", "Name another module.")
-        if writes.first(value := results[0], place.position):
-            value = derive(place, "Tensor.clone", value, like=value, after=True)
-        values.append(value)
-    return values
+            raise Refused(f"`{path}` gives no tensor", "Name another module.")
+        found[path] = place, results[0]
+    return [found[name][0] for name in names], [found[name][1] for name in names]
+
+
+def _as_they_are(found: list[Place], given: list[Value], tape: list[Place]) -> list[Value]:
+    """The tensors at those places, before anything overwrites them."""
+    writes = Writes(tape)
+    return [
+        derive(place, "Tensor.clone", x, like=x, after=True) if writes.first(x, place.position + 1) else x
+        for place, x in zip(found, given)
+    ]
 
 
 def _let_out(found: list[Place]) -> None:
@@ -193,10 +225,14 @@ def _let_out(found: list[Place]) -> None:
 
 
 def _named_outputs(draft: Draft, paths: list[str], old: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+    """A tensor of the file keeps its name."""
     taken = {spec.name for spec in leaves((draft.interface.inputs, old), TensorSpec)}
     specs = list(old)
     for path in paths:
-        taken.add(name := identifier(path, taken))
+        name = identifier(path, taken) if draft.is_path(path) else draft.locator.tensor_name(path)
+        if name in taken:
+            raise Refused(f"`{name}` is an input or an output already", "Leave it out.")
+        taken.add(name)
         # Tracing fills in the rest.
         specs.append(TensorSpec(name, torch.float32, None))
     return tuple(specs)

@@ -1,5 +1,6 @@
 """An edit in progress. It changes the model and its tapes in place, and is undone if it fails."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,12 @@ from torch import nn
 
 from roundtrip.collection import paused_collection
 from roundtrip.edit.account import Account
+from roundtrip.edit.attributes import Attributes
+from roundtrip.edit.locating import CHAINS, Locator, Spot
 from roundtrip.edit.refusals import Refused, cause_of, listed
 from roundtrip.edit.snapshot import Snapshot
 from roundtrip.edit.tapes import Place, places, unaliased
+from roundtrip.edit.tree import slots_in
 from roundtrip.edit.typical import TypicalSizes
 from roundtrip.errors import EditError, ExportError
 from roundtrip.exporters.capture import Captured, capture
@@ -24,17 +28,16 @@ from roundtrip.exporters.capture.capturing import capture_switches
 from roundtrip.exporters.capture.subject import Subject
 from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.unwrapping import is_wrapped
+from roundtrip.exporters.capture.wrappers import Wrapped
 from roundtrip.exporters.tape import ALIAS, Call
-from roundtrip.nn import Fused
 from roundtrip.program.build import Builder
-from roundtrip.program.classes import recipe_for, recipe_of
+from roundtrip.program.classes import generate, recipe_for, recipe_of
 from roundtrip.program.graph import map_tree
 from roundtrip.program.interface import attach, interface_of
-from roundtrip.program.scope import Blueprint, Interface, Scope
+from roundtrip.program.layers import LAYERS
+from roundtrip.program.scope import Blueprint, Interface, Scope, TensorSpec
 from roundtrip.progress import progress
 
-# Stock modules that hand their input through their children.
-CHAINS = (nn.Sequential, Fused)
 _SHORTCUTS = (nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoder)
 
 
@@ -51,6 +54,7 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
         # Weights that were made in inference mode could not be trained.
         with progress("Editing"), paused_collection(), torch.inference_mode(False):
             yield draft
+            draft.share_again()
             draft.account.fill(draft.snapshots[0], model)
     except BaseException as error:
         draft.undo()
@@ -75,19 +79,31 @@ class Draft:
         self.drawn: dict[nn.Module, Blueprint | None] = {}
         # Resized constants that no module has as an attribute, by identity.
         self.homeless: set[int] = set()
+        # The modules that stand for a shared one in one of its places, and the shared ones.
+        self._twins: dict[nn.Module, nn.Module] = {}
 
     @cached_property
     def captured(self) -> Captured:
         if is_wrapped(self.model):
             raise Refused("It is compiled, sharded or wrapped", "Edit the plain model, and then wrap it.")
-        if not self._examples and interface_of(self.model) is None:
+        if not (self._examples or interface_of(self.model) or Wrapped.inside(self.model)):
             raise Refused("This model does not know its inputs", "Pass `example=`.")
         try:
             captured = capture(self.model, self._examples, training=False)
         except ExportError as error:
             raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
-        self.drawn = _blueprints(captured)
+        self._check_twins(captured)
+        self._begin_at(captured, self._examples)
         return captured
+
+    def _begin_at(self, captured: Captured, examples: list[Any]) -> None:
+        self.drawn, self.locator = _blueprints(captured), Locator(captured)
+        self._attributes = Attributes(
+            self.model, captured, lambda: capture(self.model, examples, training=False)
+        )
+
+    def start_from(self, example: Any) -> None:
+        self._examples = [example]
 
     @property
     def interface(self) -> Interface:
@@ -106,6 +122,66 @@ class Draft:
     def roots(self) -> list[Call]:
         """The runs in eval mode, and then those in train mode if that is kept."""
         return [self.captured.tape.root, *self.captured.others]
+
+    def parameter(self, name: str) -> str:
+        """The parameter of `forward` for an input, which goes by either name."""
+        specs = {key: spec for key, spec in self.interface.inputs.items() if type(spec) is TensorSpec}
+        if (found := next((key for key, spec in specs.items() if name in (key, spec.name)), None)) is None:
+            known = listed([spec.name for spec in specs.values()], "or")
+            raise Refused(f"The model has no tensor `{name}` as an argument of its own", f"Try {known}.")
+        return found
+
+    def is_path(self, name: str) -> bool:
+        """A module's path comes before a name from the file."""
+        module: nn.Module | None = self.model
+        for step in name.split(".") if name and isinstance(name, str) else ():
+            module = module._modules.get(step) if module is not None else None
+        return module is not None
+
+    def spot(self, name: str, tape: list[Place], *, is_input: bool = False) -> Spot:
+        """The tensor of that name in the file, or that a node of that name gives or takes first."""
+        tensor = self.locator.tensor_name(name, is_input=is_input)
+        if spot := self.locator.spot(tensor, tape):
+            return spot
+        known = [*(path for path, _ in self.model.named_modules() if path), *self.locator.known()]
+        near = get_close_matches(name, [other for other in known if other != name]) or known[:8]
+        if tape[-1].step.training:
+            obstacle = f"`{name}` is not computed in the same way in train mode"
+        elif self.locator.has_named(tensor):
+            obstacle = f"`{tensor}` lies inside a layer, is a size or a constant, or has gone with an edit"
+        else:
+            obstacle = f"There is no module `{name}`, nor a tensor or node of that name"
+        raise Refused(obstacle, f"Try {listed(near, 'or')}.")
+
+    def single_out(self, path: str) -> nn.Module:
+        """The module in that one place, though other places may hold it too. Ask before tracing."""
+        module = self.inner(path)
+        above, _, name = path.rpartition(".")
+        if sum(child is module for m in self.model.modules() for child in m._modules.values()) < 2:
+            return module
+        twin = copy.copy(module)
+        vars(twin).update({key: item.copy() for key, item in vars(twin).items() if isinstance(item, dict)})
+        self.find(above)._modules[name], self._twins[twin] = twin, module
+        return twin
+
+    def _check_twins(self, captured: Captured) -> None:
+        called = [
+            captured.modules[p.step.path] for p in places(captured.tape.root) if isinstance(p.step, Call)
+        ]
+        for twin, shared in self._twins.items():
+            both = [module for module in called if module in (twin, shared)]
+            if both[1:] and len(set(both)) == 1 and shared in captured.modules.values():
+                paths = listed(path for path, module in captured.modules.items() if module in (twin, shared))
+                raise Refused(
+                    f"{paths} are one module, and the code does not tell their calls apart",
+                    "Name both, or one of its tensors.",
+                )
+
+    def share_again(self) -> None:
+        for twin, slots in slots_in(self.model).items() if self._twins else ():
+            for holder, name in slots if twin in self._twins else ():
+                if type(twin) is type(shared := self._twins[twin]) and twin._modules == shared._modules:
+                    holder._modules[name] = shared
 
     def find(self, path: str) -> nn.Module:
         if not isinstance(path, str):
@@ -173,11 +249,14 @@ class Draft:
         except ExportError as error:
             raise Refused(f"It would no longer run: {cause_of(error)}", advice) from error
         trained = self.interface.training
-        self.captured, self.drawn, self.is_rewritten = found, _blueprints(found), False
+        assert found.program.interface is not None
+        found.program.interface = replace(found.program.interface, names=self.locator.carried_over(found))
+        self.captured, self.is_rewritten = found, False
         vars(self).pop("sizes", None)
         if trained and not self.interface.training:
             raise Refused("It would run in eval mode, but no longer in train mode", advice)
         attach(self.model, self.interface)
+        self._begin_at(found, [])
 
     def _check(self, exactly: bool) -> Captured | None:
         """The new trace, or None if more of its code has to be written from the tapes."""
@@ -247,11 +326,27 @@ class Draft:
             scope.layer, scope.settings = "Module", {}
         recipe = recipe_of(type(module))
         self.drawn.pop(module, None)
-        module.__class__ = builder.class_of(scope)
+        if recipe is None and type(module) not in LAYERS.values():
+            self._check_trains(module, scope)
+        attributes = self._attributes.of(module, scope.blueprint)
+        if attributes and scope.blueprint:
+            module.__class__ = generate(replace(recipe_for(scope), attributes=attributes))
+        else:
+            module.__class__ = builder.class_of(scope)
         for name in ["forward", *(recipe.constants if recipe else ())]:
             vars(module).pop(name, None)
         vars(module).update(scope.constants)
         return True
+
+    def _check_trains(self, module: nn.Module, scope: Scope) -> None:
+        """The module's own code may train in a way that a generated class could not."""
+        name, forms = type(module).__name__, scope.blueprint.forms if scope.blueprint else ()
+        if not self.interface.training and forms and all(form.training is False for form in forms):
+            raise Refused(
+                f"The `forward` of `{name}` has to change, and its train mode cannot be traced",
+                "`roundtrip.save` tells why. To do without training, save it with `training=False`, and edit "
+                "what `load` returns.",
+            )
 
     def _is_outdated(self, module: nn.Module, scope: Scope) -> bool:
         recipe = recipe_of(type(module))

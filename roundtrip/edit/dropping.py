@@ -31,11 +31,13 @@ def drop(
     Linear(in_features=8, out_features=2, bias=True)
     """
     with editing(model, f"drop {listed(as_list(path))}", example, dry_run) as draft:
-        named = {draft.inner(path) for path in as_list(path)}
+        named = {draft.single_out(path) for path in as_list(path)}
         gone = set(model.modules()) - tree.modules_without(model, named)
         calls = [draft.calls_into(gone, places(root)) for root in draft.roots]
         gaps = [_open(draft, root, found) for root, found in zip(draft.roots, calls)]
         _check_unused(draft, gone)
+        counts = Counter(place.step.path for place in calls[0])
+        draft.account.notes += [f"all {n} calls of {path} are gone" for path, n in counts.items() if n > 1]
         reconcile(draft, [gap for found in gaps for gap in found])
         for root, found in zip(draft.roots, gaps):
             _close(draft, root, found, gone)

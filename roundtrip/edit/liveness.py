@@ -7,7 +7,8 @@ from torch import nn
 
 from roundtrip.codegen.names import identifier
 from roundtrip.edit import tree
-from roundtrip.edit.draft import CHAINS, Draft
+from roundtrip.edit.draft import Draft
+from roundtrip.edit.locating import CHAINS
 from roundtrip.edit.tapes import places, reads_of
 from roundtrip.exporters.tape import Call, Step, Value, root_of
 from roundtrip.program import functions
@@ -26,24 +27,51 @@ def has_effect(step: Step | Call) -> bool:
     return is_statement or (step.writes is not None and root_of(step.writes).tensor is not None)
 
 
-def remove_unused(draft: Draft, opened: set[Call]) -> None:
-    """Only the `opened` calls lose steps. Any other stays whole, or goes."""
+class Idle:
+    """The modules and tensors that no run uses, before an edit."""
+
+    def __init__(self, draft: Draft) -> None:
+        used, _ = _in_use(draft, set())
+        self.modules = {
+            m for m in draft.model.modules() if used.isdisjoint(map(id, (*m.modules(), *_tensors(m))))
+        }
+        self.tensors = {id(tensor) for tensor in _tensors(draft.model)} - used
+
+
+def _tensors(module: nn.Module) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _in_use(draft: Draft, opened: set[Call]) -> tuple[set[int], set[nn.Module]]:
+    """The modules and tensors that the runs use, by identity, and the modules that are called unchanged."""
+    modules = draft.captured.modules
+    steps = [place.step for root in draft.roots for place in places(root)]
+    used = {id(modules[step.path]) for step in steps if isinstance(step, Call)}
+    whole = {modules[step.path] for step in steps if isinstance(step, Call) and step not in opened}
+    used |= {id(value.tensor) for step in steps for value in (*reads_of(step), *leaves(step.result, Value))}
+    return used, whole
+
+
+def remove_unused(draft: Draft, opened: set[Call], idle: Idle | None = None) -> None:
+    """Only the `opened` calls lose steps. Any other stays whole, or goes.
+
+    If `idle` is given, that stays, and so do the model's inputs.
+    """
     sweeps = [_Sweep(draft, root, opened) for root in draft.roots]
     # An input that only one mode reads stays in both.
     unread = set.intersection(*(sweep.unread(root) for sweep, root in zip(sweeps, draft.roots)))
+    unread = set() if idle else unread
     draft.interface = replace(
         draft.interface, inputs=_without(draft.interface.inputs, unread, draft.roots[0].stock)
     )
     for root in draft.roots:
         root.arguments = _without(root.arguments, unread, root.stock)
         root.stock &= len(root.arguments) == 1
-    modules = draft.captured.modules
-    steps = [place.step for root in draft.roots for place in places(root)]
-    used = {id(modules[step.path]) for step in steps if isinstance(step, Call)}
-    whole = {modules[step.path] for step in steps if isinstance(step, Call) and step not in opened}
-    used |= {id(value.tensor) for step in steps for value in (*reads_of(step), *leaves(step.result, Value))}
+    used, whole = _in_use(draft, opened)
     # A tied weight does not keep its other holders.
     used -= {id(weight) for module in whole for weight in module._parameters.values()}
+    if idle:
+        used, whole = used | idle.tensors, whole | idle.modules
     _clear(draft, draft.model, used, whole)
     draft.is_rewritten = True
 

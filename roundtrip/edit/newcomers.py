@@ -13,7 +13,7 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import Captured, capture
 from roundtrip.exporters.capture.parameters import by_name
 from roundtrip.exporters.tape import Call, Dim, Value
-from roundtrip.program.graph import Tree, leaves, map_tree
+from roundtrip.program.graph import Region, Tree, leaves, map_tree
 from roundtrip.program.scope import Interface, TensorSpec
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -41,13 +41,19 @@ class Newcomer:
         self._writers: set[nn.Module] = set()
         self._results: dict[str, Tree] = {}
 
-    def call(self, x: Value, neighbour: Call) -> tuple[Call, tuple[Dim, ...]]:
-        """A call on `x` whose result has the shape of `x` for now, and the shape that it really has.
+    def call_on(self, given: list[Value], caller: Call) -> Call:
+        """A call whose results have the shapes that they have at the example's sizes."""
+        call = Call(self.path, caller.training, {}, caller.state, stock=True, args=tuple(given))
+        call.result = map_tree(
+            lambda x: Value(x.dtype, x.shape) if type(x) is Value else x, self._trace(call)
+        )
+        return call
 
-        A module that needs more, such as a transformer's block, gets the rest as its neighbour does.
-        """
-        args, kwargs = ((x,), {}) if self._takes((x,), {}) else ((x, *neighbour.args[1:]), neighbour.kwargs)
-        call = Call(self.path, neighbour.training, {}, neighbour.state, stock=True, args=args, kwargs=kwargs)
+    def call(
+        self, x: Value, args: tuple[Tree, ...], kwargs: dict[str, Tree], training: bool, state: Region
+    ) -> tuple[Call, tuple[Dim, ...]]:
+        """A call whose result has the shape of `x` for now, and the shape that it really has."""
+        call = Call(self.path, training, {}, state, stock=True, args=(x, *args), kwargs=kwargs)
         real = self._trace(call)
         first = tensors_of(real)[0]
         call.result = map_tree(lambda leaf: Value(x.dtype, x.shape) if leaf is first else None, real)

@@ -42,6 +42,8 @@ def resize(
       0: out_features 8 -> 6
       2: in_features 8 -> 6
       parameters: 58 -> 44
+      stale: an earlier optimiser, with 3 parameters gone and 3 new
+      stale: an earlier `state_dict`, whose keys or shapes differ
     """
     with editing(model, f"resize `{path}`", example, dry_run) as draft:
         kept = None if keep is None else as_indices(keep)

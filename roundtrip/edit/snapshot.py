@@ -19,6 +19,11 @@ class ModuleState:
     contents: dict[str, dict[Any, Any]]
 
 
+def shapes_by_key(model: nn.Module) -> dict[str, torch.Size]:
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {name: tensor.shape for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
+
+
 class Snapshot:
     """It copies no tensor: edits replace tensors, and never write into them."""
 
@@ -31,6 +36,7 @@ class Snapshot:
             for module in self.paths
         }
         self.trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        self.shapes = shapes_by_key(model)
         self.interface = interface_of(model)
         self._random = torch.get_rng_state()
 

@@ -39,6 +39,11 @@ def put_beside(slot: Slot, module: nn.Module, name: str | None, *, after: bool) 
     _arrange(holder, children)
 
 
+def put_at_end(holder: nn.Module, module: nn.Module, name: str, *, after: bool) -> None:
+    children = list(holder._modules.items())
+    _arrange(holder, [*children, (name, module)] if after else [(name, module), *children])
+
+
 def _arrange(holder: nn.Module, children: list[tuple[str, nn.Module | None]]) -> None:
     numbered = is_list(holder) and all(name.isdigit() for name in holder._modules)
     holder._modules.clear()

@@ -5,9 +5,11 @@ import json
 import linecache
 import math
 import operator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,8 +20,10 @@ from torch import nn
 from roundtrip.codegen.methods import method_lines
 from roundtrip.codegen.statements import indent
 from roundtrip.codegen.syntax import check_methods
+from roundtrip.errors import CallError
 from roundtrip.nn import checks, functional, outputs, regions
 from roundtrip.program.encoding import decode_blueprint, dumps, encode_blueprint
+from roundtrip.program.graph import leaves, map_tree
 from roundtrip.program.layers import LAYERS
 from roundtrip.program.members import resolve_paths
 from roundtrip.program.scope import Blueprint, Scope
@@ -50,10 +54,15 @@ class Recipe:
     # The length of each list that the blueprint reaches into, by path.
     lists: dict[str, int]
     constants: list[str]
+    # The plain attributes whose values are written into the code: the positions of each among `floats_in`
+    # the blueprint, or None if it cannot be changed.
+    attributes: dict[str, list[int] | None] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:
-        return dumps([encode_blueprint(self.blueprint), self.layer, self.lists, self.constants])
+        return dumps(
+            [encode_blueprint(self.blueprint), self.layer, self.lists, self.constants, self.attributes]
+        )
 
     def methods(self) -> list[str]:
         base = self.layer if self.blueprint.inherits_forward else "Module"
@@ -105,7 +114,35 @@ def generate(recipe: Recipe) -> type[nn.Module]:
     cls.__name__ = cls.__qualname__ = name
     cls._recipe = recipe
     cls.__reduce_ex__ = _reduce
+    if recipe.attributes:
+        cls.__setattr__ = _attribute_setter(recipe)
     return cls  # type: ignore[no-any-return]
+
+
+def floats_in(blueprint: Blueprint) -> list[float]:
+    return leaves(encode_blueprint(blueprint), float)
+
+
+def _attribute_setter(recipe: Recipe) -> Callable[[nn.Module, str, Any], None]:
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        old = vars(module).get(name)
+        if name in recipe.attributes and not (type(value) is type(old) and value == old):
+            positions = recipe.attributes[name]
+            if positions is None or not isinstance(value, int | float) or not math.isfinite(value):
+                raise CallError(
+                    f"`{name}` cannot be set to {value!r:.60}: an edit has written {old!r} into the "
+                    f"`forward` of `{type(module).__name__}`. Set it before the edit, or make it a buffer."
+                )
+            counter = count()
+
+            def changed(leaf: Any) -> Any:
+                return float(value) if type(leaf) is float and next(counter) in positions else leaf
+
+            blueprint = decode_blueprint(map_tree(changed, encode_blueprint(recipe.blueprint)))
+            module.__class__ = generate(replace(recipe, blueprint=blueprint))
+        LAYERS[recipe.layer].__setattr__(module, name, value)
+
+    return set_attribute
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from roundtrip.program.file_names import FileNames
 from roundtrip.program.graph import Attr, Form, Tree, attrs_in, attrs_of, blocks_of, leaves, walk
 
 
@@ -158,6 +159,9 @@ class Interface:
     header: Header = Header()
     # The inputs that `forward` does not take, by name.
     defaults: dict[str, Default] = field(default_factory=dict)
+    # Neither of these is saved: another tool's names for inner tensors, and the outputs before a `cut`.
+    names: FileNames | None = field(default=None, compare=False, repr=False)
+    cut_off: tuple[TensorSpec, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass

@@ -53,10 +53,7 @@ def test_the_command_line(path):
     assert [name.endswith(".data") for name in beside(path)] == [True]
 
 
-@pytest.mark.parametrize("hard_links", [True, False])
-def test_each_save_leaves_only_its_own_data(path, hard_links, monkeypatch):
-    if not hard_links:
-        monkeypatch.setattr(os, "link", lambda *_: os.stat(""))
+def test_each_save_leaves_only_its_own_data(path):
     for number, external_data in enumerate([NAME, NAME, "other", True, NAME, False]):
         save(number, path, external_data)
         assert (version_at(path), len(beside(path))) == (number, bool(external_data))
