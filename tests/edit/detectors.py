@@ -53,7 +53,7 @@ class Detector(nn.Module):
 
 
 class YoloV5(Detector):
-    """One convolution a level gives each anchor's box, objectness and classes: (batch, boxes, 5 + classes)."""
+    """One layer a level gives each anchor's box, objectness and classes: (batch, boxes, 5 + classes)."""
 
     def __init__(self, classes, height, width, anchors=3):
         super().__init__(classes)
@@ -157,7 +157,7 @@ class YoloX(Detector):
 
 
 class Ssd(Detector):
-    """Levels differ in their number of priors: scores (batch, priors, classes) and boxes (batch, priors, 4)."""
+    """Levels differ in their priors: scores (batch, priors, classes) and boxes (batch, priors, 4)."""
 
     def __init__(self, classes, height, width, anchors=(4, 6, 2)):
         super().__init__(classes)
