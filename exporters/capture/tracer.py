@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture import internals
@@ -29,6 +28,7 @@ from roundtrip.exporters.capture.shapes import Meta, Named
 from roundtrip.exporters.capture.sizes import Pin
 from roundtrip.exporters.capture.squeezing import Squeezed
 from roundtrip.exporters.capture.standins import TracedTensor
+from roundtrip.exporters.capture.undo import FunctionMode
 from roundtrip.exporters.tape import ALIAS, Body, Call, Checkpoint, Step, Value, root_of
 from roundtrip.program import functions, signatures
 from roundtrip.program.graph import Region, Tree, leaves, map_tree
@@ -83,7 +83,7 @@ class Frame:
         return module_name(self.call.path, self.module)
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(FunctionMode):
     def __init__(self, kernels: Kernels, names: dict[int, str], device: torch.device) -> None:
         """`names` has the path of each parameter and buffer, by identity."""
         self.kernels, self.sizes, self.names, self.device = kernels, kernels.sizes, names, device
@@ -116,6 +116,8 @@ class Tracer(TorchFunctionMode):
         return self.frames[-1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.is_on:
+            return func(*args, **(kwargs or {}))
         if len(sys.modules) != self._imported:
             # The tensors that a lazy import makes are there for good, and have to be real.
             if is_importing():

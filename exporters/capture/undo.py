@@ -2,8 +2,11 @@
 
 import functools
 import threading
+import traceback
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
+
+from torch.overrides import TorchFunctionMode
 
 from roundtrip import _torch
 from roundtrip.exporters.capture import internals
@@ -37,6 +40,11 @@ def undoes(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
                 try:
                     on_exit(internals.thread_state_restorer())
                     return function(*args, **kwargs)
+                except KeyboardInterrupt as interrupt:
+                    # A generator that it has left suspended would run its `finally` whenever the traceback
+                    # goes. One of torch's then puts a function mode back on the stack.
+                    traceback.clear_frames(interrupt.__traceback__)
+                    raise
                 finally:
                     _unwind(depth)
             finally:
@@ -50,6 +58,24 @@ def _unwind(depth: int) -> None:
     while len(_actions) > depth:
         _actions[-1]()
         _actions.pop()
+
+
+class FunctionMode(TorchFunctionMode):
+    """Enter it inside an `@undoes` function. If torch still has it after that, it must pass calls on."""
+
+    is_on = False
+
+    def __enter__(self) -> Self:
+        if not self.is_on:
+            on_exit(functools.partial(setattr, self, "is_on", False))
+            self.is_on = True
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        # torch may have set the mode aside just then. Failing to pop it would swallow the interrupt.
+        if not isinstance(error, KeyboardInterrupt):
+            super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
 
 
 def stored(home: Any, key: Any) -> Any:

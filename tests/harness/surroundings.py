@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
+import torch._dynamo  # Its import wraps `torch.manual_seed`, and torch imports it on first use.
 import torch.utils.checkpoint
 from torch import nn
 
@@ -64,12 +65,14 @@ def left_alone(model):
     assert [name for name in before if before[name] != after.get(name)] == []
 
 
-def interrupted(call, moment):
-    """Raise KeyboardInterrupt as that many Python functions have begun or ended. Returns how many did."""
+def interrupted(call, moment, counts=lambda frame: True):
+    """Raise KeyboardInterrupt as that many functions have begun or ended. Returns how many did."""
     count = 0
 
     def tick(frame, event, _):
         nonlocal count
+        if not counts(frame):
+            return
         count += 1
         if count - 1 == moment:
             raise KeyboardInterrupt

@@ -209,6 +209,18 @@ def test_an_interrupt_at_any_moment_leaves_everything_as_it_was():
     assert roundtrip.to_onnx(model, x) == expected
 
 
+def test_an_interrupt_while_torch_has_set_a_mode_aside_does_not_put_it_back_later():
+    def is_setting_aside(frame):
+        return frame.f_code.co_name == "__exit__" and frame.f_back.f_code.co_name == "handle_torch_function"
+
+    model, x = Net(lambda m, x: nn.functional.relu(m.a(x))), torch.randn(3, 4)
+    total = interrupted(lambda: roundtrip.to_onnx(model, x), None, is_setting_aside)
+    assert total > 10
+    for moment in range(0, total, 3):
+        with left_alone(model):
+            interrupted(lambda: roundtrip.to_onnx(model, x), moment, is_setting_aside)
+
+
 def test_a_wrapped_generate_is_refused():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(

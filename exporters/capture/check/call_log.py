@@ -131,6 +131,8 @@ class CallLog(RealRun):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        if not self.is_on:
+            return func(*args, **kwargs)
         if name in _QUERIES:
             return self.execute(func, name, args, kwargs, []) if self._rebound else func(*args, **kwargs)
         if name == "require":

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import handle_torch_function
 
 from roundtrip import _torch
 from roundtrip.exporters.capture import internals
@@ -17,7 +17,7 @@ from roundtrip.exporters.capture.randomness import Generators
 from roundtrip.exporters.capture.replay import RANDOM
 from roundtrip.exporters.capture.tracer import IN_PLACE
 from roundtrip.exporters.capture.transformer import may_drop_padding
-from roundtrip.exporters.capture.undo import on_exit, redirect
+from roundtrip.exporters.capture.undo import FunctionMode, on_exit, redirect
 from roundtrip.nn.control import scan
 from roundtrip.program.graph import leaves, map_tree
 
@@ -27,7 +27,7 @@ _UPDATES_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")
 _GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 
 
-class RealRun(TorchFunctionMode):
+class RealRun(FunctionMode):
     """Make one inside an `@undoes` function. Under it, writes to the model's tensors go to copies."""
 
     def __init__(self, state: ModelState) -> None:
@@ -49,6 +49,8 @@ class RealRun(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        if not self.is_on:
+            return func(*args, **kwargs)
         return self.execute(func, name, args, kwargs, written_by(name, args, kwargs))
 
     def execute(self, func: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
