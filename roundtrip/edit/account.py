@@ -50,19 +50,19 @@ class Account:
         }.items():
             if old != new:
                 self.notes.append(f"{name}: {old:,} -> {new:,}")
-        self.notes += _stale(before, model)
+        if stale := list(_stale(before, model)):
+            self.notes.append(f"stale: {'; '.join(stale)}")
 
 
 def _stale(before: Snapshot, model: nn.Module) -> Iterator[str]:
     """What was made for the old model, and no longer fits."""
-    old, new = set(before.trains), set(model.parameters())
-    if old != new:
-        yield f"stale: an earlier optimiser, with {len(old - new)} parameters gone and {len(new - old)} new"
+    if set(before.trains) != set(model.parameters()):
+        yield "an optimiser's parameters"
     if before.shapes != shapes_by_key(model):
-        yield "stale: an earlier `state_dict`, whose keys or shapes differ"
+        yield "an earlier state_dict"
     kept = set(model.modules())
     if hooked := [path for m, path in before.paths.items() if m not in kept and m._forward_hooks]:
-        yield f"stale: the hooks on {listed(hooked)}"
+        yield f"the hooks on {listed(hooked)}"
 
 
 def _changes(before: Snapshot, model: nn.Module) -> Iterator[str]:

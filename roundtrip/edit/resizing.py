@@ -42,8 +42,7 @@ def resize(
       0: out_features 8 -> 6
       2: in_features 8 -> 6
       parameters: 58 -> 44
-      stale: an earlier optimiser, with 3 parameters gone and 3 new
-      stale: an earlier `state_dict`, whose keys or shapes differ
+      stale: an optimiser's parameters; an earlier state_dict
     """
     with editing(model, f"resize `{path}`", example, dry_run) as draft:
         kept = None if keep is None else as_indices(keep)

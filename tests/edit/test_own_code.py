@@ -109,4 +109,4 @@ def test_the_account_names_what_is_stale():
     model[2].register_forward_hook(lambda *_: None)
     assert not any("stale" in note for note in edit.freeze(model, "0", example=X).notes)
     stale = " ".join(note for note in edit.drop(model, "2", example=X).notes if note.startswith("stale"))
-    assert "optimiser, with 2 parameters gone" in stale and "state_dict" in stale and "hooks on `2`" in stale
+    assert stale == "stale: an optimiser's parameters; an earlier state_dict; the hooks on `2`"
