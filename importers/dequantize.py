@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from roundtrip.errors import UnsupportedError
+from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers.binding import bind
 from roundtrip.importers.constants import constant, make_constant
 from roundtrip.importers.floats import Floats, Input, Scaling, add, fold_reshapes, tensors, weight
@@ -31,7 +31,19 @@ def dequantize(prepared: Graph) -> None:
     for graph in graphs:
         for node in list(graph.nodes):
             rewrite = Rewrite(node, floats)
-            if (results := rewrite.results()) is not None:
+            try:
+                results = rewrite.results()
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"cannot load the {node.op_type} node {node.name!r}: {error}"
+                ) from None
+            except (RuntimeError, IndexError, ArithmeticError) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                raise FileError(
+                    f"cannot dequantise the {node.op_type} node {node.name!r}: its weights, scales and "
+                    f"attributes do not fit each other ({reason})."
+                ) from error
+            if results is not None:
                 for old, new in zip(rewrite.replaced, results):
                     _replace(old, new)
     for graph in reversed(graphs):

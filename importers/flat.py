@@ -9,7 +9,7 @@ import torch
 
 from roundtrip import budget
 from roundtrip.codegen.names import identifier
-from roundtrip.importers import operations, valuetypes
+from roundtrip.importers import opaque, operations, valuetypes
 from roundtrip.importers.graph import Graph, Value
 from roundtrip.importers.recognised import Flat
 from roundtrip.importers.recorder import Recorder
@@ -97,6 +97,7 @@ def _interface(graph: Graph, proto: onnx.ModelProto) -> Interface:
     inputs: dict[str, Any] = {}
     for value in graph.inputs:
         enforced = tuple(axis for axis, size in enumerate(value.shape or ()) if type(size) is int)
+        enforced = () if opaque.is_opaque(value) else enforced
         spec = replace(_spec(declared[value.name], value), enforced=enforced)
         inputs[identifier(spec.name, inputs)] = spec
     outputs = tuple(map(_spec, proto.graph.output, graph.outputs))
@@ -113,6 +114,9 @@ def _spec(declared: onnx.ValueInfoProto, value: Value) -> TensorSpec:
     kind = kind.map_sizes(
         lambda size: None if type(size) is str and not any(map(str.isalnum, size)) else size
     )
+    if opaque.is_opaque(value):
+        held, shape, marks = opaque.held_as(kind if kind.dtype else value.type.rank_only())
+        return TensorSpec(declared.name, held, shape, wrappers=marks)
     dtype = HOLDING_DTYPES.get(kind.dtype or value.dtype, torch.float32)
     wrappers = kind.wrappers or (("sequence",) if value.is_sequence else ())
     return TensorSpec(declared.name, dtype, kind.shape, wrappers=wrappers)

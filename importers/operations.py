@@ -30,6 +30,9 @@ READERS: dict[int, Callable[[AttributeProto], Any]] = {
     AttributeProto.TYPE_PROTO: lambda item: valuetypes.from_proto(item.tp).dtype,
 }
 SEE_PACKED_TYPES = frozenset({"QuantizeLinear", "GatherBlockQuantized", "CastLike", "BitCast"})
+KEEP_ADVICE = (
+    'With `unknown="keep"` (`--keep-unknown`), such nodes load as opaque steps, to cut off or save again.'
+)
 
 
 class Operations:
@@ -185,5 +188,6 @@ def unsupported(nodes: Iterable[tuple[str, str, int]]) -> UnsupportedError:
         "\n".join(["this file uses operators that have no rule:", *rows])
         + "\nGive each its meaning as a torch function, then load again:\n"
         + f"  @roundtrip.imports({name!r}, domain={domain!r})\n"
-        + "  def rule(x: torch.Tensor, *, an_attribute: int) -> torch.Tensor: ..."
+        + "  def rule(x: torch.Tensor, *, an_attribute: int) -> torch.Tensor: ...\n"
+        + KEEP_ADVICE
     )

@@ -8,6 +8,7 @@ from roundtrip.importers.dequantize import dequantize as to_float
 from roundtrip.importers.file_names import keep_file_names
 from roundtrip.importers.flat import flat_program
 from roundtrip.importers.nest import nest
+from roundtrip.importers.opaque import strings_to_nodes
 from roundtrip.importers.prepare import prepare
 from roundtrip.importers.recognise import recognise
 from roundtrip.onnxfile import OnnxFile
@@ -16,13 +17,20 @@ from roundtrip.program.scope import Program
 
 
 def import_program(
-    file: OnnxFile, *, fuse: bool = True, dequantize: bool = False, device: str | torch.device = "cpu"
+    file: OnnxFile,
+    *,
+    fuse: bool = True,
+    dequantize: bool = False,
+    device: str | torch.device = "cpu",
+    keep_unknown: bool = False,
 ) -> Program:
     """What the file's nodes compute, as layers and torch calls with their tensors on `device`."""
+    if keep_unknown:
+        strings_to_nodes(file.proto.graph)
     defaults = Defaults(file, torch.device(device), dequantize)
     while True:
         file = defaults.file()
-        graph = prepare(file, device)
+        graph = prepare(file, device, keep_unknown)
         defaults.note(graph)
         if dequantize:
             with Broadcasts():

@@ -4,10 +4,10 @@ import onnx
 import torch
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers import operations, valuetypes
+from roundtrip.importers import opaque, operations, valuetypes
 from roundtrip.importers.constants import constant
-from roundtrip.importers.dead_code import eliminate_dead_code
-from roundtrip.importers.graph import Graph
+from roundtrip.importers.dead_code import eliminate_dead_code, eliminate_dead_outputs
+from roundtrip.importers.graph import Graph, Value
 from roundtrip.importers.reader import Frame, Reader
 from roundtrip.importers.survey import Survey
 from roundtrip.importers.valuetypes import Type
@@ -15,7 +15,7 @@ from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES
 
 
-def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> Graph:
+def prepare(file: OnnxFile, device: str | torch.device = "cpu", keep_unknown: bool = False) -> Graph:
     """A graph with no functions, dead nodes or foldable ones, and with all that is sure of its types.
 
     Large constants are on `device`. A size is an int only where it holds for every input that the model
@@ -23,46 +23,61 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu") -> Graph:
     """
     eliminate_dead_code(file.proto)
     graph = file.proto.graph
-    reader = Reader(file, torch.device(device))
+    reader = Reader(file, torch.device(device), keep_unknown)
     opsets = operations.opsets_of(file.proto.opset_import)
     stored = {item.name for item in graph.initializer} | {
         item.values.name for item in graph.sparse_initializer
     }
-    inputs = {item.name: _declared(item) for item in graph.input if item.name not in stored}
-    prepared, _ = reader.graph(graph, Frame({}, opsets, []), _loosened(inputs, reader.survey))
-    if reader.unsupported:
-        raise operations.unsupported(reader.unsupported.values())
+    inputs = {item.name: _declared(item, keep_unknown) for item in graph.input if item.name not in stored}
+    prepared, _ = reader.graph(graph, Frame({}, opsets, []), loose := _loosened(inputs, reader.survey))
+    if reader.has_opaque and (unknown := _live_opaque_nodes(prepared)):
+        if not keep_unknown:
+            raise operations.unsupported(unknown)
+        # Nothing says which sizes such a node depends on.
+        if (exact := _loosened(inputs, None)) != loose:
+            prepared.take_apart()
+            prepared, _ = Reader(file, torch.device(device), True).graph(graph, Frame({}, opsets, []), exact)
+            eliminate_dead_outputs(prepared)
     _fix_squeezed(prepared, inputs)
     for item in graph.output:
-        _declared(item)
+        _declared(item, keep_unknown)
     return prepared
 
 
-def _declared(item: onnx.ValueInfoProto) -> Type:
+def _live_opaque_nodes(graph: Graph) -> list[tuple[str, str, int]]:
+    eliminate_dead_outputs(graph)
+    found = [node.operation for node in graph.all_nodes() if node.domain == opaque.OPAQUE]
+    return [(item.settings["domain"], item.settings["operator"], item.opset) for item in found]
+
+
+def _declared(item: onnx.ValueInfoProto, keep_unknown: bool) -> Type:
     kind = valuetypes.from_proto(item.type)
-    odd = item.type.WhichOneof("value") in ("map_type", "opaque_type", "sparse_tensor_type")
-    if odd or (kind.dtype and kind.dtype not in HOLDING_DTYPES):
+    odd = item.type.WhichOneof("value") in ("opaque_type", "sparse_tensor_type")
+    if odd or kind.dtype not in (*HOLDING_DTYPES, onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+        raise UnsupportedError(f"{item.name!r} is sparse, or of a type that torch has no dtype for.")
+    if not keep_unknown and opaque.is_opaque(Value(item.name, kind)):
         raise UnsupportedError(
-            f"{item.name!r} holds strings, maps or something else that torch has no dtype for."
+            f"{item.name!r} holds strings or maps, which torch has no dtype for.\n{operations.KEEP_ADVICE}"
         )
     return kind
 
 
-def _loosened(inputs: dict[str, Type], survey: Survey) -> dict[str, Type]:
+def _loosened(inputs: dict[str, Type], survey: Survey | None) -> dict[str, Type]:
     """The inputs, with only those of their declared sizes that the model will insist on.
 
     Many files declare a batch of 1 and one image size, though nothing in them depends on either, and people
     want to train them at other sizes. A constant target shape is the sign that a file does depend on them.
+    With no survey, all of them are kept.
     """
     batches = {kind.shape[0] for kind in inputs.values() if kind.shape and len(kind.shape) > 1}
-    free_batch = len(batches) == 1 and all(first in (0, -1) for first in survey.first_target_sizes)
-    free_images = not survey.first_target_sizes and not survey.pads_by_size
+    free_batch = survey and len(batches) == 1 and survey.first_target_sizes <= {0, -1}
+    images = survey.images if survey and not survey.first_target_sizes and not survey.pads_by_size else ()
 
     def kept(name: str, kind: Type) -> Type:
         sizes = [size if type(size) is int and not kind.wrappers else None for size in kind.shape or ()]
         if free_batch and len(sizes) > 1 and sizes[0] != 0:
             sizes[0] = None
-        if free_images and name in survey.images:
+        if name in images:
             sizes[2:] = [None] * len(sizes[2:])
         return kind._replace(shape=kind.shape and tuple(sizes))
 

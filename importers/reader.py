@@ -8,15 +8,16 @@ import onnx
 import torch
 
 from roundtrip import budget, limits
-from roundtrip.errors import FileError
-from roundtrip.importers import arithmetic, costs, inference, operations, subgraphs
+from roundtrip.errors import FileError, UnsupportedError
+from roundtrip.importers import arithmetic, costs, inference, opaque, operations, subgraphs
 from roundtrip.importers.constants import make_constant
+from roundtrip.importers.evidence import Evidence
 from roundtrip.importers.folding import Folder
 from roundtrip.importers.graph import Graph, Node, Operation, Value
 from roundtrip.importers.registry import find_rule
 from roundtrip.importers.stored import Stored
 from roundtrip.importers.survey import Survey
-from roundtrip.importers.valuetypes import Type
+from roundtrip.importers.valuetypes import Dim, Type, from_proto
 from roundtrip.onnxfile import OnnxFile
 from roundtrip.onnxfile.structure import TOO_DEEP
 
@@ -38,20 +39,24 @@ class Frame:
     caller: str = ""
     # How many graphs and calls are around it.
     depth: int = 0
+    # Of the graph or function whose nodes are being read.
+    evidence: Evidence = field(default_factory=lambda: Evidence((), (), {}, {}))
 
     def inner(self, nodes: list[Node]) -> "Frame":
         return replace(self, values=ChainMap({}, self.values), nodes=nodes, depth=self.depth + 1)
 
 
 class Reader:
-    def __init__(self, file: OnnxFile, device: torch.device) -> None:
-        self.file = file
+    def __init__(self, file: OnnxFile, device: torch.device, keeps_unknown: bool = False) -> None:
+        self.file, self.keeps_unknown = file, keeps_unknown
         self.functions = {(item.domain, item.name, item.overload): item for item in file.proto.functions}
         self.survey = Survey(file.proto.graph, {name for _, name, _ in self.functions})
         self.inference = inference.Inference()
         self.operations = operations.Operations(file)
-        # By caller and output, since a loop's body may be read more than once.
-        self.unsupported: dict[tuple[str, ...], tuple[str, str, int]] = {}
+        # Whether any node has been opaque, though it may be dead code.
+        self.has_opaque = False
+        # Our name for each size that the file names in its inputs.
+        self.size_labels: dict[Dim | None, Dim | None] = {}
         self._stored = Stored(file, device, self.survey)
         self._folder = Folder()
 
@@ -62,6 +67,9 @@ class Reader:
         inputs = [Value(name, self.inference.named(kind)) for name, kind in types.items()]
         frame.values.update({value.name: value for value in inputs})
         budget.spend(costs.of_values(inputs))
+        for info in proto.input if self.keeps_unknown and not frame.depth else ():
+            if value := frame.values.get(info.name):
+                self.size_labels |= zip(from_proto(info.type).shape or (), value.shape or ())
         results = self.body(proto, frame)
         budget.spend(costs.of_values(results))
         own = set(frame.nodes)
@@ -78,7 +86,8 @@ class Reader:
         for info in proto.value_info:
             if info.metadata_props and (value := frame.values.get(info.name)):
                 value.notes = {item.key: item.value for item in info.metadata_props}
-        self._nodes(proto.node[:], frame, release=proto is self.file.proto.graph)
+        declared = [*proto.value_info, *proto.input, *proto.output] if self.keeps_unknown else []
+        self._nodes(proto.node[:], frame, declared, release=proto is self.file.proto.graph)
         results = [frame.values[item.name] for item in proto.output]
         if None in results:
             raise FileError(f"an output of the graph {proto.name!r} is an omitted input of its function.")
@@ -99,10 +108,17 @@ class Reader:
         frame.nodes.append(Node(operation, inputs, outputs, name, notes))
         return outputs
 
-    def _nodes(self, protos: Sequence[onnx.NodeProto], frame: Frame, release: bool = False) -> None:
+    def _nodes(
+        self,
+        protos: Sequence[onnx.NodeProto],
+        frame: Frame,
+        declared: Sequence[onnx.ValueInfoProto],
+        release: bool = False,
+    ) -> None:
         # The file has been checked for each kind of nesting, but not for the two within each other.
         if frame.depth > 2 * limits.MAX_NESTING:
             raise FileError(TOO_DEEP)
+        frame.evidence = Evidence(protos, declared, frame.values, frame.opsets)
         values, pinned, unread = frame.values, self.survey.pinned, self.survey.reads
         unread = unread.copy() if release else unread
         for proto in protos:
@@ -125,6 +141,8 @@ class Reader:
                         value.names += (name,)
                     if value and value.weight and name in pinned:
                         value.pinned = True
+                    if self.keeps_unknown and value and name and opaque.is_opaque(value):
+                        value.type = self.inference.named(opaque.completed(value.type, name, frame))
 
     def _node(
         self, proto: onnx.NodeProto, frame: Frame, inputs: list[Value | None], names: list[str]
@@ -132,27 +150,38 @@ class Reader:
         domain, operator, attributes = proto.domain, proto.op_type, proto.attribute[:]
         if frame.caller:
             attributes = operations.substituted(attributes, frame.attributes)
+        node = self, proto, frame, attributes, inputs, names
+        # After an opaque node, the others are opaque too until their inputs are tensors of known types.
+        is_blind = self.keeps_unknown and any(map(opaque.is_opaque, inputs))
         if not domain or domain == "ai.onnx":
             domain = ""
+            if self.keeps_unknown and opaque.makes_strings(operator, attributes):
+                return opaque.read(*node)
             if operator == "Constant":
                 return [self._stored.constant(names[0], attributes)]
             if operator == "Identity" and len(inputs) == 1 and not attributes:
                 return [self._alias(inputs[0], proto.input[0], names[0])]
             if operator in subgraphs.OPERATORS:
-                return subgraphs.read(self, proto, frame, attributes, inputs, names)
+                return opaque.read(*node) if is_blind else opaque.read_control_flow(*node)
         opset = frame.opsets.get(domain, 1)
         if operator in operations.SEE_PACKED_TYPES:
-            attributes += operations.for_packed_types(operator, inputs)
+            attributes = attributes + operations.for_packed_types(operator, inputs)
         function = self.functions.get((proto.domain, operator, proto.overload)) if self.functions else None
         if function is None or (not domain and find_rule(domain, operator, opset)):
-            operation = self.operations.of(domain, operator, opset, attributes, len(names))
+            if is_blind:
+                return opaque.read(*node)
+            try:
+                operation = self.operations.of(domain, operator, opset, attributes, len(names))
+            except UnsupportedError:
+                if self.keeps_unknown:
+                    return opaque.read(*node)
+                raise
             if operation.rule:
                 return self._apply(proto, frame, operation, inputs, names)
             types = [value and value.type for value in inputs]
             function = operations.schema_function(operation, attributes, types)
         if function is None:
-            self.unsupported[frame.caller, domain, operator, *names] = domain, operator, opset
-            return [Value(name, Type()) for name in names]
+            return opaque.read(*node)
         return self._inline(function, proto, frame, attributes, inputs, len(names))
 
     def _apply(
@@ -195,7 +224,8 @@ class Reader:
         caller = f"{frame.caller}/{call.name or call.op_type}" if frame.caller else call.name or call.op_type
         # A graph that is passed to the function may read the caller's values.
         scope = ChainMap(values, frame.values) if any(item.HasField("g") for item in attributes) else values
-        self._nodes(function.node[:], Frame(scope, opsets, frame.nodes, given, caller, frame.depth + 1))
+        inner = Frame(scope, opsets, frame.nodes, given, caller, frame.depth + 1)
+        self._nodes(function.node[:], inner, function.value_info)
         return [values.get(name) for name in function.output]
 
     def _alias(self, value: Value | None, source: str, name: str) -> Value | None:

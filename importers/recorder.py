@@ -100,6 +100,9 @@ class Recorder(TorchFunctionMode):
         if isinstance(item, list | tuple):
             budget.spend(budget.ITEM_STEPS * len(item))
             return (list if kind is list else tuple)(map(self.lower, item))
+        if kind is dict:
+            budget.spend(budget.ITEM_STEPS * len(item))
+            return {key: self.lower(part) for key, part in item.items()}
         if kind is slice:
             return slice(*map(self.lower, (item.start, item.stop, item.step)))
         if isinstance(item, torch.Tensor):

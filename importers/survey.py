@@ -65,9 +65,10 @@ class Survey:
             elif operator in ("Conv", "MaxPool", "AveragePool"):
                 self.images.update(inputs[:1])
                 self.pads_by_size |= any(item.s.startswith(b"SAME") for item in node.attribute)
-            elif operator in _WITH_GRAPHS:
+            if operator in _WITH_GRAPHS or (node.domain and operator not in self._functions):
                 for attribute in node.attribute:
-                    self._visit(attribute.g)
+                    for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                        self._visit(inner)
         self.reads.update(read)
 
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from roundtrip import budget
 from roundtrip.errors import FileError, UnsupportedError
-from roundtrip.importers import arithmetic, blocks, subgraphs, weights
+from roundtrip.importers import arithmetic, blocks, opaque, subgraphs, weights
 from roundtrip.importers.binding import Bound, as_numbers, bind, signature
 from roundtrip.importers.constants import constant
 from roundtrip.importers.graph import Graph, Node, Value
@@ -131,6 +131,8 @@ class Translator:
         inputs = list(map(self._marked, inputs, node.inputs))
         if standard in subgraphs.OPERATORS:
             return blocks.translate(self, node, inputs)
+        if node.domain == opaque.OPAQUE:
+            return opaque.translate(self, node, inputs)
         results: Sequence[Any] | None
         if standard == "Identity":
             results = inputs

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import onnx
 
+from roundtrip.onnxfile.opaque import MAPS, wrapped_type
+
 # A string stands for a size that is not known. Equal strings are equal sizes.
 Dim = int | str
-Wrapper = Literal["sequence", "optional"]
 
 FLOATS = frozenset(getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
-_WRAPPERS: dict[str | None, Wrapper] = {"sequence_type": "sequence", "optional_type": "optional"}
+_MAPS = {code: wrapper for wrapper, code in MAPS.items()}
 
 
 class Type(NamedTuple):
@@ -19,7 +20,7 @@ class Type(NamedTuple):
     dtype: int = 0
     shape: tuple[Dim | None, ...] | None = None
     # What holds the tensor, outermost first.
-    wrappers: tuple[Wrapper, ...] = ()
+    wrappers: tuple[str, ...] = ()
 
     def map_sizes(self, function: Callable[[Dim | None], Dim | None]) -> "Type":
         return self if not self.shape else Type(self.dtype, tuple(map(function, self.shape)), self.wrappers)
@@ -39,10 +40,14 @@ class Type(NamedTuple):
 
 
 def from_proto(proto: onnx.TypeProto) -> Type:
-    wrappers: list[Wrapper] = []
-    while (kind := proto.WhichOneof("value")) in _WRAPPERS:
-        wrappers.append(_WRAPPERS[kind])
-        proto = getattr(proto, kind).elem_type
+    wrappers = []
+    while (kind := proto.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
+        if kind == "map_type":
+            wrappers.append(_MAPS.get(proto.map_type.key_type, _MAPS[0]))
+            proto = proto.map_type.value_type
+        else:
+            wrappers.append(kind.removesuffix("_type"))
+            proto = getattr(proto, kind).elem_type
     tensor = proto.tensor_type
     shape = tuple(_size(dim) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
     return Type(tensor.elem_type, shape, tuple(wrappers))
@@ -56,7 +61,4 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> Dim | None:
 @lru_cache(maxsize=1024)
 def to_proto(kind: Type) -> onnx.TypeProto:
     """The result is shared, and must not be changed."""
-    proto = onnx.helper.make_tensor_type_proto(kind.dtype, kind.shape)
-    for wrapper in reversed(kind.wrappers):
-        proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)
-    return proto
+    return wrapped_type(*kind)

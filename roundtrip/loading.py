@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from typing import Literal
 
 import onnx
 import torch
@@ -9,12 +10,17 @@ from torch import nn
 
 from roundtrip import onnxfile, record
 from roundtrip.collection import paused_collection
-from roundtrip.errors import FileError, RoundtripWarning
+from roundtrip.errors import FileError, RoundtripWarning, UnsupportedError
 from roundtrip.program.build import build
+from roundtrip.program.flow import calls_opaque_node
 from roundtrip.program.scope import Header, Program
 from roundtrip.progress import progress
 
 _MOST_NAMED = 20
+
+
+class _HasOpaqueNodes(Exception):
+    """The file's nodes then say whether it is refused, since the operators may have rules by now."""
 
 
 def load(
@@ -23,6 +29,7 @@ def load(
     fuse: bool | None = None,
     device: str | torch.device = "cpu",
     dequantize: bool = False,
+    unknown: Literal["refuse", "keep"] = "refuse",
 ) -> nn.Module:
     """Rebuild an editable, trainable model, in eval mode, from any ONNX file.
 
@@ -34,6 +41,8 @@ def load(
             tools' files are fused, and ours stay as they were saved.
         device: Where the weights go. With "meta", none are read.
         dequantize: Turn a quantised file's layers into trainable float ones.
+        unknown: With "keep", a node that has no rule stays as an opaque step. The model cannot be called
+            until that is cut off, but it can be edited and saved again.
 
     Raises:
         FileError: The file cannot be read, or is damaged.
@@ -43,10 +52,15 @@ def load(
     >>> roundtrip.load("m.onnx")
     Linear(in_features=4, out_features=2, bias=True)
     """
+    if unknown not in ("refuse", "keep"):
+        raise UnsupportedError(f'`unknown` is {unknown!r:.60}. Give "refuse" or "keep".')
+    keep, was_opaque = unknown == "keep", False
     with progress("Loading"), paused_collection(), onnxfile.read(source) as file, torch.inference_mode(False):
         if record.has_record(file.proto) and not (dequantize and _is_quantised(file)):
             try:
-                model, changed = _restored(file, fuse, torch.device(device))
+                model, changed = _restored(file, fuse, torch.device(device), keep)
+            except _HasOpaqueNodes:
+                was_opaque = True
             except FileError:
                 raise
             except Exception as error:
@@ -67,14 +81,21 @@ def load(
                 return model
         from roundtrip.importers.pipeline import import_program
 
-        program = import_program(file, fuse=fuse is not False, dequantize=dequantize, device=device)
+        program = import_program(
+            file, fuse=fuse is not False, dequantize=dequantize, device=device, keep_unknown=keep
+        )
+        if was_opaque:
+            message = f"{file.name} was saved with opaque nodes, which now have rules."
+            warnings.warn(f"{message} The model is rebuilt from its nodes.", RoundtripWarning, stacklevel=2)
         return _built(program, file.proto)
 
 
 def _restored(
-    file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device
+    file: onnxfile.OnnxFile, fuse: bool | None, device: torch.device, keep: bool
 ) -> tuple[nn.Module, list[str]]:
     program, changed = record.restore(file, device)
+    if not keep and calls_opaque_node(program):
+        raise _HasOpaqueNodes
     if fuse is not None:
         from roundtrip.program import fusing
 

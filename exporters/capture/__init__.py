@@ -6,6 +6,7 @@ from roundtrip.exporters.capture import (  # noqa: F401 - they extend the tracer
     devices,
     gradients,
     layers,
+    opaque,
     operators,
     transformer,
 )

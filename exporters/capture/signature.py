@@ -10,6 +10,7 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.capture.inputs import Inputs, axis_name, named_leaves
 from roundtrip.exporters.capture.sizes import Sizes
 from roundtrip.exporters.tape import Value
+from roundtrip.onnxfile.opaque import is_opaque
 from roundtrip.program.graph import Struct, Tree, leaves
 from roundtrip.program.scope import Interface, TensorSpec
 
@@ -70,7 +71,12 @@ def output_specs(
             names.setdefault(dim, name)
     found = named_leaves(result, "" if isinstance(result, dict | Struct) else "output", Value)
     outputs = [
-        TensorSpec(name, value.dtype, tuple(d if type(d) is int else names.get(d) for d in value.shape or ()))
+        TensorSpec(
+            name,
+            value.dtype,
+            tuple(d if type(d) is int else names.get(d) for d in value.shape or ()),
+            wrappers=value.wrappers if is_opaque(value.wrappers) else (),
+        )
         for name, value in found
     ]
     if len(known.outputs) != len(outputs):
@@ -87,4 +93,5 @@ def keep_names(new: TensorSpec, old: TensorSpec, input_axes: set[int | str | Non
     shape = new.shape
     if shape is not None and old.shape is not None and len(shape) == len(old.shape):
         shape = tuple(map(name, shape, old.shape))
-    return replace(new, name=old.name, shape=shape, wrappers=old.wrappers)
+    wrappers = new.wrappers if is_opaque(new.wrappers + old.wrappers) else old.wrappers
+    return replace(new, name=old.name, shape=shape, wrappers=wrappers)

@@ -30,6 +30,7 @@ from roundtrip.exporters.capture.squeezing import Squeezed
 from roundtrip.exporters.capture.standins import TracedTensor
 from roundtrip.exporters.capture.undo import FunctionMode
 from roundtrip.exporters.tape import ALIAS, Body, Call, Checkpoint, Step, Value, root_of
+from roundtrip.onnxfile.opaque import is_opaque
 from roundtrip.program import functions, signatures
 from roundtrip.program.graph import Region, Tree, leaves, map_tree
 
@@ -161,6 +162,11 @@ class Tracer(FunctionMode):
         if internals.in_custom_function():
             self.untrainable("it runs an `autograd.Function`, whose `backward` cannot be saved")
         trees, keywords = self.tree(args), self.tree(self._keywords(name, function, len(args), kwargs))
+        if any(x.wrappers and is_opaque(x.wrappers) for x in leaves((trees, keywords), Value)):
+            raise self.refusal(
+                f"`{name}` is given strings, a map, or a result of an opaque node whose type is not known",
+                "Cut that node off first, or declare the result's type in the file's `value_info`.",
+            )
         if self.device.type != "cpu":
             trees, keywords = self._on_own_device(name, trees, keywords)
         if RANDOM.search(name) and keywords.get("training") is not False:

@@ -9,6 +9,7 @@ import torch
 from roundtrip.exporters.lower.values import Value
 from roundtrip.exporters.tape import Dim
 from roundtrip.onnxfile.dtypes import ONNX_DTYPES, to_numpy
+from roundtrip.onnxfile.opaque import wrapped_type
 
 
 def contents(tensor: torch.Tensor) -> bytes:
@@ -23,10 +24,7 @@ def tensor_proto(tensor: torch.Tensor, name: str | None = None) -> onnx.TensorPr
 def type_proto(value: Value, name_size: Callable[[Dim], str | None]) -> onnx.TypeProto:
     shape = value.known_shape
     sizes = None if shape is None else [size if type(size) is int else name_size(size) for size in shape]
-    proto = onnx.helper.make_tensor_type_proto(value.code, sizes)
-    for wrapper in reversed(value.wrappers):
-        proto = getattr(onnx.helper, f"make_{wrapper}_type_proto")(proto)
-    return proto
+    return wrapped_type(value.code, sizes, value.wrappers)
 
 
 def attribute_proto(name: str, value: Any, kind: Any = None) -> onnx.AttributeProto:

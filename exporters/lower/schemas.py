@@ -142,3 +142,9 @@ def _code(dtype: torch.dtype) -> int:
     if dtype not in ONNX_DTYPES:
         raise NotImplementedError(f"ONNX has no {dtype}")
     return ONNX_DTYPES[dtype]
+
+
+def is_unchanged(operator: str, opset: int, other: int) -> bool:
+    """Whether both opsets have the same revision of a standard operator."""
+    first, second = signature(operator, opset), signature(operator, other)
+    return bool(first and second and first.schema.since_version == second.schema.since_version)

@@ -14,9 +14,11 @@ from roundtrip.exporters import tape
 from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.builder import Builder
 from roundtrip.exporters.lower.naming import Naming
+from roundtrip.exporters.lower.opaque import OPAQUE, Original
 from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type_proto
 from roundtrip.exporters.lower.values import Graph, Node, Value
 from roundtrip.exporters.tape import Dim
+from roundtrip.onnxfile.opaque import UNTYPED
 from roundtrip.program.scope import TensorSpec
 
 # In front of a buffer's name, it names the output that has the buffer's new value.
@@ -171,13 +173,22 @@ class _Writer:
         for node in graph.nodes:
             if node in self.omitted:
                 continue
-            name = self._fresh(f"{node.path}/{node.operator}")
+            original: Original | None = node.attributes.get("original") if node.operator == OPAQUE else None
+            name = self._fresh(original.proto.name if original else f"{node.path}/{node.operator}")
             inputs = [self._input_name(value) for value in node.inputs]
             for index, value in enumerate(node.outputs):
                 if value not in self.names:
                     self.name(value, self._fresh(f"{name}:{index}"))
-                    if value not in outputs:
+                    is_omitted = original and not original.proto.output[index]
+                    if value not in outputs and UNTYPED not in value.wrappers and not is_omitted:
                         proto.value_info.add(name=self.names[value], type=self._type(value))
+            if original:
+                self._domains.update(original.domains)
+                proto.node.append(
+                    original.connected(inputs, [self.names[x] for x in node.outputs], self._claim)
+                )
+                proto.node[-1].name = name
+                continue
             self._domains.add(node.domain)
             key = node.operator, node.domain, *[(k, type(v), v) for k, v in node.attributes.items()]
             if key not in self._settings:
@@ -227,6 +238,10 @@ class _Writer:
         if dim not in self._sizes:
             self._sizes[dim] = self._fresh("/size")
         return self._sizes[dim]
+
+    def _claim(self, stem: str) -> str:
+        self.taken.add(name := self._fresh(stem))
+        return name
 
     def _fresh(self, stem: str) -> str:
         while True:

@@ -20,6 +20,7 @@ from roundtrip.exporters.rules import (  # noqa: F401
     losses,
     matrices,
     normalization,
+    opaque,
     operators,
     packing,
     padding,

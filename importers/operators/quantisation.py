@@ -31,6 +31,7 @@ def quantize(
     precision: int | None = None,
     saturate: int = 1,
 ) -> Tensor:
+    check_block_size(block_size)
     if output_dtype in PACKED_DTYPES:
         bits, dtype = PACKED_DTYPES[output_dtype]
         if dtype.is_floating_point:
@@ -62,10 +63,16 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
+    check_block_size(block_size)
     dtype = torch_dtype(output_dtype) if output_dtype else scale.dtype
     steps = x.float() if zero is None else x.float() - spread(zero.float(), x, axis, block_size)
     y = steps * spread(widened(scale), x, axis, block_size)
     return as_type(y, dtype)
+
+
+def check_block_size(block_size: int, least: int = 0) -> None:
+    if block_size < least:
+        raise UnsupportedError(f"block_size is {block_size}, and must be at least {least}.")
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -119,6 +126,7 @@ def block_weight(
     packed: Tensor, scales: Tensor, zeros: Tensor | None, *, K: int, N: int, bits: int, block_size: int
 ) -> Tensor:
     """The (N, K) matrix that MatMulNBits stores."""
+    check_block_size(block_size, least=1)
     if not packed.numel():
         return scales.new_zeros(N, K)
     blocks = math.ceil(K / block_size)
@@ -145,6 +153,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Tensor:
     expect("bits", bits, FIELD_BITS)
+    check_block_size(block_size)
     expect("gather_axis", gather_axis % table.ndim, (0,))
     expect("quantize_axis", quantize_axis % table.ndim, range(1, table.ndim))
     inside = (indices >= -len(table)) & (indices < len(table))

@@ -57,6 +57,9 @@ def edit(
     mean: Annotated[str, _option("R,G,B", "What --pixels takes off, after it has divided by 255.")] = "0",
     std: Annotated[str, _option("R,G,B", "What it then divides by.")] = "1",
     append: Annotated[list[str] | None, _option("MODULE", "Put this at the end. Repeatable.")] = None,
+    keep_unknown: Annotated[
+        bool, typer.Option("--keep-unknown", help="Keep nodes that have no rule, to cut off or save again.")
+    ] = False,
     opset: Opset = None,
     external_data: ExternalData = False,
     data_name: DataName = None,
@@ -88,7 +91,7 @@ def edit(
 
     edits, accounts = roundtrip.edit, []
     with progress("Editing"):
-        model = roundtrip.load(file)
+        model = roundtrip.load(file, unknown="keep" if keep_unknown else "refuse")
         if start is not None or end:
             accounts.append(edits.cut(model, start=start, end=end[0] if end and len(end) == 1 else end))
         if tap:

@@ -15,6 +15,7 @@ from roundtrip.edit.locating import CHAINS, Spot
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.tapes import Place, Writes, derive, places, substitute, tensors_of
 from roundtrip.exporters.tape import ALIAS, Call, Step, Value
+from roundtrip.onnxfile.opaque import UNRANKED, UNTYPED
 from roundtrip.program.graph import Struct, Tree, leaves
 from roundtrip.program.scope import TensorSpec
 
@@ -72,6 +73,8 @@ def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
         while place.caller:
             del place.steps[place.steps.index(place.step) + 1 :]
             place = place.caller
+        for value, path in zip(given, paths):
+            _check_typed(value, path)
         values = _as_they_are(found, given, tape[: final.position + 1])
         for caller in final.callers():
             caller.result = values[found.index(final)]
@@ -98,9 +101,10 @@ def _cut_start(draft: Draft, path: str) -> None:
             given, start = [value], place.position + 1
         if not given:
             raise Refused(f"`{path}` takes no tensor", "Start at another module.")
+        _check_typed(given[0], path)
         while (source := given[-1].step) and source.target == ALIAS:
             given.append(source.args[0])
-        entries.append(new := Value(given[0].dtype, given[0].shape))
+        entries.append(new := Value(given[0].dtype, given[0].shape, wrappers=given[0].wrappers))
         opened.update(place.callers())
         before = tape[:start]
         for earlier in before:
@@ -120,6 +124,14 @@ def _cut_start(draft: Draft, path: str) -> None:
     draft.interface = replace(draft.interface, inputs={ENTRY: spec} | draft.interface.inputs)
     remove_unused(draft, opened)
     draft.finish("Start at another module.")
+
+
+def _check_typed(value: Value, name: str) -> None:
+    if {UNRANKED, UNTYPED} & {*value.wrappers}:
+        raise Refused(
+            f"`{name}` comes from an opaque node, and the file does not say its dtype and rank",
+            "Name another place, or declare it in the file's `value_info`.",
+        )
 
 
 def _sizes_from(new: Value, root: Call, tape: list[Place], before: list[Place]) -> dict[Value, Value]:
@@ -158,6 +170,8 @@ def tap(
         for root in draft.roots:
             tape = places(root)
             found, given = _results_of(draft, paths, tape)
+            for value, name in zip(given, paths):
+                _check_typed(value, name)
             values = _as_they_are(found, given, tape)
             _let_out(found)
             names = [spec.name for spec in outputs[-len(paths) :]]
@@ -243,8 +257,10 @@ def _spec_of(draft: Draft, value: Value) -> TensorSpec:
     known = zip(tape.inputs, leaves(draft.interface.inputs, TensorSpec))
     names = {dim: label for old, spec in known for dim, label in zip(old.shape or (), spec.shape or ())}
     shape = tuple(dim if type(dim) is int else names.get(dim) for dim in value.shape or ())
-    sizes = draft.sizes.shape(value)
+    # Where sizes depend on data, as after an opaque node, tracing finds some that the next layers take.
+    is_known = all(draft.captured.sizes.hint(dim) is not None for dim in value.shape or ())
+    sizes = draft.sizes.shape(value) if is_known else None
     fixed = tuple(axis for axis, dim in enumerate(shape) if type(dim) is int)
     baked = any(spec.enforced for spec in leaves(draft.interface.inputs, TensorSpec))
     name = identifier("features", [spec.name for spec in leaves(draft.interface.inputs, TensorSpec)])
-    return TensorSpec(name, value.dtype, shape, sizes, fixed if baked else ())
+    return TensorSpec(name, value.dtype, shape, sizes, fixed if baked else (), value.wrappers)

@@ -106,6 +106,13 @@ class OnnxFile:
                 block.copy_(rows[:, *window[1:]])
                 offset += rows.nbytes
 
+    def make_inline(self, proto: TensorProto) -> None:
+        """Put a tensor's data into its message."""
+        if _is_external(proto):
+            with blaming(f"read {self.name}"):
+                self.budget.allocate((extent := self._extent(proto)).length)
+                _make_inline(proto, self._bytes(extent))
+
     def find_all_data(self) -> None:
         """Check that all external data is there, without reading it. That of a hub file is fetched."""
         with blaming(f"read {self.name}"):
@@ -237,7 +244,10 @@ def _make_inline(proto: TensorProto, data: bytes) -> None:
 def _dtype(proto: AnyTensor) -> torch.dtype:
     values = proto.values if isinstance(proto, SparseTensorProto) else proto
     if values.data_type not in HOLDING_DTYPES:
-        raise UnsupportedError(f"the tensor {values.name!r} holds strings, which torch has no dtype for.")
+        raise UnsupportedError(
+            f"the tensor {values.name!r} holds strings, which torch has no dtype for. "
+            'With `unknown="keep"`, `load` keeps the nodes that read it as opaque steps.'
+        )
     return HOLDING_DTYPES[values.data_type]
 
 

@@ -75,7 +75,7 @@ class Flow:
         for node in nodes:
             results = _union(origins.get(ref, []) for ref in reads(node))
             name = node.target.path if isinstance(node.target, Attr) else operation_name(node.target)
-            name = node.args[0] if node.target == "onnx_op" else name
+            name = node.args[0] if node.target in ("onnx_op", "opaque_op") else name
             box = None
             if isinstance(node.target, Attr):
                 box = self._module(scope.find(name), name, results, depth)

@@ -17,9 +17,10 @@ from roundtrip.program.graph import (
     map_form,
     map_tree,
     reads,
+    walk,
 )
 from roundtrip.program.layers import CONTAINERS
-from roundtrip.program.scope import Blueprint, Scope
+from roundtrip.program.scope import Blueprint, Program, Scope
 
 
 @dataclass(eq=False)
@@ -98,6 +99,12 @@ class Flow:
 
 def forms_of(scope: Scope) -> tuple[Form, ...]:
     return scope.blueprint.forms if scope.blueprint else ()
+
+
+def calls_opaque_node(program: Program) -> bool:
+    blueprints = {id(s.blueprint): s.blueprint for _, s in program.root.walk() if s.blueprint}
+    forms = (form for blueprint in blueprints.values() for form in blueprint.forms)
+    return any(node.target == "opaque_op" for form in forms for node in walk(form.nodes))
 
 
 def is_chain(scope: Scope) -> bool:

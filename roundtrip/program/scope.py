@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -120,8 +120,8 @@ class TensorSpec:
     example: tuple[int, ...] | None = None
     # Axes that `forward` relies on to be of their fixed size, or equal to the others of their name.
     enforced: tuple[int, ...] = ()
-    # What holds the tensor, outermost first.
-    wrappers: tuple[Literal["sequence", "optional"], ...] = ()
+    # What holds the tensor, outermost first: "sequence", "optional", or one from `onnxfile.opaque`.
+    wrappers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,8 @@ def test_every_rule_has_a_case():
     used |= {rule.function for name, rule in RULES.items() if type(rule) is not Rule and name in NAMES}
     # It needs a later opset than these cases have. Its own are in importing/test_saving_again.py.
     used.add(RULES["as_packed"].function)
+    # It cannot be run. Its cases are in importing/test_opaque.py.
+    used.add(RULES["opaque_op"].function)
     missing = {
         function: name for name, function in [*rules, *nodes.SUBSTITUTES.items()] if function not in used
     }

@@ -28,7 +28,7 @@ from roundtrip.exporters.capture.objects import with_tensors
 from roundtrip.exporters.capture.tracer import Refusal, module_name
 from roundtrip.exporters.capture.undo import undoes
 from roundtrip.exporters.capture.unwrapping import originals_of, to_eval
-from roundtrip.program.flow import forms_of
+from roundtrip.program.flow import calls_opaque_node, forms_of
 
 # A model that changes its own attributes is called this many times in a row.
 _REPEATS = 5
@@ -41,8 +41,10 @@ class CheckFailed(Refusal):
 
 
 def check(captured: Captured) -> None:
+    if calls_opaque_node(captured.program):
+        _warn_unchecked(captured.subject.model, "the model has an opaque node, and cannot run.")
     # Only other tools' files take sequences, and nothing says how long to make one.
-    if not any(spec.wrappers for spec in captured.inputs.specs):
+    elif not any(spec.wrappers for spec in captured.inputs.specs):
         _Check(captured).run()
 
 
@@ -170,10 +172,13 @@ class _Check:
             raise Refusal(
                 subject, f"it fails on the example. {reason}", last_own_line(error), advice
             ) from error
-        # Stock layers and generated classes do nothing that the tracer could miss.
-        if not all(is_library(type(module).__module__) for module in self.model.modules()):
-            message = f"the file is unchecked: the model fails on made-up inputs ({reason}). Pass an example."
-            warnings.warn(message, RoundtripWarning, stacklevel=2)
+        _warn_unchecked(self.model, f"the model fails on made-up inputs ({reason}). Pass an example.")
+
+
+def _warn_unchecked(model: nn.Module, reason: str) -> None:
+    # Stock layers and generated classes do nothing that the tracer could miss.
+    if not all(is_library(type(module).__module__) for module in model.modules()):
+        warnings.warn(f"the file is unchecked: {reason}", RoundtripWarning, stacklevel=3)
 
 
 @undoes

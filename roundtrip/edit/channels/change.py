@@ -202,7 +202,7 @@ class Change:
     def _refusal(self, obstacle: Obstacle, axis: Axis, start: Step | None, advice: str) -> Refused:
         step = obstacle.step
         culprit = f"`{step.path}`" if step and step.path else "The model"
-        called = step and (step.args[0] if step.target == "onnx_op" else step.target)
+        called = step and (step.args[0] if step.target in ("onnx_op", "opaque_op") else step.target)
         reason = obstacle.reason or f"calls `{called}`, which needs that axis as it is"
         paths = self._chain(set(axis.atoms()), start, step) if start else []
         return Refused(f"{culprit} {reason}", advice, " -> ".join(paths) if paths[1:] else "")
