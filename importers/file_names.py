@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import onnx
 
 from roundtrip.importers.recognised import Flat
 from roundtrip.program.file_names import FileNames, Listed, function_label, layer_labels
-from roundtrip.program.graph import Attr, Ref, attrs_of, leaves
+from roundtrip.program.graph import Attr, Form, Node, Ref, attrs_of, leaves, map_node
 from roundtrip.program.scope import Program
 
 _GIVES_NO_TENSOR = re.compile(
@@ -21,14 +22,18 @@ def keep_file_names(program: Program, flat: Flat, graph: onnx.GraphProto) -> Non
     assert flat.program.root.blueprint is not None and program.interface is not None
     [form], paths = flat.program.root.blueprint.forms, layer_labels(program.root)
     inputs = tuple(form.inputs[key] for key in program.interface.inputs)
-    labels: dict[str | Attr, str] = {
-        Attr(name): paths.get(scope, "") if scope.tensors() else function_label(scope.layer)
-        for name, layer in flat.layers.items()
-        for scope in [layer.scope]
-    }
+    labels: dict[str | Attr, str] = {}
+    formulas: dict[str | Attr, Form] = {}
+    for name, layer in flat.layers.items():
+        if (scope := layer.scope).tensors():
+            labels[Attr(name)] = paths.get(scope, "")
+        elif scope.blueprint and scope.blueprint.forms:
+            formulas[Attr(name)] = scope.blueprint.forms[0]
+        else:
+            labels[Attr(name)] = function_label(scope.layer)
     calls: list[Listed] = [("", (), inputs)]
     tensors = set(inputs)
-    for node in form.nodes:
+    for node in (inner for outer in form.nodes for inner in _inlined(outer, formulas.get(outer.target))):
         if (label := labels.get(node.target)) is None:
             is_listed = type(node.target) is str and not _GIVES_NO_TENSOR.fullmatch(node.target)
             label = labels[node.target] = function_label(str(node.target)) if is_listed else ""
@@ -42,6 +47,18 @@ def keep_file_names(program: Program, flat: Flat, graph: onnx.GraphProto) -> Non
         tensors.update(made)
     names = FileNames(calls, dict(flat.tensors), node_names(graph))
     program.interface = replace(program.interface, names=names)
+
+
+def _inlined(call: Node, form: Form | None) -> list[Node]:
+    """A tape shows the calls inside a generated module."""
+    if form is None or type(call.out) is not Ref:
+        return [call]
+    outer = dict(zip(form.inputs.values(), call.args)) | {form.output: call.out}
+
+    def renamed(leaf: Any) -> Any:
+        return outer.get(leaf) or Ref(f"{call.out.name} {leaf.name}") if type(leaf) is Ref else leaf
+
+    return [map_node(renamed, node) for node in form.nodes]
 
 
 def node_names(graph: onnx.GraphProto) -> dict[str, tuple[str, str]]:

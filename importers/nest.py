@@ -56,6 +56,9 @@ def nest(flat: Flat) -> Program:
     root.scope.blueprint = replace(
         blueprint, name=name, forms=(replace(form, nodes=body.nodes, output=body.output),)
     )
+    # Alike layers in one place have become one.
+    for name in flat.layers.keys() & layers.keys():
+        flat.layers[name].scope = layers[name].scope
     root.scope.layer = "Sequential" if root.is_list else "Module"
     return Program(root.scope, flat.program.interface)
 

@@ -1,6 +1,7 @@
 """Operators that make a tensor from sizes and numbers. With no tensor input, it is on the default device."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def normal(*, shape: list[int], dtype: int, mean: float, scale: float, seed: flo
 
 @imports("RandomNormalLike")
 def normal_like(x: Tensor, *, dtype: int | None, mean: float, scale: float, seed: float | None) -> Tensor:
-    return _stretched(torch.randn_like(x, dtype=_dtype_or(dtype, x), **_seeded(seed, x)), mean, scale)
+    return _stretched(_like(torch.randn_like, torch.randn, x, dtype, seed), mean, scale)
 
 
 @imports("RandomUniform")
@@ -58,7 +59,7 @@ def uniform(*, shape: list[int], dtype: int, low: float, high: float, seed: floa
 
 @imports("RandomUniformLike")
 def uniform_like(x: Tensor, *, dtype: int | None, low: float, high: float, seed: float | None) -> Tensor:
-    return _stretched(torch.rand_like(x, dtype=_dtype_or(dtype, x), **_seeded(seed, x)), low, high - low)
+    return _stretched(_like(torch.rand_like, torch.rand, x, dtype, seed), low, high - low)
 
 
 @imports("Bernoulli")
@@ -80,6 +81,19 @@ def _dtype_or(code: int | None, x: Tensor) -> torch.dtype:
 def _stretched(noise: Tensor, offset: float, scale: float) -> Tensor:
     noise = noise if scale == 1 else noise * scale
     return noise + offset if offset else noise
+
+
+def _like(
+    like: Callable[..., Tensor],
+    sized: Callable[..., Tensor],
+    x: Tensor,
+    dtype: int | None,
+    seed: float | None,
+) -> Tensor:
+    """In torch 2.9 only the form with sizes takes a generator."""
+    if seed is None:
+        return like(x, dtype=_dtype_or(dtype, x))
+    return sized(x.shape, dtype=_dtype_or(dtype, x), device=x.device, **_seeded(seed, x))
 
 
 def _seeded(seed: float | None, like: Tensor | None = None) -> dict[str, Any]:

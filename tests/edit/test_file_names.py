@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from onnx import parser
 from torch import nn
 
 import roundtrip
@@ -109,3 +110,13 @@ def test_a_name_whose_layer_has_gone_is_not_given_to_the_next():
 def test_an_unknown_name_gets_the_nearest():
     with refused(model := roundtrip.load(classifier()[1]), "no module `/Dev`, nor a tensor.*`/Div`"):
         edit.cut(model, end="/Dev")
+
+
+def test_names_after_a_generated_activation_and_in_a_layer_that_is_called_twice():
+    text = """<ir_version: 8, opset_import: ["": 16]> g (float[n, 2] x) => (float[n, 2] y)
+    <float[2, 2] w = {1, 2, 3, 4}> {
+        a = MatMul(x, w)  b = HardSigmoid <alpha = 0.2> (a)  c = Mul(a, b)  d = MatMul(c, w)  y = Neg(d)
+    }"""
+    proto, x = parser.parse_model(text), torch.randn(3, 2)
+    edit.tap(model := roundtrip.load(proto), list("abcd"))
+    torch.testing.assert_close(dict(zip("yabcd", model(x))), every_tensor(proto, {"x": x}))
