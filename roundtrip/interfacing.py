@@ -1,6 +1,7 @@
 """`interface`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,11 +31,11 @@ class ModelInterface:
     metadata: dict[str, str]
 
 
-def interface(model: nn.Module) -> ModelInterface:
+def interface(model: nn.Module, example: Any = None) -> ModelInterface:
     """The `inputs`, `outputs`, `opset` and `metadata` that `save` would give a model's file.
 
-    The model is one that was loaded or edited, or a module around one. Each input and output has a `name`,
-    a `dtype` and a `shape`.
+    Each input and output has a `name`, a `dtype` and a `shape`. A model that was loaded or edited needs no
+    example, and nor does a module that passes its inputs on to one.
 
     >>> model = roundtrip.load(roundtrip.to_onnx(nn.Linear(4, 2), shapes=[("batch", 4)], opset=17))
     >>> found = roundtrip.interface(model)
@@ -43,9 +44,11 @@ def interface(model: nn.Module) -> ModelInterface:
     """
     try:
         # A plain assignment may have changed the outputs.
-        found = capture(model, training=False, eval_only=True).program.interface
+        found = capture(
+            model, [] if example is None else [example], training=False, eval_only=True
+        ).program.interface
     except ExportError:
-        if not isinstance(model, nn.Module) or (found := interface_of(model)) is None:
+        if example is not None or not isinstance(model, nn.Module) or (found := interface_of(model)) is None:
             raise
     assert found is not None
     inputs, outputs = (

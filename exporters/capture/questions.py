@@ -166,7 +166,7 @@ def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs
     return tracer.call(function, (x, *args), kwargs)
 
 
-@answers("chunk")
+@answers("chunk unsafe_chunk")
 def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     """torch gives fewer pieces at some sizes. Code that unpacks them fails there, and other code adapts."""
     pieces, given = tracer.call(function, args, kwargs), dict(zip(("input", "chunks", "dim"), args)) | kwargs

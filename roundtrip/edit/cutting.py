@@ -52,7 +52,7 @@ def cut(
             _cut_end(draft, ends, isinstance(end, str))
         if first not in model.modules():
             raise Refused(f"`{start}` comes after the end, or does not lead to it", "Start earlier.")
-        if start:
+        if start and (first is not model or draft.spot(start, places(draft.roots[0]), is_input=True).place):
             # A list may have closed up.
             _cut_start(draft, next(path for path, m in model.named_modules() if m is first) or start)
     return draft.account

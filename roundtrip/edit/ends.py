@@ -104,18 +104,24 @@ def _traced(module: nn.Module, example: Any, old: list[TensorSpec]) -> Captured:
 def _new_inputs(front: Captured, old: list[TensorSpec], taken: list[str]) -> list[TensorSpec]:
     """The module's inputs. An axis that it passes on is as the model had it."""
     hints = front.tape.hints
-    passed: dict[Any, tuple[int | str | None, bool]] = {}
+    # By symbol: the axis as it is declared, whether that is enforced, and its size in the example.
+    passed: dict[Any, tuple[int | str | None, bool, Any]] = {}
     for value, spec in zip(front.tape.outputs, old):
         shape, wanted = value.shape or (), spec.shape or ()
         sizes = [_size(dim, hints) for dim in shape]
         fits = (value.dtype, len(shape)) == (spec.dtype, len(wanted))
-        for axis, (dim, was) in enumerate(zip(shape, wanted)):
+        for axis, (dim, was, size) in enumerate(zip(shape, wanted, spec.example or ())):
             is_baked = type(was) is int and axis in spec.enforced
             if dim in hints:
-                passed.setdefault(dim, (was, axis in spec.enforced))
+                # An example may well have more rows than a fixed batch.
+                fits &= sizes[axis] == was or not (is_baked and axis)
+                passed.setdefault(dim, (was, axis in spec.enforced, size))
             elif is_baked:
                 fits &= sizes[axis] == was
-                passed |= {symbol: (hints.get(symbol), True) for symbol in getattr(dim, "free_symbols", ())}
+                passed |= {
+                    symbol: (hints.get(symbol), True, hints.get(symbol))
+                    for symbol in getattr(dim, "free_symbols", ())
+                }
         if not fits:
             given = f"{value.dtype} {tuple(sizes)}"
             obstacle = f"The new module gives {given}, and `{spec.name}` is {spec.dtype} {wanted}"
@@ -128,12 +134,14 @@ def _new_inputs(front: Captured, old: list[TensorSpec], taken: list[str]) -> lis
         name = old[at].name if at < len(old) else identifier(spec.name, taken)
         # The other dynamic axes get their names from the trace.
         axes = [
-            passed.get(dim, (own if type(own) is int else None, axis in spec.enforced))
-            for axis, (dim, own) in enumerate(zip(value.shape or (), spec.shape or ()))
+            passed.get(dim, (own if type(own) is int else None, axis in spec.enforced, size))
+            for axis, (dim, own, size) in enumerate(
+                zip(value.shape or (), spec.shape or (), spec.example or ())
+            )
         ]
-        example = tuple(dim if type(dim) is int else size for (dim, _), size in zip(axes, spec.example or ()))
-        enforced = tuple(axis for axis, (_, is_enforced) in enumerate(axes) if is_enforced)
-        specs.append(TensorSpec(name, spec.dtype, tuple(dim for dim, _ in axes), example, enforced))
+        example = tuple(size for _, _, size in axes)
+        enforced = tuple(axis for axis, (_, is_enforced, _) in enumerate(axes) if is_enforced)
+        specs.append(TensorSpec(name, spec.dtype, tuple(dim for dim, _, _ in axes), example, enforced))
     return specs
 
 

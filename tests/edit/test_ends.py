@@ -53,6 +53,18 @@ def test_a_resize_in_front_frees_the_size():
     torch.testing.assert_close(ran(roundtrip.to_onnx(model), {"image": x})["scores"], original(resize(x)))
 
 
+def test_one_input_of_several_from_an_example_of_other_sizes():
+    class Padding(nn.Module):
+        def forward(self, is_padding):
+            return (~is_padding).long()
+
+    (original, proto), inputs = encoder(), sentences(3, 4)
+    expected, model = original(**inputs), roundtrip.load(proto)
+    inputs["attention_mask"] = inputs["attention_mask"] == 0
+    edit.prepend(model, Padding(), inputs="attention_mask", example=inputs["attention_mask"])
+    torch.testing.assert_close(ran(roundtrip.to_onnx(model), inputs)["last_hidden_state"], expected)
+
+
 def test_what_does_not_fit_is_refused():
     model = roundtrip.load(classifier()[1])
     with refused(model, r"gives torch.uint8 \(3, 6, 6, 3\), and `image` is torch.float32 \('n', 3, 6, 6\)"):

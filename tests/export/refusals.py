@@ -30,7 +30,7 @@ REFUSALS = {
         nn.functional.linear_cross_entropy.chunked* nn.LinearCrossEntropyLoss resize_ resize_as_
     """,
     # These do not run on tensors without data.
-    "it fails on the example": "corrcoef cov geqrf histogram histogramdd linalg.lstsq* to_sparse",
+    "it cannot be traced here": "corrcoef cov geqrf histogram histogramdd linalg.lstsq* to_sparse",
     "branches on a tensor's values": "allclose equal",
     "takes a tensor's values out of torch": "histogramdd",
     "returns no tensor": "broadcast_shapes",
@@ -44,5 +44,6 @@ def matches(entry, name, dtype):
 
 def assert_refused_as_listed(name, dtype, errors):
     listed = {why for why, text in REFUSALS.items() if any(matches(x, name, dtype) for x in text.split())}
-    assert [error for error in errors if not any(why in error for why in listed)] == [], "not listed"
+    unlisted = [error for error in errors if not any(why in error for why in listed)]
+    assert not unlisted, f"not listed: {unlisted[0]}"
     assert [why for why in listed if not any(why in error for error in errors)] == [], "no longer refused"

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from roundtrip.exporters.capture import capture
 from roundtrip.exporters.capture.sizes import axis_symbol
+from roundtrip.testing import assert_roundtrip
 
 
 def halves(x):
@@ -39,3 +40,10 @@ def test_shapes_hold_at_other_sizes(name, example):
         found = [(x.dtype, [int(sympy.sympify(dim).subs(given)) for dim in x.shape]) for x in tape.outputs]
         result = CALLS[name](torch.ones(sizes))
         assert found == [(x.dtype, list(x.shape)) for x in (result if type(result) is tuple else [result])]
+
+
+def test_a_split_at_indices_is_clamped_to_a_shorter_axis():
+    def parts(x):
+        return [part.sum(1) * part.size(1) for part in (*x.hsplit([2, 4]), *x.tensor_split(3, 1))]
+
+    assert_roundtrip(parts, torch.randn(2, 7), others=[torch.randn(2, 3), torch.randn(3, 1)])

@@ -1,11 +1,13 @@
 """The result shapes of calls that rearrange, cut and join tensors."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import sympy
 import torch
 
+from roundtrip.exporters.capture.shapes.indexing import basic_index
 from roundtrip.exporters.capture.shapes.rules import (
     Meta,
     Shaper,
@@ -100,8 +102,24 @@ def pieces(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Any:
     return tuple(Meta(x.dtype, (*before, *part.shape[cut], *after), 0) for part in parts)
 
 
+@shapes(*both("hsplit vsplit dsplit"))
+def split_along(s: Shaper, x: Meta, indices: Any) -> Any:
+    axis = "vhd".index(s.name.rpartition(".")[2][0])
+    # The kernel checks the rank, and that a number of sections divides the axis.
+    is_plain = isinstance(indices, tuple | list) and len(x.shape) >= (2, 1, 3)[axis]
+    return tensor_split(s, x, indices, min(axis, len(x.shape) - 1)) if is_plain else None
+
+
 @shapes(*both("tensor_split"))
 def tensor_split(s: Shaper, x: Meta, indices: Any, dim: int = 0) -> Any:
+    if isinstance(indices, tuple | list):
+        before = (slice(None),) * range(len(x.shape))[dim]
+        parts = [basic_index(s, x, (*before, slice(*ends))) for ends in pairwise([None, *indices, None])]
+        return None if None in parts else tuple(parts)
+    if type(indices) is int and indices > 0:
+        axis = range(len(x.shape))[dim]
+        lengths = [floor_div(x.shape[axis] + indices - 1 - at, indices) for at in range(indices)]
+        return tuple(Meta(x.dtype, (*x.shape[:axis], n, *x.shape[axis + 1 :]), 0) for n in lengths)
     if type(indices) is not Meta or not indices.shape or (count := s.hint(indices.shape[0])) is None:
         return None
     s.match(indices.shape[0], count)
