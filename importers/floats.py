@@ -13,6 +13,7 @@ from roundtrip.importers import operations
 from roundtrip.importers.binding import bind
 from roundtrip.importers.constants import constant, make_constant
 from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.operators.quantisation import check_block_size
 from roundtrip.importers.patterns.values import scalar
 from roundtrip.importers.valuetypes import Type
 from roundtrip.onnxfile.dtypes import BITS
@@ -108,6 +109,7 @@ class Floats:
         return self._known[key]
 
     def _make(self, reader: Node, stored: Value, scaling: Scaling) -> Value:
+        check_block_size(scaling.block_size)
         inputs = [stored, scaling.scale, scaling.zero]
         form = {"axis": scaling.axis, "block_size": scaling.block_size, "output_dtype": scaling.output_dtype}
         dequantize = bind("", "DequantizeLinear", _OPSET, form, 1)

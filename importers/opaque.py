@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from onnx import AttributeProto, NodeProto, TensorProto
 from roundtrip import budget
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers import inference, operations, subgraphs
-from roundtrip.importers.graph import Graph, Node, Value
+from roundtrip.importers.graph import Graph, Node, Operation, Value
 from roundtrip.importers.valuetypes import Dim, Type
 from roundtrip.onnxfile import opaque
 from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, PACKED_DTYPES
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 # The domain of such a node in our graph, so that no pattern takes it for its operator.
 OPAQUE = "roundtrip.opaque"
 _BYTES_ENCODED_PER_STEP = 20
+_TAKE_AXES = ("Reshape", "Expand", "ConstantOfShape", "Squeeze", "Unsqueeze")
 # The attributes that inference looks at beside ONNX's.
 _PLAIN = (AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING)
 
@@ -57,15 +59,19 @@ def makes_strings(operator: str, attributes: Sequence[AttributeProto]) -> bool:
 
 def strings_to_nodes(graph: onnx.GraphProto) -> None:
     """In place. An initializer of strings cannot be a buffer, so it becomes a Constant node."""
-    for inner in [graph, *opaque.graphs_in(item for node in graph.node for item in node.attribute)]:
-        texts = {item.name for item in inner.initializer if item.data_type == TensorProto.STRING}
-        for index, item in reversed(list(enumerate(inner.initializer))) if texts else ():
-            if item.name in texts:
-                inner.node.insert(0, onnx.helper.make_node("Constant", [], [item.name], value=item))
-                del inner.initializer[index]
-        for index, info in reversed(list(enumerate(inner.input))) if inner is graph else ():
-            if info.name in texts:
-                del inner.input[index]
+    inner = list(opaque.graphs_in(item for node in graph.node for item in node.attribute))
+    # Inner graphs go first, since their nodes are copied along with those around them.
+    for each in (*reversed(inner), graph):
+        if not (texts := {x.name: x for x in each.initializer if x.data_type == TensorProto.STRING}):
+            continue
+        constants = [onnx.helper.make_node("Constant", [], [name], value=x) for name, x in texts.items()]
+        parts = onnx.GraphProto(
+            node=[*constants, *each.node],
+            initializer=[x for x in each.initializer if x.name not in texts],
+            input=[x for x in each.input if each is not graph or x.name not in texts],
+        )
+        del each.node[:], each.initializer[:], each.input[:]
+        each.MergeFrom(parts)
 
 
 def read(
@@ -86,10 +92,10 @@ def read(
         operation.settings |= _literals(reader, proto, frame, attributes) | {"captures": captures}
         operation.settings["name"] = proto.name or max(names)
         inferred = _inferred(reader, proto, frame, attributes, inputs, len(names))
-        labels = reader.size_labels | _labels(frame, proto, inputs)
+        labels = ChainMap(_labels(frame, proto, inputs), reader.size_labels)
         types = [_declared(frame, name, kind, labels) for name, kind in zip(names, inferred)]
-    reader.has_opaque = True
     outputs = [Value(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
+    reader.after_opaque.update(outputs)
     return reader.add(proto, frame, operation, given, outputs)
 
 
@@ -119,6 +125,13 @@ def _results(graph: Graph) -> list[Value | None]:
     """A value from outside is returned through an Identity node."""
     makers = [value.producer for value in graph.outputs]
     return [*graph.outputs, *(node.inputs[0] for node in makers if node and node.op_type == "Identity")]
+
+
+def loses_rank(reader: Reader, operation: Operation, inputs: inference.Inputs) -> bool:
+    """Whether it takes a shape whose length only an opaque node knows. A trace needs every rank."""
+    if operation.standard not in _TAKE_AXES or reader.after_opaque.isdisjoint(inputs):
+        return False
+    return reader.inference.types(operation, inputs)[0].shape is None
 
 
 def completed(kind: Type, name: str, frame: Frame) -> Type:
@@ -182,7 +195,7 @@ def _labels(frame: Frame, proto: NodeProto, inputs: inference.Inputs) -> dict[An
     return labels
 
 
-def _declared(frame: Frame, name: str, inferred: Type, labels: dict[Any, Dim | None]) -> Type:
+def _declared(frame: Frame, name: str, inferred: Type, labels: Mapping[Any, Dim | None]) -> Type:
     """What is inferred comes first, since `value_info` is often stale."""
 
     def own(size: Dim | None) -> Dim | None:
@@ -211,7 +224,8 @@ def translate(translator: Translator, node: Node, inputs: list[Any]) -> None:
     for index, value in enumerate(node.inputs):
         sizes = value.shape if value and not value.type.wrappers else None
         takes.append(None if sizes is None else tuple(size if type(size) is int else None for size in sizes))
-        places = {size: (index, axis) for axis, size in enumerate(sizes or ())} | places
+        for axis, size in enumerate(sizes or ()):
+            places.setdefault(size, (index, axis))
 
     def result(value: Value) -> Any:
         dtype, shape, wrappers = held_as(value.type)

@@ -31,7 +31,8 @@ READERS: dict[int, Callable[[AttributeProto], Any]] = {
 }
 SEE_PACKED_TYPES = frozenset({"QuantizeLinear", "GatherBlockQuantized", "CastLike", "BitCast"})
 KEEP_ADVICE = (
-    'With `unknown="keep"` (`--keep-unknown`), such nodes load as opaque steps, to cut off or save again.'
+    "Or keep such nodes as opaque steps, to cut off or to save again as they are: "
+    '`load(..., unknown="keep")` or `roundtrip edit --keep-unknown`.'
 )
 
 

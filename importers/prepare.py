@@ -30,7 +30,7 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu", keep_unknown: bo
     }
     inputs = {item.name: _declared(item, keep_unknown) for item in graph.input if item.name not in stored}
     prepared, _ = reader.graph(graph, Frame({}, opsets, []), loose := _loosened(inputs, reader.survey))
-    if reader.has_opaque and (unknown := _live_opaque_nodes(prepared)):
+    if reader.after_opaque and (unknown := _live_opaque_nodes(prepared)):
         if not keep_unknown:
             raise operations.unsupported(unknown)
         # Nothing says which sizes such a node depends on.
@@ -57,7 +57,8 @@ def _declared(item: onnx.ValueInfoProto, keep_unknown: bool) -> Type:
         raise UnsupportedError(f"{item.name!r} is sparse, or of a type that torch has no dtype for.")
     if not keep_unknown and opaque.is_opaque(Value(item.name, kind)):
         raise UnsupportedError(
-            f"{item.name!r} holds strings or maps, which torch has no dtype for.\n{operations.KEEP_ADVICE}"
+            f"{item.name!r} holds strings or maps, which torch has no dtype for.\n"
+            f"Remove the nodes that read or make it.\n{operations.KEEP_ADVICE}"
         )
     return kind
 

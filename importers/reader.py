@@ -53,8 +53,8 @@ class Reader:
         self.survey = Survey(file.proto.graph, {name for _, name, _ in self.functions})
         self.inference = inference.Inference()
         self.operations = operations.Operations(file)
-        # Whether any node has been opaque, though it may be dead code.
-        self.has_opaque = False
+        # The values that opaque nodes make, and those that follow from them. They may be dead code.
+        self.after_opaque: set[Value] = set()
         # Our name for each size that the file names in its inputs.
         self.size_labels: dict[Dim | None, Dim | None] = {}
         self._stored = Stored(file, device, self.survey)
@@ -106,6 +106,8 @@ class Reader:
         given = proto.metadata_props
         notes = {item.key: item.value for item in given[:] if item.key in _NOTES} if given else None
         frame.nodes.append(Node(operation, inputs, outputs, name, notes))
+        if self.after_opaque and not self.after_opaque.isdisjoint(inputs):
+            self.after_opaque.update(outputs)
         return outputs
 
     def _nodes(
@@ -176,6 +178,8 @@ class Reader:
                 if self.keeps_unknown:
                     return opaque.read(*node)
                 raise
+            if self.keeps_unknown and opaque.loses_rank(self, operation, inputs):
+                return opaque.read(*node)
             if operation.rule:
                 return self._apply(proto, frame, operation, inputs, names)
             types = [value and value.type for value in inputs]

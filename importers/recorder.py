@@ -103,6 +103,9 @@ class Recorder(TorchFunctionMode):
         if kind is dict:
             budget.spend(budget.ITEM_STEPS * len(item))
             return {key: self.lower(part) for key, part in item.items()}
+        if kind is dict:
+            budget.spend(budget.ITEM_STEPS * len(item))
+            return {key: self.lower(part) for key, part in item.items()}
         if kind is slice:
             return slice(*map(self.lower, (item.start, item.stop, item.step)))
         if isinstance(item, torch.Tensor):

@@ -65,7 +65,7 @@ class Survey:
             elif operator in ("Conv", "MaxPool", "AveragePool"):
                 self.images.update(inputs[:1])
                 self.pads_by_size |= any(item.s.startswith(b"SAME") for item in node.attribute)
-            if operator in _WITH_GRAPHS or (node.domain and operator not in self._functions):
+            if operator in _WITH_GRAPHS or node.domain or not onnx.defs.has(operator):
                 for attribute in node.attribute:
                     for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                         self._visit(inner)

@@ -18,7 +18,7 @@ A size is an int or a `Number`, and both take `+`, `-`, `*`, `/`, `//` and `%`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -51,6 +51,8 @@ class Builder(NodeBuilder):
         # The axes' sizes in the example.
         self.hints: dict[Dim, int] = {}
         self.packing = Packing(self)
+        # Lowers a tape's `Body` for these arguments, in place. It raises if a step has no ONNX form.
+        self.inline: Callable[..., Any]
 
     def promote(self, *operands: Any) -> list[Value]:
         """The operands as tensors of the one dtype that torch would compute in."""

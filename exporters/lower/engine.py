@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from roundtrip.exporters.lower.parts import complex_rule
 from roundtrip.exporters.lower.python import compute
 from roundtrip.exporters.lower.registry import Rule, find_rule
 from roundtrip.exporters.lower.schemas import NEWEST_OPSET, can_cast
-from roundtrip.exporters.lower.values import Node, TooOld, Value, stored_type
+from roundtrip.exporters.lower.values import Graph, Node, TooOld, Value, stored_type
 from roundtrip.program import functions
 from roundtrip.program.graph import Tree, leaves, map_tree
 from roundtrip.program.scope import TensorSpec
@@ -70,6 +71,8 @@ def _size_functions(values: list[tape.Value]) -> set[tape.Dim]:
 class Engine:
     def __init__(self, op: Builder) -> None:
         self.op = op
+        # Weakly, or each would keep the other and the weights until a collection.
+        op.inline = partial(Engine._inline, weakref.proxy(self))
         # The value of each weight that is read, and its tensor, by name.
         self.weights: dict[str, tuple[Value, torch.Tensor]] = {}
         # The weights that a call changes, with the types of their new values, which are the last outputs.
@@ -292,6 +295,22 @@ class Engine:
         number = Number(op, op.vector([found], traced.dtype), traced.expr, natural)
         op.memo["number", traced.expr] = number
         return number
+
+    def _inline(self, body: tape.Body, *arguments: Value) -> Tree:
+        op, count = self.op, len(self._refusals)
+        state = op.result, op.path, op.memo
+        try:
+            output = self._run_body(body, *arguments)
+        except Refusal as error:
+            raise error.reason from None
+        finally:
+            op.result, op.path, op.memo = state
+        if refused := list(self._refusals.items())[count:]:
+            readers = Graph([], list(op.graph.nodes), leaves(output, Value)).prune()
+            for node, refusal in refused:
+                if any(value in readers for value in node.outputs):
+                    raise refusal.reason
+        return output
 
     def _run_body(self, body: tape.Body, *arguments: Value) -> Tree:
         """Rules get a `Body` as a function, which adds its nodes to the graph being built."""

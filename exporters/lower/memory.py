@@ -92,8 +92,10 @@ class Memory:
     def nested(self) -> Iterator[None]:
         """Forget afterwards what is computed inside a subgraph."""
         self._contents = self._contents.new_child()
-        yield
-        self._contents = self._contents.parents
+        try:
+            yield
+        finally:
+            self._contents = self._contents.parents
 
     def _put_back(self, view: _View, old: Value, new: Value) -> Value:
         """The contents of a view's base after the view changes from `old` to `new`."""

@@ -11,11 +11,14 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import Builder, TooOld, Value
 from roundtrip.exporters.lower.packed import packed_form
 from roundtrip.exporters.lower.registry import RULES, Rule, exports
-from roundtrip.exporters.lower.schemas import type_name
+from roundtrip.exporters.lower.schemas import is_unchanged, type_name
 from roundtrip.exporters.rules.activations import log_softmax
-from roundtrip.nn.operators import same_meaning
+from roundtrip.exporters.rules.expanding import expanded
+from roundtrip.exporters.rules.revisions import revised
+from roundtrip.exporters.rules.sorting import topk
+from roundtrip.nn.operators import rule_of
 from roundtrip.onnxfile.dtypes import PACKED_DTYPES
-from roundtrip.program.graph import leaves
+from roundtrip.program.graph import Tree, leaves
 
 
 def onnx_op(
@@ -31,12 +34,26 @@ def onnx_op(
     settings = {name: _contents(name, item) for name, item in attributes.items()}
     if domain and op.domains.get(domain, opset) != opset:
         raise NotImplementedError(f"it is from version {opset} of {domain}, and other nodes from another")
-    # The node's own opset works, so the lowest that does can be found.
-    refusal = TooOld if op.opset < opset else NotImplementedError
-    if not domain and not same_meaning(operator, attributes, opset, op.opset):
-        raise refusal(f"{operator} has changed between its opset, {opset}, and {op.opset}")
-    if not domain and not op.has(operator):
-        raise refusal(f"{operator} is not in the standard at opset {op.opset}")
+    if domain or opset == op.opset or is_unchanged(operator, opset, op.opset):
+        return _node(op, operator, inputs, opset, domain, outputs, settings)
+    try:
+        if operator == "TopK":
+            return _top_k(op, *inputs, **settings)[:outputs]
+        name, given, respelt = revised(op, operator, inputs, opset, settings)
+        return _node(op, name, given, opset, domain, outputs, respelt)
+    except (TooOld, NotImplementedError) as error:
+        reason = str(error)
+    try:
+        return expanded(op, rule_of("", operator, opset, settings, outputs), inputs)
+    except (TooOld, NotImplementedError) as error:
+        # The node's own opset works, so the lowest that does can be found.
+        refusal = TooOld if op.opset < opset or isinstance(error, TooOld) else NotImplementedError
+        raise refusal(f"{reason}, and its import rule is no way round that ({error})") from error
+
+
+def _node(
+    op: Builder, operator: str, inputs: Tree, opset: int, domain: str, outputs: int, settings: dict[str, Any]
+) -> list[Value]:
     inputs = tuple(packed_form(x) if type(x) is Value else x for x in inputs)
     if domain == "com.microsoft" and operator in _WITH_PACKED_SETTINGS:
         return [op.packing.unpack(_WITH_PACKED_SETTINGS[operator](op, *inputs, **settings))]
@@ -46,6 +63,13 @@ def onnx_op(
         for value in results:
             value.loose = bool(value.wrappers)
     return list(map(op.packing.unpack, results))
+
+
+def _top_k(op: Builder, x: Value, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """Its import rule branches on ties, which the nodes for `torch.topk` settle in the same way."""
+    if isinstance(k, Value) and k.constant is not None:
+        k = k.constant.item()
+    return topk(op, x, op.number(k[0] if isinstance(k, list) else k), axis, bool(largest))
 
 
 def _quantize(op: Builder, *inputs: Any, output_dtype: int = 0, **settings: Any) -> Value:

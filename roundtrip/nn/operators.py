@@ -13,7 +13,7 @@ from roundtrip.errors import UnsupportedError
 def onnx_op(
     operator: str, /, *inputs: Any, opset: int, domain: str = "", outputs: int = 1, **attributes: Any
 ) -> Any:
-    """Run an operator by its import rule. It is saved as that same node.
+    """Run an operator by its import rule. It is saved as that same node, at opsets that have it.
 
     An omitted input is None, a sequence is a list, and sizes may be Python numbers.
 
@@ -23,23 +23,27 @@ def onnx_op(
     if has_torch_function(inputs or (None,)):
         settings: dict[str, Any] = {"opset": opset, "domain": domain, "outputs": outputs}
         return handle_torch_function(onnx_op, inputs, operator, *inputs, **settings, **attributes)
-    from roundtrip.importers.binding import bind
-
     # Some rules make a tensor from sizes alone. It belongs where the tensor with those sizes is.
     elsewhere = (item.device for item in inputs if isinstance(item, torch.Tensor) and not item.is_cpu)
     with next(elsewhere, nullcontext()):
-        results = bind(domain, operator, opset, attributes, outputs)(*inputs)
+        results = rule_of(domain, operator, opset, attributes, outputs)(*inputs)
     return results[0] if outputs == 1 else results
+
+
+def rule_of(domain: str, operator: str, opset: int, attributes: dict[str, Any], outputs: int) -> Any:
+    """The import rule, bound to a node's attributes."""
+    from roundtrip.importers.binding import bind
+
+    return bind(domain, operator, opset, attributes, outputs)
 
 
 def same_meaning(operator: str, attributes: dict[str, Any], opset: int, other: int) -> bool:
     """Whether a standard operator with these attributes computes the same at both opsets."""
     if opset == other:
         return True
-    from roundtrip.importers.binding import bind
 
     def meaning(version: int) -> Any:
-        bound = bind("", operator, version, attributes, 1)
+        bound = rule_of("", operator, version, attributes, 1)
         defaults = {name: item.default for name, item in inspect.signature(bound.function).parameters.items()}
         return bound.function, defaults | bound.keywords
 

@@ -1,5 +1,6 @@
 """A rule that `forward` calls as a whole refuses its node at `load`."""
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -69,3 +70,29 @@ def test_so_does_a_rule_of_the_users(monkeypatch):
 
     with pytest.raises(UnsupportedError, match="negative"):
         roundtrip.load(parse("g (float[n] x) => (float[n] y) { y = local.Scale<by=-1>(x) }"))
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "w = DequantizeLinear<block_size=-2>(q, s) y = MatMul(x, w)",
+        "a = QuantizeLinear<block_size=-2>(x, s) y = DequantizeLinear<block_size=-2>(a, s)",
+        "y = com.microsoft.MatMulNBits<K=4, N=4, bits=4, block_size=-2>(x, q, s)",
+        "y = com.microsoft.GatherBlockQuantized<block_size=-2>(q, i, s)",
+    ],
+)
+def test_a_negative_block_size(node, dequantize):
+    tensors = {"q": np.ones((4, 4), np.uint8), "s": np.ones((4, 2), np.float32)}
+    proto = parse(f"g (float[4, 4] x, int64[2] i) => (float[] y) {{ {node} }}", 21, **tensors)
+    with pytest.raises(roundtrip.RoundtripError, match="block_size is -2"):
+        roundtrip.load(proto, dequantize=dequantize)
+
+
+def test_scales_that_do_not_fit_their_weight():
+    tensors = {"q": np.ones((4, 4), np.uint8), "s": np.ones(3, np.float32)}
+    proto = parse(
+        "g (float[4, 4] x) => (float[] y) { w = DequantizeLinear(q, s) y = MatMul(x, w) }", **tensors
+    )
+    with pytest.raises(roundtrip.RoundtripError, match="do not fit each other"):
+        roundtrip.load(proto, dequantize=True)

@@ -198,6 +198,26 @@ def test_a_runtime_gives_the_same_through_an_operator_that_only_it_has():
     assert_runs_alike(proto, saved_again(proto), **weights(x=(2, 3, 3)))
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Shape(a) b = ConstantOfShape(s) c = Add(b, a)",
+        "s = Shape(a) t = Concat<axis=0>(s, one) b = Reshape(x, t) c = Squeeze(b, last)",
+        "s = Shape(a) c = Expand(x, s)",
+        "b = Softmax(a) c = Squeeze(b)",
+    ],
+)
+def test_a_shape_that_only_it_knows(nodes):
+    proto = file_of(
+        f"""g (float[n, 2, 2] x) => (float[n, 2, 2] y) {{
+            a = com.microsoft.Inverse(x) {nodes} y = Add(c, x)
+        }}""",
+        one=[1],
+        last=[-1],
+    )
+    assert_runs_alike(proto, saved_again(proto), **weights(x=(3, 2, 2)))
+
+
 def test_a_map_output():
     proto = file_of(
         """g (float[n, 4] x) => (int64[n] label, seq(map(int64, float[])) probabilities) {
@@ -241,7 +261,7 @@ def test_every_kind_of_attribute_and_an_omitted_output(tmp_path):
     sparse = helper.make_sparse_tensor(
         numpy_helper.from_array(np.ones(1, np.float32)), numpy_helper.from_array(np.array([2])), [5]
     )
-    proto = file_of("g (float[n] x) => (float[n] y) { a = Relu(x) y = custom.All(x) }", **weights(w=(1,)))
+    proto = file_of("g (float[n] x) => (float[n] y) { a = Relu(x) y = All(x) }", **weights(w=(1,)))
     node = only(proto, "All")
     node.output[:] = ["", "y"]
     values = {"body": body, "large": large, "tensors": [large], "sparse": sparse, "bytes": b"\xff\0"}

@@ -1,6 +1,7 @@
 """ONNX's own test cases for each operator, through `load`, and through `save` again."""
 
 import contextlib
+import inspect
 import warnings
 
 import numpy as np
@@ -146,3 +147,37 @@ def test_loaded_case_saves_again(case):
     onnx.checker.check_model(saved, full_check=True)
     if judge := judge_of(case):
         assert_runs(judge, saved, case)
+
+
+def has_plain_tensors(case):
+    values = [*case.model.graph.input, *case.model.graph.output]
+    usual = (TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.UINT8, TensorProto.BOOL)
+    return all(value.type.tensor_type.elem_type in usual for value in values)
+
+
+def first_of_each_kind():
+    """A case for each operator and choice of modes."""
+    found = {}
+    for case in CASES:
+        [node, *others] = case.model.graph.node
+        if not others and is_in_scope(case) and has_plain_tensors(case) and not is_random(case):
+            found.setdefault((node.op_type, *(item.s for item in node.attribute if item.s)), case)
+    return [case for case in found.values() if case.name not in NOT_SAVED]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", first_of_each_kind(), ids=lambda case: case.name)
+def test_a_call_of_a_rule_is_right_or_refused_at_other_opsets(case):
+    model = roundtrip.load(case.model)
+    if "onnx_op" not in inspect.getsource(model.forward) or judge_of(case) is not run_onnxruntime:
+        return
+    for opset in (11, 13, 18):
+        try:
+            saved = roundtrip.to_onnx(model, opset=opset, check=False)
+        except roundtrip.RoundtripError as error:
+            refusal = str(error)
+        else:
+            onnx.checker.check_model(saved, full_check=True)
+            assert_runs(run_onnxruntime, saved, case)
+            continue
+        assert "The lowest opset that works" in refusal
