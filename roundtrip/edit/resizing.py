@@ -9,7 +9,9 @@ from roundtrip.edit.account import Account
 from roundtrip.edit.channels import Change
 from roundtrip.edit.channels.axes import Obstacle
 from roundtrip.edit.channels.ties import Layer
+from roundtrip.edit.channels.uses import atoms_of
 from roundtrip.edit.draft import Draft, as_list, editing
+from roundtrip.edit.labels import relabel
 from roundtrip.edit.refusals import Refused, listed
 from roundtrip.edit.tapes import is_within, places, reads_of
 from roundtrip.exporters.tape import Step, Value
@@ -53,8 +55,10 @@ def resize(
         if kept is None:
             change.want(layer.output, size, layer.step)
         else:
-            change.keep(layer, kept, size)
+            change.keep(layer.output, kept, size, layer.step)
         change.make()
+        if layer.output.is_changed and set(layer.output.atoms()) <= atoms_of(change.uses.outputs):
+            relabel(draft, layer.output.size, layer.output.index().tolist())
         draft.finish("Resize another layer.", exactly=True)
     return draft.account
 

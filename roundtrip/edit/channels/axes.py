@@ -29,6 +29,8 @@ class Obstacle:
     step: Step | None
     # Empty if the call speaks for itself.
     reason: str = ""
+    # The way forward, if it is not another size.
+    advice: str = ""
 
 
 class Axis:

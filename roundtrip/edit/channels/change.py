@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from roundtrip._torch import gather_weights
 from roundtrip.edit.channels.axes import NEW, Axis, Obstacle
 from roundtrip.edit.channels.importance import Importance, best, copies
 from roundtrip.edit.channels.sizing import Sizing
-from roundtrip.edit.channels.ties import RULES, Layer, Ties
+from roundtrip.edit.channels.ties import RULES, Ties
+from roundtrip.edit.channels.uses import Uses
 from roundtrip.edit.channels.weights import is_affected, resized
 from roundtrip.edit.draft import Draft
 from roundtrip.edit.refusals import Refused, listed
@@ -29,15 +31,26 @@ class Change:
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.ties = Ties(draft.roots, draft.sizes)
-        self.sizing = Sizing(self.ties)
+        self.uses = Uses(self.ties, draft.roots)
+        # For an axis that was asked for, why some of its parts have to stay.
+        self._guesses: dict[Axis, Obstacle | None] = {}
         self._settings = self._read_settings()
         self._asked: list[Axis] = []
         self._is_spelt = False
         self._weight_of = {layer.step: layer.weight for layer in self.ties.layers}
 
+    @cached_property
+    def sizing(self) -> Sizing:
+        """It is made on first use, since axes may be divided further until then."""
+        return Sizing(self.ties)
+
+    def _ask(self, axis: Axis) -> None:
+        self._asked.append(axis)
+        self._guesses[axis] = self._guesses.get(axis) or self.uses.pin_guesses(axis)
+
     def reach(self, axis: Axis, size: int) -> bool:
         """Plan for an axis to have a size, if it can."""
-        self._asked.append(axis)
+        self._ask(axis)
         return self.sizing.reach(axis, size)
 
     def want(self, axis: Axis, size: int, start: Step | None) -> None:
@@ -46,17 +59,19 @@ class Change:
             raise self.refusal(axis, size, start)
 
     def thin(self, axis: Axis, ratio: float) -> None:
-        self._asked.append(axis)
+        self._ask(axis)
         self.sizing.thin(axis, ratio)
 
-    def keep(self, layer: Layer, kept: Sequence[int], size: int) -> None:
-        """Plan for a layer to have these of its channels in this order, and then new ones."""
-        axis = layer.output.find()
+    def keep(self, axis: Axis, kept: Sequence[int], size: int, start: Step) -> None:
+        """Plan for an axis to have these of its channels in this order, and then new ones."""
+        axis = axis.find()
         if len(set(kept)) < len(kept) or not all(type(at) is int and 0 <= at < axis.size for at in kept):
             raise Refused(f"`keep` needs distinct channels from 0 to {axis.size - 1}", "Correct the list.")
         if len(kept) > size:
             raise Refused(f"`keep` has {len(kept)} channels", f"Ask for at least {len(kept)}.")
-        self.want(axis, size, layer.step)
+        self._asked.append(axis)
+        if not self.sizing.reach(axis, size):
+            raise self.refusal(axis, size, start)
         wish = torch.tensor([*kept, *[NEW] * (size - len(kept))])
         if axis.kind == "free" and axis.groups == 1 and not axis.obstacle:
             axis.plan = wish
@@ -74,9 +89,11 @@ class Change:
                 if torch.equal(axis.index(), wish):
                     return
         closest = [at for at in axis.index().tolist() if at != NEW]
-        raise self._refusal(self.sizing.obstacle(axis, size), axis, layer.step, f"Try keep={closest}.")
+        raise self._refusal(self.sizing.obstacle(axis, size), axis, start, f"Try keep={closest}.")
 
     def refusal(self, axis: Axis, size: int, start: Step | None) -> Refused:
+        if axis.is_pinned and (why := self._guesses.get(axis)):
+            return self._refusal(why, axis, start, why.advice)
         sizes = [] if axis.is_pinned else self.sizing.nearest(axis, size)
         advice = f"Try {' or '.join(map(str, sizes))}." if sizes else f"That axis has to stay at {axis.size}."
         return self._refusal(self.sizing.obstacle(axis, size), axis, start, advice)

@@ -1,11 +1,12 @@
 """How channels pass through calls that rearrange a tensor, and how the sizes in those calls follow."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import torch
 
-from roundtrip.edit.channels.axes import Axis, Obstacle, joined, pieces, product
+from roundtrip.edit.channels.axes import Axis, Obstacle, joined, product
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
 from roundtrip.edit.tapes import function_of, sizes_in
 from roundtrip.exporters.tape import Dim, Value
@@ -162,7 +163,28 @@ def create(t: Ties, *args: Any, **kwargs: Any) -> Axes | None:
 def repeat(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
     axes = (*(t.fixed(1) for _ in range(len(t.shape) - len(t[x]))), *t[x])
     counts = [t.size(dim) // max(axis.size, 1) for dim, axis in zip(t.shape, axes)]
-    return tuple(product(t.fixed(count), axis, t.why) for count, axis in zip(counts, axes))
+    sizes, target = sizes_in(args, kwargs), t.step.target
+    # Repeating a single entry is expanding it, so the count can follow the axis.
+    spread = {
+        at: Axis(size)
+        for at, (size, axis) in enumerate(zip(sizes, axes) if len(sizes) == len(axes) else ())
+        if type(size) is int and axis.size == 1 < size
+    }
+    for at in spread:
+        axes[at].pin(t.why)
+
+    def call() -> tuple[Any, ...]:
+        return (
+            target,
+            (x, tuple(spread[at].new_size() if at in spread else n for at, n in enumerate(sizes))),
+            {},
+        )
+
+    t.rewrite(spread.values(), call)
+    return tuple(
+        spread.get(at) or product(t.fixed(count), axis, t.why)
+        for at, (count, axis) in enumerate(zip(counts, axes))
+    )
 
 
 @ties("repeat_interleave")
@@ -217,7 +239,7 @@ def split(t: Ties, x: Value, sections: Any, dim: int = 0) -> list[Axes]:
 def _runs(t: Ties, x: Value, dim: int, sizes: list[Dim]) -> list[Axis]:
     axis = t[x][dim]
     if not axis.is_pinned and all(type(size) is int for size in sizes) and sum(sizes) == axis.size:
-        return pieces(axis, sizes, t.why)
+        return t.cut(axis, sizes)
     axis.pin(t.why)
     return [t.fixed(size) for size in sizes]
 
@@ -235,6 +257,15 @@ def narrow(t: Ties, x: Value, dim: int, start: Any, length: Any) -> Axes | None:
 
 @ties("getitem")
 def getitem(t: Ties, x: Value, index: Any) -> Axes | None:
+    if (found := _indexed(t, x, index)) is None:
+        return None
+    axes, runs, moved = found
+    t.rewrite(runs, lambda: ("Tensor.__getitem__", (x, moved()), {}))
+    return axes
+
+
+def _indexed(t: Ties, x: Value, index: Any) -> tuple[Axes, list[Axis], Callable[[], Any]] | None:
+    """The axes of `x[index]`, the runs that it cuts, and the index once those have changed."""
     items = list(index) if type(index) is tuple else [index]
     arrays = [item for item in items if type(item) is Value and item.shape is not None]
     if any(type(item) in (list, bool) for item in items) or any(a.dtype == torch.bool for a in arrays):
@@ -258,17 +289,33 @@ def getitem(t: Ties, x: Value, index: Any) -> Axes | None:
             result += [_strided(t, runs[1], item.step or 1)] if type(item) is slice else []
         else:
             t[x][place].pin(t.why)
-            result += (
-                [t.fixed(t.shape[len(result)])] if type(item) is slice else t[item] if item in arrays else ()
-            )
+            if type(item) is slice and not leaves(item, Value):
+                result.append(t.fixed(len(range(t[x][place].size)[item])))
+            elif type(item) is slice:
+                result.append(t.fixed(t.shape[len(result)]))
+            elif item in arrays:
+                result += t[item]
         place += count
 
-    def call() -> tuple[Any, ...]:
+    def moved() -> Any:
         new = [_moved(item, *cuts[at]) if at in cuts else item for at, item in enumerate(items)]
-        return "Tensor.__getitem__", (x, tuple(new) if type(index) is tuple else new[0]), {}
+        return tuple(new) if type(index) is tuple else new[0]
 
-    t.rewrite([run for runs in cuts.values() for run in runs], call)
-    return (*result, *t[x][place:])
+    return (*result, *t[x][place:]), [run for runs in cuts.values() for run in runs], moved
+
+
+@ties("setitem")
+def setitem(t: Ties, x: Value, index: Any, value: Any) -> Axes | None:
+    items = index if type(index) is tuple else (index,)
+    if leaves(index, Value) or not all(item is ... or type(item) is slice for item in items):
+        return None
+    if (found := _indexed(t, x, index)) is None:
+        return None
+    axes, runs, moved = found
+    if type(value) is Value and value.shape is not None:
+        t.broadcast(axes, t[value])
+    t.rewrite(runs, lambda: ("Tensor.__setitem__", (x, moved(), value), {}))
+    return t[x]
 
 
 def _cut(t: Ties, x: Value, place: int, item: Any) -> list[Axis] | None:
@@ -281,7 +328,7 @@ def _cut(t: Ties, x: Value, place: int, item: Any) -> list[Axis] | None:
         if size % step or start >= step or stop != size:
             return None
         start = 0
-    runs = pieces(t[x][place], [start, max(stop - start, 0), size - max(start, stop)], t.why)
+    runs = t.cut(t[x][place], [start, max(stop - start, 0), size - max(start, stop)])
     if type(item) is int:
         runs[1].pin(t.why)
     return runs
@@ -310,7 +357,12 @@ def index_select(t: Ties, x: Value, dim: int, index: Value) -> Axes:
 
 @ties("gather")
 def gather(t: Ties, x: Value, dim: int, index: Value) -> Axes:
-    t[x][dim].pin(t.why)
+    source = index.step
+    while source and function_of(source) in ("alias", "unsqueeze"):
+        source = source.args[0].step
+    # The best entries along this very axis are found anew at any size.
+    if not any(step is source and axis.find() is t[x][dim].find() for step, axis in t.mixers):
+        t[x][dim].pin(t.why)
     for own, other in zip(swapped(t[x], dim), swapped(t[index], dim)):
         t.tie(own, other)
     return t[index]

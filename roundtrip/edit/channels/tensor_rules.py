@@ -70,6 +70,17 @@ def softmax(t: Ties, x: Value, dim: int, *args: Any, **kwargs: Any) -> Axes | No
     return t[x]
 
 
+@ties("onnx_op")
+def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: Any) -> Axes | None:
+    if operator not in ("Softmax", "LogSoftmax") or opset >= 13:
+        return None
+    # Before opset 13, all axes from `axis` on are normalised together.
+    for axis in t[args[0]][attributes.get("axis", 1) :]:
+        t.mixers.append((t.step, axis))
+        t.choices.append(axis)
+    return t[args[0]]
+
+
 @ties("normalize")
 def normalize(t: Ties, x: Value, p: float = 2, dim: Any = 1, eps: float = 0) -> Axes:
     t.mixers += [(t.step, t[x][place]) for place in _places(dim, len(t[x]))]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import sympy
 from torch import Tensor
 
-from roundtrip.edit.channels.axes import Axis, Obstacle, tie
+from roundtrip.edit.channels.axes import Axis, Obstacle, pieces, tie
 from roundtrip.edit.tapes import function_of, is_within
 from roundtrip.edit.typical import TypicalSizes
 from roundtrip.exporters.tape import Body, Call, Dim, Step, Value
@@ -81,6 +81,8 @@ class Ties:
         self.products: list[tuple[Step, Axis, Value, Value]] = []
         # Axes whose entries are alternatives, such as classes. `prune` leaves them.
         self.choices: list[Axis] = []
+        # Splits and slices, with the runs that each makes of an axis.
+        self.cuts: list[tuple[Step, list[Axis]]] = []
         # Conditions on the new size of an axis.
         self.conditions: list[tuple[Axis, Callable[[int], bool], Obstacle]] = []
         # Steps that slide a window, and how many of their last axes it slides along.
@@ -127,6 +129,12 @@ class Ties:
         for other in others:
             tie(first, other, self.why)
         return first
+
+    def cut(self, axis: Axis, sizes: Sequence[int]) -> list[Axis]:
+        runs = pieces(axis, sizes, self.why)
+        if len(found := [run for run in runs if run.size]) > 1:
+            self.cuts.append((self.step, found))
+        return runs
 
     def broadcast(self, *shapes: Axes) -> Axes:
         result = []
