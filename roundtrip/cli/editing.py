@@ -1,6 +1,7 @@
 """`roundtrip edit`."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,7 +47,16 @@ def edit(
     bind: Annotated[list[str] | None, _option("NAME=VALUE", "Fix an input to a value. Repeatable.")] = None,
     drop: Annotated[list[str] | None, _option("PATH", "Take out this layer or block. Repeatable.")] = None,
     prune: Annotated[float | None, _option("RATIO", "Remove this share of the channels.")] = None,
-    head: Annotated[int | None, _option("N", "A new, untrained head with N outputs.")] = None,
+    head: Annotated[int | None, _option("N", "A new, untrained head with N classes.")] = None,
+    keep: Annotated[
+        str | None, _option("0,5-9", "Old classes that keep their weights, and come first.")
+    ] = None,
+    labels: Annotated[
+        str | None, _option("A,B,C", "The classes' names, or a .txt file with one on each line.")
+    ] = None,
+    classes: Annotated[
+        str | None, _option("5-84", "Which entries of a prediction are the old classes, if that is unclear.")
+    ] = None,
     head_at: Annotated[str | None, _option("PATH", "Which head, if there are several.")] = None,
     shapes: Shapes = None,
     prepend: Annotated[str | None, _option("MODULE", f"Put this in front: {_MODULE}.")] = None,
@@ -73,9 +83,16 @@ def edit(
     Example: roundtrip edit model.onnx ten_classes.onnx --head 10 --shape 1,3,224,224 --opset 12
     """
     new_shapes, values = per_input(shapes, parse_shape), per_input(bind, _parse_value)
-    inserted = per_input(insert, str)
+    inserted, is_new_head = per_input(insert, str), (head, keep, labels) != (None, None, None)
+    head_options: dict[str, Any] = {
+        "head": head_at,
+        "keep": None if keep is None else [at for run in keep.split(",") for at in _parse_range(run)],
+        "labels": None if labels is None else _read_labels(labels),
+        "classes": None if classes is None else _parse_range(classes),
+    }
     for option, is_given, needed, is_there in [
-        ("--head-at", head_at, "--head, with the number of outputs", head is not None),
+        ("--head-at", head_at, "--head, with the number of outputs", is_new_head),
+        ("--classes", classes, "--head, with the number of classes", is_new_head),
         ("--inputs", inputs, "--prepend, whose example it is", prepend),
         ("--mean or --std", (mean, std) != ("0", "1"), "--pixels", pixels),
         ("--bind", bind, "the input's name, as in sr=16000", isinstance(values, dict)),
@@ -84,7 +101,7 @@ def edit(
         if is_given and not is_there:
             raise typer.BadParameter(f"{option} needs {needed}.")
     data = external_data if data_name is None else data_name
-    given = (start, end, tap, insert, bind, drop, prune, head, shapes, prepend, append, opset)
+    given = (start, end, tap, insert, bind, drop, prune, head, keep, labels, shapes, prepend, append, opset)
     if data is False and not pixels and all(option is None for option in given):
         raise typer.BadParameter("there is nothing to do. Give an edit, such as --head 10.")
     from roundtrip.cli import stages
@@ -104,8 +121,8 @@ def edit(
             accounts.append(edits.drop(model, drop))
         if prune is not None:
             accounts.append(edits.prune(model, prune))
-        if head is not None:
-            accounts.append(edits.replace_head(model, head, head=head_at))
+        if is_new_head:
+            accounts.append(edits.replace_head(model, head, **head_options))
         if new_shapes:
             accounts.append(edits.set_shapes(model, new_shapes))
         if prepend is not None:
@@ -125,6 +142,22 @@ def edit(
         say_json({"edits": made, "output": None if dry_run else str(output)})
     else:
         say("\n".join([*map(str, accounts), "Nothing was written." if dry_run else f"Wrote {output}."]))
+
+
+def _parse_range(text: str) -> range:
+    found = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", text.strip())
+    if not found or not (run := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise typer.BadParameter(f"{text!r} is no number or range. Write one such as 7 or 5-9.")
+    return run
+
+
+def _read_labels(text: str) -> list[str]:
+    if not text.endswith(".txt"):
+        return [label.strip() or label for label in text.split(",")]
+    try:
+        return Path(text).read_text("utf-8-sig").removesuffix("\n").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise typer.BadParameter(f"--labels cannot read {text}: {error}") from None
 
 
 def _parse_value(text: str) -> Any:

@@ -60,7 +60,7 @@ class Reader:
         entries, others, is_ambiguous = layer.output.find(), [], False
         while entries.kind == "product":
             outer, inner = (part.find() for part in entries.parts)
-            tests = (self._stands_alone, self._is_chosen_from, _is_cut, _is_movable)
+            tests = (self._stands_alone, self._is_softmaxed, self._is_chosen_from, _is_cut, _is_movable)
             verdicts = [test(inner) for test in tests if test(inner) != test(outer)]
             entries, other = (inner, outer) if all(verdicts[:1]) else (outer, inner)
             others.append(other)
@@ -76,15 +76,16 @@ class Reader:
         if not (boxes := self._boxes(heads)):
             return []
         rest = [head for head in heads if head not in boxes and not self._is_distribution(head)]
+        anchors = {(head.level, head.anchors) for head in boxes if not self._is_distribution(head)}
+        # One entry for each anchor is an objectness or a centre-ness.
+        rest = [head for head in rest if not self._is_single(head, boxes)]
         scored = [head for head in rest if all(map(self._is_scored, head.runs))]
         counted = [head for head in scored or rest if head.entries.size in self.counts]
-        # One entry beside the classes is an objectness or a centre-ness.
         found = counted or [head for head in scored or rest if head.entries.size > 1]
         if not found and all(head.entries.size == 1 for head in rest):
             found = rest
         if {head.entries.size for head in found} == {1} and not _is_one_kind(found):
             found = self._last_in_output(found)
-        anchors = {(head.level, head.anchors) for head in boxes if not self._is_distribution(head)}
         if anchors and anchors != {(head.level, head.anchors) for head in found}:
             return []
         return found if _is_one_kind(found) else []
@@ -95,7 +96,7 @@ class Reader:
             return _part(head, given)
         runs = list(dict.fromkeys(head.runs))
         found = self._among(head, runs) if runs[1:] else self._whole(head, heads)
-        if found is not None and found.find().kind == "free":
+        if found is not None and found.find().kind == "free" and not self._is_pooled(found):
             return found
         size, sizes = head.entries.size, [run.size for run in head.runs]
         layout = " x ".join(map(str, [*(axis.size for axis in head.others), sizes if sizes[1:] else size]))
@@ -103,7 +104,7 @@ class Reader:
         if size > _BOX + 1:
             examples.append(f"`classes=range({_BOX + 1}, {size})` behind a box and an objectness")
         raise Refused(
-            f"`{head.name}` gives {layout} channels, and nothing tells which of them are classes",
+            f"`{head.name}` has channels laid out as {layout}, and nothing tells which are classes",
             f"Say which of the {size}: {', or '.join(examples)}.",
         )
 
@@ -112,8 +113,16 @@ class Reader:
         shuffled = all(_is_shuffled(axis) for axis in head.others)
         # A map with several predictions in each cell is a detector's, which may leave decoding to its caller.
         is_dense = head.level is not None and not shuffled and self._is_returned(head.others)
-        has_boxes = any(h.entries.size == _BOX and h.key != head.key for h in heads)
-        if entries.size in self.counts or self._is_chosen_from(entries):
+        has_boxes = bool(boxes := [h for h in heads if h.entries.size == _BOX and h.key != head.key])
+        if head.level and self._is_single(head, boxes) and not self._stands_alone(entries):
+            raise Refused(
+                f"`{head.name}` has one score for each anchor, and so no axis of classes",
+                "Cut the model before it with `cut`, and `append` a new head.",
+            )
+        ends = (*self.uses.outputs, *self.uses.softmaxed, *self.uses.picked)
+        if head.runs[1:] and any(list(axis.atoms()).count(entries) > 1 for axis in ends):
+            return None
+        if entries.size in self.counts or (self._is_chosen_from(entries) and not head.is_ambiguous):
             return entries
         if is_dense and not has_boxes and entries.size - _BOX - 1 in self.counts:
             return _after(entries, _BOX + 1)
@@ -135,9 +144,9 @@ class Reader:
             found = [run for run in scored or live if run.size in self.counts] or scored
             # A lone score beside other entries is a confidence.
             return found[0] if len(found) == 1 and found[0].size > 1 else None
-        rest = [run for run in rest if self._is_scored(run)] or rest
-        if len(rest) == 2 and rest[0].size == 1:
-            return rest[1]
+        first, rest = rest[0], [run for run in rest if self._is_scored(run)] or rest
+        if first.size == 1 and len(behind := [run for run in rest if run is not first]) == 1:
+            return behind[0]
         if rest[1:]:
             return None
         [run] = rest
@@ -159,10 +168,17 @@ class Reader:
         if found := [h for h in map(self.head, self.uses.ties.layers) if self._is_distribution(h)]:
             return found
         fours = [head for head in heads if head.entries.size == _BOX]
+        fours = [head for head in fours if not self._is_single(head, fours)]
         decoded = [head for head in fours if head.runs[1:]]
         found = decoded or [head for head in fours if not self._is_scored(head.entries)] or fours
         is_dense = decoded or len({head.level for head in found}) > 1
         return found if is_dense and _is_one_kind(found) else []
+
+    def _is_single(self, head: Head, boxes: list[Head]) -> bool:
+        """Whether its channels are the anchors of these boxes, with one entry for each."""
+        shape = (head.level, head.entries.size)
+        anchored = [box for box in boxes if box.others and not self._is_distribution(box)]
+        return not head.others and any((box.level, box.anchors) == shape for box in anchored)
 
     def _is_distribution(self, head: Head) -> bool:
         """Whether it gives each side of a box as a softmax over bins, or takes the mean of those."""
@@ -195,13 +211,22 @@ class Reader:
         plain = [own for own in self.uses.outputs if all(term.kind == "free" for term in _terms(own))]
         return not atoms_of(plain).isdisjoint(axis.atoms())
 
+    def _is_pooled(self, axis: Axis) -> bool:
+        """Whether its entries are merged before anything tells them apart, as a class's sub-centres are."""
+        uses = self.uses
+        if axis.is_pinned or (axis.size > 1 and self._is_scored(axis)):
+            return False
+        return axis.find() not in atoms_of([*uses.outputs, *uses.ranked, *uses.features])
+
     def _is_returned(self, axes: Sequence[Axis]) -> bool:
         return not atoms_of(self.uses.outputs).isdisjoint(atoms_of(axes))
 
+    def _is_softmaxed(self, axis: Axis) -> bool:
+        return any(atoms_of([other]) == atoms_of([axis]) for other in self.uses.softmaxed)
+
     def _is_chosen_from(self, axis: Axis) -> bool:
         """Whether its entries are alternatives, and the only ones."""
-        atoms = set(axis.atoms())
-        return any(set(other.atoms()) == atoms for other in (*self.uses.softmaxed, *self.uses.picked))
+        return self._is_softmaxed(axis) or any(atoms_of([x]) == atoms_of([axis]) for x in self.uses.picked)
 
     def _is_scored(self, axis: Axis) -> bool:
         return atoms_of([axis]) <= atoms_of([*self.uses.softmaxed, *self.uses.squashed])

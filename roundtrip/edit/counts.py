@@ -14,7 +14,7 @@ from roundtrip.edit.channels.tensor_rules import elementwise
 from roundtrip.edit.channels.ties import RULES, Weight
 from roundtrip.edit.channels.uses import atoms_of
 from roundtrip.edit.refusals import Refused
-from roundtrip.edit.tapes import function_of, reads_of, tensors_of, unaliased
+from roundtrip.edit.tapes import function_of, tensors_of, unaliased
 from roundtrip.exporters.tape import Step, Value
 
 _DIVISIONS = frozenset({"div", "truediv", "true_divide", "floordiv", "floor_divide"})
@@ -41,6 +41,7 @@ class _Indices:
         self.along: dict[Value, Axis] = {}
         # Quotients of such indices and the size of a row, with that row.
         self.rows: dict[Value, Axis] = {}
+        self._wrapped: set[Value] = set()
 
     def follow(self) -> None:
         sources = {step: axis.find() for step, axis in self.change.ties.mixers if self._has_classes(axis)}
@@ -48,7 +49,7 @@ class _Indices:
             results = tensors_of(step.result)
             if step in sources and results[-1].dtype == torch.int64:
                 self.along[results[-1]] = sources[step]
-            elif given := [x for x in tensors_of(reads_of(step)) if x in self.along or x in self.rows]:
+            elif given := [x for x in _operands(step) if x in self.along or x in self.rows]:
                 self._step(step, given, results)
 
     def _has_classes(self, axis: Axis) -> bool:
@@ -69,8 +70,14 @@ class _Indices:
             else:
                 self.rows.update(dict.fromkeys(results, row))
             return
-        if axis.kind == "product" and number is not None and name in _DIVISIONS | _REMAINDERS:
-            outer, row = (part.find() for part in axis.parts)
+        if name == "lt" and number == 0:
+            self._wrapped.add(step.args[0])
+        elif name == "add" and step.args[0] in self._wrapped and number == axis.size:
+            # An imported gather wraps negative indices, of which there are none.
+            self._respell(step, axis)
+            return
+        if name in _DIVISIONS | _REMAINDERS and number is not None:
+            outer, row = (part.find() for part in axis.parts) if axis.kind == "product" else (Axis(1), axis)
             if number != row.size:
                 raise _refusal(step, f"divides an index over the classes by {number}")
             self._respell(step, row)
@@ -83,12 +90,14 @@ class _Indices:
         is_counted = number not in (None, 0) and (
             name in _COMPARISONS or number in (axis.size, axis.size - 1)
         )
-        has_table = name in _COMPARISONS and number is None and len(given) < len(tensors_of(reads_of(step)))
-        if name in ("one_hot", "bincount", "onnx_op") or "scatter" in name or has_table:
+        has_table = name in _COMPARISONS and number is None and len(given) < len(_operands(step))
+        if name in ("one_hot", "bincount") or "scatter" in name or has_table:
             raise _refusal(step, "spreads the numbers of classes over a fixed size")
         if is_counted and RULES.get(name) is elementwise and (name in _COMPARISONS or number != 1):
             raise _refusal(step, f"takes the number of a class together with {number}")
-        kept = [x for x in results if x.dtype != torch.bool and "nms" not in name]
+        if name == "onnx_op" and step.args[0] != "NonMaxSuppression":
+            raise _refusal(step, f"gives the numbers of classes to `{step.args[0]}`")
+        kept = [x for x in results if x.dtype != torch.bool and "nms" not in name and name != "onnx_op"]
         if name == "sub" and len(given) == 2 and axis.kind == "product":
             axis = axis.parts[1].find()  # A remainder, spelt as `i - i // n * n`.
         self.along.update(dict.fromkeys(kept, axis))
@@ -116,7 +125,7 @@ def _check_scores(change: Change, classes: Axis) -> None:
     mixed = {step for step, axis in ties.mixers if not atoms.isdisjoint(axis.atoms())}
     scores: set[Value] = set()
     for step in change.uses.steps:
-        if step not in mixed and scores.isdisjoint(reads_of(step)):
+        if step not in mixed and scores.isdisjoint(_operands(step)):
             continue
         results = [x for x in tensors_of(step.result) if x.dtype.is_floating_point]
         is_arithmetic = RULES.get(function_of(step)) is elementwise
@@ -141,10 +150,21 @@ def _follow_table(change: Change, classes: Axis, weight: Weight) -> None:
         if not torch.equal(kept, torch.arange(len(kept))):
             raise Refused(f"`{name}` numbers the classes, and `keep` moves them", _ADVICE)
         weight.adjust = partial(_count_up, len(plan))
+    elif (
+        len(values) > 2
+        and values[0] != values[1]
+        and torch.allclose(values.diff(), values[1] - values[0], rtol=1e-4)
+    ):
+        if not torch.equal(plan, torch.arange(classes.size)):
+            raise Refused(f"`{name}` is a scale that is spread evenly over the classes", _ADVICE)
     elif NEW in plan and not isinstance(old, nn.Parameter) and (values != values[0]).any():
-        readers = [step for step in change.uses.steps if not set(weight.values).isdisjoint(reads_of(step))]
+        readers = [step for step in change.uses.steps if not set(weight.values).isdisjoint(_operands(step))]
         if not all(function_of(step).endswith("_norm") or step in _layers(change) for step in readers):
             raise Refused(f"`{name}` has a fixed value for each class, and none for a new one", _ADVICE)
+
+
+def _operands(step: Step) -> list[Value]:
+    return tensors_of((step.args, step.kwargs))
 
 
 def _layers(change: Change) -> set[Step]:

@@ -24,6 +24,9 @@ from roundtrip.edit.untying import is_own, untie
 from roundtrip.exporters.tape import Call, Step, Value
 
 _ADVICE = "Cut the model before its head with `cut`, and `insert` a new one."
+_PRODUCTS = frozenset(
+    {"mul", "imul", "div", "truediv", "matmul", "bmm", "einsum", "where", "masked_fill", "cond"}
+)
 
 
 def replace_head(
@@ -177,19 +180,29 @@ def _swap(heads: _Heads, new: nn.Module, labels: list[str] | None) -> None:
 
 def _last_layers(change: Change, root: Call) -> list[Layer]:
     """The layers whose results reach an output through no other layer."""
-    layers = {layer.step: layer for layer in change.ties.layers}
-    found = [layers[step] for step in _upstream(tensors_of(root.result), layers) if step in layers]
-    states = {atom for x in tensors_of(root.arguments) for axis in change.ties[x] for atom in axis.atoms()}
+    ties, results = change.ties, tensors_of(root.result)
+    layers = {layer.step: layer for layer in ties.layers}
+    found = [layers[step] for step in _upstream([*results], layers) if step in layers]
+    states = atoms_of(axis for x in tensors_of(root.arguments) for axis in ties[x])
     found = [layer for layer in found if states.isdisjoint(layer.output.atoms())] or found
-    # A gate on the way to the output is no head.
-    shown = {atom for axis in change.ties.choices for atom in axis.atoms()}
-    shown |= {
-        atom for value in tensors_of(root.result) for axis in change.ties[value] for atom in axis.atoms()
-    }
-    found = [layer for layer in found if shown.intersection(layer.output.atoms())] or found
-    # Nor is a layer whose result goes on to another, though it is returned too.
-    inner = _upstream([value for step in layers for value in tensors_of(reads_of(step))], ())
-    return [layer for layer in found if layer.step not in inner] or found
+    # A gate, which only scales what is on its way to an output, is no head.
+    shown = atoms_of([*ties.choices, *(axis for value in results for axis in ties[value])])
+    products = {step for step in change.uses.steps if _is_product(change, step)}
+    direct = _upstream([*results], products.union(layers))
+    found = [layer for layer in found if layer.step in direct or shown & atoms_of([layer.output])] or found
+    # Nor is a layer whose channels go on to another, though they are returned too.
+    before = _upstream([value for step in layers for value in tensors_of(reads_of(step))], ())
+    features = atoms_of(change.uses.features)
+
+    def goes_on(atom: Axis) -> bool:
+        return atom in features or (atom.obstacle is not None and atom.obstacle.step in before)
+
+    return [x for x in found if x.step not in before or not any(map(goes_on, x.output.atoms()))] or found
+
+
+def _is_product(change: Change, step: Step) -> bool:
+    factors = [value for value in tensors_of(step.args) if value not in change.ties.sources]
+    return function_of(step) in _PRODUCTS and len(factors) > 1
 
 
 def _upstream(values: list[Value], stops: Container[Step]) -> dict[Step, None]:

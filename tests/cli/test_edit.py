@@ -1,5 +1,7 @@
 """`roundtrip edit`, with onnxruntime as the judge of what it writes."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -63,9 +65,21 @@ def test_bind_and_pool():
     torch.testing.assert_close(found["last_hidden_state"], expected)
 
 
+@pytest.mark.parametrize("labels", ["owl,cat,dog", "labels.txt"])
+def test_kept_classes_with_labels(labels):
+    model, proto = classifier()
+    Path("labels.txt").write_text("owl\ncat\ndog\n")
+    scores = model(X)[:, [4, 0, 1]]
+    found = edited(proto, f"--keep 4,0-1 --labels {labels}", {"image": X})
+    torch.testing.assert_close(found["scores"], scores / scores.sum(1, keepdim=True))
+    assert {e.key: e.value for e in onnx.load("out.onnx").metadata_props}["labels"] == '["owl", "cat", "dog"]'
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
+        ("--keep 3-1", "no number or range"),
+        ("--labels none.txt", "cannot read"),
         ("--bind 3", "needs the input's name"),
         ("--bind image=high", "is not a value"),
         ("--append softmaks", "is none of"),

@@ -36,7 +36,7 @@ def count(model):
 def test_new_head(name, shape):
     model, x = get(name)
     before = set(model.parameters())
-    edit.replace_head(model, 7, head="model.22.cv3.0.2" if name == "yolov8" else None)
+    edit.replace_head(model, 7)
     assert run(model, x)[0].shape == shape
     assert {len(parameter) for parameter in set(model.parameters()) - before} == {7}
     assert_sound(model, x)

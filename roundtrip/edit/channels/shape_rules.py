@@ -9,7 +9,7 @@ import torch
 from roundtrip.edit.channels.axes import Axis, Obstacle, joined, product
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
 from roundtrip.edit.tapes import function_of, sizes_in
-from roundtrip.exporters.tape import Dim, Value
+from roundtrip.exporters.tape import Dim, Step, Value
 from roundtrip.program.graph import leaves
 
 
@@ -335,6 +335,8 @@ def _cut(t: Ties, x: Value, place: int, item: Any) -> list[Axis] | None:
 
 
 def _strided(t: Ties, axis: Axis, step: int) -> Axis:
+    if step == 1:
+        return axis
     rows = Axis(axis.size // step)
     t.tie(axis, product(rows, t.fixed(step), t.why))
     return rows
@@ -357,15 +359,24 @@ def index_select(t: Ties, x: Value, dim: int, index: Value) -> Axes:
 
 @ties("gather")
 def gather(t: Ties, x: Value, dim: int, index: Value) -> Axes:
-    source = index.step
-    while source and function_of(source) in ("alias", "unsqueeze"):
-        source = source.args[0].step
+    source = _origin(index)
     # The best entries along this very axis are found anew at any size.
     if not any(step is source and axis.find() is t[x][dim].find() for step, axis in t.mixers):
         t[x][dim].pin(t.why)
     for own, other in zip(swapped(t[x], dim), swapped(t[index], dim)):
         t.tie(own, other)
     return t[index]
+
+
+def _origin(index: Value) -> Step | None:
+    """The step that found these indices. An imported gather wraps them: `where(i < 0, i + size, i)`."""
+    step = index.step
+    if step and function_of(step) in ("alias", "unsqueeze"):
+        return _origin(step.args[0])
+    test = step.args[0].step if step and function_of(step) == "where" and len(step.args) == 3 else None
+    if step and test and function_of(test) == "lt" and test.args == (step.args[2], 0):
+        return _origin(step.args[2])
+    return step
 
 
 @ties("pixel_shuffle")

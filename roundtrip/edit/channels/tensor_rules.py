@@ -71,7 +71,9 @@ def softmax(t: Ties, x: Value, dim: int, *args: Any, **kwargs: Any) -> Axes | No
 
 
 @ties("onnx_op")
-def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: Any) -> Axes | None:
+def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: Any) -> Any:
+    if operator == "TopK":
+        return topk(t, args[0], None, attributes.get("axis", -1))
     if operator not in ("Softmax", "LogSoftmax") or opset >= 13:
         return None
     # Before opset 13, all axes from `axis` on are normalised together.

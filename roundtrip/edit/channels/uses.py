@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+import torch
+
 from roundtrip.edit.channels.axes import Axis, Obstacle, tie
 from roundtrip.edit.channels.ties import Ties
 from roundtrip.edit.tapes import function_of, places, reads_of, tensors_of
@@ -42,7 +44,15 @@ class Uses:
     def picked(self) -> list[Axis]:
         """The axes along which the best entries are taken, as by `argmax` or `topk`."""
         names = ("argmax", "argmin", "max", "amax", "topk", "sort", "argsort")
-        return [axis for step, axis in self.ties.mixers if function_of(step) in names]
+        return [axis for step, axis in self.ties.mixers if function_of(step) in names or _is_top(step)]
+
+    @cached_property
+    def ranked(self) -> list[Axis]:
+        """The axes along which it matters which entry is best, since its index is used."""
+        used = {value for step in self.steps for value in reads_of(step)}
+        used.update(tensors_of(self._roots[0].result))
+        found = [(tensors_of(step.result)[-1], axis) for step, axis in self.ties.mixers]
+        return [axis for index, axis in found if index.dtype == torch.int64 and index in used]
 
     @cached_property
     def squashed(self) -> list[Axis]:
@@ -51,7 +61,7 @@ class Uses:
         return [axis for step in steps for value in tensors_of(step.result) for axis in self.ties[value]]
 
     @cached_property
-    def _features(self) -> list[Axis]:
+    def features(self) -> list[Axis]:
         """The axes that a layer or an inner product sums over."""
         ties = self.ties
         grouped = [weight.grouped[0] for weight in ties.weights.values() if weight.grouped]
@@ -61,7 +71,7 @@ class Uses:
     @cached_property
     def _positional(self) -> tuple[set[Axis], dict[Axis, tuple[Step, list[Axis]]]]:
         """The features, and the cut of each run that is returned or that no layer reads."""
-        features, shown = atoms_of(self._features), atoms_of(self.outputs)
+        features, shown = atoms_of(self.features), atoms_of(self.outputs)
         return features, {
             atom: (step, runs)
             for step, runs in reversed(self.ties.cuts)
@@ -100,5 +110,9 @@ class Uses:
         return why
 
 
+def _is_top(step: Step) -> bool:
+    return step.target == "onnx_op" and step.args[0] == "TopK"
+
+
 def _is_softmax(step: Step) -> bool:
-    return "softm" in function_of(step) or step.target == "onnx_op"
+    return "softm" in function_of(step) or (step.target == "onnx_op" and "Softmax" in step.args[0])
