@@ -249,7 +249,7 @@ def _is_movable(axis: Axis) -> bool:
 
 
 def _is_shuffled(axis: Axis) -> bool:
-    step = axis.obstacle and axis.obstacle.step
+    step = axis.obstacle.step if axis.obstacle else None
     return step is not None and function_of(step) == "pixel_shuffle"
 
 

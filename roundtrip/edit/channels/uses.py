@@ -105,7 +105,7 @@ class Uses:
             elif free[1:] and atom not in features and (whole := axis.find()).kind == "product":
                 factors = " x ".join(str(factor.size) for factor in whole.parts)
                 reason = f"treats that axis as {factors}, and nothing tells which of them is to change"
-                atom.obstacle = Obstacle(whole.obstacle and whole.obstacle.step, reason, _DECIDE)
+                atom.obstacle = Obstacle(whole.obstacle.step if whole.obstacle else None, reason, _DECIDE)
                 why = why or atom.obstacle
         return why
 
