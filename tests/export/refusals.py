@@ -15,8 +15,8 @@ REFUSALS = {
         special.i0e special.i1 special.i1e special.ndtri special.polygamma.* special.zeta
 
         chalf combinations frexp gcd grid_sampler_3d hash_tensor histogram lcm mode nextafter nonzero_static
-        _segment_reduce.*
     """,
+    "has no argument 'unsafe'": "_segment_reduce.*",
     "ONNX has no singular values": "norm.nuc",
     "doubles would round it": """
         nn.functional.conv?d:int64 nn.functional.conv_transpose?d:int64 nn.functional.avg_pool?d:int64

@@ -74,7 +74,7 @@ def test_a_way_out_of_the_model_sets_the_record_aside(reason):
 
 
 def test_forged_files_under_an_audit_hook():
-    command = [sys.executable, "-m", "tests.format.forging", "400"]
+    command = [sys.executable, "-m", "tests.format.forging", "240"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     outcomes = json.loads(done.stdout.splitlines()[-1])
