@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.program.graph import Region, Tree
+from roundtrip.program.graph import Region, Tree, map_tree
 
 # A fixed size, or a sympy expression over the free axes. Equal expressions are equal sizes.
 Dim = Any
@@ -20,7 +20,7 @@ class Value:
     """A tensor or, if `shape` is None, a Python number computed from free sizes or from `item()`.
 
     A number's dtype is int64, float64 or bool. Numbers that are the same at every size are plain
-    literals in a step's arguments, never values.
+    literals in a step's arguments, unless capture was asked to keep the arithmetic on fixed sizes.
     """
 
     dtype: torch.dtype
@@ -131,6 +131,32 @@ def flat_steps(steps: list[Step | Call]) -> Iterator[Step]:
             yield from flat_steps(step.steps)
         else:
             yield step
+
+
+def is_fixed(leaf: Any) -> bool:
+    """Whether it is a number that was computed from fixed sizes alone."""
+    return type(leaf) is Value and type(leaf.expr) in (int, float, bool)
+
+
+def fold_fixed_numbers(steps: list[Step | Call]) -> None:
+    """Put literals in place of such numbers, and drop the steps that compute or check them."""
+
+    def folded(leaf: Any) -> Any:
+        if type(leaf) is Body:
+            fold_fixed_numbers(leaf.steps)
+            leaf.output = map_tree(folded, leaf.output)
+        return leaf.expr if is_fixed(leaf) else leaf
+
+    kept: list[Step | Call] = []
+    for step in steps:
+        if isinstance(step, Call):
+            fold_fixed_numbers(step.steps)
+        elif is_fixed(step.args[0] if step.target == "require" else step.result):
+            continue
+        else:
+            step.args, step.kwargs = map_tree(folded, (step.args, step.kwargs))
+        kept.append(step)
+    steps[:] = kept
 
 
 def root_of(value: Value) -> Value:

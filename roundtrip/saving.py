@@ -24,7 +24,7 @@ from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.undo import undoes
 from roundtrip.exporters.lower import DEFAULT_OPSET, lower
 from roundtrip.exporters.lower.naming import naming_of
-from roundtrip.exporters.tape import without_symbols
+from roundtrip.exporters.tape import fold_fixed_numbers, without_symbols
 from roundtrip.program.build import Builder
 from roundtrip.program.graph import leaves, map_tree
 from roundtrip.program.members import check_names
@@ -155,7 +155,10 @@ def _export(
     naming, paths = naming_of(program), named_tensors(program.root)
     assert program.interface is not None
     interface = _named(program.interface, input_names, output_names, set(map(naming.of, paths)))
-    program.interface = replace(interface, metadata=interface.metadata | dict(metadata or {}))
+    keeps_sizes = interface.keeps_sizes and not captured.has_folded_sizes
+    program.interface = replace(interface, metadata=interface.metadata | dict(metadata or {}), keeps_sizes=keeps_sizes)
+    if captured.sizes.keeps_fixed and captured.reads_sizes:
+        fold_fixed_numbers(captured.tape.root.steps)
     opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
     inputs = leaves(interface.inputs, TensorSpec)
     lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming)
@@ -175,10 +178,11 @@ def _captured(
     training: bool | None,
     check: bool,
     eval_only: bool = False,
+    keep_sizes: bool = True,
 ) -> Captured:
     module = as_module(model)
     try:
-        captured = capture(module, examples, shapes, dtypes, training, eval_only=eval_only)
+        captured = capture(module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes)
     except Refusal as refusal:
         if check and refusal.advice == CHECK_INPUTS and examples and checking.runs_on(module, examples[0]):
             refusal.obstacle = refusal.obstacle.replace("fails on the example", "cannot be traced here")
@@ -194,6 +198,9 @@ def _captured(
         if check:
             checking.check(captured)
     except checking.CheckFailed as failure:
+        if captured.sizes.keeps_fixed:
+            # The code may tell a proxy from a plain number.
+            return _captured(module, examples, shapes, dtypes, training, check, eval_only, keep_sizes=False)
         if not failure.training or training is not False:
             raise
         return _captured(module, examples, shapes, dtypes, training, check, eval_only=True)

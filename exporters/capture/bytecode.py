@@ -2,12 +2,14 @@
 
 import dis
 from functools import lru_cache
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from types import CodeType, FrameType
 
 from roundtrip.exporters.capture.frames import is_own, model_frames
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_FAST", "LOAD_DEREF", "BUILD_TUPLE")
+_ENDS = ("STORE_", "POP_", "JUMP", "RETURN_", "FOR_ITER", "YIELD_")
+_CHECKS = frozenset({"_assert", "_check", "torch_compilable_check"})
 _CATCH_ALL = frozenset({"Exception", "BaseException"})
 
 
@@ -56,6 +58,41 @@ def _in_while(code: CodeType, offset: int) -> bool:
     """Whether a later instruction jumps back to here or before, other than to the head of a `for`."""
     starts = {step.argval for step in _from(code, offset) if "JUMP_BACKWARD" in step.opname}
     return any(start <= offset and _from(code, start)[0].opname != "FOR_ITER" for start in starts)
+
+
+def is_assertion(frame: FrameType) -> bool:
+    """Whether the running comparison only decides whether to raise."""
+    return _asserts(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4096)
+def _asserts(code: CodeType, offset: int) -> bool:
+    earlier = [step for step in _instructions(code) if step.offset < offset]
+    statement = takewhile(lambda step: not step.opname.startswith(_ENDS), reversed(earlier))
+    names = [step.argval for step in statement if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")]
+    return not _CHECKS.isdisjoint(names) or _may_raise(code, offset, 3)
+
+
+def _may_raise(code: CodeType, offset: int, depth: int) -> bool:
+    """Whether the next thing to happen on one side of the tests from here on is a `raise`."""
+    following = _from(code, offset)
+    for step, after in pairwise([*following, following[-1]]):
+        if step.opname == "RAISE_VARARGS":
+            return True
+        if step.opname.startswith("POP_JUMP"):
+            # Only the tests of one condition count, and not an assertion in the body of a branch.
+            sides = [_from(code, start)[0] for start in (after.offset, step.argval)]
+            return any(
+                _may_raise(code, side.offset, depth - 1 if _line(side) == _line(step) else 0)
+                for side in (sides if depth else ())
+            )
+        if step.opname.startswith(_ENDS):
+            return False
+    return False
+
+
+def _line(step: dis.Instruction) -> int | None:
+    return step.positions.lineno if step.positions else None
 
 
 def is_unpacked(frame: FrameType) -> bool:

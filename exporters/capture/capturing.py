@@ -1,6 +1,7 @@
 """Tracing a model in each mode, again and again until its free axes stand."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -36,7 +37,8 @@ from roundtrip.exporters.capture.tracer import Refusal
 from roundtrip.exporters.capture.turning import TraceAt, confirm_guesses
 from roundtrip.exporters.capture.undo import LOCK, redirect, undoes
 from roundtrip.exporters.capture.wrappers import Wrapped, fixed_axes, named_inputs
-from roundtrip.exporters.tape import Call, Step, Tape, Value
+from roundtrip.exporters.tape import Call, Step, Tape, Value, is_fixed
+from roundtrip.program.classes import recipe_of
 from roundtrip.program.graph import leaves
 from roundtrip.program.interface import interface_of
 from roundtrip.program.scope import Interface, Program, join
@@ -71,6 +73,12 @@ class Captured:
     switches_weights: bool
     is_for_no_grad: bool
 
+    @property
+    def has_folded_sizes(self) -> bool:
+        """Whether the code may have read an input's fixed size, which is now a literal on the tapes."""
+        is_enforced = any(spec.enforced for spec in self.inputs.specs)
+        return self.reads_sizes and is_enforced and not self.sizes.keeps_fixed
+
 
 def capture(
     model: nn.Module | Callable[..., Any],
@@ -80,12 +88,14 @@ def capture(
     training: bool | None = None,
     interface: Interface | None = None,
     eval_only: bool = False,
+    keep_sizes: bool = False,
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
     The Program holds the model's own tensors. With `training=False`, a module whose train mode cannot
     be kept is saved for eval mode alone; the default is what the model was loaded with, or else True.
-    With `eval_only`, train mode is not tried.
+    With `eval_only`, train mode is not tried. With `keep_sizes`, arithmetic on fixed sizes stays on the tapes
+    and in the Program, if the model's code takes proxies for them.
     """
     failures: list[Refusal] = []
     tried = {}
@@ -97,6 +107,14 @@ def capture(
             known = wrapped.as_taken_by(module)
         for inputs in candidates(module, known, examples, shapes, dtypes, failures):
             kept = known or (wrapped.shared() if wrapped else Interface({}))
+            kept = replace(kept, keeps_sizes=_has_authors_numbers(module, known))
+            if keep_sizes and any(type(dim) is int for spec in inputs.specs for dim in spec.shape or ()):
+                # Whatever goes wrong here is reported, if it is a fault, by the trace with plain numbers.
+                with suppress(Exception):
+                    attempt = _Capture(Subject(module), inputs, kept, training, eval_only, keeps_fixed=True)
+                    found = attempt.best().finish(wrapped)
+                    if not any(map(is_fixed, found.tape.outputs)):
+                        return found
             attempt = _Capture(Subject(module), inputs, kept, training, eval_only)
             try:
                 return attempt.best().finish(wrapped)
@@ -114,7 +132,8 @@ def capture(
                 tokens = {inputs.specs[position].name: torch.int64 for position in refusal.indices}
                 given = {} if dtypes is None else dtypes
                 if not (examples or known) and isinstance(given, Mapping) and tokens.keys() - given.keys():
-                    return capture(module, examples, shapes, tokens | dict(given), training, None, eval_only)
+                    typed = tokens | dict(given)
+                    return capture(module, examples, shapes, typed, training, None, eval_only, keep_sizes)
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
                 failures.append(refusal)
@@ -123,6 +142,14 @@ def capture(
     if tried and failures[0].advice == CHECK_INPUTS:
         failures[0].advice = f"Pass an example: these sizes were only guessed, {tried}."
     raise failures[0]
+
+
+def _has_authors_numbers(model: nn.Module, known: Interface | None) -> bool:
+    """Whether no part of a model comes from a file in which sizes were folded into literals."""
+    inner = [found for module in model.modules() if (found := interface_of(module))]
+    if known is None and not inner:
+        return not any(recipe_of(type(module)) for module in model.modules())
+    return all(found.keeps_sizes for found in inner or [known] if found)
 
 
 @undoes
@@ -137,8 +164,9 @@ def capture_switches(subject: Subject) -> list[Call]:
 
 class _Capture:
     def __init__(
-        self, subject: Subject, inputs: Inputs, known: Interface, training: bool | None, eval_only: bool
+        self, subject: Subject, inputs: Inputs, known: Interface, training: bool | None, eval_only: bool, keeps_fixed: bool = False
     ) -> None:
+        self.keeps_fixed = keeps_fixed
         self.subject, self.inputs, self.known = subject, inputs, known
         self.device = _device(subject.model, inputs)
         self.must_train = self.known.training if training is None else training
@@ -164,7 +192,7 @@ class _Capture:
             if not self.was_asked:
                 raise
             failure = refusal
-        other = _Capture(self.subject, self.inputs, self.known, self.must_train, self.skips_training)
+        other = _Capture(self.subject, self.inputs, self.known, self.must_train, self.skips_training, self.keeps_fixed)
         other.exporting, other.namespaces = True, dict(self.namespaces)
         try:
             other._trace_until_settled()
@@ -178,7 +206,7 @@ class _Capture:
         return list(self.runs[0].tracer.sizes.pins.values())
 
     def _trace_until_settled(self) -> None:
-        kernels = Kernels(Sizes(self.inputs.dims()[1]))
+        kernels = Kernels(Sizes(self.inputs.dims()[1], self.keeps_fixed))
         while True:
             namespaces = len(self.namespaces)
             self.runs, self.dropped = [], set()
@@ -191,7 +219,7 @@ class _Capture:
                     raise
             if len(self.namespaces) > namespaces:
                 # A size that was forced to a number may stay free, now that `len` and `int` are shadowed.
-                kernels = Kernels(Sizes(self.inputs.dims()[1]))
+                kernels = Kernels(Sizes(self.inputs.dims()[1], self.keeps_fixed))
 
     def _trace_eval(self, kernels: Kernels) -> bool:
         """Like the methods below, it returns whether the runs so far stand."""
@@ -228,7 +256,10 @@ class _Capture:
 
     def _trace_mode(self, kernels: Kernels, mode: Mode) -> bool:
         """With gradients on, and off too if the code asks. A run without them goes before the other."""
+        namespaces = len(self.namespaces)
         self.runs.append(run := self._run(kernels, mode))
+        if self.keeps_fixed and len(self.namespaces) > namespaces:
+            return False
         if not self._settle(kernels, run):
             return False
         if not run.tracer.reads_grad_mode:

@@ -10,7 +10,7 @@ from roundtrip.exporters.capture.run import EXTRA_PATCHES
 from roundtrip.exporters.capture.tracer import EXTENSIONS, Tracer
 from roundtrip.exporters.capture.undo import redirect
 from roundtrip.exporters.capture.unknowns import either, like, record, unknown_size
-from roundtrip.exporters.tape import Body, Dim, Value, flat_steps, root_of
+from roundtrip.exporters.tape import Body, Dim, Value, flat_steps, is_fixed, root_of
 from roundtrip.nn.control import Empty, cond, loop, scan
 from roundtrip.program.functions import ASSIGN
 from roundtrip.program.graph import leaves
@@ -20,7 +20,7 @@ Function = Callable[..., Any]
 
 def _cond(tracer: Tracer, condition: Any, then: Function, otherwise: Function) -> Any:
     test = tracer.tree(condition)
-    if type(test) is Value:
+    if type(test) is Value and not is_fixed(test):
         bodies = [_body(tracer, function, []) for function in (then, otherwise)]
         merged = [either(tracer, a, b) for a, b in zip(bodies[0].output, bodies[1].output, strict=True)]
         if None not in merged:

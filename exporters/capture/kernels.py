@@ -13,7 +13,7 @@ from roundtrip.exporters.capture import internals
 from roundtrip.exporters.capture.numbers import DTYPES, KINDS
 from roundtrip.exporters.capture.shapes import SHAPE_RULES, KernelError, Meta, Named, Shaper, sliced_first
 from roundtrip.exporters.capture.sizes import Pin, Sizes, plain, symbols_in
-from roundtrip.exporters.tape import Dim, Value
+from roundtrip.exporters.tape import Dim, Value, is_fixed
 from roundtrip.program.graph import Tree, leaves, map_tree
 
 
@@ -74,6 +74,8 @@ class Kernels:
     def _meta(self, leaf: Any) -> Any:
         if type(leaf) is not Value:
             return leaf
+        if is_fixed(leaf):
+            return leaf.expr
         if leaf.shape is None:
             return Meta(leaf.dtype, None, expr=plain(self.sizes.simplify(leaf.expr)))
         return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))

@@ -6,6 +6,7 @@ import math
 import numbers
 import traceback
 from dataclasses import dataclass
+from functools import lru_cache
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 
 from roundtrip._torch import SymNode
 from roundtrip.errors import CallError, ExportError
-from roundtrip.exporters.capture.bytecode import is_in_while_loop
+from roundtrip.exporters.capture.bytecode import is_assertion, is_in_while_loop
 from roundtrip.exporters.capture.frames import (
     Place,
     asking_frame,
@@ -28,7 +29,7 @@ from roundtrip.exporters.capture.internals import without_modes
 from roundtrip.exporters.capture.shadows import forcing_names
 from roundtrip.exporters.capture.sizes import SYM_TYPES, Pin, plain
 from roundtrip.exporters.capture.standins import TracedBool, TracedFloat, TracedInt, TracedNumber
-from roundtrip.exporters.tape import Dim, Step, Value
+from roundtrip.exporters.tape import Dim, Step, Value, is_fixed
 from roundtrip.program import functions
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Numbers:
         self.sizes = tracer.sizes
         self.guards: list[Guard] = []
         self._turned: set[Any] = set()
+        self._forced: set[Value] = set()
         # The branches on a tensor's values, each with its refusal, and those that are guessed to hold.
         self.guesses: dict[Place, Refusal] = {}
         self.switches: dict[Value, Refusal] = {}
@@ -88,18 +90,29 @@ class Numbers:
         self.forced_in: dict[tuple[int, str], dict[str, Any]] = {}
 
     def number(self, kind: type, expression: Dim, target: str, *args: Any) -> Any:
-        """Record a step that gives a number, unless that number is the same at every size."""
+        """Record a step that gives a number, unless that number is fixed and can be a literal."""
         expression = plain(self.sizes.shortened(expression))
-        if not isinstance(expression, sympy.Basic):
+        if isinstance(expression, sympy.Basic):
+            self.mentioned |= expression.free_symbols
+        elif not self._is_kept(args):
             return kind(expression)
-        self.mentioned |= expression.free_symbols
         value = Value(DTYPES[kind], None, expression)
         value.step = self.tracer.add(target, tuple(map(self.tracer.tree, args)), {}, value)
         return self.stand_in(value)
 
+    def _is_kept(self, args: tuple[Any, ...]) -> bool:
+        """Stock layers compute with sizes anyway, and a weight's shape does not follow the inputs'."""
+        is_weight = type(args[0]) is Value and args[0].tensor is not None
+        frames = self.tracer.frames
+        return self.sizes.keeps_fixed and bool(frames) and not frames[-1].call.stock and not is_weight
+
     def stand_in(self, value: Value) -> TracedNumber:
         kind = KINDS[value.dtype]
-        return _TRACED[kind](self.tracer, value, self.sizes.symbolic(value.expr, kind).node)
+        if is_fixed(value):
+            node = SymNode(_literal(value.expr), self.sizes.environment, kind, kind(value.expr))
+        else:
+            node = self.sizes.symbolic(value.expr, kind).node
+        return _TRACED[kind](self.tracer, value, node)
 
     def apply(self, target: str, *operands: Any) -> Any:
         if not all(isinstance(operand, numbers.Number) for operand in operands):
@@ -114,13 +127,16 @@ class Numbers:
         trees = [self.tracer.tree(operand) for operand in operands]
         inner = [self.symbolic(tree) for tree in trees]
         if not any(type(operand) in SYM_TYPES.values() for operand in inner):
-            return exact(*inner)
-        try:
-            with without_modes():
-                result = _SYMBOLIC.get(target, exact)(*inner)
-        except (TypeError, AttributeError, AssertionError):
-            # torch has no symbolic form of it.
-            return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
+            result = exact(*inner)
+            if type(result) not in DTYPES or Value not in map(type, trees):
+                return result
+        else:
+            try:
+                with without_modes():
+                    result = _SYMBOLIC.get(target, exact)(*inner)
+            except (TypeError, AttributeError, AssertionError):
+                # torch has no symbolic form of it.
+                return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
         kind = next((kind for kind, cls in SYM_TYPES.items() if type(result) is cls), type(result))
         number = self.number(kind, plain(result), target, *operands)
         # `flag is True` and `is_causal=flag` need a real bool, so a comparison counts as a branch at once.
@@ -129,6 +145,8 @@ class Numbers:
 
     def _counted(self, condition: TracedBool) -> Any:
         """0 or 1."""
+        if is_fixed(condition.value):
+            return self.number(int, int(condition.value.expr), "int", condition)
         hint, sources = condition.node.hint, condition.value.expr.free_symbols
         count = (
             plain(self.sizes.environment.unknown_size())
@@ -170,6 +188,10 @@ class Numbers:
         if self.sizes.axes_of(expression):
             self.note_forcing()
             self.sizes.pin(expression, Pin(f"{self.tracer.where()} needs it as a plain number"))
+        elif is_fixed(number.value) and number.value not in self._forced and self._is_kept((number,)):
+            self._forced.add(number.value)
+            self.note_forcing()
+            self._guard_fixed(self.number(bool, True, "operator.eq", number, hint))
         return number.kind(hint)
 
     def text(self, number: TracedNumber, style: str) -> str:
@@ -257,6 +279,11 @@ class Numbers:
     def branch(self, test: Any) -> bool:
         if type(test) is bool:
             return test
+        if is_fixed(test.value):
+            if self._is_kept((test,)) and not is_assertion(asking_frame()):
+                self._note_extremes()
+                self._guard_fixed(test if test.value.expr else self._opposite(test))
+            return bool(test.value.expr)
         condition = sympy.sympify(self.sizes.simplify(test.value.expr))
         if (proven := self.sizes.environment.proves(condition)) is not None:
             return proven
@@ -287,6 +314,10 @@ class Numbers:
             self.guards.append(Guard(condition, step, place))
         return bool(taken)
 
+    def _guard_fixed(self, holds: TracedBool) -> None:
+        """The other side is not traced, so a later change of sizes has to know of the branch."""
+        self.tracer.add("require", (holds.value,), {}, None)
+
     def require(self, condition: Any) -> None:
         """Record a check that a loaded model already has."""
         if isinstance(condition, torch.Tensor):
@@ -301,9 +332,13 @@ class Numbers:
     def _opposite(self, test: TracedBool) -> Any:
         step = test.value.step
         assert step is not None
+        opposite = not test.value.expr if is_fixed(test.value) else sympy.Not(test.value.expr)
         if (name := step.target.removeprefix("operator.")) in _OPPOSITES:
-            return self.number(bool, sympy.Not(test.value.expr), f"operator.{_OPPOSITES[name]}", *step.args)
-        return self.number(bool, sympy.Not(test.value.expr), "operator.eq", test, False)
+            return self.number(bool, opposite, f"operator.{_OPPOSITES[name]}", *step.args)
+        return self.number(bool, opposite, "operator.eq", test, False)
+
+
+_literal = lru_cache(maxsize=1024, typed=True)(sympy.sympify)
 
 
 def _is_above_one(size: Any) -> bool:

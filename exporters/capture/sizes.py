@@ -30,8 +30,10 @@ class Pin:
 
 
 class Sizes:
-    def __init__(self, hints: dict[sympy.Symbol, int]) -> None:
+    def __init__(self, hints: dict[sympy.Symbol, int], keeps_fixed: bool = False) -> None:
         self.hints = dict(hints)
+        # Whether fixed sizes are proxies too, so that the arithmetic on them is recorded.
+        self.keeps_fixed = keeps_fixed
         # A pinned symbol's size, or the earlier symbol that it has to equal.
         self.settled: dict[sympy.Symbol, Dim] = {}
         self.pins: dict[sympy.Symbol, Pin] = {}
@@ -66,7 +68,7 @@ class Sizes:
     def fork(self, hints: dict[sympy.Symbol, int] | None = None) -> "Sizes":
         """For a trial trace, at the same sizes or at others, whose findings stay apart."""
         other = Sizes(self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"})
-        other.settled = dict(self.settled)
+        other.settled, other.keeps_fixed = dict(self.settled), self.keeps_fixed
         other.derived, other.terms = (dict(self.derived), dict(self.terms)) if hints is None else ({}, {})
         return other
 

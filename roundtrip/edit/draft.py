@@ -75,6 +75,8 @@ class Draft:
         self._examples = [] if example is None else [example]
         # Whether a tape now says something else than the code that made it.
         self.is_rewritten = False
+        # Whether the tapes have the arithmetic on fixed sizes, in place of its results.
+        self.keeps_sizes = False
         # What each module's `forward` did when it was traced, while the module keeps that code.
         self.drawn: dict[nn.Module, Blueprint | None] = {}
         # Resized constants that no module has as an attribute, by identity.
@@ -89,17 +91,20 @@ class Draft:
         if not (self._examples or interface_of(self.model) or Wrapped.inside(self.model)):
             raise Refused("This model does not know its inputs", "Pass `example=`.")
         try:
-            captured = capture(self.model, self._examples, training=False)
+            captured = self._capture(self._examples)
         except ExportError as error:
             raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
         self._check_twins(captured)
         self._begin_at(captured, self._examples)
         return captured
 
+    def _capture(self, examples: list[Any]) -> Captured:
+        return capture(self.model, examples, training=False, keep_sizes=self.keeps_sizes)
+
     def _begin_at(self, captured: Captured, examples: list[Any]) -> None:
         self.drawn, self.locator = _blueprints(captured), Locator(captured)
         self._attributes = Attributes(
-            self.model, captured, lambda: capture(self.model, examples, training=False)
+            self.model, captured, lambda: self._capture(examples)
         )
 
     def start_from(self, example: Any) -> None:
@@ -264,7 +269,7 @@ class Draft:
             self._redraw()
         attach(self.model, self.interface)
         try:
-            found = capture(self.model, training=False)
+            found = self._capture([])
         except Refusal as error:
             # Kept code may assert the old sizes, or call a rewritten module in a way that it does not know.
             modules = dict(self.model.named_modules())
@@ -324,6 +329,8 @@ class Draft:
         if scope.layer == "Fused" and scope.blueprint and scope.blueprint.forms:
             # It is no longer just a layer and its activation.
             scope.layer, scope.settings = "Module", {}
+        if self.captured.has_folded_sizes:
+            self.interface = replace(self.interface, keeps_sizes=False)
         recipe = recipe_of(type(module))
         self.drawn.pop(module, None)
         if recipe is None and type(module) not in LAYERS.values():

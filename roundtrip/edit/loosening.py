@@ -1,4 +1,4 @@
-"""Rewriting the constants that bake an input's size into a tape.
+"""Rewriting the constants that bake a batch size into a tape.
 
 The tape is run again on shapes alone, with the axes in question at other sizes. Each axis that then
 changes is known as a list of factors, so that a reshape can say where they go.
@@ -29,21 +29,20 @@ class Factor:
 
 
 class Loosening:
-    def __init__(self, root: Call, sizes: TypicalSizes, shapes: dict[Value, Shape], is_batch: bool) -> None:
+    def __init__(self, root: Call, sizes: TypicalSizes, shapes: dict[Value, Shape]) -> None:
         """`shapes` has the inputs' other sizes."""
-        self.sizes, self.shapes, self.is_batch = sizes, dict(shapes), is_batch
+        self.sizes, self.shapes = sizes, dict(shapes)
         self.factors: dict[tuple[Value, int], list[Factor]] = {}
-        self.has_rewritten = False
         for place in places(root):
             if isinstance(place.step, Step) and any(v in self.shapes for v in _given(place.step)):
                 self._follow(place)
 
     def _follow(self, place: Place) -> None:
         step, self.place = place.step, place
-        name, x, before = function_of(step), _given(step)[0], (step.target, step.args, step.kwargs)
+        name, x = function_of(step), _given(step)[0]
         if not tensors_of(step.result):
             return
-        if self.is_batch and (indices := self._indices(step, x)):
+        if indices := self._indices(step, x):
             self._index_each_row(step, x, indices)
         elif name in ("view", "reshape", "unflatten") or self._moves_a_one(step, x):
             self._reshape(step, x)
@@ -51,8 +50,6 @@ class Loosening:
             self._adapt(step, name, x)
             for value, shape in self.sizes.rerun(step, self.shapes).items():
                 self._note(value, shape, _given(step))
-        is_kept = place.caller is not None and not place.caller.step.stock
-        self.has_rewritten |= is_kept and before != (step.target, step.args, step.kwargs)
 
     def _note(self, value: Value, shape: Shape, given: list[Value]) -> None:
         old = self.sizes.shape(value)
@@ -194,12 +191,6 @@ class Loosening:
                         x,
                         tuple(slice(None) if at in whole else item for at, item in enumerate(items)),
                     )
-        elif name == "interpolate" and changed and changed[-1] > 1 and "scale_factor" not in step.kwargs:
-            new = self.sizes.shape(step.result)
-            if all(now % was == 0 for now, was in zip(new[2:], old[2:])):
-                rest = {key: item for key, item in step.kwargs.items() if key != "size"}
-                scales = tuple(float(now // was) for now, was in zip(new[2:], old[2:]))
-                step.args, step.kwargs = (x,), rest | {"scale_factor": scales}
         elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and (batch := int(not step.args[-1])) in changed:
             self._widen(step, tensors_of(step.args[1]), {1: (x, batch)})
         elif name in ("cat", "concat", "stack"):
@@ -218,7 +209,7 @@ class Loosening:
             value, shape = part, list(self.shapes.get(part) or self.sizes.shape(part))
             for axis, (source, along) in sources.items():
                 size = self.shapes[source][along]
-                if axis < -len(shape) or shape[axis] == size or (shape[axis] > 1 and not self.is_batch):
+                if axis < -len(shape) or shape[axis] == size:
                     continue
                 if shape[axis] > 1:
                     value = derive(self.place, "Tensor.narrow", value, axis, 0, 1, like=part, after=False)

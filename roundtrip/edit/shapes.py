@@ -1,12 +1,13 @@
 """`set_shapes`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
+from itertools import cycle
 from typing import Any
 
-import sympy
 from torch import nn
 
 from roundtrip.edit.account import Account
@@ -14,6 +15,9 @@ from roundtrip.edit.draft import Draft, editing
 from roundtrip.edit.loosening import Loosening
 from roundtrip.edit.refusals import Refused, cause_of
 from roundtrip.edit.rows import RowCheck
+from roundtrip.edit.sizes.propagation import Problem, Propagation
+from roundtrip.edit.sizes.rewriting import apply
+from roundtrip.edit.sizes.search import Decisions, settle, solve
 from roundtrip.edit.snapshot import Snapshot
 from roundtrip.edit.tapes import tensors_of
 from roundtrip.errors import ExportError
@@ -25,16 +29,29 @@ from roundtrip.program.scope import Interface, TensorSpec
 Axes = dict[tuple[int, int], Any]
 # Names that say that the first axis is no batch.
 _SEQUENCE = re.compile("len|time|seq|step|frame", re.IGNORECASE)
+# Sizes are probed at these multiples. Each is 1 modulo 32, so that strides leave the same remainders.
+_PRIMES = (97, 193, 449, 769, 1153, 1601)
 
 
-def set_shapes(model: nn.Module, shapes: Shapes, *, example: Any = None, dry_run: bool = False) -> Account:
-    """Pin free axes of the inputs, or free fixed ones and rewrite the constants that baked them in.
+def set_shapes(
+    model: nn.Module,
+    shapes: Shapes,
+    *,
+    decide: str | Mapping[str, str] | None = None,
+    example: Any = None,
+    dry_run: bool = False,
+) -> Account:
+    """Pin free axes of the inputs, free fixed ones, or give them other sizes.
+
+    Reshapes, grids, masks and position tables that had the old sizes in them are rebuilt. A number that may
+    or may not have come from a changed size is never guessed: the refusal names it, with its choices.
 
     The first axis is freed only if the model then gives each row the result that it gave before, unless
     its name says that it is no batch: "length", "time", "sequence", "steps" or "frames".
 
     Args:
         shapes: For each input, in order or by name: an int for a fixed axis, a name or None for a free one.
+        decide: A choice for each number that a refusal has named, or one for all, such as "follow" or "keep".
 
     >>> model = roundtrip.load(roundtrip.to_onnx(nn.Linear(4, 2), shapes=[(1, 4)]))
     >>> roundtrip.edit.set_shapes(model, [("batch", 4)])
@@ -45,6 +62,9 @@ def set_shapes(model: nn.Module, shapes: Shapes, *, example: Any = None, dry_run
     with editing(model, "set the shapes", example, dry_run) as draft:
         if not isinstance(shapes, Mapping | list | tuple):
             raise Refused(f"{shapes!r:.60} is no list or dict of shapes", "Give a shape for each input.")
+        if not isinstance(decide, str | Mapping | None):
+            raise Refused(f"`decide` is {decide!r:.60}", "Give a choice, or a dict of choices by name.")
+        draft.keeps_sizes = True
         old = draft.interface
         new = _declared(model, old, shapes)
         opened = {
@@ -53,9 +73,15 @@ def set_shapes(model: nn.Module, shapes: Shapes, *, example: Any = None, dry_run
             for axis, (was, now) in enumerate(zip(*(spec.shape or () for spec in specs)))
             if type(was) is int and now != was
         }
-        if opened:
-            _open(draft, old, new, opened)
-        else:
+        is_batch = (0, 0) in opened and not _SEQUENCE.search(str(opened[0, 0]))
+        first = is_batch and (opened[0, 0], _size(old, (0, 0)))
+        batch = {key: now for key, now in opened.items() if (now, _size(old, key)) == first}
+        others = {key: now for key, now in opened.items() if key not in batch}
+        if batch:
+            _change_batch(draft, _with_axes(old, new, batch) if others else new, batch)
+        if others:
+            _change_sizes(draft, new, others, decide)
+        if not opened:
             _adopt(draft, new)
     return draft.account
 
@@ -91,7 +117,7 @@ def _declared(model: nn.Module, old: Interface, shapes: Shapes) -> Interface:
 
 
 def _adopt(draft: Draft, new: Interface) -> None:
-    draft.interface = new
+    draft.interface = replace(draft.interface, inputs=new.inputs)
     draft.finish("Leave that size as it is.")
     for asked, got in zip(_specs(new), _specs(draft.interface)):
         for axis, (wish, dim) in enumerate(zip(asked.shape or (), got.shape or ())):
@@ -99,41 +125,89 @@ def _adopt(draft: Draft, new: Interface) -> None:
                 raise Refused(f"The model needs axis {axis} of `{got.name}` to be {dim}", "Leave it fixed.")
 
 
-def _open(draft: Draft, old: Interface, new: Interface, opened: Axes) -> None:
-    """Leave the code as it is if that works, since it may have been written for any size."""
-    is_batch = (0, 0) in opened and not _SEQUENCE.search(str(opened[0, 0]))
-    batch = [key for key, now in opened.items() if is_batch and now == opened[0, 0]]
-    batch = [key for key in batch if _size(old, key) == _size(old, (0, 0))]
-    rows = RowCheck(draft.model, old, dict(reversed(batch)))
-    before, state = Snapshot(draft.model), dict(vars(draft))
+def _with_axes(old: Interface, new: Interface, axes: Axes) -> Interface:
+    """The old inputs, with only these axes as the new ones have them."""
+    specs = _specs(old)
+    for position, axis in axes:
+        was, now = specs[position], _specs(new)[position]
+        shape, example = list(was.shape or ()), list(was.example or ())
+        shape[axis], example[axis] = (now.shape or ())[axis], (now.example or ())[axis]
+        enforced = sorted({*was.enforced} - {axis} | {*now.enforced} & {axis})
+        specs[position] = replace(was, shape=tuple(shape), example=tuple(example), enforced=tuple(enforced))
+    return replace(old, inputs=Inputs(old.inputs).with_specs(specs).trees)
 
-    def keeps_rows() -> bool:
-        return not batch or (_leads_outputs(old, draft.interface) and rows.agree())
 
+def _works_as_it_is(draft: Draft, new: Interface, is_right: Callable[[], bool]) -> bool:
+    """The code may have been written for any size. If it was not, the draft is as it was before."""
+    old, before, state = draft.interface, Snapshot(draft.model), dict(vars(draft))
     with suppress(Refused):
         _adopt(draft, new)
-        if _keeps_free_outputs(old, draft.interface) and keeps_rows():
-            return
+        if _keeps_free_outputs(old, draft.interface) and is_right():
+            return True
     before.restore()
     vars(draft).pop("sizes", None)
     vars(draft).update(state)
-    primes = dict(
-        zip(dict.fromkeys(now or key[1] for key, now in opened.items()), sympy.primerange(100, 1000))
-    )
+    draft.interface = old
+    return False
+
+
+def _change_batch(draft: Draft, new: Interface, batch: Axes) -> None:
+    """Whatever is guessed here is checked, by running the model."""
+    old = draft.interface
+    rows = RowCheck(draft.model, old, dict(reversed(batch)))
+
+    def keeps_rows() -> bool:
+        return _leads_outputs(old, draft.interface) and rows.agree()
+
+    if _works_as_it_is(draft, new, keeps_rows):
+        return
     for root in draft.roots:
         shapes = {
             value: tuple(
-                size * primes[opened[position, axis] or axis] if (position, axis) in opened else size
+                size * _PRIMES[0] if (position, axis) in batch else size
                 for axis, size in enumerate(draft.sizes.shape(value))
             )
             for position, value in enumerate(tensors_of(root.arguments))
         }
-        changed = {value: shape for value, shape in shapes.items() if shape != draft.sizes.shape(value)}
-        draft.is_rewritten |= Loosening(root, draft.sizes, changed, is_batch).has_rewritten
+        Loosening(root, draft.sizes, {x: new for x, new in shapes.items() if new != draft.sizes.shape(x)})
+    draft.interface, draft.is_rewritten = replace(draft.interface, keeps_sizes=False), True
     _adopt(draft, new)
     if not keeps_rows():
         advice = 'Leave the batch size as it is. If that axis is no batch, name it "length" or "time".'
         raise Refused("The rows of a larger batch would affect each other", advice)
+
+
+def _change_sizes(draft: Draft, new: Interface, axes: Axes, decide: Decisions) -> None:
+    old, probes = draft.interface, list(_probes(draft.interface, axes))
+    if old.keeps_sizes:
+        written = Propagation(Problem(draft, probes[0], trusts_numbers=True), {})
+        # Code that has a size in a reshape or a constant may have it in its other numbers too.
+        is_general = not written.tables and not written.rewrites
+        if is_general and _works_as_it_is(draft, new, lambda: True):
+            return
+    problems = [Problem(draft, changes, trusts_numbers=False) for changes in probes]
+    apply(settle(next((p for p in problems if not solve(p, {}).failure), problems[0]), decide))
+    _adopt(draft, new)
+    if not _keeps_free_outputs(old, draft.interface):
+        raise Refused("A reshape would move part of that axis into another", "Leave that size as it is.")
+
+
+def _probes(old: Interface, axes: Axes) -> Iterator[dict[tuple[int, int], tuple[int, int | None]]]:
+    """Sizes at which to follow the axes: first each on its own, and then in step where they change alike."""
+    ratios = {key: Fraction(now, _size(old, key) or 1) if type(now) is int else now for key, now in axes.items()}
+    apart: dict[tuple[int, int], Any] = {}
+    for (position, axis), ratio in ratios.items():
+        earlier = sum(key[0] == position and ratios[key] == ratio for key in apart)
+        apart[position, axis] = ratio, 0 if type(ratio) is str else earlier
+    for groups in [apart, ratios] if len({*apart.values()}) > len({*ratios.values()}) else [apart]:
+        primes = dict(zip(dict.fromkeys(groups.values()), cycle(_PRIMES)))
+        yield {
+            key: (_size(old, key) * primes[groups[key]], now if type(now) is int else None)
+            for key, now in axes.items()
+        }
+    # Sizes may be related by a sum, as a cache's and a mask's are. Where all move one way, none hides another.
+    if all(type(now) is int for now in axes.values()) and len({ratio > 1 for ratio in ratios.values()}) == 1:
+        yield {key: (now, now) for key, now in axes.items()}
 
 
 def _size(interface: Interface, key: tuple[int, int]) -> Any:

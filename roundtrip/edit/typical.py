@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roundtrip.edit.refusals import Refused
-from roundtrip.edit.tapes import tensors_of
+from roundtrip.edit.tapes import function_of, tensors_of
 from roundtrip.exporters.capture.kernels import Kernels
 from roundtrip.exporters.capture.shapes import KernelError, Meta, Named
 from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate
@@ -52,12 +52,15 @@ class TypicalSizes:
         if step.target == ALIAS or step.writes:
             return dict.fromkeys(tensors_of(step.result), plain(step.writes or step.args[0]).shape)
         try:
-            found = self._kernels.infer(
-                step.target, functions.resolve(step.target), args, kwargs, lambda: Pin("")
-            )
+            return dict(zip(tensors_of(step.result), self.infer(step.target, args, kwargs)))
         except KernelError as error:
-            obstacle = f"`{step.path or 'forward'}` does not take the new sizes: {str(error).splitlines()[0]}"
-            raise Refused(obstacle.rstrip("."), "Leave that size as it is.") from error
+            # torch's own message would quote sizes that the model never has.
+            given = " and ".join(str(self.shape(value)) for value in tensors_of(step.args)[:2])
+            obstacle = f"`{step.path or 'forward'}` calls `{function_of(step)}`, which is made for {given}"
+            raise Refused(obstacle, "Leave that size as it is.") from error
+
+    def infer(self, target: str, args: Any, kwargs: Any) -> list[Shape]:
+        """The shapes of the tensors that a call gives."""
+        found = self._kernels.infer(target, functions.resolve(target), args, kwargs, lambda: Pin(""))
         metas = leaves(found.items if type(found) is Named else found, Meta)
-        results = zip(leaves(step.result, Value), metas)
-        return {value: tuple(map(self.size, meta.shape)) for value, meta in results if meta.shape is not None}
+        return [tuple(map(self.size, meta.shape)) for meta in metas if meta.shape is not None]

@@ -159,6 +159,8 @@ class Interface:
     header: Header = Header()
     # The inputs that `forward` does not take, by name.
     defaults: dict[str, Default] = field(default_factory=dict)
+    # Whether `forward` computes with sizes wherever its author did, so that no literal in it comes from one.
+    keeps_sizes: bool = field(default=False, compare=False, repr=False)
     # Neither of these is saved: another tool's names for inner tensors, and the outputs before a `cut`.
     names: FileNames | None = field(default=None, compare=False, repr=False)
     cut_off: tuple[TensorSpec, ...] = field(default=(), compare=False, repr=False)

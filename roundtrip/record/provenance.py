@@ -21,22 +21,33 @@ def stored_names(entries: Json) -> list[str]:
     return [name for name, entry in entries.items() if entry.keys().isdisjoint(("view", "count", "empty"))]
 
 
-def provenance(tensors: dict[str, torch.Tensor]) -> str:
+def provenance(tensors: dict[str, torch.Tensor], keeps_sizes: bool) -> str:
     checksums = "".join(map(checksum, tensors.values()))
-    return dumps({"roundtrip": __version__, "torch": str(torch.__version__), "checksums": checksums})
+    written = {"roundtrip": __version__, "torch": str(torch.__version__), "checksums": checksums}
+    return dumps(written | ({"keeps_sizes": True} if keeps_sizes else {}))
+
+
+def _written(proto: onnx.ModelProto) -> Json:
+    """The entry, or an empty one if it is damaged or not about this file."""
+    text = next((entry.value for entry in proto.metadata_props if entry.key == PROVENANCE_KEY), "{}")
+    try:
+        written = json.loads(text)
+        # A release that does not know the entry copies it into its own files, as it does any metadata.
+        is_copied = proto.producer_name == "roundtrip" and proto.producer_version != written["roundtrip"]
+        return {} if is_copied or not isinstance(written, dict) else written
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
+def keeps_sizes(proto: onnx.ModelProto) -> bool:
+    return _written(proto).get("keeps_sizes") is True
 
 
 def changed_weights(proto: onnx.ModelProto, tensors: dict[str, torch.Tensor]) -> list[str]:
     """The names of those that differ from what was saved, as far as the file says."""
-    text = next((entry.value for entry in proto.metadata_props if entry.key == PROVENANCE_KEY), "{}")
-    try:
-        written = json.loads(text)
-        checksums = str(written["checksums"])
-        # A release that does not know the entry copies it into its own files, as it does any metadata.
-        if proto.producer_name == "roundtrip" and proto.producer_version != written["roundtrip"]:
-            return []
-    except (ValueError, LookupError, TypeError, RecursionError):
+    if "checksums" not in (written := _written(proto)):
         return []
+    checksums = str(written["checksums"])
     return [
         name
         for at, (name, tensor) in enumerate(tensors.items())

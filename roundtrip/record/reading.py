@@ -16,7 +16,7 @@ from roundtrip.record.defaults import defaults_of
 from roundtrip.record.digest import OWN_KEYS, RECORD_KEY
 from roundtrip.record.memory import memory_order
 from roundtrip.record.packing import UnusableRecord
-from roundtrip.record.provenance import changed_weights, stored_names
+from roundtrip.record.provenance import changed_weights, keeps_sizes, stored_names
 
 
 def has_record(proto: onnx.ModelProto) -> bool:
@@ -39,7 +39,7 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
     inputs, outputs = literal((decode_fields(record["inputs"]), decode(record["outputs"])), TensorSpec)
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, scopes[-1])
     metadata = user_metadata(file.proto)
-    interface = Interface(inputs, outputs, opset, metadata, record["training"], defaults=defaults)
+    interface = Interface(inputs, outputs, opset, metadata, record["training"], defaults=defaults, keeps_sizes=keeps_sizes(file.proto))
     stored = {name: tensors[name] for name in stored_names(record["tensors"])}
     return Program(scopes[-1], interface), changed_weights(file.proto, stored)
 

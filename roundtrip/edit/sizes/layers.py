@@ -1,0 +1,173 @@
+"""Calls in which a changed axis meets a constant, another tensor, or a size among their settings."""
+
+from typing import Any
+
+from roundtrip.edit.channels import tensor_rules
+from roundtrip.edit.channels.ties import RULES as CHANNEL_RULES
+from roundtrip.edit.sizes.doubts import FOLLOW, KEEP, SCALE
+from roundtrip.edit.sizes.propagation import RULES, Axes, Propagation, rule
+from roundtrip.edit.sizes.size import olds, total
+from roundtrip.edit.sizes.tables import fit
+from roundtrip.edit.tapes import function_of, sizes_in, tensors_of
+from roundtrip.exporters.tape import Value
+
+
+def _common(p: Propagation, values: list[Value]) -> Axes:
+    """The axes that these are broadcast to, or agree in."""
+    shapes = [p.axes(value) for value in values]
+    rank = max(map(len, shapes))
+    return tuple(
+        max((shape[axis] for shape in shapes if -axis <= len(shape)), key=lambda s: (s.old, s.varies))
+        for axis in range(-rank, 0)
+    )
+
+
+def elementwise(p: Propagation, *args: Any, **kwargs: Any) -> None:
+    if given := tensors_of((args, kwargs)):
+        axes = _common(p, given)
+        for value in dict.fromkeys(given):
+            fit(p, value, axes)
+
+
+RULES |= {
+    name: elementwise
+    for name, function in CHANNEL_RULES.items()
+    if function in (tensor_rules.elementwise, tensor_rules.where)
+}
+
+
+@rule("cat concat concatenate")
+def cat(p: Propagation, tensors: Any, dim: int = 0) -> Axes | None:
+    axes = _common(p, tensors)
+    dim %= len(axes)
+    if any(len(p.axes(value)) != len(axes) for value in tensors):
+        return None
+    parts = [p.axes(value)[dim] for value in tensors]
+    for value, part in dict(zip(tensors, parts)).items():
+        fit(p, value, (*axes[:dim], part, *axes[dim + 1 :]), broadcasts=False)
+        if p.is_constant(value) and part.old > 1 and any(size.varies for size in parts):
+            # A few learnt tokens go in front. Zeros behind may fill up to a length.
+            if p.known(part.old) or value is tensors[-1]:
+                p.suspect(f"constant of {part.old} joined on")
+    if not any(size.varies for size in (*axes, *parts)):
+        return None
+    made = p.inferred()[0]
+    return (*made[:dim], total(parts), *made[dim + 1 :])
+
+
+@rule("stack")
+def stack(p: Propagation, tensors: Any, dim: int = 0) -> None:
+    axes = _common(p, tensors)
+    for value in dict.fromkeys(tensors):
+        fit(p, value, axes, broadcasts=False)
+
+
+@rule("scaled_dot_product_attention")
+def attention(p: Propagation, query: Value, key: Value, value: Value, attn_mask: Any = None, *_: Any, **__: Any) -> None:
+    if attn_mask is not None:
+        fit(p, attn_mask, (*p.axes(query)[:-1], p.axes(key)[-2]))
+
+
+@rule("multi_head_attention_forward")
+def multi_head(p: Propagation, query: Value, key: Value, *args: Any, **kwargs: Any) -> None:
+    if (mask := kwargs.get("attn_mask")) is not None:
+        fit(p, mask, (*p.axes(mask)[:-2], p.axes(query)[0], p.axes(key)[0]))
+
+
+@rule("return")
+def outputs(p: Propagation, results: list[Value]) -> None:
+    """A detector may return its priors beside what it predicts for them."""
+    changed = {size.old: size for value in results for size in p.axes(value) if size.varies and size.old > 1}
+    for value in filter(p.is_constant, results):
+        fit(p, value, tuple(changed.get(size.old, size) for size in p.axes(value)))
+
+
+def _resized(p: Propagation, given: Axes, spelt: list[Any]) -> list[Any]:
+    """A size to resize to may be another tensor's, a multiple of the input's, or the author's own."""
+    if not p.shapes or any(type(item) is not int for item in spelt):
+        return spelt
+    found = [
+        run
+        for shape in p.shapes.values()
+        for start in range(len(shape))
+        if olds(run := shape[start : start + len(spelt)]) == tuple(spelt) and any(size.varies for size in run)
+    ]
+    scaled = [size * item // size.old for size, item in zip(given, spelt)]
+    readings: list[tuple[str, Any]] = [(FOLLOW, list(run)) for run in found]
+    readings += [(SCALE if found else FOLLOW, scaled)] if any(size.varies for size in given) else []
+    chosen: list[Any] = p.choose(f"resize to {'x'.join(map(str, spelt))}", [*readings, (KEEP, spelt)])
+    return chosen
+
+
+def _check_scales(p: Propagation, given: Axes, scales: list[Any]) -> None:
+    """Before opset 11 a size can only be written as its ratio to the input's."""
+    scales = scales * len(given) if len(scales) == 1 else scales
+    for size, scale in zip(given, scales):
+        if size.varies and type(scale) is float and not (scale * 4).is_integer():
+            p.suspect(f"resize by {scale:g}")
+            return
+
+
+@rule("interpolate")
+def interpolate(p: Propagation, x: Value, size: Any = None, *rest: Any, **kwargs: Any) -> None:
+    given = p.axes(x)[2:]
+    if size is None:
+        _check_scales(p, given, sizes_in((rest[0] if rest else kwargs.get("scale_factor"),), {}))
+        return
+    spelt = list(size) if type(size) in (tuple, list) else [size] * len(given)
+    if (new := _resized(p, given, spelt)) != spelt:
+        p.rewrite(p.call.target, x, tuple(new), *rest, **kwargs)
+
+
+@rule("onnx_op")
+def operator(p: Propagation, name: str, *inputs: Any, **attributes: Any) -> None:
+    changed = [size for value in tensors_of(inputs) for size in p.axes(value) if size.varies]
+    if name in ("Resize", "Upsample"):
+        given = p.axes(inputs[0])
+        given = tuple(given[axis] for axis in attributes.get("axes") or range(len(given)))
+        if len(inputs) < 4 and type(inputs[-1]) is list:
+            _check_scales(p, given, inputs[-1])
+        elif type(spelt := inputs[-1]) is list:
+            same = [size.varies is False and p.number(n).old == size.old for size, n in zip(given, spelt)]
+            start = min(same.index(False) if False in same else len(same) - 1, 2)
+            end = len(spelt) - (start == 1 and len(spelt) > 3 and same[-1])
+            if (new := _resized(p, given[start:end], spelt[start:end])) != spelt[start:end]:
+                sizes = [*spelt[:start], *new, *spelt[end:]]
+                p.rewrite(p.call.target, name, *inputs[:-1], sizes, **attributes)
+    elif changed and name.startswith(("Gather", "Scatter", "GridSample", "ReverseSequence", "Compress")):
+        if p.is_constant(inputs[1]):
+            p.suspect(f"indices into {changed[0].old}")
+    elif changed and name in ("Pad", "Slice", "Tile", "Expand", "Col2Im", "CenterCropPad", "AffineGrid", "DFT"):
+        if not all(map(tensors_of, inputs[1:2])) or p.is_constant(inputs[1:2] and inputs[1]):
+            p.suspect(f"arguments of {name}")
+
+
+@rule(" ".join(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)))
+def pool(p: Propagation, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any) -> None:
+    """Exporters write adaptive pooling as the plain kind, with a kernel that follows from the size."""
+    name, result = function_of(p.place.step), p.place.step.result
+    rank = int(name[-2])
+    given, kernel = p.axes(x)[-rank:], (sizes_in((kernel_size,), {}) * rank)[:rank]
+    if type(result) is not Value or any(sizes_in((padding,), {})) or not any(size.varies for size in given):
+        return
+    made, strides = olds(p.axes(result)[-rank:]), (sizes_in((stride or kernel_size,), {}) * rank)[:rank]
+    tiles = all(
+        type(k) is int and k * n == size.old and (n == 1 or s == k)
+        for k, s, n, size in zip(kernel, strides, made, given)
+    )
+    is_global = any(size.varies and n == 1 < size.old for size, n in zip(given, made))
+    if tiles and (is_global or name.startswith("avg") or max(kernel) > 3):
+        readings = [(KEEP, "kernel"), (FOLLOW, "output")]
+        subject = f"pool by {'x'.join(map(str, kernel))}"
+        if p.choose(subject, readings, is_presumed=max(kernel) <= 2 and not is_global) == "output":
+            p.rewrite(f"F.adaptive_{name}", x, made)
+
+
+@rule(" ".join(f"adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)))
+@rule("fold affine_grid as_strided unfold tensor_split linspace eye one_hot fft ifft rfft irfft")
+def with_sizes(p: Propagation, *args: Any, **kwargs: Any) -> None:
+    name = function_of(p.place.step)
+    for item in sizes_in(args, {key: item for key, item in kwargs.items() if key != "dim"}):
+        if type(item) is int and item > 3 and p.known(item):
+            p.suspect(f"{name} with {item}")
+            return

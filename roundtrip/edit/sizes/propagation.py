@@ -1,0 +1,356 @@
+"""Shape inference over a tape at other input sizes, under one choice for each doubt. It changes nothing."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from roundtrip.edit.draft import Draft
+from roundtrip.edit.sizes.doubts import KEEP, Doubt, distinct
+from roundtrip.edit.sizes.size import NEW, OLD, PROBE, Op, Size, computed, constant, olds, product
+from roundtrip.edit.tapes import Place, bodies_of, function_of, places, reads_of, tensors_of, unaliased
+from roundtrip.exporters.capture.replay import RANDOM
+from roundtrip.exporters.capture.shapes import KernelError
+from roundtrip.exporters.tape import ALIAS, Step, Value
+from roundtrip.program.graph import leaves, map_tree
+
+if TYPE_CHECKING:
+    from roundtrip.edit.sizes.tables import Table
+
+Axes = tuple[Size, ...]
+# By a function's bare name. A rule takes the call's arguments, and may give its result's axes.
+RULES: dict[str, Callable[..., Any]] = {}
+# The stock layers that have a size among their settings. The others compute theirs in each call.
+_WITH_SIZES = ("Upsampl", "Unflatten", "Pool", "Pad")
+
+
+def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+class Misfit(Exception):
+    """The shapes do not fit. The text continues the name of the module."""
+
+
+@dataclass
+class Problem:
+    """What all attempts at one edit share."""
+
+    draft: Draft
+    # The probe and new size, or None if it is dynamic, by the position of an input and an axis of it.
+    changes: dict[tuple[int, int], tuple[int, int | None]]
+    # Whether the numbers in the code are its author's, and so do not come from sizes.
+    trusts_numbers: bool
+    tapes: list[list[Place]] = field(default_factory=list)
+    readers: dict[Value, list[Step]] = field(default_factory=lambda: defaultdict(list))
+    constants: dict[Value, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tapes = [places(root) for root in self.draft.roots]
+        for place in (place for tape in self.tapes for place in tape):
+            if isinstance(place.step, Step) and place.step.target != ALIAS:
+                for value in reads_of(place.step):
+                    self.readers[unaliased(value)].append(place.step)
+
+    @property
+    def is_static(self) -> bool:
+        return all(new is not None for _, new in self.changes.values())
+
+
+class Propagation:
+    place: Place
+    # The present step, with the sizes that rules have put in.
+    call: Op
+
+    def __init__(self, problem: Problem, choices: Mapping[str, str]) -> None:
+        self.problem, self.choices = problem, choices
+        self.doubts: dict[str, Doubt] = {}
+        self.rewrites: dict[Place, Op] = {}
+        self.tables: list[Table] = []
+        self.failed_guards: list[Step] = []
+        # Those that arithmetic may have a size in.
+        self.touched: list[Place] = []
+        # The changed axes of the inputs, and the height and width of the first picture among those.
+        self.inputs: list[Size] = []
+        self.picture: Axes = ()
+        # For each value, the numbers of elements that were last reduced on the way to it.
+        self.counts: dict[Value, list[Size]] = {}
+        # The shapes that vary, in the order in which they are met.
+        self.shapes: dict[Any, Axes] = {}
+        # For each axis that is indexed by number: the entries that are read.
+        self.entries: dict[Size, set[int]] = defaultdict(set)
+        self.failure: str | None = None
+        self.progress = 0
+        self._axes: dict[Value, Axes] = {}
+        self._numbers: dict[Value, Size] = {}
+        self._live: set[Value] = set()
+        self._names: Counter[str] = Counter()
+        try:
+            for tape in problem.tapes:
+                self._run(tape)
+        except Misfit as misfit:
+            self.failure = f"`{self.path or 'forward'}` {misfit}"
+
+    @property
+    def path(self) -> str:
+        return str(self.place.step.path)
+
+    def axes(self, value: Value) -> Axes:
+        if value not in self._axes:
+            self._axes[value] = tuple(self._unchanged(value, axis) for axis in range(len(value.shape or ())))
+        return self._axes[value]
+
+    def number(self, item: Any) -> Size:
+        if type(item) is not Value:
+            return constant(item)
+        size = self.problem.draft.sizes.size(item.expr)
+        is_fixed = type(item.expr) in (int, float, bool)
+        return self._numbers.get(item) or Size((size,) * 3, None if is_fixed else Op(ALIAS, item))
+
+    def is_constant(self, value: Any) -> bool:
+        return value not in self._live if type(value) is Value else True
+
+    def known(self, old: int) -> list[Size]:
+        """The axes so far that had this size, and now have another."""
+        sizes = (size for shape in self.shapes.values() for size in shape)
+        return list({size.at: size for size in sizes if size.varies and size.old == old}.values())
+
+    def choose(self, subject: str, readings: Sequence[tuple[str, Any]], **options: Any) -> Any:
+        """One reading of a number: the first, unless another has been chosen."""
+        found = distinct(list(readings))
+        if (self.problem.trusts_numbers or self._computes_sizes()) and KEEP in found:
+            return found[KEEP]
+        if len(found) == 1 and not options.get("unprovable"):
+            return next(iter(found.values()))
+        name = f"{self.path}: {subject}" if self.path else subject
+        # The runs in eval and train mode name their doubts alike, and so take the same choices.
+        key = f"{self._root_of(self.place)} {name}"
+        count = self._names[key] = self._names[key] + 1
+        name = f"{name} #{count}" if count > 1 else name
+        label = self.choices.get(name, "")
+        taken = label if label in found else next(iter(found))
+        self.doubts.setdefault(name, Doubt(name, subject, found, taken, **options))
+        return found[taken]
+
+    def suspect(self, subject: str) -> None:
+        """Something that may come from a size, and that there is no other reading of."""
+        self.choose(subject, [(KEEP, None)], unprovable=(KEEP,), shapes_depend=False)
+
+    def rewrite(self, target: str, *args: Any, **kwargs: Any) -> None:
+        self.call = Op(target, *args, **kwargs)
+        if not self._computes_sizes():
+            self.rewrites[self.place] = self.call
+
+    def stand_in(self, value: Value, axes: Axes) -> None:
+        """Have the present step take a constant at another shape."""
+        twin = Value(value.dtype, olds(axes))
+        self._axes[twin] = axes
+        args, kwargs = map_tree(lambda x: twin if x is value else x, (self.call.args, self.call.kwargs))
+        self.call = Op(self.call.target, *args, **kwargs)
+
+    def shape_at(self, setting: int) -> list[tuple[int, ...]]:
+        """Those of the present call's results."""
+
+        def plain(leaf: Any) -> Any:
+            if type(leaf) is Value and leaf.shape is not None:
+                return Value(leaf.dtype, tuple(size.at[setting] for size in self.axes(leaf)))
+            return self.number(leaf).at[setting] if type(leaf) in (Value, Size) else leaf
+
+        args, kwargs = map_tree(plain, (self.call.args, self.call.kwargs))
+        try:
+            return self.problem.draft.sizes.infer(self.call.target, args, kwargs)
+        except KernelError:
+            raise self.misfit() from None
+
+    def misfit(self) -> Misfit:
+        step = self.place.step
+        given = [axes for axes in map(self.axes, tensors_of((step.args, step.kwargs))) if _vary(axes)]
+        shapes = " and ".join(str(olds(axes)) for axes in given[:2]) or "the sizes that it has"
+        if given and not any(size.formula and size.varies for size in given[0]):
+            new = tuple(size.new for size in given[0])
+            shapes += f", and would get {new}" if new != olds(given[0]) else ", in the order that it has"
+        return Misfit(f"calls `{function_of(step)}`, which is made for {shapes}")
+
+    def inferred(self) -> list[Axes]:
+        """The axes of the present call's results, as torch finds them."""
+        results = tensors_of(self.place.step.result)
+        new, probe = self.shape_at(NEW), self.shape_at(PROBE)
+        ranks = [len(value.shape or ()) for value in results]
+        if ranks != [*map(len, new)] or ranks != [*map(len, probe)]:
+            raise self.misfit()
+        given = [self.axes(value) for value in tensors_of((self.call.args, self.call.kwargs))]
+        spelt = leaves((self.call.args, self.call.kwargs), Size)
+        found = []
+        for value, *shapes in zip(results, probe, new):
+            axes = []
+            for axis, at in enumerate(zip(self.problem.draft.sizes.shape(value), *shapes)):
+                pool = [*(shape[axis] for shape in given if shape[axis:]), *spelt, *sum(given, ())]
+                own = self._unchanged(value, axis)
+                if at[OLD] == at[PROBE] == at[NEW]:
+                    axes.append(own)
+                elif same := next((size for size in pool if size.at == at), None):
+                    axes.append(same)
+                else:
+                    is_dynamic = own.formula or any(
+                        size.varies and size.formula for size in [*pool, *map(self.number, self._read())]
+                    )
+                    axes.append(Size(at, Op("Tensor.size", value, axis) if is_dynamic else None))
+            found.append(tuple(axes))
+        return found
+
+    def _read(self) -> list[Value]:
+        return [value for value in reads_of(self.place.step) if value.shape is None]
+
+    def _unchanged(self, value: Value, axis: int) -> Size:
+        dim = (value.shape or ())[axis]
+        size = self.problem.draft.sizes.size(dim)
+        return Size((size,) * 3, None if type(dim) is int else Op("Tensor.size", value, axis))
+
+    def _root_of(self, place: Place) -> int:
+        return self._root_of(place.caller) if place.caller else id(place.step)
+
+    def _computes_sizes(self) -> bool:
+        module = self.problem.draft.module_of(self.place.caller)
+        is_stock = self.place.caller is not None and self.place.caller.step.stock
+        return is_stock and not any(word in type(module).__name__ for word in _WITH_SIZES)
+
+    def _run(self, tape: list[Place]) -> None:
+        self.shapes = {}
+        for position, value in enumerate(tensors_of(tape[-1].step.arguments)):
+            axes = list(self.axes(value))
+            for axis, size in enumerate(axes):
+                if (position, axis) in self.problem.changes:
+                    probe, new = self.problem.changes[position, axis]
+                    formula = Op("Tensor.size", value, axis) if new is None else None
+                    axes[axis] = Size((size.old, probe, probe if new is None else new), formula)
+            self._define(value, tuple(axes))
+            self._live.add(value)
+            if changed := [size for size in axes if size.varies]:
+                self.inputs += [*changed, product(changed)]
+                self.counts[value] = []
+                if len(axes) > 3 and not self.picture:
+                    # Channels may come last.
+                    self.picture = tuple(axes[-3:-1] if axes[-1].old <= 4 < axes[-3].old else axes[-2:])
+        for self.place in tape:
+            self.progress += 1
+            if isinstance(self.place.step, Step):
+                self._step(self.place.step)
+        RULES["return"](self, tensors_of(self.place.step.result))
+
+    def _define(self, value: Value, axes: Axes) -> None:
+        self._axes[value] = axes
+        if _vary(axes):
+            self.shapes.setdefault(tuple(size.at for size in axes), axes)
+
+    def _step(self, step: Step) -> None:
+        reads, results = reads_of(step), leaves(step.result, Value)
+        if step.target in ("Tensor.size", "Tensor.numel"):
+            axes = self.axes(step.args[0])
+            size = self._numbers[step.result] = axes[step.args[1]] if step.args[1:] else product(axes)
+            if size.is_constant:
+                return
+        elif self._live.isdisjoint(reads) and not bodies_of(step):
+            if not RANDOM.search(step.target) or step.kwargs.get("training") is False:
+                return
+        self._live.update([*results, *([step.writes] if step.writes else [])])
+        before = [self.counts[value] for value in reads if value in self.counts]
+        self.counts |= dict.fromkeys(results, [*dict.fromkeys(sum(before, []))][-4:]) if before else {}
+        self.call = Op(step.target, *step.args, **step.kwargs)
+        if step.target == "require":
+            return self._guard(step)
+        if not tensors_of(step.result) and not step.writes:
+            if type(step.result) is Value and not tensors_of(reads) and any(v in self._numbers for v in reads):
+                self._arithmetic(step)
+            return None
+        if step.target == ALIAS:
+            return self._define(step.result, self.axes(step.args[0]))
+        self.touched += [] if self._computes_sizes() else [self.place]
+        found = self._by_rule(step)
+        for value, axes in zip(tensors_of(step.result), found):
+            self._define(value, axes)
+        if found and function_of(step) in _REDUCTIONS and tensors_of(step.args[:1]):
+            self._count(step, self.axes(step.args[0]), found[0])
+        return None
+
+    def _arithmetic(self, step: Step) -> None:
+        try:
+            size = computed(step.target, *map(self.number, step.args))
+        except (ArithmeticError, ValueError):
+            raise self.misfit() from None
+        self._numbers[step.result] = size
+
+    def _by_rule(self, step: Step) -> list[Axes]:
+        if bodies_of(step):
+            return self._control_flow(step)
+        function, found = RULES.get(function_of(step)), None
+        if function and _binds(function, step):
+            found = function(self, *step.args, **step.kwargs)
+        elif function and any(_vary(self.axes(value)) for value in tensors_of((step.args, step.kwargs))):
+            self.suspect(f"arguments of {function_of(step)}")
+        if found is not None:
+            return found if type(found) is list else [found]
+        if step.writes:
+            return [self.axes(step.writes)]
+        given = leaves((self.call.args, self.call.kwargs), object)
+        sizes = (self.axes(x) if type(x) is Value and x.shape is not None else [self.number(x)] for x in given)
+        return self.inferred() if any(map(_vary, sizes)) else []
+
+    def _control_flow(self, step: Step) -> list[Axes]:
+        if step.target == "cond":
+            return [
+                tuple(
+                    replace(size, formula=size.formula and Op("Tensor.size", value, axis))
+                    for axis, size in enumerate(self.axes(output))
+                )
+                for value, output in zip(tensors_of(step.result), tensors_of(bodies_of(step)[0].output))
+            ]
+        inside = [value for place in places(step) for value in reads_of(place.step)]
+        changed = {size.old: size for value in tensors_of(inside) for size in self.axes(value) if size.varies}
+        if changed:
+            self.suspect(f"numbers in {step.target}")
+        return [tuple(changed.get(size.old, size) for size in self.axes(v)) for v in tensors_of(step.result)]
+
+    def _guard(self, step: Step) -> None:
+        holds = self._numbers.get(step.args[0])
+        if holds and not (holds.new and (holds.formula is None or holds.at[PROBE])):
+            self.failed_guards.append(step)
+            readings = [("ignore", None)]
+            self.choose("branch or loop on a size", readings, unprovable=("ignore",), shapes_depend=False)
+
+    def _count(self, step: Step, given: Axes, made: Axes) -> None:
+        if prod(size.at[PROBE] for size in made) and prod(olds(made)) and prod(size.new for size in made):
+            left = [size.at for size in made]
+            gone = [size for size in given if size.at not in left or left.remove(size.at)]  # type: ignore[func-returns-value]
+            if (count := product(gone)).varies:
+                for value in tensors_of(step.result):
+                    self.counts[value] = [*self.counts.get(value, [])[-3:], count]
+
+
+_REDUCTIONS = frozenset(
+    {"sum", "mean", "nansum", "norm", "vector_norm", "logsumexp", "prod", "var", "std", "argmax", "argmin"}
+    | {"matmul", "mm", "bmm", "einsum", "count_nonzero", "amax", "amin", "max", "min"}
+)
+
+
+def _vary(axes: Sequence[Size]) -> bool:
+    return any(size.varies for size in axes)
+
+
+def _binds(function: Callable[..., Any], step: Step) -> bool:
+    try:
+        _signature(function).bind(None, *step.args, **step.kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+_signature = cache(inspect.signature)
