@@ -105,7 +105,8 @@ def _interface(graph: Graph, proto: onnx.ModelProto) -> Interface:
     opset = operations.opsets_of(proto.opset_import).get("")
     # Runtimes load nothing older than opset 7, and nothing newer than onnx's own can be written.
     opset = opset and min(max(opset, 7), onnx.defs.onnx_opset_version())
-    return Interface(inputs, outputs, opset, metadata)
+    pads = any(str(node.attributes.get("auto_pad")).startswith("SAME") for node in graph.nodes)
+    return Interface(inputs, outputs, opset, metadata, pads_by_size=pads)
 
 
 def _spec(declared: onnx.ValueInfoProto, value: Value) -> TensorSpec:

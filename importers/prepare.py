@@ -7,6 +7,7 @@ from roundtrip.errors import UnsupportedError
 from roundtrip.importers import opaque, operations, valuetypes
 from roundtrip.importers.constants import constant
 from roundtrip.importers.dead_code import eliminate_dead_code, eliminate_dead_outputs
+from roundtrip.importers.declared import specialise_dependent
 from roundtrip.importers.graph import Graph, Value
 from roundtrip.importers.reader import Frame, Reader
 from roundtrip.importers.survey import Survey
@@ -39,6 +40,7 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu", keep_unknown: bo
             prepared, _ = Reader(file, torch.device(device), True).graph(graph, Frame({}, opsets, []), exact)
             eliminate_dead_outputs(prepared)
     _fix_squeezed(prepared, inputs)
+    specialise_dependent(prepared, list(inputs.values()))
     for item in graph.output:
         _declared(item, keep_unknown)
     return prepared
@@ -67,7 +69,8 @@ def _loosened(inputs: dict[str, Type], survey: Survey | None) -> dict[str, Type]
     """The inputs, with only those of their declared sizes that the model will insist on.
 
     Many files declare a batch of 1 and one image size, though nothing in them depends on either, and people
-    want to train them at other sizes. A constant target shape is the sign that a file does depend on them.
+    want to train them at other sizes. A constant target shape is one sign that a file does depend on them,
+    and `specialise_dependent` looks for others once shapes are inferred.
     With no survey, all of them are kept.
     """
     batches = {kind.shape[0] for kind in inputs.values() if kind.shape and len(kind.shape) > 1}

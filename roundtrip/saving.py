@@ -156,7 +156,9 @@ def _export(
     assert program.interface is not None
     interface = _named(program.interface, input_names, output_names, set(map(naming.of, paths)))
     keeps_sizes = interface.keeps_sizes and not captured.has_folded_sizes
-    program.interface = replace(interface, metadata=interface.metadata | dict(metadata or {}), keeps_sizes=keeps_sizes)
+    program.interface = replace(
+        interface, metadata=interface.metadata | dict(metadata or {}), keeps_sizes=keeps_sizes
+    )
     if captured.sizes.keeps_fixed and captured.reads_sizes:
         fold_fixed_numbers(captured.tape.root.steps)
     opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
@@ -182,7 +184,9 @@ def _captured(
 ) -> Captured:
     module = as_module(model)
     try:
-        captured = capture(module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes)
+        captured = capture(
+            module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes
+        )
     except Refusal as refusal:
         if check and refusal.advice == CHECK_INPUTS and examples and checking.runs_on(module, examples[0]):
             refusal.obstacle = refusal.obstacle.replace("fails on the example", "cannot be traced here")

@@ -164,7 +164,13 @@ def capture_switches(subject: Subject) -> list[Call]:
 
 class _Capture:
     def __init__(
-        self, subject: Subject, inputs: Inputs, known: Interface, training: bool | None, eval_only: bool, keeps_fixed: bool = False
+        self,
+        subject: Subject,
+        inputs: Inputs,
+        known: Interface,
+        training: bool | None,
+        eval_only: bool,
+        keeps_fixed: bool = False,
     ) -> None:
         self.keeps_fixed = keeps_fixed
         self.subject, self.inputs, self.known = subject, inputs, known
@@ -192,7 +198,9 @@ class _Capture:
             if not self.was_asked:
                 raise
             failure = refusal
-        other = _Capture(self.subject, self.inputs, self.known, self.must_train, self.skips_training, self.keeps_fixed)
+        other = _Capture(
+            self.subject, self.inputs, self.known, self.must_train, self.skips_training, self.keeps_fixed
+        )
         other.exporting, other.namespaces = True, dict(self.namespaces)
         try:
             other._trace_until_settled()

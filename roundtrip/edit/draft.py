@@ -103,9 +103,7 @@ class Draft:
 
     def _begin_at(self, captured: Captured, examples: list[Any]) -> None:
         self.drawn, self.locator = _blueprints(captured), Locator(captured)
-        self._attributes = Attributes(
-            self.model, captured, lambda: self._capture(examples)
-        )
+        self._attributes = Attributes(self.model, captured, lambda: self._capture(examples))
 
     def start_from(self, example: Any) -> None:
         self._examples = [example]

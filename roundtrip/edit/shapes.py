@@ -194,7 +194,9 @@ def _change_sizes(draft: Draft, new: Interface, axes: Axes, decide: Decisions) -
 
 def _probes(old: Interface, axes: Axes) -> Iterator[dict[tuple[int, int], tuple[int, int | None]]]:
     """Sizes at which to follow the axes: first each on its own, and then in step where they change alike."""
-    ratios = {key: Fraction(now, _size(old, key) or 1) if type(now) is int else now for key, now in axes.items()}
+    ratios = {
+        key: Fraction(now, _size(old, key) or 1) if type(now) is int else now for key, now in axes.items()
+    }
     apart: dict[tuple[int, int], Any] = {}
     for (position, axis), ratio in ratios.items():
         earlier = sum(key[0] == position and ratios[key] == ratio for key in apart)
@@ -205,7 +207,7 @@ def _probes(old: Interface, axes: Axes) -> Iterator[dict[tuple[int, int], tuple[
             key: (_size(old, key) * primes[groups[key]], now if type(now) is int else None)
             for key, now in axes.items()
         }
-    # Sizes may be related by a sum, as a cache's and a mask's are. Where all move one way, none hides another.
+    # Sizes may be related by a sum, as a cache's and a mask's are. If all move one way, none hides another.
     if all(type(now) is int for now in axes.values()) and len({ratio > 1 for ratio in ratios.values()}) == 1:
         yield {key: (now, now) for key, now in axes.items()}
 

@@ -161,7 +161,9 @@ class Interface:
     defaults: dict[str, Default] = field(default_factory=dict)
     # Whether `forward` computes with sizes wherever its author did, so that no literal in it comes from one.
     keeps_sizes: bool = field(default=False, compare=False, repr=False)
-    # Neither of these is saved: another tool's names for inner tensors, and the outputs before a `cut`.
+    # None of these is saved: whether the file's padding followed from its sizes, another tool's names for
+    # inner tensors, and the outputs before a `cut`.
+    pads_by_size: bool = field(default=False, compare=False, repr=False)
     names: FileNames | None = field(default=None, compare=False, repr=False)
     cut_off: tuple[TensorSpec, ...] = field(default=(), compare=False, repr=False)
 

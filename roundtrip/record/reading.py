@@ -39,7 +39,15 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
     inputs, outputs = literal((decode_fields(record["inputs"]), decode(record["outputs"])), TensorSpec)
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, scopes[-1])
     metadata = user_metadata(file.proto)
-    interface = Interface(inputs, outputs, opset, metadata, record["training"], defaults=defaults, keeps_sizes=keeps_sizes(file.proto))
+    interface = Interface(
+        inputs,
+        outputs,
+        opset,
+        metadata,
+        record["training"],
+        defaults=defaults,
+        keeps_sizes=keeps_sizes(file.proto),
+    )
     stored = {name: tensors[name] for name in stored_names(record["tensors"])}
     return Program(scopes[-1], interface), changed_weights(file.proto, stored)
 

@@ -59,7 +59,9 @@ def add_record(
         proto.ByteSize,
     )
     ours = {RECORD_KEY: record, DIGEST_KEY: digest(proto, record, entries, inline_data)}
-    ours[PROVENANCE_KEY] = provenance({name: tensors[name] for name in stored_names(entries)}, interface.keeps_sizes)
+    ours[PROVENANCE_KEY] = provenance(
+        {name: tensors[name] for name in stored_names(entries)}, interface.keeps_sizes
+    )
     for key, value in (interface.metadata | ours).items():
         proto.metadata_props.add(key=key, value=value)
 

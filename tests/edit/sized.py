@@ -84,7 +84,10 @@ def shuffle(_, x):
 
 
 def centres(h, w):
-    return torch.stack(torch.meshgrid(torch.arange(h), torch.arange(w), indexing="ij")[::-1], 2).view(-1, 2) + 0.5
+    return (
+        torch.stack(torch.meshgrid(torch.arange(h), torch.arange(w), indexing="ij")[::-1], 2).view(-1, 2)
+        + 0.5
+    )
 
 
 # Each takes the length, and keeps the shape (batch, length, WIDTH).
@@ -96,13 +99,15 @@ SEQUENCE_BLOCKS = {
     "encoder": lambda n: nn.TransformerEncoderLayer(WIDTH, 2, 16, 0.0, batch_first=True),
     "sinusoids": lambda n: Formula(lambda m, x: x + m.table, table=waves(n)),
     "convolution": lambda n: Formula(
-        lambda m, x: m.layer(F.pad(x.transpose(1, 2), (2, 0))).transpose(1, 2), layer=nn.Conv1d(WIDTH, WIDTH, 3)
+        lambda m, x: m.layer(F.pad(x.transpose(1, 2), (2, 0))).transpose(1, 2),
+        layer=nn.Conv1d(WIDTH, WIDTH, 3),
     ),
     "recurrent": lambda n: Formula(lambda m, x: m.layer(x)[0], layer=nn.GRU(WIDTH, WIDTH, batch_first=True)),
     "rows": lambda n: Formula(lambda m, x: m.layer(x.reshape(-1, WIDTH)).view(x.shape), layer=linear()),
     "pairs": lambda n: Formula(pairs, layer=linear(2 * WIDTH, 2 * WIDTH)),
     "context": lambda n: Formula(
-        lambda m, x: m.layer(torch.cat([x, x.mean(1, True).expand(-1, x.size(1), -1)], 2)), layer=linear(2 * WIDTH)
+        lambda m, x: m.layer(torch.cat([x, x.mean(1, True).expand(-1, x.size(1), -1)], 2)),
+        layer=linear(2 * WIDTH),
     ),
     "token": lambda n: Formula(
         lambda m, x: m.inner(torch.cat([m.token.expand(x.size(0), -1, -1), x], 1))[:, 1:],
@@ -123,15 +128,20 @@ SEQUENCE_HEADS = {
 PICTURE_BLOCKS = {
     "convolution": lambda h, w: nn.Sequential(conv(), nn.BatchNorm2d(WIDTH), nn.ReLU()),
     "group norm": lambda h, w: nn.Sequential(conv(), nn.GroupNorm(3, WIDTH), nn.SiLU()),
-    "gate": lambda h, w: Formula(lambda m, x: x * m.layer(F.adaptive_avg_pool2d(x, 1)).sigmoid(), layer=conv(kernel=1)),
+    "gate": lambda h, w: Formula(
+        lambda m, x: x * m.layer(F.adaptive_avg_pool2d(x, 1)).sigmoid(), layer=conv(kernel=1)
+    ),
     "skip": lambda h, w: Formula(
         lambda m, x: x + F.interpolate(m.layer(x), size=x.shape[2:], mode="bilinear"), layer=conv(stride=2)
     ),
     "nearest": lambda h, w: Formula(lambda m, x: x + F.interpolate(F.max_pool2d(x, 2), size=x.shape[2:])),
     "image pooling": lambda h, w: Formula(
-        lambda m, x: m.layer(torch.cat([x, F.interpolate(x.mean((2, 3), True), x.shape[2:])], 1)), layer=conv(2 * WIDTH)
+        lambda m, x: m.layer(torch.cat([x, F.interpolate(x.mean((2, 3), True), x.shape[2:])], 1)),
+        layer=conv(2 * WIDTH),
     ),
-    "pixel shuffle": lambda h, w: nn.Sequential(nn.PixelUnshuffle(2), conv(4 * WIDTH, 4 * WIDTH, 1), nn.PixelShuffle(2)),
+    "pixel shuffle": lambda h, w: nn.Sequential(
+        nn.PixelUnshuffle(2), conv(4 * WIDTH, 4 * WIDTH, 1), nn.PixelShuffle(2)
+    ),
     "focus": lambda h, w: Formula(
         lambda m, x: m.layer(torch.cat([x[..., ::2, ::2], x[..., 1::2, 1::2]], 1)),
         layer=nn.ConvTranspose2d(2 * WIDTH, WIDTH, 2, 2),
@@ -147,7 +157,9 @@ PICTURE_HEADS = {
     "whole kernel": lambda h, w: nn.Sequential(nn.AvgPool2d((h, w)), nn.Flatten(), linear(made=5)),
     "doubled": lambda h, w: nn.Upsample(scale_factor=2, mode="bilinear"),
     "rows": lambda h, w: Formula(lambda m, x: x.permute(0, 2, 3, 1).reshape(x.size(0), -1, 4)),
-    "centres": lambda h, w: Formula(lambda m, x: (x[:, :2].flatten(2).transpose(1, 2) + m.grid) * 2, grid=centres(h, w)),
+    "centres": lambda h, w: Formula(
+        lambda m, x: (x[:, :2].flatten(2).transpose(1, 2) + m.grid) * 2, grid=centres(h, w)
+    ),
 }
 
 # Each has a twin with the number spelt out, whose file from another tool is the same.
@@ -158,9 +170,18 @@ AMBIGUOUS = {
     "last by number": (lambda x: x[:, x.size(1) - 1], lambda x: x[:, 9]),
     "middle": (lambda x: x[:, x.size(1) // 2], lambda x: x[:, 5]),
     "all but one": (lambda x: x[:, : x.size(1) - 1], lambda x: x[:, :9]),
-    "differences": (lambda x: x[:, 1 : x.size(1) - 1] - x[:, : x.size(1) - 2], lambda x: x[:, 1:9] - x[:, :8]),
-    "resized": (lambda x: F.interpolate(x.transpose(1, 2), size=2 * x.size(1)), lambda x: F.interpolate(x.transpose(1, 2), size=20)),
-    "halves": (lambda x: x.view(1, 2, x.size(1) // 2, -1).amax(2), lambda x: x.view(1, x.size(1) // 5, 5, -1).amax(2)),
+    "differences": (
+        lambda x: x[:, 1 : x.size(1) - 1] - x[:, : x.size(1) - 2],
+        lambda x: x[:, 1:9] - x[:, :8],
+    ),
+    "resized": (
+        lambda x: F.interpolate(x.transpose(1, 2), size=2 * x.size(1)),
+        lambda x: F.interpolate(x.transpose(1, 2), size=20),
+    ),
+    "halves": (
+        lambda x: x.view(1, 2, x.size(1) // 2, -1).amax(2),
+        lambda x: x.view(1, x.size(1) // 5, 5, -1).amax(2),
+    ),
     "ramp": (
         lambda x: x * (torch.arange(x.size(1)) / x.size(1))[:, None],
         lambda x: x * (torch.arange(x.size(1)) / 10)[:, None],
@@ -180,7 +201,11 @@ def drawn(seed):
     else:
         old, new = draw.sample([(8, 8), (8, 16), (16, 8), (12, 12), (16, 16), (12, 24), (24, 16)], 2)
         blocks, heads, shape = PICTURE_BLOCKS, PICTURE_HEADS, lambda sizes: (3, *sizes)
-        stem, inner, names = lambda: conv(3, stride=2), lambda sizes: [n // 2 for n in sizes], ("height", "width")
+        stem, inner, names = (
+            lambda: conv(3, stride=2),
+            lambda sizes: [n // 2 for n in sizes],
+            ("height", "width"),
+        )
     parts = [*draw.sample(sorted(blocks), 2), draw.choice(sorted(heads))]
 
     def build(sizes):

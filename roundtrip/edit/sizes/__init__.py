@@ -1,7 +1,7 @@
 """Carrying new input sizes through a tape that has the old ones folded into its numbers and constants.
 
-`propagation` infers every shape at the new sizes, with the rules in `reshapes`, `indices` and `layers`. Where a
-number has several readings, `search` keeps those under which the shapes still fit, and asks about the rest.
+`propagation` infers every shape at the new sizes, by the rules in `reshapes`, `indices` and `layers`. If a
+number has several readings, `search` keeps those under which the shapes still fit, and asks the user.
 `scalars` finds sizes in arithmetic, `tables` rebuilds constants, and `rewriting` changes the tape.
 """
 

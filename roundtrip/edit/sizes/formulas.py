@@ -35,7 +35,9 @@ class Block:
 
     def line(self, along: int | None) -> Tensor:
         """The entries that are first on each other changed axis."""
-        return self.data[tuple(slice(1 if s.varies and a != along else None) for a, s in enumerate(self.axes))]
+        return self.data[
+            tuple(slice(1 if s.varies and a != along else None) for a, s in enumerate(self.axes))
+        ]
 
     def near(self, a: Tensor, b: Any) -> Tensor:
         scale = float(self.data.nan_to_num(0, 0, 0).abs().max())
@@ -138,7 +140,11 @@ def triangular(block: Block) -> Op | None:
     rows, columns = block.changed
     if block.axes[rows].at != block.axes[columns].at or block.axes[rows].old < 2:
         return None
-    below, on, above = block.line(rows).narrow(rows, 1, 1), block.base, block.line(columns).narrow(columns, 1, 1)
+    below, on, above = (
+        block.line(rows).narrow(rows, 1, 1),
+        block.base,
+        block.line(columns).narrow(columns, 1, 1),
+    )
     i, j = block.old_steps(rows), block.old_steps(columns)
     if not torch.equal(block.data, torch.where(i > j, below, torch.where(i == j, on, above))):
         return None
@@ -184,7 +190,9 @@ def sinusoidal(block: Block) -> Op | None:
         fitted = fitted + rate * steps
         term = Op("Tensor.mul", rate, block.steps(axis))
         angles = term if angles is None else Op("Tensor.add", angles, term)
-    if not torch.allclose(block.data, torch.where(is_cosine, fitted.cos(), fitted.sin()), 0, 16 * block.slack):
+    if not torch.allclose(
+        block.data, torch.where(is_cosine, fitted.cos(), fitted.sin()), 0, 16 * block.slack
+    ):
         return None
     waves = Op("torch.where", is_cosine, Op("Tensor.cos", angles), Op("Tensor.sin", angles))
     return block.expanded(waves)

@@ -1,6 +1,6 @@
 """Positions along a changed axis: indices, slices, splits, shifts and padding."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -30,7 +30,11 @@ def position(p: Propagation, at: Any, size: Size, subject: str = "index") -> Any
     is_far = steps >= old // 4 if at > 0 else steps in shares
     if not (old <= 3 if steps == 1 else others or is_far or (steps > 2 and old % steps == 0)):
         return at
-    found = [(FOLLOW if old - steps <= 2 else "end", size - (old - steps)), *((FOLLOW, other) for other in others), (SCALE, size * steps // old)]
+    found = [
+        (FOLLOW if old - steps <= 2 else "end", size - (old - steps)),
+        *((FOLLOW, other) for other in others),
+        (SCALE, size * steps // old),
+    ]
     readings = [(label, new if at > 0 else new * -1) for label, new in found]
     # Shares that fit the shapes may still be the rounds of a loop.
     return p.choose(f"{subject} {at} of {old}", [(KEEP, at), *readings], unprovable=(SCALE,))
@@ -40,7 +44,9 @@ def _entry(p: Propagation, at: Any, size: Size) -> Any:
     if type(at) is int and size.varies and not p.problem.trusts_numbers:
         p.entries[size].add(at % size.old)
         if len(p.entries[size]) == size.old > 2:
-            raise Misfit(f"reads each of the {size.old} entries of that axis by number, as an unrolled loop does")
+            raise Misfit(
+                f"reads each of the {size.old} entries of that axis by number, as an unrolled loop does"
+            )
     return position(p, at, size)
 
 
@@ -61,7 +67,9 @@ def _parts_in(p: Propagation, item: Any, size: Size) -> Size | None:
     edges = [total(size.parts[:count]).at for count in range(len(size.parts) + 1)]
     bounds = [
         tuple(
-            slice(*(None if x is None else p.number(x).at[k] for x in (item.start, item.stop))).indices(n)[side]
+            slice(*(None if x is None else p.number(x).at[k] for x in (item.start, item.stop))).indices(n)[
+                side
+            ]
             for k, n in enumerate(size.at)
         )
         for side in (0, 1)
@@ -153,7 +161,7 @@ def split(p: Propagation, x: Value, sizes: Any, dim: int = 0) -> list[Axes] | No
     lengths = [p.axes(value)[dim].old for value in tensors_of(p.place.step.result)]
     edges, cuts = [0, *accumulate(olds(size.parts))], [0, *accumulate(lengths)]
     if set(cuts) <= set(edges):
-        new = [total(size.parts[edges.index(a) : edges.index(b)]) for a, b in zip(cuts, cuts[1:])]
+        new = [total(size.parts[edges.index(a) : edges.index(b)]) for a, b in pairwise(cuts)]
     elif lengths == [1] * size.old:
         raise Misfit(f"takes the {size.old} entries of that axis apart, as an unrolled loop does")
     else:
@@ -198,7 +206,7 @@ def pad(p: Propagation, x: Value, pad: Any, *rest: Any, **kwargs: Any) -> None:
             if both.formula or both.new != left + right:
                 both = computed("max", both, 0)
                 new[at : at + 2] = p.choose(subject, [(KEEP, old), (FOLLOW, (both // 2, both - both // 2))])
-        elif not stride and left != right or max(old) >= size.old // 2 > 1 and not stride:
+        elif (not stride and left != right) or (max(old) >= size.old // 2 > 1 and not stride):
             # It may fill up to a length or to a multiple, or be a share of the size.
             more = size * -1 + size.old
             filled = (left, more + right) if right >= left else (more + left, right)

@@ -11,6 +11,12 @@ from roundtrip.edit.sizes.tables import fit
 from roundtrip.edit.tapes import function_of, sizes_in, tensors_of
 from roundtrip.exporters.tape import Value
 
+# The ONNX operators whose second input has positions or sizes.
+_BY_POSITION = (
+    *("Gather", "Scatter", "GridSample", "ReverseSequence", "Compress", "Pad", "Slice", "Tile", "Expand"),
+    *("Col2Im", "CenterCropPad", "AffineGrid", "DFT"),
+)
+
 
 def _common(p: Propagation, values: list[Value]) -> Axes:
     """The axes that these are broadcast to, or agree in."""
@@ -45,10 +51,10 @@ def cat(p: Propagation, tensors: Any, dim: int = 0) -> Axes | None:
     parts = [p.axes(value)[dim] for value in tensors]
     for value, part in dict(zip(tensors, parts)).items():
         fit(p, value, (*axes[:dim], part, *axes[dim + 1 :]), broadcasts=False)
-        if p.is_constant(value) and part.old > 1 and any(size.varies for size in parts):
-            # A few learnt tokens go in front. Zeros behind may fill up to a length.
-            if p.known(part.old) or value is tensors[-1]:
-                p.suspect(f"constant of {part.old} joined on")
+        # A few learnt tokens go in front. Zeros behind may fill up to a length.
+        is_sized = part.old > 1 and (p.known(part.old) or value is tensors[-1])
+        if is_sized and p.is_constant(value) and any(size.varies for size in parts):
+            p.suspect(f"constant of {part.old} joined on")
     if not any(size.varies for size in (*axes, *parts)):
         return None
     made = p.inferred()[0]
@@ -63,7 +69,9 @@ def stack(p: Propagation, tensors: Any, dim: int = 0) -> None:
 
 
 @rule("scaled_dot_product_attention")
-def attention(p: Propagation, query: Value, key: Value, value: Value, attn_mask: Any = None, *_: Any, **__: Any) -> None:
+def attention(
+    p: Propagation, query: Value, key: Value, value: Value, attn_mask: Any = None, *_: Any, **__: Any
+) -> None:
     if attn_mask is not None:
         fit(p, attn_mask, (*p.axes(query)[:-1], p.axes(key)[-2]))
 
@@ -134,20 +142,46 @@ def operator(p: Propagation, name: str, *inputs: Any, **attributes: Any) -> None
             if (new := _resized(p, given[start:end], spelt[start:end])) != spelt[start:end]:
                 sizes = [*spelt[:start], *new, *spelt[end:]]
                 p.rewrite(p.call.target, name, *inputs[:-1], sizes, **attributes)
-    elif changed and name.startswith(("Gather", "Scatter", "GridSample", "ReverseSequence", "Compress")):
-        if p.is_constant(inputs[1]):
-            p.suspect(f"indices into {changed[0].old}")
-    elif changed and name in ("Pad", "Slice", "Tile", "Expand", "Col2Im", "CenterCropPad", "AffineGrid", "DFT"):
-        if not all(map(tensors_of, inputs[1:2])) or p.is_constant(inputs[1:2] and inputs[1]):
-            p.suspect(f"arguments of {name}")
+    elif changed and name.startswith(_BY_POSITION) and all(map(p.is_constant, inputs[1:2])):
+        p.suspect(f"arguments of {name}")
+
+
+def _check_padding(p: Propagation, x: Value, stride: Any, padding: Any) -> None:
+    """TensorFlow's "same" padding is even at some sizes, and then looks like any other."""
+    if not p.problem.draft.interface.pads_by_size:
+        return
+    given = p.axes(x)[2:]
+    strides, pads = ((sizes_in((item,), {}) * len(given))[: len(given)] for item in (stride, padding))
+    for size, step, pad in zip(given, strides, pads):
+        is_strided = size.varies and type(step) is int and step > 1
+        if is_strided and pad and (size.formula or (size.new - size.old) % step):
+            p.suspect(f"padding {pad} of {size.old}")
+            return
+
+
+@rule("conv1d conv2d conv3d")
+def convolution(
+    p: Propagation,
+    x: Value,
+    weight: Value,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    *_: Any,
+    **__: Any,
+) -> None:
+    _check_padding(p, x, stride, padding)
 
 
 @rule(" ".join(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)))
-def pool(p: Propagation, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any) -> None:
+def pool(
+    p: Propagation, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any
+) -> None:
     """Exporters write adaptive pooling as the plain kind, with a kernel that follows from the size."""
     name, result = function_of(p.place.step), p.place.step.result
     rank = int(name[-2])
     given, kernel = p.axes(x)[-rank:], (sizes_in((kernel_size,), {}) * rank)[:rank]
+    _check_padding(p, x, stride or kernel_size, padding)
     if type(result) is not Value or any(sizes_in((padding,), {})) or not any(size.varies for size in given):
         return
     made, strides = olds(p.axes(result)[-rank:]), (sizes_in((stride or kernel_size,), {}) * rank)[:rank]

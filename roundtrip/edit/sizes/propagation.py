@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from math import prod
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from roundtrip.edit.draft import Draft
@@ -27,6 +27,12 @@ Axes = tuple[Size, ...]
 RULES: dict[str, Callable[..., Any]] = {}
 # The stock layers that have a size among their settings. The others compute theirs in each call.
 _WITH_SIZES = ("Upsampl", "Unflatten", "Pool", "Pad")
+_REDUCTIONS = frozenset(
+    {"sum", "mean", "nansum", "norm", "vector_norm", "logsumexp", "prod", "var", "std", "argmax", "argmin"}
+    | {"matmul", "mm", "bmm", "einsum", "count_nonzero", "amax", "amin", "max", "min"}
+)
+_MOST_COUNTS = 4
+_signature = cache(inspect.signature)
 
 
 def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -193,7 +199,7 @@ class Propagation:
         for value, *shapes in zip(results, probe, new):
             axes = []
             for axis, at in enumerate(zip(self.problem.draft.sizes.shape(value), *shapes)):
-                pool = [*(shape[axis] for shape in given if shape[axis:]), *spelt, *sum(given, ())]
+                pool = [*(shape[axis] for shape in given if shape[axis:]), *spelt, *chain(*given)]
                 own = self._unchanged(value, axis)
                 if at[OLD] == at[PROBE] == at[NEW]:
                     axes.append(own)
@@ -257,18 +263,21 @@ class Propagation:
             axes = self.axes(step.args[0])
             size = self._numbers[step.result] = axes[step.args[1]] if step.args[1:] else product(axes)
             if size.is_constant:
-                return
-        elif self._live.isdisjoint(reads) and not bodies_of(step):
-            if not RANDOM.search(step.target) or step.kwargs.get("training") is False:
-                return
+                return None
+        elif self._live.isdisjoint(reads) and not bodies_of(step) and not _draws(step):
+            return None
         self._live.update([*results, *([step.writes] if step.writes else [])])
-        before = [self.counts[value] for value in reads if value in self.counts]
-        self.counts |= dict.fromkeys(results, [*dict.fromkeys(sum(before, []))][-4:]) if before else {}
+        if before := [self.counts[value] for value in reads if value in self.counts]:
+            self.counts |= dict.fromkeys(results, [*dict.fromkeys(chain(*before))][-_MOST_COUNTS:])
         self.call = Op(step.target, *step.args, **step.kwargs)
         if step.target == "require":
             return self._guard(step)
         if not tensors_of(step.result) and not step.writes:
-            if type(step.result) is Value and not tensors_of(reads) and any(v in self._numbers for v in reads):
+            if (
+                type(step.result) is Value
+                and not tensors_of(reads)
+                and any(v in self._numbers for v in reads)
+            ):
                 self._arithmetic(step)
             return None
         if step.target == ALIAS:
@@ -301,7 +310,9 @@ class Propagation:
         if step.writes:
             return [self.axes(step.writes)]
         given = leaves((self.call.args, self.call.kwargs), object)
-        sizes = (self.axes(x) if type(x) is Value and x.shape is not None else [self.number(x)] for x in given)
+        sizes = (
+            self.axes(x) if type(x) is Value and x.shape is not None else [self.number(x)] for x in given
+        )
         return self.inferred() if any(map(_vary, sizes)) else []
 
     def _control_flow(self, step: Step) -> list[Axes]:
@@ -327,18 +338,15 @@ class Propagation:
             self.choose("branch or loop on a size", readings, unprovable=("ignore",), shapes_depend=False)
 
     def _count(self, step: Step, given: Axes, made: Axes) -> None:
-        if prod(size.at[PROBE] for size in made) and prod(olds(made)) and prod(size.new for size in made):
-            left = [size.at for size in made]
-            gone = [size for size in given if size.at not in left or left.remove(size.at)]  # type: ignore[func-returns-value]
-            if (count := product(gone)).varies:
-                for value in tensors_of(step.result):
-                    self.counts[value] = [*self.counts.get(value, [])[-3:], count]
+        gone = Counter(size.at for size in given) - Counter(size.at for size in made)
+        sizes = {size.at: size for size in given}
+        if (count := product(sizes[at] for at in gone.elements())).varies:
+            for value in tensors_of(step.result):
+                self.counts[value] = [*self.counts.get(value, [])[1 - _MOST_COUNTS :], count]
 
 
-_REDUCTIONS = frozenset(
-    {"sum", "mean", "nansum", "norm", "vector_norm", "logsumexp", "prod", "var", "std", "argmax", "argmin"}
-    | {"matmul", "mm", "bmm", "einsum", "count_nonzero", "amax", "amin", "max", "min"}
-)
+def _draws(step: Step) -> bool:
+    return RANDOM.search(step.target) is not None and step.kwargs.get("training") is not False
 
 
 def _vary(axes: Sequence[Size]) -> bool:
@@ -351,6 +359,3 @@ def _binds(function: Callable[..., Any], step: Step) -> bool:
     except TypeError:
         return False
     return True
-
-
-_signature = cache(inspect.signature)

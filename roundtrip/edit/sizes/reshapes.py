@@ -20,6 +20,9 @@ _MOST_READINGS = 9
 def flatten(p: Propagation, x: Value, start_dim: int = 0, end_dim: int = -1) -> Axes | None:
     if not (axes := p.axes(x)):
         return None
+    if any(size.varies and size.old == 1 for size in axes) and not p.problem.trusts_numbers:
+        # A reshape is imported as a flattening, which may have put an axis of 1 on either side.
+        return _reshape(p, x, [])
     start, end = start_dim % len(axes), end_dim % len(axes) + 1
     return (*axes[:start], product(axes[start:end]), *axes[end:])
 
@@ -131,14 +134,18 @@ def _split(p: Propagation, whole: Size, outer: int, is_inferred: bool) -> tuple[
         pieces = p.choose(subject, [("outer", more), ("inner", longer)], is_presumed=is_inferred)
     if (pieces[0] * pieces[1]).at != whole.at:
         unit = inner if pieces is more else outer
-        raise Misfit(f"cuts an axis of {whole.old} into {outer}x{inner}, so it has to be a multiple of {unit}")
+        raise Misfit(
+            f"cuts an axis of {whole.old} into {outer}x{inner}, so it has to be a multiple of {unit}"
+        )
     return pieces
 
 
 def _permuted(given: Axes, shape: tuple[int, ...], dealt: Axes | None, inferred: int | None) -> Axes | None:
     """`view(batch, channels, length)` of a tensor that has them the other way round follows no order."""
     if dealt is not None:
-        fixed = [Counter(f.old for f in factors_of(axes) if f.is_constant and f.old > 1) for axes in (given, dealt)]
+        fixed = [
+            Counter(f.old for f in factors_of(axes) if f.is_constant and f.old > 1) for axes in (given, dealt)
+        ]
         whole = {size.at for size in dealt}
         is_explained = inferred is not None and dealt[inferred].varies
         if is_explained or fixed[1] <= fixed[0] or all(size.at in whole for size in given if size.varies):
@@ -197,4 +204,6 @@ def sized(p: Propagation, *args: Any, **kwargs: Any) -> None:
     spelt = sizes_in(args[start:end], {})
     name = p.call.target.rpartition(".")[2]
     if _has_changed(spelt, sizes := followed(p, name, spelt, list(range(len(spelt))))):
-        p.rewrite(p.call.target, *args[:start], *([tuple(sizes)] if is_packed else sizes), *args[end:], **kwargs)
+        p.rewrite(
+            p.call.target, *args[:start], *([tuple(sizes)] if is_packed else sizes), *args[end:], **kwargs
+        )

@@ -166,6 +166,8 @@ def _remove_unread(draft: Draft, tensors: list[Tensor | None]) -> None:
     steps = [place.step for root in draft.roots for place in places(root)]
     read = {id(v.tensor) for step in steps for v in (*reads_of(step), *leaves(step.result, Value))}
     for tensor in tensors:
-        for module, home, name in _homes(draft, tensor) if tensor is not None and id(tensor) not in read else ():
+        for module, home, name in (
+            _homes(draft, tensor) if tensor is not None and id(tensor) not in read else ()
+        ):
             del home[name]
             draft.drawn.pop(module, None)

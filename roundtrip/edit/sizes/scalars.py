@@ -45,8 +45,8 @@ _MOST_ELEMENTS = 4
 
 def check_scalars(p: Propagation) -> None:
     """Shapes say nothing about these, so they are looked at once the shapes are settled."""
-    for p.place in p.touched:
-        step = p.place.step
+    for place in p.touched:
+        p.place, step = place, place.step
         name, given = function_of(step), [x for x in tensors_of(step.args) if not p.is_constant(x)]
         if not given or not any(x in p.counts for x in given):
             continue
@@ -94,18 +94,15 @@ def _origins(p: Propagation, step: Step, x: Value, number: float, slack: float) 
         pairs = [(size, form) for form in _FORMS[:2] for size in (*counts, *p.inputs)]
     else:
         pairs += [(size, _FORMS[0]) for size in p.known(round(abs(number)))]
-    seen = set()
-    for size, form in pairs:
-        if min(size.at) > 1 and math.isclose((found := form(size)).old, abs(number), rel_tol=slack):
-            if found.at not in seen:
-                seen.add(found.at)
-                yield found if number > 0 else found * -1
+    results = (form(size) for size, form in pairs if min(size.at) > 1)
+    found = {size.at: size for size in results if math.isclose(size.old, abs(number), rel_tol=slack)}
+    yield from (size if number > 0 else size * -1 for size in found.values())
     source = unaliased(x).step
-    if not seen and name in _SCALING and counts and source and function_of(source) == "sum":
+    is_total = source and function_of(source) == "sum" and counts != p.counts.get(source.args[0])
+    if is_total and counts and not found and name in _SCALING:
         # The count may have been folded into another factor.
-        if counts != p.counts.get(source.args[0]):
-            count = counts[-1]
-            yield count * (number / count.old) if "div" in name else (number * count.old) / count
+        count = counts[-1]
+        yield count * (number / count.old) if "div" in name else (number * count.old) / count
 
 
 def _is_stride(p: Propagation, name: str, x: Value, number: float) -> bool:

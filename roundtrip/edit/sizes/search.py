@@ -33,7 +33,9 @@ def _changes(attempt: Propagation, pinned: Mapping[str, str]) -> Iterator[dict[s
         for label in doubt.readings:
             if label != doubt.taken:
                 yield {doubt.name: label}
-                alike = [other for other in free if other.subject == doubt.subject and label in other.readings]
+                alike = [
+                    other for other in free if other.subject == doubt.subject and label in other.readings
+                ]
                 if alike[1:]:
                     yield {other.name: label for other in alike}
 
@@ -98,13 +100,14 @@ def _check_decisions(found: Propagation, decide: Decisions, questions: Mapping[s
 
 def _question(found: Propagation, questions: Mapping[str, list[str]]) -> Refused:
     lines = [
-        f'"{name}": {" or ".join(map(found.doubts[name].offer, labels))}' for name, labels in questions.items()
+        f'"{name}": {" or ".join(map(found.doubts[name].offer, labels))}'
+        for name, labels in questions.items()
     ]
     lines[_MOST_SHOWN:] = [f"... and {len(lines) - _MOST_SHOWN} more"] if lines[_MOST_SHOWN:] else []
     name, labels = next(iter(questions.items()))
     label = FOLLOW if FOLLOW in labels else labels[0]
     return Refused(
-        f"{'These' if lines[1:] else 'That'} may have come from a size that changes, and the file does not say",
+        f"{'These' if lines[1:] else 'That'} may have come from a size that changes",
         f'Choose with `decide={{"{name}": "{label}"}}`, or for all at once with `decide="{label}"`.',
         "\n  ".join(lines),
     )

@@ -87,17 +87,23 @@ def factors_of(sizes: Iterable[Size]) -> list[Size]:
 
 def product(sizes: Iterable[Size]) -> Size:
     """The axis that flattening these gives."""
-    factors: list[Size] = []
-    for factor in factors_of(sizes):
-        whole = factors and (factors[-1].whole or factor.whole)
-        if whole and (factors[-1] * factor).at == whole.at:
-            factors[-1] = whole
-        elif not factor.is_constant or factor.old != 1:
-            factors.append(factor)
+    factors = [factor for factor in factors_of(sizes) if not factor.is_constant or factor.old != 1]
     if len(factors) < 2:
         return factors[0] if factors else constant(1)
     size = reduce(operator.mul, factors)
     return size if size.is_constant else replace(size, factors=tuple(factors))
+
+
+def rejoined(size: Size) -> Size:
+    """With the pieces of each axis that was split, as into windows, as that axis again."""
+    factors: list[Size] = []
+    for factor in size.factors:
+        whole = factors and (factors[-1].whole or factor.whole)
+        if whole and (factors[-1] * factor).at == whole.at:
+            factors[-1] = whole
+        else:
+            factors.append(factor)
+    return product(factors) if len(factors) < len(size.factors) else size
 
 
 def total(sizes: Iterable[Size]) -> Size:

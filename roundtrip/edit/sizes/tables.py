@@ -13,7 +13,7 @@ from roundtrip.edit.sizes import formulas
 from roundtrip.edit.sizes.doubts import FOLLOW, KEEP
 from roundtrip.edit.sizes.formulas import Block
 from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation
-from roundtrip.edit.sizes.size import Op, olds
+from roundtrip.edit.sizes.size import Op, olds, rejoined
 from roundtrip.edit.tapes import function_of, reads_of, unaliased
 from roundtrip.exporters.interpreter import Interpreter
 from roundtrip.exporters.tape import Step, Value
@@ -52,7 +52,9 @@ def fit(p: Propagation, value: Value, wanted: Axes, *, broadcasts: bool = True) 
     own = p.axes(value)
     if not own or not p.is_constant(value):
         return
-    axes = tuple(new if new.varies and new.old == old.old else old for old, new in zip(own, wanted[-len(own) :]))
+    axes = tuple(
+        new if new.varies and new.old == old.old else old for old, new in zip(own, wanted[-len(own) :])
+    )
     changed = [size for size in axes if size.varies]
     if broadcasts and all(size.old == 1 for size in changed):
         # Over a single cell, only the grids of the other levels tell a grid from a bias.
@@ -82,7 +84,7 @@ class Table:
             raise Misfit(f"has a constant of shape {olds(axes)}, whose values are not known")
         self.tensor = tensor
         self.blocks: list[Block] = []
-        self._walk(lambda block: self.blocks.append(block))  # noqa: PLW0108
+        self._walk(lambda block: self.blocks.append(block))
         earlier = [block for table in p.tables if table.use == self.use for block in table.blocks]
         self.formulas: list[Op | None] = []
         for block in self.blocks:
@@ -91,7 +93,9 @@ class Table:
             is_affine = formulas.find_slopes(block, like)
             if is_affine and not all(formulas.units(block, axis, p.picture) for axis in block.changed):
                 block.slopes = {}
-            self.formulas.append(None if block.slopes else formulas.triangular(block) or formulas.sinusoidal(block))
+            self.formulas.append(
+                None if block.slopes else formulas.triangular(block) or formulas.sinusoidal(block)
+            )
             earlier.append(block)
         self.is_grid = any(bool(slope.any()) for block in self.blocks for slope in block.slopes.values())
         self.has_formula = all(block.slopes or found for block, found in zip(self.blocks, self.formulas))
@@ -100,7 +104,9 @@ class Table:
             raise self._unknown()
 
     def _unknown(self) -> Misfit:
-        return Misfit(f"has the constant `{self.name}` of shape {olds(self.axes)}, which follows no known formula")
+        return Misfit(
+            f"has the constant `{self.name}` of shape {olds(self.axes)}, which follows no known formula"
+        )
 
     def _lookup(self, p: Propagation) -> Step | None:
         """An embedding of fixed positions needs other positions, and keeps its weight."""
@@ -114,13 +120,21 @@ class Table:
         slack = 8 * max(torch.finfo(self.tensor.dtype).eps / 4, 1.2e-7) if is_float else 0.0
 
         def visit(data: Tensor, axes: Axes) -> Any:
+            axes = tuple(map(rejoined, axes))
             for at, size in enumerate(axes):
                 if size.varies and size.factors:
                     inner = (*axes[:at], *size.factors, *axes[at + 1 :])
-                    return Op("Tensor.flatten", visit(data.reshape(olds(inner)), inner), at, at + len(size.factors) - 1)
+                    return Op(
+                        "Tensor.flatten",
+                        visit(data.reshape(olds(inner)), inner),
+                        at,
+                        at + len(size.factors) - 1,
+                    )
                 if size.varies and size.parts:
                     pieces = zip(data.split(olds(size.parts), at), size.parts)
-                    return Op("torch.cat", [visit(x, (*axes[:at], part, *axes[at + 1 :])) for x, part in pieces], at)
+                    return Op(
+                        "torch.cat", [visit(x, (*axes[:at], part, *axes[at + 1 :])) for x, part in pieces], at
+                    )
             return leaf(Block(data, axes, slack)) if any(size.varies for size in axes) else data
 
         return visit(self.tensor.cpu().double(), self._axes)
@@ -185,12 +199,17 @@ class Table:
             is_clear = in_pixels != as_share or not in_pixels
         else:
             factors = [width / width.old, height / height.old]
-            order, is_clear = [KEEP, FOLLOW], share_round(8) == 1 or not share_round(100 / width.old, 100 / height.old)
+            order, is_clear = (
+                [KEEP, FOLLOW],
+                share_round(8) == 1 or not share_round(100 / width.old, 100 / height.old),
+            )
         is_paired = self.axes[-1].is_constant and self.axes[-1].old in (2, 4)
         readings = [(label, label) for label in order]
         label = p.choose(f"box sizes in {self.name}", readings, is_presumed=is_clear, shapes_depend=False)
         if _is_normalised(p):
-            self.note += f", with boxes of the same {'size in pixels' if label == FOLLOW else 'share of the picture'}"
+            self.note += (
+                f", with boxes of the same {'size in pixels' if label == FOLLOW else 'share of the picture'}"
+            )
         if label == KEEP:
             return 1
         if not is_paired and (factors[0].formula or factors[0].new != factors[1].new):
@@ -204,16 +223,16 @@ class Table:
 
     def _resampled(self, p: Propagation) -> list[Any]:
         if not p.problem.is_static:
-            raise Misfit(
-                f"has the table `{self.name}` of shape {olds(self.axes)}, which can only be resampled to a fixed size"
-            )
+            raise Misfit(f"has the table `{self.name}`, which can only be resampled to a fixed size")
         changed = [size for size in self.axes if size.varies]
         channels = max((size.old for size in self.axes if not size.varies), default=1)
         is_embedding = self.use in ("add", "iadd") and channels >= _FEWEST_CHANNELS
         if changed[1:] and (not p.picture or any(size.factors or size.parts for size in changed)):
             raise self._unknown()
         is_usual = bool(p.picture) and is_embedding and all(map(formulas.looks_learnt, self.blocks))
-        is_shorter = all(block.axes[a].new <= block.axes[a].old for block in self.blocks for a in block.changed)
+        is_shorter = all(
+            block.axes[a].new <= block.axes[a].old for block in self.blocks for a in block.changed
+        )
         labels = ["interpolate", *(["slice"] if is_shorter else [])]
         label = p.choose(
             f"table {self.name}",
