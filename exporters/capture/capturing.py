@@ -149,7 +149,7 @@ def _has_authors_numbers(model: nn.Module, known: Interface | None) -> bool:
     inner = [found for module in model.modules() if (found := interface_of(module))]
     if known is None and not inner:
         return not any(recipe_of(type(module)) for module in model.modules())
-    return all(found.keeps_sizes for found in inner or [known] if found)
+    return all(found.keeps_sizes for found in inner) if inner else bool(known and known.keeps_sizes)
 
 
 @undoes

@@ -59,6 +59,9 @@ def edit(
     ] = None,
     head_at: Annotated[str | None, _option("PATH", "Which head, if there are several.")] = None,
     shapes: Shapes = None,
+    decide: Annotated[
+        list[str] | None, _option("[NAME=]CHOICE", "What a number means at the new --shape. Repeatable.")
+    ] = None,
     prepend: Annotated[str | None, _option("MODULE", f"Put this in front: {_MODULE}.")] = None,
     inputs: Inputs = None,
     pixels: Annotated[
@@ -93,6 +96,7 @@ def edit(
     for option, is_given, needed, is_there in [
         ("--head-at", head_at, "--head, with the number of outputs", is_new_head),
         ("--classes", classes, "--head, with the number of classes", is_new_head),
+        ("--decide", decide, "--shape, with the new sizes", shapes),
         ("--inputs", inputs, "--prepend, whose example it is", prepend),
         ("--mean or --std", (mean, std) != ("0", "1"), "--pixels", pixels),
         ("--bind", bind, "the input's name, as in sr=16000", isinstance(values, dict)),
@@ -124,7 +128,7 @@ def edit(
         if is_new_head:
             accounts.append(edits.replace_head(model, head, **head_options))
         if new_shapes:
-            accounts.append(edits.set_shapes(model, new_shapes))
+            accounts.append(edits.set_shapes(model, new_shapes, decide=_decisions(decide or [])))
         if prepend is not None:
             accounts.append(
                 edits.prepend(model, stages.stage(prepend), example=inputs and read_inputs(inputs))
@@ -158,6 +162,13 @@ def _read_labels(text: str) -> list[str]:
         return Path(text).read_text("utf-8-sig").removesuffix("\n").split("\n")
     except (OSError, UnicodeDecodeError) as error:
         raise typer.BadParameter(f"--labels cannot read {text}: {error}") from None
+
+
+def _decisions(given: list[str]) -> str | dict[str, str] | None:
+    named = {name: choice for name, _, choice in (text.rpartition("=") for text in given)}
+    if "" in named and given[1:]:
+        raise typer.BadParameter('give --decide one choice for all, or each with its name: "div 10=follow".')
+    return named.get("") or named or None
 
 
 def _parse_value(text: str) -> Any:

@@ -17,7 +17,7 @@ from roundtrip.edit.channels.ties import RULES
 from roundtrip.edit.refusals import Refused
 from roundtrip.edit.tapes import Place, derive, function_of, places, sizes_in, substitute, tensors_of
 from roundtrip.edit.typical import Shape, TypicalSizes
-from roundtrip.exporters.tape import Call, Step, Value
+from roundtrip.exporters.tape import Call, Step, Value, is_fixed
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,21 @@ class Loosening:
         for place in places(root):
             if isinstance(place.step, Step) and any(v in self.shapes for v in _given(place.step)):
                 self._follow(place)
+        # The checks of the old batch size. Running the model will show whether they were needed.
+        self.guards = [
+            place.step
+            for place in places(root)
+            if isinstance(place.step, Step)
+            and place.step.target == "require"
+            and self._reads_batch(place.step.args[0])
+        ]
+
+    def _reads_batch(self, number: Any) -> bool:
+        if not is_fixed(number) or (step := number.step) is None:
+            return False
+        if step.target in ("Tensor.size", "Tensor.numel"):
+            return any(step.args[1:] in ((), (axis,)) for axis in self._changed(step.args[0]))
+        return any(map(self._reads_batch, step.args))
 
     def _follow(self, place: Place) -> None:
         step, self.place = place.step, place

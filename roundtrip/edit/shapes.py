@@ -22,6 +22,7 @@ from roundtrip.edit.snapshot import Snapshot
 from roundtrip.edit.tapes import tensors_of
 from roundtrip.errors import ExportError
 from roundtrip.exporters.capture.inputs import Inputs, Shapes, candidates
+from roundtrip.program.classes import recipe_of
 from roundtrip.program.graph import leaves
 from roundtrip.program.scope import Interface, TensorSpec
 
@@ -169,7 +170,8 @@ def _change_batch(draft: Draft, new: Interface, batch: Axes) -> None:
             )
             for position, value in enumerate(tensors_of(root.arguments))
         }
-        Loosening(root, draft.sizes, {x: new for x, new in shapes.items() if new != draft.sizes.shape(x)})
+        changed = {value: shape for value, shape in shapes.items() if shape != draft.sizes.shape(value)}
+        draft.captured.dropped.update(Loosening(root, draft.sizes, changed).guards)
     draft.interface, draft.is_rewritten = replace(draft.interface, keeps_sizes=False), True
     _adopt(draft, new)
     if not keeps_rows():
@@ -183,6 +185,9 @@ def _change_sizes(draft: Draft, new: Interface, axes: Axes, decide: Decisions) -
         written = Propagation(Problem(draft, probes[0], trusts_numbers=True), {})
         # Code that has a size in a reshape or a constant may have it in its other numbers too.
         is_general = not written.tables and not written.rewrites
+        # The user's own code takes its branches anew. A generated class has only the side that was traced.
+        modules = [draft.captured.modules[guard.path] for guard in written.failed_guards]
+        is_general &= not any(recipe_of(type(module)) for module in modules)
         if is_general and _works_as_it_is(draft, new, lambda: True):
             return
     problems = [Problem(draft, changes, trusts_numbers=False) for changes in probes]

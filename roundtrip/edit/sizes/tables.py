@@ -258,7 +258,7 @@ def _is_normalised(p: Propagation) -> bool:
 
 
 def _interpolated(block: Block, is_picture: bool) -> Tensor:
-    """Bicubic with antialiasing over a picture, as timm resamples its position tables, and otherwise linear."""
+    """Bicubic with antialiasing over a picture, as timm resamples position tables, and else linear."""
     data = block.data
     for axis in block.changed:
         rows = data.movedim(axis, -1)
