@@ -76,7 +76,9 @@ class Captured:
     @property
     def has_folded_sizes(self) -> bool:
         """Whether the code may have read an input's fixed size, which is now a literal on the tapes."""
-        is_enforced = any(spec.enforced for spec in self.inputs.specs)
+        is_enforced = any(
+            type((s.shape or ())[axis]) is int for s in self.inputs.specs for axis in s.enforced
+        )
         return self.reads_sizes and is_enforced and not self.sizes.keeps_fixed
 
 

@@ -146,6 +146,11 @@ def operator(p: Propagation, name: str, *inputs: Any, **attributes: Any) -> None
         p.suspect(f"arguments of {name}")
 
 
+@rule("opaque_op")
+def opaque(p: Propagation, *args: Any, **kwargs: Any) -> list[Axes]:
+    return p.by_old_sizes(tensors_of(args))
+
+
 def _check_padding(p: Propagation, x: Value, stride: Any, padding: Any) -> None:
     """TensorFlow's "same" padding is even at some sizes, and then looks like any other."""
     if not p.problem.draft.interface.pads_by_size:

@@ -324,11 +324,16 @@ class Propagation:
                 )
                 for value, output in zip(tensors_of(step.result), tensors_of(bodies_of(step)[0].output))
             ]
-        inside = [value for place in places(step) for value in reads_of(place.step)]
-        changed = {size.old: size for value in tensors_of(inside) for size in self.axes(value) if size.varies}
-        if changed:
+        inside = tensors_of([value for place in places(step) for value in reads_of(place.step)])
+        if any(_vary(self.axes(value)) for value in inside):
             self.suspect(f"numbers in {step.target}")
-        return [tuple(changed.get(size.old, size) for size in self.axes(v)) for v in tensors_of(step.result)]
+        return self.by_old_sizes(inside)
+
+    def by_old_sizes(self, given: list[Value]) -> list[Axes]:
+        """The results of a step that cannot be inferred. The final trace checks them."""
+        changed = {size.old: size for value in given for size in self.axes(value) if size.varies}
+        results = tensors_of(self.place.step.result)
+        return [tuple(changed.get(size.old, size) for size in self.axes(value)) for value in results]
 
     def _guard(self, step: Step) -> None:
         holds = self._numbers.get(step.args[0])
