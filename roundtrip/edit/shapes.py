@@ -17,6 +17,7 @@ from roundtrip.edit.refusals import Refused, cause_of
 from roundtrip.edit.rows import RowCheck
 from roundtrip.edit.sizes.propagation import Problem, Propagation
 from roundtrip.edit.sizes.rewriting import apply
+from roundtrip.edit.sizes.scalars import check_scalars
 from roundtrip.edit.sizes.search import Decisions, settle, solve
 from roundtrip.edit.snapshot import Snapshot
 from roundtrip.edit.tapes import tensors_of
@@ -183,8 +184,9 @@ def _change_sizes(draft: Draft, new: Interface, axes: Axes, decide: Decisions) -
     old, probes = draft.interface, list(_probes(draft.interface, axes))
     if old.keeps_sizes:
         written = Propagation(Problem(draft, probes[0], trusts_numbers=True), {})
+        check_scalars(written)
         # Code that has a size in a reshape or a constant may have it in its other numbers too.
-        is_general = not written.tables and not written.rewrites
+        is_general = not (written.tables or written.rewrites or written.stores_sizes)
         # The user's own code takes its branches anew. A generated class has only the side that was traced.
         modules = [draft.captured.modules[guard.path] for guard in written.failed_guards]
         is_general &= not any(recipe_of(type(module)) for module in modules)

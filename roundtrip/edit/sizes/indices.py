@@ -147,7 +147,10 @@ def along(p: Propagation, x: Value, dim: int, index: Value, *rest: Any, **kwargs
 @rule("index_put take take_along_dim grid_sample")
 def by_table(p: Propagation, x: Value, indices: Any, *rest: Any, **kwargs: Any) -> None:
     changed = [size for size in p.axes(x) if size.varies]
-    if changed and any(map(p.is_constant, tensors_of([indices]))):
+    is_fixed = any(map(p.is_constant, tensors_of([indices])))
+    if is_fixed and any(size.varies for value in tensors_of(rest) for size in p.axes(value)):
+        raise p.misfit()
+    if changed and is_fixed:
         p.suspect(f"indices into {changed[0].old}")
 
 

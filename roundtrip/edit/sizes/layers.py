@@ -5,8 +5,9 @@ from typing import Any
 from roundtrip.edit.channels import tensor_rules
 from roundtrip.edit.channels.ties import RULES as CHANNEL_RULES
 from roundtrip.edit.sizes.doubts import FOLLOW, KEEP, SCALE
+from roundtrip.edit.sizes.indices import position
 from roundtrip.edit.sizes.propagation import RULES, Axes, Propagation, rule
-from roundtrip.edit.sizes.size import olds, total
+from roundtrip.edit.sizes.size import Op, Size, olds, total
 from roundtrip.edit.sizes.tables import fit
 from roundtrip.edit.tapes import function_of, sizes_in, tensors_of
 from roundtrip.exporters.tape import Value
@@ -142,6 +143,12 @@ def operator(p: Propagation, name: str, *inputs: Any, **attributes: Any) -> None
             if (new := _resized(p, given[start:end], spelt[start:end])) != spelt[start:end]:
                 sizes = [*spelt[:start], *new, *spelt[end:]]
                 p.rewrite(p.call.target, name, *inputs[:-1], sizes, **attributes)
+    elif name == "TopK" and type(inputs[-1]) is list:
+        axis = attributes.get("axis", -1)
+        if type(count := position(p, inputs[1][0], p.axes(inputs[0])[axis], "top")) is Size:
+            p.rewrite(p.call.target, name, inputs[0], [count], **attributes)
+        # Its own rule looks at values, and so cannot run on shapes alone.
+        p.call = Op("Tensor.topk", inputs[0], count, axis)
     elif changed and name.startswith(_BY_POSITION) and all(map(p.is_constant, inputs[1:2])):
         p.suspect(f"arguments of {name}")
 

@@ -94,10 +94,13 @@ class Propagation:
         self.shapes: dict[Any, Axes] = {}
         # For each axis that is indexed by number: the entries that are read.
         self.entries: dict[Size, set[int]] = defaultdict(set)
+        # Whether a small stored tensor, such as a box's limits, seems to hold a size.
+        self.stores_sizes = False
         self.failure: str | None = None
         self.progress = 0
         self._axes: dict[Value, Axes] = {}
         self._numbers: dict[Value, Size] = {}
+        self._runs: dict[int, tuple[dict[Any, Axes], list[Size], Axes]] = {}
         self._live: set[Value] = set()
         self._names: Counter[str] = Counter()
         try:
@@ -109,6 +112,11 @@ class Propagation:
     @property
     def path(self) -> str:
         return str(self.place.step.path)
+
+    def return_to(self, place: Place) -> None:
+        """Each run has its own tensors, and so its own sizes."""
+        self.place = place
+        self.shapes, self.inputs, self.picture = self._runs[self._root_of(place)]
 
     def axes(self, value: Value) -> Axes:
         if value not in self._axes:
@@ -230,7 +238,7 @@ class Propagation:
         return is_stock and not any(word in type(module).__name__ for word in _WITH_SIZES)
 
     def _run(self, tape: list[Place]) -> None:
-        self.shapes = {}
+        self.shapes, self.inputs, self.picture = {}, [], ()
         for position, value in enumerate(tensors_of(tape[-1].step.arguments)):
             axes = list(self.axes(value))
             for axis, size in enumerate(axes):
@@ -246,6 +254,7 @@ class Propagation:
                 if len(axes) > 3 and not self.picture:
                     # Channels may come last.
                     self.picture = tuple(axes[-3:-1] if axes[-1].old <= 4 < axes[-3].old else axes[-2:])
+        self._runs[self._root_of(tape[-1])] = self.shapes, self.inputs, self.picture
         for self.place in tape:
             self.progress += 1
             if isinstance(self.place.step, Step):

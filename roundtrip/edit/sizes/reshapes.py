@@ -71,6 +71,8 @@ def _laid_out(given: Axes, made: Axes) -> Axes:
     for size in made:
         taken: list[Size] = []
         while queue and (so_far := product(taken)).at != size.at:
+            if 0 in so_far.at:
+                return made
             need, factor = size // so_far, queue.pop(0)
             if factor.at[1] > need.at[1] > 0:
                 queue.insert(0, _quotient(factor, need))
@@ -83,7 +85,7 @@ def _laid_out(given: Axes, made: Axes) -> Axes:
 
 
 def _quotient(whole: Size, piece: Size) -> Size:
-    rest = whole // piece
+    rest = whole // piece if all(piece.at) else constant(0)
     return replace(rest, whole=whole) if rest.varies else rest
 
 
@@ -105,14 +107,15 @@ def _shared_out(p: Propagation, given: Axes, shape: tuple[int, ...], inferred: i
     queue = _merged([f for at, f in enumerate(factors) if not (at and f.is_constant and f.old == 1)])
     axes: list[list[Size]] = []
     for axis, size in enumerate(shape):
-        # What used to be 1 joins the axis after it, unless that is the last: layers work along that.
-        while queue and queue[0].old == 1 and size > 1 and axis == len(shape) - 1 != inferred and axes[1:]:
+        # What used to be 1 joins the axis after it, unless that has the channels and comes last.
+        has_channels = axis == len(shape) - 1 != inferred and not any(f.varies and f.old > 1 for f in queue)
+        while queue and queue[0].old == 1 and size > 1 and has_channels and axes[1:]:
             axes[-1].append(queue.pop(0))
         axes.append([queue.pop(0)] if size == 1 and queue and queue[0].old == 1 else [])
         while size > 1:
             factor = queue.pop(0)
             if factor.old > size and factor.old % size == 0:
-                factor, rest = _split(p, factor, size, inferred == axis)
+                factor, rest = _split(p, factor, size)
                 queue.insert(0, rest)
             if size % factor.old:
                 return None
@@ -121,7 +124,7 @@ def _shared_out(p: Propagation, given: Axes, shape: tuple[int, ...], inferred: i
     return (*map(product, axes[:-1]), product(axes[-1] + queue)) if axes else None
 
 
-def _split(p: Propagation, whole: Size, outer: int, is_inferred: bool) -> tuple[Size, Size]:
+def _split(p: Propagation, whole: Size, outer: int) -> tuple[Size, Size]:
     """Either there are more pieces at a larger size, or each is longer."""
     inner = whole.old // outer
     if whole.is_constant:
@@ -131,7 +134,7 @@ def _split(p: Propagation, whole: Size, outer: int, is_inferred: bool) -> tuple[
     subject = f"reshape {whole.old} to {outer}x{inner}"
     pieces: tuple[Size, Size] = more
     if whole.varies:
-        pieces = p.choose(subject, [("outer", more), ("inner", longer)], is_presumed=is_inferred)
+        pieces = p.choose(subject, [("outer", more), ("inner", longer)])
     if (pieces[0] * pieces[1]).at != whole.at:
         unit = inner if pieces is more else outer
         raise Misfit(

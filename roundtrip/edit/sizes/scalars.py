@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ _MOST_ELEMENTS = 4
 def check_scalars(p: Propagation) -> None:
     """Shapes say nothing about these, so they are looked at once the shapes are settled."""
     for place in p.touched:
-        p.place, step = place, place.step
+        p.return_to(place)
+        step = place.step
         name, given = function_of(step), [x for x in tensors_of(step.args) if not p.is_constant(x)]
         if not given or not any(x in p.counts for x in given):
             continue
@@ -71,6 +73,7 @@ def _reading(p: Propagation, step: Step, x: Value, leaf: Any) -> Any:
     options = [[n] if abs(n) in (0, 1) else list(_origins(p, step, x, n, slack)) for n in numbers]
     if not all(options) or all(abs(n) in (0, 1) for n in numbers):
         return leaf
+    p.stores_sizes |= type(leaf) is Value
     # Coordinates come as (x, y), and axes as (height, width).
     ways = [
         [found[(turn + (at + 1) * (len(numbers) > 1)) % len(found)] for at, found in enumerate(options)]
@@ -89,13 +92,18 @@ def _origins(p: Propagation, step: Step, x: Value, number: float, slack: float) 
     if _is_stride(p, name, x, number) or _scales_attention(p, step, x, number):
         return
     near = [size for size in (*counts[::-1], *axes, *factors_of(axes), *p.inputs) if size.varies]
-    pairs = [(size, form) for form in _FORMS for size in near]
+    trials = [(form, near) for form in _FORMS]
     if abs(number) in _COMMON:
-        pairs = [(size, form) for form in _FORMS[:2] for size in (*counts, *p.inputs)]
+        trials = [(form, [*counts, *p.inputs]) for form in _FORMS[:2]]
     else:
-        pairs += [(size, _FORMS[0]) for size in p.known(round(abs(number)))]
-    results = (form(size) for size, form in pairs if min(size.at) > 1)
-    found = {size.at: size for size in results if math.isclose(size.old, abs(number), rel_tol=slack)}
+        trials[0] = _FORMS[0], [*near, *p.known(round(abs(number)))]
+        trials += [(form, near) for form in _multiples(name, abs(number), near, slack)]
+    found: dict[Any, Size] = {}
+    # The simplest form that fits is the only one on offer.
+    for form, sizes in trials:
+        results = (form(size) for size in sizes if min(size.at) > 1 and size.varies)
+        if found := {size.at: size for size in results if math.isclose(size.old, abs(number), rel_tol=slack)}:
+            break
     yield from (size if number > 0 else size * -1 for size in found.values())
     source = unaliased(x).step
     is_total = source and function_of(source) == "sum" and counts != p.counts.get(source.args[0])
@@ -103,6 +111,19 @@ def _origins(p: Propagation, step: Step, x: Value, number: float, slack: float) 
         # The count may have been folded into another factor.
         count = counts[-1]
         yield count * (number / count.old) if "div" in name else (number * count.old) / count
+
+
+def _multiples(name: str, number: float, near: list[Size], slack: float) -> Iterator[Callable[[Size], Size]]:
+    """A count of elements is a multiple of a size. 255 and the powers of ten are units."""
+    whole = round(exact := max(number, 1 / number))
+    is_unit = whole in (127, 255, 32768) or math.log10(whole).is_integer()
+    if name in _SCALING and not is_unit and math.isclose(whole, exact, rel_tol=slack):
+        for old in sorted({size.old for size in near if size.old > 3 and whole % size.old == 0})[::-1]:
+            yield partial(_times, whole // old, number < 1)
+
+
+def _times(factor: int, is_inverted: bool, size: Size) -> Size:
+    return 1 / (size * factor) if is_inverted else size * factor
 
 
 def _is_stride(p: Propagation, name: str, x: Value, number: float) -> bool:

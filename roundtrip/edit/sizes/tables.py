@@ -141,7 +141,7 @@ class Table:
 
     def plan(self, p: Propagation) -> None:
         """Choose how to rebuild it, now that all of the model's constants have been seen."""
-        p.place = self.place
+        p.return_to(self.place)
         made = self._by_formula(p) if self.has_formula else self._resampled(p)
         queue = iter(made)
         self.recipe = self._walk(lambda _: next(queue))
