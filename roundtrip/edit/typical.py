@@ -8,7 +8,7 @@ from roundtrip.edit.tapes import function_of, tensors_of
 from roundtrip.exporters.capture.kernels import Kernels
 from roundtrip.exporters.capture.shapes import KernelError, Meta, Named
 from roundtrip.exporters.capture.sizes import Pin, Sizes, evaluate
-from roundtrip.exporters.tape import ALIAS, Dim, Step, Value
+from roundtrip.exporters.tape import ALIAS, Dim, Step, Value, without_symbols
 from roundtrip.program import functions
 from roundtrip.program.graph import leaves, map_tree
 
@@ -55,7 +55,7 @@ class TypicalSizes:
             return dict(zip(tensors_of(step.result), self.infer(step.target, args, kwargs)))
         except KernelError as error:
             # torch's own message would quote sizes that the model never has.
-            given = " and ".join(str(self.shape(value)) for value in tensors_of(step.args)[:2])
+            given = " and ".join(without_symbols(str(value.shape), {}) for value in tensors_of(step.args)[:2])
             obstacle = f"`{step.path or 'forward'}` calls `{function_of(step)}`, which is made for {given}"
             raise Refused(obstacle, "Leave that size as it is.") from error
 

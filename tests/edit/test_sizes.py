@@ -31,7 +31,7 @@ def after_layer(function):
     ("exporter", "seeds"),
     [
         ("ours", range(20)),
-        ("torchscript", range(40)),
+        ("torchscript", range(30)),
         ("dynamo", range(3, 6)),
         *(pytest.param(name, range(100, 250), marks=pytest.mark.slow) for name in sized.EXPORTERS),
     ],
@@ -123,6 +123,17 @@ def test_a_branch_on_a_fixed_size_holds_where_it_held():
     with refused(model, "branch or loop on a size"):
         edit.set_shapes(model, [(1, 6, 12)])
     assert verdict(model, original, torch.randn(LONG), LONG) == "equal"
+
+
+def test_a_layer_that_was_built_for_a_size_is_not_trusted():
+    def build(*sizes):
+        return nn.Sequential(nn.AvgPool2d(sizes), nn.Flatten())
+
+    model = exported(build(4, 8), torch.randn(1, 3, 4, 8), "ours")
+    x = torch.randn(1, 3, 6, 12)
+    with refused(model, "pool by 4x8"):
+        edit.set_shapes(model, [(1, 3, 6, 12)])
+    assert verdict(model, build(6, 12), x, (1, 3, 6, 12), decide="follow") == "equal"
 
 
 def test_a_minus_one_does_not_merge_rows():

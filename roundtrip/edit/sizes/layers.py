@@ -101,6 +101,8 @@ def _resized(p: Propagation, given: Axes, spelt: list[Any]) -> list[Any]:
         for start in range(len(shape))
         if olds(run := shape[start : start + len(spelt)]) == tuple(spelt) and any(size.varies for size in run)
     ]
+    # A layer's setting cannot be computed from the input, so its author may have copied the size there.
+    p.stores_sizes |= bool(found and p.place.caller and p.place.caller.step.stock)
     scaled = [size * item // size.old for size, item in zip(given, spelt)]
     readings: list[tuple[str, Any]] = [(FOLLOW, list(run)) for run in found]
     readings += [(SCALE if found else FOLLOW, scaled)] if any(size.varies for size in given) else []
@@ -202,6 +204,7 @@ def pool(
         for k, s, n, size in zip(kernel, strides, made, given)
     )
     is_global = any(size.varies and n == 1 < size.old for size, n in zip(given, made))
+    p.stores_sizes |= tiles and is_global
     if tiles and (is_global or name.startswith("avg") or max(kernel) > 3):
         readings = [(KEEP, "kernel"), (FOLLOW, "output")]
         subject = f"pool by {'x'.join(map(str, kernel))}"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from roundtrip.edit.draft import Draft
 from roundtrip.edit.sizes.doubts import KEEP, Doubt, distinct
-from roundtrip.edit.sizes.size import NEW, OLD, PROBE, Op, Size, computed, constant, olds, product
+from roundtrip.edit.sizes.size import NEW, OLD, PROBE, Op, Size, computed, constant, olds, product, shown
 from roundtrip.edit.tapes import Place, bodies_of, function_of, places, reads_of, tensors_of, unaliased
 from roundtrip.exporters.capture.replay import RANDOM
 from roundtrip.exporters.capture.shapes import KernelError
@@ -94,7 +94,7 @@ class Propagation:
         self.shapes: dict[Any, Axes] = {}
         # For each axis that is indexed by number: the entries that are read.
         self.entries: dict[Size, set[int]] = defaultdict(set)
-        # Whether a small stored tensor, such as a box's limits, seems to hold a size.
+        # Whether a layer's setting or a small tensor, such as a box's limits, seems to hold a size.
         self.stores_sizes = False
         self.failure: str | None = None
         self.progress = 0
@@ -188,10 +188,10 @@ class Propagation:
     def misfit(self) -> Misfit:
         step = self.place.step
         given = [axes for axes in map(self.axes, tensors_of((step.args, step.kwargs))) if _vary(axes)]
-        shapes = " and ".join(str(olds(axes)) for axes in given[:2]) or "the sizes that it has"
+        shapes = " and ".join(shown(axes) for axes in given[:2]) or "the sizes that it has"
         if given and not any(size.formula and size.varies for size in given[0]):
-            new = tuple(size.new for size in given[0])
-            shapes += f", and would get {new}" if new != olds(given[0]) else ", in the order that it has"
+            new = shown(given[0], NEW)
+            shapes += f", and would get {new}" if new != shown(given[0]) else ", in the order that it has"
         return Misfit(f"calls `{function_of(step)}`, which is made for {shapes}")
 
     def inferred(self) -> list[Axes]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from roundtrip.edit.sizes.doubts import FOLLOW, KEEP
 from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation, rule
-from roundtrip.edit.sizes.size import Size, constant, factors_of, olds, product
+from roundtrip.edit.sizes.size import Size, constant, factors_of, olds, product, shown
 from roundtrip.edit.tapes import sizes_in
 from roundtrip.exporters.tape import Value
 
@@ -52,12 +52,12 @@ def _reshape(p: Propagation, x: Value, spelt: list[Any]) -> Axes | None:
     keeps_rows = written is not None and (given[0].old != shape[0] or given[0].at == written[0].at)
     if written and (is_computed or (p.problem.trusts_numbers and keeps_rows)):
         return _laid_out(given, written)
-    axes = _shared_out(p, given, shape, inferred)
+    axes, made = _shared_out(p, given, shape, inferred), shown(p.axes(p.place.step.result))
     if permuted := _permuted(given, shape, axes, inferred):
         readings = [(FOLLOW, found) for found in (axes, permuted) if found]
-        axes = p.choose(f"reshape {olds(given)} to {shape}", readings)
+        axes = p.choose(f"reshape {shown(given)} to {made}", readings)
     if not axes:
-        raise Misfit(f"loses that axis when it reshapes {olds(given)} to {shape}")
+        raise Misfit(f"loses that axis when it reshapes {shown(given)} to {made}")
     if written is None or [size.at for size in written] != [size.at for size in axes]:
         dynamic = [axis for axis, size in enumerate(axes) if size.formula]
         sizes = [-1 if [axis] == dynamic[-1:] else size for axis, size in enumerate(axes)]

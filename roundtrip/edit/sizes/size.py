@@ -117,3 +117,12 @@ def total(sizes: Iterable[Size]) -> Size:
 
 def olds(sizes: Iterable[Size]) -> tuple[Any, ...]:
     return tuple(size.old for size in sizes)
+
+
+def shown(sizes: Iterable[Size], setting: int = OLD) -> str:
+    """A shape for a message. A dynamic axis is only known at a made-up size, which would mislead."""
+    entries = [
+        "?" if size.formula and (setting != OLD or not size.varies) else str(size.at[setting])
+        for size in sizes
+    ]
+    return f"({', '.join(entries)})"

@@ -13,7 +13,7 @@ from roundtrip.edit.sizes import formulas
 from roundtrip.edit.sizes.doubts import FOLLOW, KEEP
 from roundtrip.edit.sizes.formulas import Block
 from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation
-from roundtrip.edit.sizes.size import Op, olds, rejoined
+from roundtrip.edit.sizes.size import Op, olds, rejoined, shown
 from roundtrip.edit.tapes import function_of, reads_of, unaliased
 from roundtrip.exporters.interpreter import Interpreter
 from roundtrip.exporters.tape import Step, Value
@@ -81,7 +81,7 @@ class Table:
         self.name = unaliased(self.source).name or "a constant"
         self._axes = axes[:-1] if self.lookup else axes
         if (tensor := evaluated(p, self.source)) is None:
-            raise Misfit(f"has a constant of shape {olds(axes)}, whose values are not known")
+            raise Misfit(f"has a constant of shape {shown(axes)}, whose values are not known")
         self.tensor = tensor
         self.blocks: list[Block] = []
         self._walk(lambda block: self.blocks.append(block))
@@ -105,7 +105,7 @@ class Table:
 
     def _unknown(self) -> Misfit:
         return Misfit(
-            f"has the constant `{self.name}` of shape {olds(self.axes)}, which follows no known formula"
+            f"has the constant `{self.name}` of shape {shown(self.axes)}, which follows no known formula"
         )
 
     def _lookup(self, p: Propagation) -> Step | None:
