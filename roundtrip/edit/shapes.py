@@ -79,6 +79,10 @@ def set_shapes(
         first = is_batch and (opened[0, 0], _size(old, (0, 0)))
         batch = {key: now for key, now in opened.items() if (now, _size(old, key)) == first}
         others = {key: now for key, now in opened.items() if key not in batch}
+        if batch and others and all(type(now) is int for now in others.values()):
+            # Constants are rebuilt while they are still plain, before they are spread over a batch.
+            _change_sizes(draft, _with_axes(old, new, others), others, decide)
+            others = {}
         if batch:
             _change_batch(draft, _with_axes(old, new, batch) if others else new, batch)
         if others:

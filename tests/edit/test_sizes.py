@@ -112,8 +112,9 @@ def test_the_graph_has_no_arithmetic_on_fixed_sizes():
 )
 def test_an_unrolled_loop_is_refused(function, exporter):
     model = exported(after_layer(function), torch.randn(SHORT), exporter)
-    for wish in (LONG, FREE, (1, 6, 12)):
-        with refused(model, "loop|unbind"):
+    # At a shorter length, a round that reads past the end may be refused before the loop is recognised.
+    for wish, cause in ((LONG, "loop|unbind"), (FREE, "loop|unbind"), ((1, 6, 12), "loop|made for")):
+        with refused(model, cause):
             edit.set_shapes(model, [wish], decide="follow")
 
 

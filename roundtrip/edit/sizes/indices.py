@@ -40,19 +40,25 @@ def position(p: Propagation, at: Any, size: Size, subject: str = "index") -> Any
     return p.choose(f"{subject} {at} of {old}", [(KEEP, at), *readings], unprovable=(SCALE,))
 
 
-def _entry(p: Propagation, at: Any, size: Size) -> Any:
+def _note_entry(p: Propagation, at: Any, size: Size) -> None:
     if type(at) is int and size.varies and not p.problem.trusts_numbers:
         p.entries[size].add(at % size.old)
         if len(p.entries[size]) == size.old > 2:
             raise Misfit(
                 f"reads each of the {size.old} entries of that axis by number, as an unrolled loop does"
             )
+
+
+def _entry(p: Propagation, at: Any, size: Size) -> Any:
+    _note_entry(p, at, size)
     return position(p, at, size)
 
 
 def _slice(p: Propagation, item: slice, size: Size) -> slice:
     if not size.varies:
         return item
+    if type(item.stop) is int and type(first := item.start or 0) is int and item.stop == first + 1:
+        _note_entry(p, first, size)
     is_phase = type(item.start) is type(item.step) is int and 0 <= item.start < item.step
     start = item.start if is_phase else position(p, item.start, size)
     if item.stop == size.old and (is_phase or not item.start) and not p.problem.trusts_numbers:
