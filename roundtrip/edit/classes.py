@@ -152,8 +152,9 @@ class Reader:
         [run] = rest
         if run.size in self.counts:
             return run
-        # Since YOLOv2, an anchor's centre and size are followed by its objectness and then by its classes.
-        is_yolo = head.runs[0].size == 2 and run is head.runs[2] and self._has_anchors(head)
+        # Since YOLOv2, an anchor's centre, which is squashed, and size are followed by its objectness.
+        is_decoded = head.runs[0].size < _BOX or self._is_scored(head.runs[0])
+        is_yolo = run is first and is_decoded and self._has_anchors(head)
         return _after(run, 1) if run.size > 1 and (is_yolo or run.size - 1 in self.counts) else None
 
     def _behind_box(self, head: Head) -> list[Axis]:

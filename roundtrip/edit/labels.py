@@ -13,7 +13,10 @@ from roundtrip.edit.refusals import Refused
 from roundtrip.program.graph import leaves
 from roundtrip.program.scope import TensorSpec
 
-_NAMES = re.compile(r"label|class|categor|tags$|species|(^|[^a-z])names$|vocab|token")
+_NAMES = re.compile(
+    r"(labels|classes|categories|tags|species|vocab|vocabulary|tokens|(^|[^a-z])names)$"
+    r"|(label|class|category).?(names|map|list|dict|index|to|2)|(2|to.?)(label|class|category)"
+)
 _ALPHABET = re.compile(r"character|charset|alphabet|chars$")
 _COUNT = re.compile(
     r"(^|[^a-z])nc$|(n|num|number)(.?of)?.?(class|label|categor|tag)|(class|label|vocab)\w*.?(count|num|size)"
@@ -130,7 +133,7 @@ class _Relabelling:
             return self._each(old)
         if is_text and _ALPHABET.search(key) and missing in (1, 2):
             return self._alphabet(name, old, has_space=missing == 2)
-        if is_text and is_about_classes and missing in (1, 2):
+        if is_text and is_about_classes and missing in (1, 2) and old[1:]:
             raise _Stale(f"it names {len(old)} of {self.count} classes, and does not say which")
         if (is_text and is_about_classes) or (not missing and len(old) >= _TELLING):
             self.notes.append(f"metadata: `{name}` stays as it is, with {len(old)} entries")

@@ -88,6 +88,17 @@ def test_boxes_that_are_decoded_in_place():
     assert judge(sized(InPlace), 7, 3, [6], SHAPE, "original") is not None
 
 
+class Filtered(YoloV5):
+    def forward(self, images):
+        rows = super().forward(images)[0]
+        return rows[rows[:, 4] > 0.4]
+
+
+@pytest.mark.parametrize("origin", [17, "original"])
+def test_predictions_that_are_filtered_by_their_objectness(origin):
+    assert judge(sized(Filtered), 7, 3, [6], SHAPE, origin) is not None
+
+
 def test_classes_that_nothing_shows_have_to_be_named():
     model = roundtrip.load(torch_file(Undecoded(7, 32, 64), torch.randn(SHAPE), free=False))
     with refused(model, r"(?s)3 x 12.*classes=range\(5, 12\)"):

@@ -44,6 +44,8 @@ def test_what_cannot_be_kept_true_goes_and_the_rest_stays():
     others = {
         "mean": "[0.4, 0.5, 0.6]",
         "channels": "3",
+        "model_class": "Net",
+        "classifier": "trained on insects",
         "about": "a, b, c",
         "input_names": '["r", "g", "b"]',
     }

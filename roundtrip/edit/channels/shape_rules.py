@@ -257,6 +257,10 @@ def narrow(t: Ties, x: Value, dim: int, start: Any, length: Any) -> Axes | None:
 
 @ties("getitem")
 def getitem(t: Ties, x: Value, index: Any) -> Axes | None:
+    if type(index) is Value and index.dtype == torch.bool and index.shape:
+        for axis in (*t[index], *t[x][: len(index.shape)]):
+            axis.pin(t.why)
+        return (t.fixed(t.shape[0]), *t[x][len(index.shape) :])
     if (found := _indexed(t, x, index)) is None:
         return None
     axes, runs, moved = found

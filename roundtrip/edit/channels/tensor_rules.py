@@ -74,6 +74,12 @@ def softmax(t: Ties, x: Value, dim: int, *args: Any, **kwargs: Any) -> Axes | No
 def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: Any) -> Any:
     if operator == "TopK":
         return topk(t, args[0], None, attributes.get("axis", -1))
+    if operator == "GatherND" and not attributes.get("batch_dims"):
+        x, index = args
+        depth = t[index][-1]
+        for axis in (depth, *t[x][: depth.size]):
+            axis.pin(t.why)
+        return (*t[index][:-1], *t[x][depth.size :])
     if operator not in ("Softmax", "LogSoftmax") or opset >= 13:
         return None
     # Before opset 13, all axes from `axis` on are normalised together.
