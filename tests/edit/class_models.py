@@ -204,7 +204,9 @@ def judge(make, old, new, keep, shape, origin, **options):
     if not attempt(model, lambda model: edit.replace_head(model, new, **options)):
         return None
     # A table that numbers the classes is rebuilt, though it may have been loaded as a parameter.
-    for parameter in (p for p in set(model.parameters()) - before if not _counts(p)):
+    for name, parameter in model.named_parameters():
+        if parameter in before or (_counts(parameter) and not name.endswith("bias")):
+            continue
         is_fresh = (~torch.isin(parameter, known) | (parameter == 0)).view(len(parameter), -1)
         _fill(parameter.data, is_fresh.float().mean(1) > 0.5)
     x = torch.randn(shape[0] or 3, *shape[1:])
@@ -228,7 +230,7 @@ def rebuilt(old, new, keep):
 
 
 def _counts(tensor):
-    return tensor.numel() > 1 and tensor.flatten().tolist() == list(range(tensor.numel()))
+    return tensor.flatten().tolist() == list(range(tensor.numel()))
 
 
 def _others(tensor, rows):
