@@ -1,18 +1,21 @@
 """What an edit changed, in words."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
 from roundtrip.edit.refusals import listed
 from roundtrip.edit.snapshot import Snapshot, shapes_by_key
-from roundtrip.program.graph import leaves
+from roundtrip.program.graph import Tree, leaves
 from roundtrip.program.interface import interface_of
 from roundtrip.program.layers import MODULE_STATE
 from roundtrip.program.scope import Interface, TensorSpec, join
 
 _SHOWN = 10
+_DESCRIBING = {"inputs": "imgsz|size|shape|resolution|mean|std", "outputs": "label|class|names|character"}
 
 
 @dataclass(repr=False)
@@ -60,9 +63,26 @@ def _stale(before: Snapshot, model: nn.Module) -> Iterator[str]:
         yield "an optimiser's parameters"
     if before.shapes != shapes_by_key(model):
         yield "an earlier state_dict"
+    if before.interface and (now := interface_of(model)) and (keys := _stale_keys(before.interface, now)):
+        yield f"perhaps the metadata under {listed(keys)}"
     kept = set(model.modules())
     if hooked := [path for m, path in before.paths.items() if m not in kept and m._forward_hooks]:
         yield f"the hooks on {listed(hooked)}"
+
+
+def _stale_keys(before: Interface, now: Interface) -> list[str]:
+    """Entries that are as they were, and sound as if they described a tensor that has changed or gone."""
+
+    def tensors(side: Tree) -> set[Any]:
+        return {(spec.dtype, *_fixed_sizes(spec)[1:]) for spec in leaves(side, TensorSpec)}
+
+    changed = [
+        words
+        for kind, words in _DESCRIBING.items()
+        if tensors(getattr(before, kind)) - tensors(getattr(now, kind))
+    ]
+    same = [key for key, text in now.metadata.items() if before.metadata.get(key) == text]
+    return [key for key in same if any(re.search(words, key.lower()) for words in changed)]
 
 
 def _changes(before: Snapshot, model: nn.Module) -> Iterator[str]:
@@ -102,5 +122,8 @@ def _signature(before: Interface, now: Interface) -> Iterator[str]:
 
 
 def _differs(old: TensorSpec, new: TensorSpec) -> bool:
-    sizes = [[dim if type(dim) is int else None for dim in spec.shape or ()] for spec in (old, new)]
-    return old.name != new.name or sizes[0] != sizes[1]
+    return old.name != new.name or _fixed_sizes(old) != _fixed_sizes(new)
+
+
+def _fixed_sizes(spec: TensorSpec) -> list[int | None]:
+    return [dim if type(dim) is int else None for dim in spec.shape or ()]

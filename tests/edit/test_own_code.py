@@ -110,3 +110,10 @@ def test_the_account_names_what_is_stale():
     assert not any("stale" in note for note in edit.freeze(model, "0", example=X).notes)
     stale = " ".join(note for note in edit.drop(model, "2", example=X).notes if note.startswith("stale"))
     assert stale == "stale: an optimiser's parameters; an earlier state_dict; the hooks on `2`"
+
+
+def test_the_account_names_metadata_about_what_has_changed():
+    metadata = {"labels": "cat, dog", "input_size": "4", "author": "someone"}
+    model = roundtrip.load(roundtrip.to_onnx(chain(), X, metadata=metadata))
+    assert not edit.append(model, nn.Tanh()).notes
+    assert edit.append(model, nn.Linear(2, 3)).notes[-1].endswith("; perhaps the metadata under `labels`")
