@@ -79,6 +79,15 @@ HOSTILE = [
     f"x\n{_CODE}\n#",
     f"x={_CODE}, y",
 ]
+# Paths that Python would follow to objects of its own.
+WAYS_OUT = [
+    "__init__ __globals__",
+    "__class__ __init__",
+    "__dict__",
+    "to __func__",
+    "register_buffer",
+    "apply",
+]
 TARGETS = [
     *[
         "operator.getitem",
@@ -175,7 +184,7 @@ def records(draw):
             st.just({"layer": "ReLU"}),
         ),
     )
-    paths = st.lists(names, min_size=1, max_size=3)
+    paths = sometimes(st.sampled_from(WAYS_OUT).map(str.split), st.lists(names, min_size=1, max_size=3), 4)
     members = draw(st.lists(st.tuples(paths, leaves), min_size=1, max_size=3))
     refs = ["x"]
 
@@ -217,7 +226,7 @@ def records(draw):
         return found
 
     body, blueprint = nodes(), {"name": draw(names)}
-    output = value()
+    output = ["tuple", value(), *(["attr", ".".join(path)] for path, leaf in members if leaf == "tensor")]
     if draw(sometimes(st.just(True), st.just(False))):
         inputs = {"mode": True} | {name: ["ref", "x"] for name in draw(st.lists(names, max_size=1))}
         blueprint["train_forms"] = [{"training": None, "inputs": inputs, "nodes": nodes(), "output": None}]
