@@ -1,1 +1,1 @@
-"""From a torch module to ONNX: `capture` records what `forward` does, and `lower` writes it as nodes."""
+"""From a tape to ONNX. `pipeline.lower` runs the `rules` through the engine in `lower`."""

@@ -13,8 +13,11 @@ import torch
 
 import roundtrip.importers.operators  # noqa: F401 - fills the table of rules
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.registry import find_rule
-from roundtrip.importers.schemas import defaults_of
+from roundtrip.importers.registry import find_rule, imports
+from roundtrip.onnx.schemas import defaults_of
+
+# Users get `imports` from here, so that their rules come after the built-in ones and replace them.
+__all__ = ["Bound", "as_numbers", "bind", "imports", "signature"]
 
 _NUMBER_TYPES = (int, float, bool, list[int], list[float])
 

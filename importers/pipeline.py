@@ -2,18 +2,18 @@
 
 import torch
 
-from roundtrip.importers.costs import Broadcasts
-from roundtrip.importers.defaults import Defaults
-from roundtrip.importers.dequantize import dequantize as to_float
-from roundtrip.importers.file_names import keep_file_names
-from roundtrip.importers.flat import flat_program
-from roundtrip.importers.nest import nest
-from roundtrip.importers.opaque import strings_to_nodes
-from roundtrip.importers.prepare import prepare
-from roundtrip.importers.recognise import recognise
-from roundtrip.onnxfile import OnnxFile
-from roundtrip.program import fusing
-from roundtrip.program.scope import Program
+from roundtrip.importers.frontend.costs import Broadcasts
+from roundtrip.importers.frontend.dequantize import dequantize as to_float
+from roundtrip.importers.frontend.opaque import strings_to_nodes
+from roundtrip.importers.frontend.prepare import prepare
+from roundtrip.importers.hierarchy.file_names import keep_file_names
+from roundtrip.importers.hierarchy.input_defaults import Defaults
+from roundtrip.importers.hierarchy.nest import nest
+from roundtrip.importers.patterns.recognise import recognise
+from roundtrip.importers.translate.flat import flat_program
+from roundtrip.ir import fusion
+from roundtrip.ir.program import Program
+from roundtrip.onnx.io import OnnxFile
 
 
 def import_program(
@@ -40,7 +40,7 @@ def import_program(
         program = nest(flat)
         defaults.bind(program)
         if fuse:
-            fusing.fuse(program)
+            fusion.fuse(program)
         if defaults.locate(program):
             keep_file_names(program, flat, file.proto.graph)
             _move(program, torch.device(device))
@@ -52,8 +52,8 @@ def _move(program: Program, device: torch.device) -> None:
     if device.type == "cpu":
         return
     moved: dict[torch.Tensor, torch.Tensor] = {}
-    for _, scope in program.root.walk():
-        for tensors in (scope.parameters, scope.buffers):
+    for _, spec in program.root.walk():
+        for tensors in (spec.parameters, spec.buffers):
             for name, tensor in tensors.items():
                 if tensor is not None:
                     if tensor not in moved:

@@ -18,22 +18,28 @@ Translation runs a rule on stand-ins, to write its torch calls into `forward`. W
 unknown at load (a rank, a size to branch on, a tensor's values), `forward` calls the rule itself.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    pass
+
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Rule:
+class ImportRule:
     domain: str
     operator: str
     since: int
     function: Callable[..., Any]
 
 
-RULES: dict[tuple[str, str], dict[int, Rule]] = {}
+RULES: dict[tuple[str, str], dict[int, ImportRule]] = {}
 
 
 def imports(*operators: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
@@ -46,16 +52,20 @@ def imports(*operators: str, since: int = 1, domain: str = "") -> Callable[[Func
 
     def register(function: Function) -> Function:
         for operator in operators:
-            RULES.setdefault((domain, operator), {})[since] = Rule(domain, operator, since, function)
+            RULES.setdefault((domain, operator), {})[since] = ImportRule(domain, operator, since, function)
         return function
 
     return register
 
 
-def find_rule(domain: str, operator: str, opset: int) -> Rule | None:
+def find_rule(domain: str, operator: str, opset: int) -> ImportRule | None:
     """The newest rule at or below the opset."""
     rules = RULES.get((domain, operator), {})
     for since in sorted(rules, reverse=True):
         if since <= opset:
             return rules[since]
     return None
+
+
+class Untraceable(Exception):
+    """A rule needs something that is not known until `forward` runs."""

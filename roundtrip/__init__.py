@@ -1,26 +1,29 @@
 """PyTorch models to ONNX and back: identical, editable and trainable."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roundtrip.errors import RoundtripError, RoundtripWarning
+from roundtrip.providers import PROVIDERS
 
 if TYPE_CHECKING:
     from roundtrip import edit, nn, testing
-    from roundtrip.comparing import compare
-    from roundtrip.exporters.lower.registry import exports
-    from roundtrip.importers.registry import imports
-    from roundtrip.interfacing import interface
-    from roundtrip.loading import load
-    from roundtrip.pictures import picture
-    from roundtrip.publishing import to_source
-    from roundtrip.saving import save, to_onnx
-    from roundtrip.sharding import load_shards
-    from roundtrip.summarising import summary
-    from roundtrip.tracing import trace
-    from roundtrip.transplanting import load_weights
-    from roundtrip.verifying import verify
+    from roundtrip.api.compare import compare
+    from roundtrip.api.interface import interface
+    from roundtrip.api.load import load
+    from roundtrip.api.load_shards import load_shards
+    from roundtrip.api.load_weights import load_weights
+    from roundtrip.api.picture import picture
+    from roundtrip.api.save import save, to_onnx
+    from roundtrip.api.summary import summary
+    from roundtrip.api.to_source import to_source
+    from roundtrip.api.trace import trace
+    from roundtrip.api.verify import verify
+    from roundtrip.exporters.pipeline import exports
+    from roundtrip.importers.binding import imports
 
 __version__ = "0.2.0"
 __all__ = [
@@ -45,34 +48,35 @@ __all__ = [
     "verify",
 ]
 
-# In a checkout, importers/ and exporters/ stand beside this folder; installed, they are inside it.
-if not (Path(__file__).parent / "importers").is_dir():
-    __path__.append(str(Path(__file__).parent.parent))
-
 # Names load on first use, so that the command line answers --help without importing torch.
 _HOMES = {
-    "compare": "comparing",
-    "exports": "exporters.lower.registry",
-    "imports": "importers.registry",
-    "interface": "interfacing",
-    "load": "loading",
-    "load_shards": "sharding",
-    "load_weights": "transplanting",
-    "picture": "pictures",
-    "save": "saving",
-    "summary": "summarising",
-    "to_onnx": "saving",
-    "to_source": "publishing",
-    "trace": "tracing",
-    "verify": "verifying",
+    "exports": "exporters.pipeline",
+    "imports": "importers.binding",
+    "to_onnx": "api.save",
 }
+_SUBPACKAGES = ("edit", "nn", "testing")
+
+PROVIDERS["bind_rule"] = "roundtrip.importers.binding:bind"
+
+
+class _CheckoutFinder:
+    """In a checkout, importers/ and exporters/ stand beside this folder. Installed, they are inside it."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        is_beside = name in ("roundtrip.importers", "roundtrip.exporters")
+        return PathFinder.find_spec(name, [str(Path(__file__).parent.parent)]) if is_beside else None
+
+
+if not (Path(__file__).parent / "importers").is_dir():
+    sys.meta_path.append(_CheckoutFinder)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"roundtrip.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in _SUBPACKAGES:
         return import_module(f"roundtrip.{name}")
+    if name in __all__:
+        return getattr(import_module(f"roundtrip.{_HOMES.get(name, f'api.{name}')}"), name)
     raise AttributeError(f"module 'roundtrip' has no attribute {name!r}")
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip import progress
-from roundtrip.onnxfile.storage import InMemory
+from roundtrip.onnx.io.storage import InMemory
 
 
 @pytest.fixture

@@ -1,6 +1,1 @@
-"""From a tape of torch calls to an ONNX graph."""
-
-from roundtrip.exporters.lower.model import DEFAULT_OPSET, lower
-from roundtrip.exporters.lower.serialise import Lowered
-
-__all__ = ["DEFAULT_OPSET", "Lowered", "lower"]
+"""From a tape to an ONNX graph: the engine that applies the rules, and what they write with."""

@@ -25,12 +25,13 @@ from typing import Any
 import sympy
 import torch
 
-from roundtrip.exporters.lower.inference import unknown_size
-from roundtrip.exporters.lower.nodes import MOST_FOLDED_ELEMENTS, NodeBuilder
-from roundtrip.exporters.lower.numbers import Number, Size, is_float, is_natural
 from roundtrip.exporters.lower.packed import Packing
-from roundtrip.exporters.lower.values import TooOld, Value
-from roundtrip.exporters.tape import Dim
+from roundtrip.ir.tape import Dim, Var
+from roundtrip.onnx.builder import MOST_FOLDED_ELEMENTS, NodeBuilder
+from roundtrip.onnx.graph import Value
+from roundtrip.onnx.inference import unknown_size
+from roundtrip.onnx.numbers import Number, Size, is_float, is_natural
+from roundtrip.onnx.schemas import TooOld
 
 __all__ = ["END", "Builder", "Number", "Operand", "Size", "TooOld", "Value"]
 
@@ -40,6 +41,9 @@ END = 2**63 - 1
 
 
 class Builder(NodeBuilder):
+    # The rules fill these in.
+    substitutes, for_integers = {}, {}
+
     def __init__(self, opset: int) -> None:
         super().__init__(opset)
         # What torch returns from the call being lowered: a tree of things with a `dtype` and a `shape`.
@@ -166,7 +170,7 @@ class Builder(NodeBuilder):
             result = self._reshape_if_empty(x, target, dims)
             result.loose = False
             return result.declare(dims)
-        source = x.node.inputs[0] if x.node and x.node.operator == "Reshape" else None
+        source = x.producer.inputs[0] if x.producer and x.producer.op_type == "Reshape" else None
         if source and source.known_shape and not source.loose and _free_axes(source) == _free_axes(x):
             return self.reshape(source, sizes, dims)
         # A constant target needs no nodes: 0 keeps a free axis where it is, and -1 stands for one more.
@@ -228,7 +232,7 @@ class Builder(NodeBuilder):
 
     def permute(self, x: Value, axes: Sequence[int]) -> Value:
         order = [axis % len(axes) for axis in axes]
-        if (node := x.node) and node.operator == "Transpose" and (source := node.inputs[0]):
+        if (node := x.producer) and node.op_type == "Transpose" and (source := node.inputs[0]):
             x, order = source, [node.attributes["perm"][axis] for axis in order]
         return x if order == sorted(order) else self.Transpose(x, perm=order)
 
@@ -284,3 +288,14 @@ def _dim(size: Any) -> Dim:
 
 def _free_axes(x: Value) -> dict[int, Dim]:
     return {axis: dim for axis, dim in enumerate(x.shape) if type(dim) is not int}
+
+
+class NoAxes(NotImplementedError):
+    """A rule is given an axis of a tensor that has none. It is called again with vectors of one element."""
+
+
+def stored_type(traced: Var) -> tuple[torch.dtype, tuple[Dim, ...] | None]:
+    """A complex tensor is held as a real one with a last axis of 2."""
+    if traced.dtype.is_complex and traced.shape is not None:
+        return traced.dtype.to_real(), (*traced.shape, 2)
+    return traced.dtype, traced.shape

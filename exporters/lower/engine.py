@@ -13,20 +13,20 @@ from typing import Any
 import torch
 
 from roundtrip.errors import ExportError
-from roundtrip.exporters import tape
-from roundtrip.exporters.lower.builder import Builder, is_small, size_functions
+from roundtrip.exporters.lower.aliasing import Aliasing
+from roundtrip.exporters.lower.builder import Builder, is_small, size_functions, stored_type
+from roundtrip.exporters.lower.complex_tensors import complex_rule
 from roundtrip.exporters.lower.fallback import export_alone
-from roundtrip.exporters.lower.memory import Memory
-from roundtrip.exporters.lower.numbers import Number
 from roundtrip.exporters.lower.packed import packed_form
-from roundtrip.exporters.lower.parts import complex_rule
-from roundtrip.exporters.lower.python import compute
-from roundtrip.exporters.lower.registry import Rule, find_rule
-from roundtrip.exporters.lower.schemas import NEWEST_OPSET, can_cast
-from roundtrip.exporters.lower.values import Graph, Node, TooOld, Value, stored_type
-from roundtrip.program import functions
-from roundtrip.program.graph import Tree, leaves, map_tree
-from roundtrip.program.scope import TensorSpec
+from roundtrip.exporters.lower.python_functions import compute
+from roundtrip.exporters.lower.registry import ExportRule, find_rule
+from roundtrip.ir import functions, tape
+from roundtrip.ir.graph import Tree, leaves, map_tree
+from roundtrip.ir.program import TensorSpec
+from roundtrip.ir.tape import ModuleCall, Var
+from roundtrip.onnx.graph import Node, Value
+from roundtrip.onnx.numbers import Number
+from roundtrip.onnx.schemas import NEWEST_OPSET, TooOld, can_cast
 
 _NO_NODES = (functions.ASSIGN, "require")
 _NEVER_EMPTY = re.compile(r"conv|pool|view|reshape|flatten|interpolate|fold|shuffle|stft|onnx_op")
@@ -39,7 +39,7 @@ _NOT_FOLDED = re.compile(
 
 
 @dataclass
-class Refusal(Exception):
+class NoOnnxForm(Exception):
     """A step has no ONNX form."""
 
     step: tape.Step
@@ -61,10 +61,10 @@ def _blaming(step: tape.Step | None) -> Iterator[None]:
     try:
         yield
     except (TooOld, NotImplementedError) as reason:
-        raise Refusal(step or tape.Step("return", (), {}), reason) from reason
+        raise NoOnnxForm(step or tape.Step("return", (), {}), reason) from reason
 
 
-def _size_functions(values: list[tape.Value]) -> set[tape.Dim]:
+def _size_functions(values: list[Var]) -> set[tape.Dim]:
     return {part for value in values for dim in value.shape or () for part in size_functions(dim)}
 
 
@@ -78,9 +78,9 @@ class Engine:
         # The weights that a call changes, with the types of their new values, which are the last outputs.
         self.state: list[TensorSpec] = []
         # What each step's results are in the graph, when they are made.
-        self.traced: dict[Value, tape.Value] = {}
-        self._memory = Memory(op)
-        self._refusals: dict[Node, Refusal] = {}
+        self.traced: dict[Value, Var] = {}
+        self._memory = Aliasing(op)
+        self._refusals: dict[Node, NoOnnxForm] = {}
 
     def run_tape(self, run: tape.Tape, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
         op = self.op
@@ -89,8 +89,8 @@ class Engine:
             if spec.dtype.is_complex:
                 raise ExportError(f"the input `{spec.name}` is complex. Pass `torch.view_as_real` of it.")
             if can_cast(spec.dtype, NEWEST_OPSET) and not can_cast(spec.dtype, op.opset):
-                raise Refusal(tape.Step(spec.name, (), {}), TooOld(f"there is no {spec.dtype}"))
-            value = Value(traced.dtype, traced.shape or (), spec.wrappers)
+                raise NoOnnxForm(tape.Step(spec.name, (), {}), TooOld(f"there is no {spec.dtype}"))
+            value = Value.of(traced.dtype, traced.shape or (), spec.wrappers)
             op.graph.inputs.append(op.packing.add_source(value))
             op.axes.update(*[dim.free_symbols for dim in value.shape if type(dim) is not int])
             self._bind(traced, value)
@@ -112,15 +112,14 @@ class Engine:
         op.finish(results)
         op.graph.inputs = list(map(op.packing.declared, op.graph.inputs))
         self.weights = {name: (op.packing.declared(x), data) for name, (x, data) in self.weights.items()}
+        op.graph.remove_dead_nodes()
         with _blaming(tape.Step("as_packed", (), {})):
             op.packing.check_casts()
-        if self._refusals:
-            readers = op.graph.prune()
-            for node, refusal in self._refusals.items():
-                if any(value in readers for value in node.outputs):
-                    raise refusal
+        for node, refusal in self._refusals.items():
+            if node.graph is not None:
+                raise refusal
 
-    def _run(self, steps: list[tape.Step | tape.Call]) -> None:
+    def _run(self, steps: list[tape.Step | ModuleCall]) -> None:
         for step in tape.flat_steps(steps):
             result = step.result
             if step.target in _NO_NODES or _is_lazy(step):
@@ -144,7 +143,7 @@ class Engine:
             values = self._refused(step, arguments, reason)
         if step.writes is not None and not _reshapes_in_place(step):
             self._memory.write(step.writes, values[0])
-        for index, (traced, value) in enumerate(zip(leaves(step.result, tape.Value), values)):
+        for index, (traced, value) in enumerate(zip(leaves(step.result, Var), values)):
             if type(value) is Value:
                 self.traced.setdefault(value, traced)
             if traced.base is None:
@@ -157,18 +156,17 @@ class Engine:
 
     def _refused(self, step: tape.Step, arguments: Tree, reason: Exception) -> list[Value]:
         """Stand-ins for a step's results. It is an error only if an output depends on them."""
-        expected = leaves(step.writes if step.result is None else step.result, tape.Value)
+        expected = leaves(step.writes if step.result is None else step.result, Var)
         if any(x.shape is None or x.wrappers for x in expected):
             raise reason
-        node = Node("", "", [*leaves(arguments, Value)], {}, step.path)
-        node.outputs = [Value(*stored_type(x), node=node) for x in expected]
-        self.op.graph.nodes.append(node)
-        self._refusals[node] = Refusal(step, reason)
-        return node.outputs
+        outputs = [Value.of(*stored_type(x)) for x in expected]
+        node = self.op.append(self.op.operation("", len(outputs)), leaves(arguments, Value), outputs)
+        self._refusals[node] = NoOnnxForm(step, reason)
+        return outputs
 
     def _view_again(self, step: tape.Step, arguments: Tree, index: int, base: Value) -> Value:
         """What a view shows of other contents."""
-        viewed = leaves(step.result, tape.Value)[index].base
+        viewed = leaves(step.result, Var)[index].base
         originals = iter(leaves((step.args, step.kwargs), object))
         arguments = map_tree(lambda leaf: base if next(originals) is viewed else leaf, arguments)
         return self._call(step, arguments, base.dtype if viewed and base.dtype != viewed.dtype else None)[
@@ -180,8 +178,8 @@ class Engine:
         op = self.op
         result = step.writes if step.result is None else step.result
         if dtype:
-            result = map_tree(lambda x: x and tape.Value(dtype, x.shape), result)
-        expected = leaves(result, tape.Value)
+            result = map_tree(lambda x: x and Var(dtype, x.shape), result)
+        expected = leaves(result, Var)
         if not expected:
             return []
         if step.state.autocast and step.writes is None and expected[0].dtype.is_floating_point:
@@ -190,9 +188,9 @@ class Engine:
             raise NotImplementedError("it depends on how a tensor lies in memory, which ONNX does not say")
         op.result = result
         if _NEVER_EMPTY.search(step.target):
-            op.positive |= _size_functions(expected) - _size_functions(leaves(step.args, tape.Value))
+            op.positive |= _size_functions(expected) - _size_functions(leaves(step.args, Var))
         reason: Exception | None = None
-        is_complex = any(x.dtype.is_complex for x in leaves((step.args, step.kwargs, result), tape.Value))
+        is_complex = any(x.dtype.is_complex for x in leaves((step.args, step.kwargs, result), Var))
         rule = complex_rule(step) if is_complex else find_rule(step.target)
         if not is_complex and (folded := self._fold(step, arguments, expected)):
             return self._conform(folded, expected)
@@ -202,7 +200,7 @@ class Engine:
             except NotImplementedError as error:
                 reason = error
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                if isinstance(rule, Rule) and not rule.is_built_in:
+                if isinstance(rule, ExportRule) and not rule.is_built_in:
                     raise
                 reason = NotImplementedError(f"its rule does not cover these arguments ({error!r})")
         return self._conform(export_alone(op, step, arguments, reason), expected)
@@ -210,7 +208,7 @@ class Engine:
     def _autocast(self, dtype: torch.dtype, leaf: Any) -> Any:
         return self.op.cast(leaf, dtype) if type(leaf) is Value and leaf.dtype.is_floating_point else leaf
 
-    def _fold(self, step: tape.Step, arguments: Tree, expected: list[tape.Value]) -> list[Value]:
+    def _fold(self, step: tape.Step, arguments: Tree, expected: list[Var]) -> list[Value]:
         """Run a call that reads only constants."""
         if any(x.constant is None for x in leaves(arguments, Value)) or _NOT_FOLDED.search(step.target):
             return []
@@ -237,7 +235,7 @@ class Engine:
         tensors = result if isinstance(result, tuple | list) else [result]
         return [self.op.constant(tensor.detach()) for tensor in tensors if isinstance(tensor, torch.Tensor)]
 
-    def _conform(self, results: Tree, expected: list[tape.Value]) -> list[Value]:
+    def _conform(self, results: Tree, expected: list[Var]) -> list[Value]:
         op = self.op
         found = [leaf for leaf in leaves(results, object) if leaf is not None]
         if len(found) != len(expected):
@@ -250,14 +248,14 @@ class Engine:
                 values.append(Number(op, op.vector([value], dtype), traced.expr, natural))
                 continue
             if type(value) is Value and value.known_shape is None:
-                value.declare(shape, dtype if value.node and value.node.domain else None)
+                value.declare(shape, dtype if value.producer and value.producer.domain else None)
             value = op.cast(value, dtype)
             if not value.wrappers and not _fits(value.shape, shape):
                 raise NotImplementedError(f"its rule returns the shape {value.shape}, not {shape}")
             values.append(op.declare(value, shape))
         return values
 
-    def _bind(self, traced: tape.Value, value: Value) -> None:
+    def _bind(self, traced: Var, value: Value) -> None:
         if type(value) is Value:
             self.op.declare(value, stored_type(traced)[1] or ())
         self._memory.store(traced, value)
@@ -265,18 +263,18 @@ class Engine:
     def _read(self, leaf: Any) -> Any:
         if type(leaf) is tape.Body:
             return partial(self._run_body, leaf)
-        if type(leaf) is not tape.Value:
+        if type(leaf) is not Var:
             return leaf
         if leaf not in self._memory:
             if leaf.tensor is None:
                 return self._number(leaf)
             if leaf.dtype.is_complex:
                 raise ExportError(f"`{leaf.name}` is complex. Store `torch.view_as_real` of it.")
-            weight = (self.op.packing.add_source(Value(leaf.dtype, leaf.shape)), leaf.tensor)
+            weight = (self.op.packing.add_source(Value.of(leaf.dtype, leaf.shape)), leaf.tensor)
             self._memory.store(leaf, self.weights.setdefault(leaf.name, weight)[0], everywhere=True)
         return self._memory.read(leaf)
 
-    def _number(self, traced: tape.Value) -> Any:
+    def _number(self, traced: Var) -> Any:
         """Sizes are lowered where they are first needed, from a tensor that has them if there is one."""
         op, step = self.op, traced.step
         assert step
@@ -301,14 +299,17 @@ class Engine:
         state = op.result, op.path, op.memo
         try:
             output = self._run_body(body, *arguments)
-        except Refusal as error:
+        except NoOnnxForm as error:
             raise error.reason from None
         finally:
             op.result, op.path, op.memo = state
         if refused := list(self._refusals.items())[count:]:
-            readers = Graph([], list(op.graph.nodes), leaves(output, Value)).prune()
+            needed: set[Value | None] = set(leaves(output, Value))
+            for node in reversed(op.graph.nodes):
+                if not needed.isdisjoint(node.outputs):
+                    needed.update(node.needs(), *[graph.outputs for graph in node.graphs.values()])
             for node, refusal in refused:
-                if any(value in readers for value in node.outputs):
+                if not needed.isdisjoint(node.outputs):
                     raise refusal.reason
         return output
 
@@ -330,12 +331,12 @@ class Engine:
 
 def _is_lazy(step: tape.Step) -> bool:
     """Whether a step makes a number that is lowered only if it is needed."""
-    if type(step.result) is not tape.Value or step.result.shape is not None:
+    if type(step.result) is not Var or step.result.shape is not None:
         return False
     # A Python bool that is asked of a tensor is read only by `require`.
     if step.result.dtype == torch.bool and step.target != "Tensor.item":
         return True
-    return step.target in _SIZE_READS or all(x.shape is None for x in leaves(step.args, tape.Value))
+    return step.target in _SIZE_READS or all(x.shape is None for x in leaves(step.args, Var))
 
 
 def _reshapes_in_place(step: tape.Step) -> bool:

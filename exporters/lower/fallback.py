@@ -9,13 +9,14 @@ from typing import Any
 import onnx
 import torch
 
-from roundtrip.exporters import tape
-from roundtrip.exporters.lower import peer
+from roundtrip.exporters.lower import torch_exporter
 from roundtrip.exporters.lower.builder import Builder, TooOld, Value
-from roundtrip.exporters.lower.inference import unknown_size
-from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, from_numpy
-from roundtrip.program import functions
-from roundtrip.program.graph import Tree, leaves, map_tree
+from roundtrip.exporters.lower.torch_exporter import ExportRequest
+from roundtrip.ir import functions, tape
+from roundtrip.ir.graph import Tree, leaves, map_tree
+from roundtrip.ir.tape import Var
+from roundtrip.onnx.dtypes import HOLDING_DTYPES, from_numpy
+from roundtrip.onnx.inference import unknown_size
 
 # Operators that mean something else before these opsets.
 _MEANT_SINCE = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 13, "RoiAlign": 16, "Gemm": 11}
@@ -28,10 +29,12 @@ def export_alone(op: Builder, step: tape.Step, arguments: Tree, reason: Exceptio
     is_torchs = functions.resolve(step.target) and not step.target.startswith("torch.ops.")
     if not is_torchs or leaves(step.args, tape.Body):
         raise reason or NotImplementedError("it has no rule")
-    traced = leaves((step.args, step.kwargs), tape.Value)
+    traced = leaves((step.args, step.kwargs), Var)
     template = map_tree(partial(_describe, op.hints), (step.args, step.kwargs))
     writes = traced.index(step.writes) if step.writes else None
-    model = peer.export(peer.Call(step.target, str(template), template, writes, 20 if op.opset >= 20 else 18))
+    model = torch_exporter.export(
+        ExportRequest(step.target, str(template), template, writes, 20 if op.opset >= 20 else 18)
+    )
     if isinstance(model, str):
         raise NotImplementedError(f"{reason or 'it has no rule'}, and torch's exporter says: {model}")
     return _copy(op, model.graph, ChainMap(), *[op.tensor(value) for value in leaves(arguments, Value)])
@@ -44,14 +47,14 @@ def _describe(hints: dict[Any, int], leaf: Any) -> Any:
             dim if type(dim) is int else int(dim.subs({s: max(hints.get(s, 3), 2) for s in dim.free_symbols}))
         )
 
-    if type(leaf) is not tape.Value:
+    if type(leaf) is not Var:
         return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
     if leaf.shape is None and leaf.dtype != torch.int64:
         raise NotImplementedError("it has no rule that takes a number computed at run time")
     if leaf.shape is None:
-        return peer.Input(None, (example(leaf.expr),), ())
+        return torch_exporter.Input(None, (example(leaf.expr),), ())
     free = tuple(axis for axis, dim in enumerate(leaf.shape) if type(dim) is not int)
-    return peer.Input(leaf.dtype, tuple(map(example, leaf.shape)), free)
+    return torch_exporter.Input(leaf.dtype, tuple(map(example, leaf.shape)), free)
 
 
 def _copy(op: Builder, graph: onnx.GraphProto, outer: ChainMap[str, Value], *inputs: Value) -> list[Value]:
@@ -98,6 +101,6 @@ def _attribute(op: Builder, attribute: onnx.AttributeProto, values: ChainMap[str
 def _parameter(info: onnx.ValueInfoProto) -> Value:
     tensor = info.type.tensor_type
     shape = tuple(dim.dim_value or unknown_size() for dim in tensor.shape.dim)
-    return Value(
+    return Value.of(
         HOLDING_DTYPES.get(tensor.elem_type, torch.float32), shape if tensor.HasField("shape") else None
     )

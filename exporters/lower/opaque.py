@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from roundtrip.onnxfile.opaque import defined_in, graphs_in
+from roundtrip.onnx.opaque_nodes import defined_in, graphs_in
 
 # Its operator in our graph, so that no simplification takes it for its own.
 OPAQUE = "Opaque"

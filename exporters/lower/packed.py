@@ -3,11 +3,11 @@
 Where a reader takes the packed value itself, that Cast is dead code.
 """
 
-from dataclasses import replace
-
-from roundtrip.exporters.lower import schemas
-from roundtrip.exporters.lower.nodes import NodeBuilder
-from roundtrip.exporters.lower.values import Node, TooOld, Value
+from roundtrip.onnx import schemas
+from roundtrip.onnx.builder import NodeBuilder
+from roundtrip.onnx.dtypes import code_of
+from roundtrip.onnx.graph import Value
+from roundtrip.onnx.schemas import TooOld
 
 
 class Packing:
@@ -26,7 +26,7 @@ class Packing:
         if (found := packed_form(x)).packed == code:
             return found
         if x in self._sources:
-            self._sources[x] = found = self._sources[x] or replace(x, packed=code)
+            self._sources[x] = found = self._sources[x] or x.like(code=code)
             x = self.unpack(found)
         return found if found.packed == code else self._add_cast(x, code)
 
@@ -37,29 +37,25 @@ class Packing:
         """The value that the file declares for a weight or an input. Ask once, after the last rule."""
         if (found := self._sources[source]) is None:
             return source
-        self._op.graph.nodes.insert(0, self._cast(found, source))
+        self._cast(found, source, first=True)
         return found
 
     def check_casts(self) -> None:
         """onnxruntime's operators take packed types at opsets whose Cast does not."""
-        unknown = [(x, code) for x, code in self._casts if not schemas.can_cast_code(code, self._op.opset)]
-        readers = self._op.graph.prune() if unknown else {}
-        for value, code in unknown:
-            if value in readers:
+        for value, code in self._casts:
+            if value.is_read and not schemas.can_cast_code(code, self._op.opset):
                 raise TooOld(f"there is no {schemas.type_name(code)}")
 
     def _add_cast(self, x: Value, packed: int) -> Value:
-        result = replace(x, constant=None, packed=packed)
-        self._op.graph.nodes.append(self._cast(x, result))
-        return result
+        return self._cast(x, x.like(code=packed or code_of(x.dtype)))
 
-    def _cast(self, x: Value, result: Value) -> Node:
-        result.node = Node("Cast", "", [x], {"to": result.code}, self._op.path, [result])
+    def _cast(self, x: Value, result: Value, first: bool = False) -> Value:
+        self._op.append(self._op.operation("Cast", to=result.code), [x], [result], first)
         self._casts.append((result, result.packed or x.packed))
-        return result.node
+        return result
 
 
 def packed_form(x: Value) -> Value:
     """The packed value that `x` was cast from, or else `x`."""
-    source = x.node.inputs[0] if x.node and x.node.operator == "Cast" else None
+    source = x.producer.inputs[0] if x.producer and x.producer.op_type == "Cast" else None
     return source if source and source.packed and source.dtype == x.dtype and not x.packed else x

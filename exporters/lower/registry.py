@@ -16,14 +16,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib import import_module
 from typing import Any, TypeVar
 
 from roundtrip.errors import ExportError
-from roundtrip.exporters import tape
-from roundtrip.exporters.lower.values import NoAxes, Value
-from roundtrip.program import functions
-from roundtrip.program.graph import leaves, map_tree
+from roundtrip.exporters.lower.builder import NoAxes
+from roundtrip.ir import functions
+from roundtrip.ir.graph import leaves, map_tree
+from roundtrip.ir.tape import Var
+from roundtrip.onnx.graph import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ _OPERATORS = {"div": "truediv", "and": "and_", "or": "or_"}
 
 
 @dataclass(frozen=True)
-class Rule:
+class ExportRule:
     function: Callable[..., Any]
     # For `2 - x`, which Python calls as `x.__rsub__(2)`.
     reflected: bool = False
@@ -70,7 +70,7 @@ class Rule:
         args, kwargs = map_tree(
             lambda x: op.unsqueeze(x, 0) if type(x) is Value and x.rank == 0 else x, (args, kwargs)
         )
-        results = zip(leaves(self.function(op, *args, **kwargs), Value), leaves(op.result, tape.Value))
+        results = zip(leaves(self.function(op, *args, **kwargs), Value), leaves(op.result, Var))
         return [op.Squeeze(x, [0]) if x.rank > len(traced.shape or ()) else x for x, traced in results]
 
 
@@ -86,7 +86,7 @@ def _mismatch(function: Callable[..., Any], count: int, keywords: tuple[str, ...
     return None
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, ExportRule] = {}
 
 
 def exports(*targets: str | Callable[..., Any]) -> Callable[[Function], Function]:
@@ -100,13 +100,9 @@ def exports(*targets: str | Callable[..., Any]) -> Callable[[Function], Function
     ...     return op.Mul(x, 2)
     """
 
-    # The built-in rules come first, so that a user's replace them.
-    if not RULES:
-        import_module("roundtrip.exporters.rules")
-
     def register(function: Function) -> Function:
         for target in targets:
-            RULES[target if isinstance(target, str) else _name(target)] = Rule(function)
+            RULES[target if isinstance(target, str) else _name(target)] = ExportRule(function)
         return function
 
     return register
@@ -133,12 +129,12 @@ def out_of_place(target: str) -> str:
     return target if target.startswith("operator.") else target.removesuffix("_")
 
 
-def find_rule(target: str, rules: dict[str, Rule] = RULES) -> Rule | None:
+def find_rule(target: str, rules: dict[str, ExportRule] = RULES) -> ExportRule | None:
     plain = out_of_place(target)
     if rule := rules.get(target) or rules.get(plain):
         return rule
     if match := re.fullmatch(r"Tensor\.__(r(?!shift|eversed))?(\w+)__", plain):
         rule = rules.get(f"operator.{_OPERATORS.get(match[2], match[2])}")
-        return Rule(rule.function, reflected=True) if rule and match[1] else rule
+        return ExportRule(rule.function, reflected=True) if rule and match[1] else rule
     function = plain.replace("Tensor.", "torch.")
     return rules.get(function) or rules.get(function.removesuffix("_copy"))

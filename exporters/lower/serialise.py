@@ -1,7 +1,7 @@
-"""Drops what nothing reads, names the rest, and writes the protobuf messages."""
+"""Names the values and nodes of a graph, and writes the protobuf messages."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,16 +10,17 @@ import torch
 
 from roundtrip import __version__
 from roundtrip.errors import ExportError
-from roundtrip.exporters import tape
-from roundtrip.exporters.lower import schemas
 from roundtrip.exporters.lower.builder import Builder
-from roundtrip.exporters.lower.naming import Naming
 from roundtrip.exporters.lower.opaque import OPAQUE, Original
-from roundtrip.exporters.lower.protos import attribute_proto, tensor_proto, type_proto
-from roundtrip.exporters.lower.values import Graph, Node, Value
-from roundtrip.exporters.tape import Dim
-from roundtrip.onnxfile.opaque import UNTYPED
-from roundtrip.program.scope import TensorSpec
+from roundtrip.exporters.lower.weight_names import Naming
+from roundtrip.ir.program import TensorSpec
+from roundtrip.ir.tape import Dim, Var
+from roundtrip.onnx import schemas
+from roundtrip.onnx.dtypes import code_of
+from roundtrip.onnx.graph import Graph, Node, Value
+from roundtrip.onnx.opaque_nodes import UNTYPED
+from roundtrip.onnx.protos import attribute_proto, tensor_proto
+from roundtrip.onnx.types import Type, to_proto
 
 # In front of a buffer's name, it names the output that has the buffer's new value.
 NEXT = "next."
@@ -35,7 +36,7 @@ class Lowered:
     # The name of each value that it has.
     names: dict[Value, str] = field(default_factory=dict)
     # The tensor of the tape that each of those is, where there is one.
-    traced: dict[Value, tape.Value] = field(default_factory=dict)
+    traced: dict[Value, Var] = field(default_factory=dict)
 
 
 def serialise(
@@ -47,19 +48,19 @@ def serialise(
     naming: Naming,
 ) -> Lowered:
     """`state` are the weights that a call changes. Each is a further output, and an input with a default."""
-    readers, changing = op.graph.prune(), {spec.name for spec in state}
+    changing = {spec.name for spec in state}
     outputs = outputs + [replace(spec, name=f"{NEXT}{naming.of(spec.name)}") for spec in state]
-    unread = {name: (Value(x.dtype, tuple(x.shape)), x) for name, (x, _) in naming.defaults.items()}
+    unread = {name: (Value.of(x.dtype, tuple(x.shape)), x) for name, (x, _) in naming.defaults.items()}
     writer = _Writer(op, inputs, outputs)
     lowered = Lowered(onnx.ModelProto(), {}, {}, writer.names)
     with_defaults = {}
     for path, (value, tensor) in (unread | weights).items():
         is_input, name = path in changing or path in naming.defaults, naming.of(path)
-        if value not in readers and path not in naming.defaults:
+        if not value.is_read and path not in naming.defaults:
             continue
         if name in writer.taken:
             raise ExportError(f"`{name}` names a weight. Give the input or output another name.")
-        transpose = _only_transpose(value, readers) if value in readers else None
+        transpose = _only_transpose(value)
         axes = naming.defaults[path][1] if path in naming.defaults else None
         if transpose and (not is_input or transpose.attributes["perm"] == axes):
             lowered.permutations[name] = transpose.attributes["perm"]
@@ -67,36 +68,41 @@ def serialise(
             value = transpose.outputs[0]
         elif axes:
             lowered.permutations[name] = axes
-            value = _permuted_source(op.graph, value, axes)
+            value = _permuted_source(op, value, axes)
         lowered.tensors[name] = tensor
         writer.name(value, name)
         lowered.proto.graph.initializer.add(name=name, dims=value.shape, data_type=value.code)
         if is_input:
             with_defaults[name] = value
-    writer.kept_apart = _residual_branches(op.graph, readers)
+    writer.kept_apart = _residual_branches(op.graph)
     writer.write_model(lowered.proto, inputs, outputs)
     for name, value in with_defaults.items():
-        lowered.proto.graph.input.add(name=name, type=type_proto(value, str))
+        lowered.proto.graph.input.add(name=name, type=to_proto(value.type))
     return lowered
 
 
-def _permuted_source(graph: Graph, weight: Value, axes: tuple[int, ...]) -> Value:
+def _permuted_source(op: Builder, weight: Value, axes: tuple[int, ...]) -> Value:
     """`weight.permute(axes)` as a new value, from which the graph now computes the weight."""
-    source = replace(weight, known_shape=tuple(weight.shape[axis] for axis in axes))
+    source = weight.like(shape=tuple(weight.shape[axis] for axis in axes))
     back = tuple(map(axes.index, range(len(axes))))
-    graph.nodes.insert(0, Node("Transpose", "", [source], {"perm": back}, "", [weight]))
+    op.append(op.operation("Transpose", perm=back), [source], [weight], first=True)
     return source
 
 
-def _only_transpose(weight: Value, readers: dict[Value, list[Node]]) -> Node | None:
+def _read_by(value: Value) -> list[str]:
+    """The operator of each node that reads it, once for each time."""
+    return [node.op_type for node, _ in value.uses] + ["output"] * value.is_output
+
+
+def _only_transpose(weight: Value) -> Node | None:
     """Quantisers skip a MatMul behind a Transpose, so such a weight is stored the way it is used."""
-    first, *others = readers[weight]
-    if others or first.operator != "Transpose":
+    if _read_by(weight) != ["Transpose"]:
         return None
-    return first if all(node.operator == "MatMul" for node in readers[first.outputs[0]]) else None
+    (transpose,) = weight.readers()
+    return transpose if set(_read_by(transpose.outputs[0])) == {"MatMul"} else None
 
 
-def _residual_branches(graph: Graph, readers: dict[Value, list[Node]]) -> set[Value]:
+def _residual_branches(graph: Graph) -> set[Value]:
     """Values whose free sizes are to have names of their own.
 
     Where the two sides of a sum name theirs alike, onnxruntime fuses it with the LayerNorm that follows.
@@ -105,12 +111,15 @@ def _residual_branches(graph: Graph, readers: dict[Value, list[Node]]) -> set[Va
     return {
         value
         for node in graph.nodes
-        if node.operator == "Add" and node.outputs[0].dtype == torch.float32
-        if {reader.operator for reader in readers[node.outputs[0]]}
-        in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
+        if node.op_type == "Add" and node.outputs[0].dtype == torch.float32
+        if set(_read_by(node.outputs[0])) in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
         for value in node.inputs
-        if value and len(readers[value]) == 1
+        if value and len(_read_by(value)) == 1
     }
+
+
+def _type_proto(kind: Type, name_size: Callable[[Dim], str | None]) -> onnx.TypeProto:
+    return to_proto(kind.map_sizes(lambda size: size if type(size) is int else name_size(size)))
 
 
 class _Writer:
@@ -153,8 +162,8 @@ class _Writer:
             (model.graph.output, outputs, graph.outputs),
         ):
             for spec, value in zip(specs, values):
-                declared = Value(spec.dtype, spec.shape, spec.wrappers, packed=value.packed)
-                infos.add(name=spec.name, type=type_proto(declared, lambda label: label))
+                declared = Type(value.packed or code_of(spec.dtype), spec.shape, spec.wrappers)
+                infos.add(name=spec.name, type=to_proto(declared))
         self._write_nodes(model.graph, graph)
         model.graph.initializer.extend(self._constants)
         for domain in sorted(self._domains):
@@ -173,8 +182,8 @@ class _Writer:
         for node in graph.nodes:
             if node in self.omitted:
                 continue
-            original: Original | None = node.attributes.get("original") if node.operator == OPAQUE else None
-            name = self._fresh(original.proto.name if original else f"{node.path}/{node.operator}")
+            original: Original | None = node.attributes.get("original") if node.op_type == OPAQUE else None
+            name = self._fresh(original.proto.name if original else f"{node.name}/{node.op_type}")
             inputs = [self._input_name(value) for value in node.inputs]
             for index, value in enumerate(node.outputs):
                 if value not in self.names:
@@ -190,12 +199,12 @@ class _Writer:
                 proto.node[-1].name = name
                 continue
             self._domains.add(node.domain)
-            key = node.operator, node.domain, *[(k, type(v), v) for k, v in node.attributes.items()]
+            key = node.op_type, node.domain, *[(k, type(v), v) for k, v in node.attributes.items()]
             if key not in self._settings:
                 self._settings[key] = list(self._attributes(node, name))
             proto.node.add(
                 name=name,
-                op_type=node.operator,
+                op_type=node.op_type,
                 domain=node.domain or None,
                 input=inputs,
                 output=[self.names[value] for value in node.outputs],
@@ -203,7 +212,7 @@ class _Writer:
             )
 
     def _attributes(self, node: Node, name: str) -> Iterator[onnx.AttributeProto]:
-        signature = schemas.signature(node.operator, self._op.domains[node.domain], node.domain)
+        signature = schemas.signature(node.op_type, self._op.domains[node.domain], node.domain)
         for key, item in sorted(node.attributes.items()):
             value: Any = self._subgraph(item, f"{name}/{key}") if type(item) is Graph else item
             yield attribute_proto(key, value, signature.attributes.get(key) if signature else None)
@@ -227,11 +236,11 @@ class _Writer:
 
     def _type(self, value: Value) -> onnx.TypeProto:
         if value in self.kept_apart and not value.loose:
-            return type_proto(value, lambda _: self._fresh("/size"))
-        shape = None if value.loose else value.known_shape
-        if (key := (value.code, shape, value.wrappers)) not in self._types:
-            self._types[key] = type_proto(replace(value, known_shape=shape), self._size_name)
-        return self._types[key]
+            return _type_proto(value.type, lambda _: self._fresh("/size"))
+        kind = value.type._replace(shape=None) if value.loose else value.type
+        if kind not in self._types:
+            self._types[kind] = _type_proto(kind, self._size_name)
+        return self._types[kind]
 
     def _size_name(self, dim: Dim) -> str | None:
         # Numbered, since the symbols in an expression differ from one trace to the next.

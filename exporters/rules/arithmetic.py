@@ -7,8 +7,8 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules.integers import wrapped
-from roundtrip.exporters.rules.substitutes import differ_in_sign, equal
+from roundtrip.exporters.rules.exact_integers import wrapped
+from roundtrip.exporters.rules.old_opsets import differ_in_sign, equal
 
 
 def in_result_dtype(op: Builder, *operands: Operand) -> list[Value]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters import tape
 from roundtrip.exporters.lower.builder import Builder, Value
-from roundtrip.exporters.lower.parts import Complex, exports_complex, stacked
+from roundtrip.exporters.lower.complex_tensors import Complex, exports_complex, stacked
 from roundtrip.exporters.lower.registry import find_rule
 from roundtrip.exporters.rules.arithmetic import atan2
-from roundtrip.program.graph import Tree, leaves, map_tree
+from roundtrip.ir.graph import Tree, leaves, map_tree
+from roundtrip.ir.tape import Var
 
 # Linear calls with real coefficients, which do the same to each part.
 _LINEAR = """
@@ -23,7 +23,7 @@ _LINEAR = """
 
 def as_complex(op: Builder, z: Any) -> Complex:
     """In the precision of the call's result."""
-    dtype = leaves(op.result, tape.Value)[0].dtype
+    dtype = leaves(op.result, Var)[0].dtype
     if isinstance(z, Value):
         z = Complex(z, op.full(op.sizes(z), 0, dtype))
     return Complex(op.cast(z.real, dtype), op.cast(z.imag, dtype))

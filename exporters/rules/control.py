@@ -23,7 +23,7 @@ def cond(op: Builder, condition: Value, then: Body, otherwise: Body) -> list[Val
 def loop(
     op: Builder, body: Body, count: Value | None, keep_going: Value, *state: Value, empty: Any = ()
 ) -> list[Value]:
-    graph = op.subgraph(_flexible(body), Value(torch.int64, ()), keep_going, *state)
+    graph = op.subgraph(_flexible(body), Value.of(torch.int64, ()), keep_going, *state)
     results = op.multi("Loop", len(op.result), count, keep_going, *state, body=graph)
     return _finished(op, results, state, graph.outputs[1:])
 
@@ -32,7 +32,7 @@ def loop(
 def scan(op: Builder, body: Body, state: list[Value], inputs: list[Value], empty: Any = ()) -> list[Value]:
     if op.opset < 9:
         raise TooOld("Scan has a batch axis")
-    graph = op.subgraph(body, *state, *[Value(x.dtype, x.shape[1:]) for x in inputs])
+    graph = op.subgraph(body, *state, *[Value.of(x.dtype, x.shape[1:]) for x in inputs])
     return op.multi("Scan", len(op.result), *state, *inputs, body=graph, num_scan_inputs=len(inputs))
 
 
@@ -54,6 +54,6 @@ def _finished(
 ) -> list[Value]:
     """The results, each of which is either of two values."""
     for value, traced, a, b in zip(results, op.result, first, second):
-        value.wrappers = traced.wrappers
+        value.type = value.type._replace(wrappers=traced.wrappers)
         value.loose = bool(traced.wrappers) or a.loose or b.loose or a.rank != b.rank
     return results

@@ -8,7 +8,7 @@ import torch
 from roundtrip.exporters.lower.builder import Builder, Number, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.shapes import listed
-from roundtrip.program.graph import leaves
+from roundtrip.ir.graph import leaves
 
 _METHODS = "to type type_as float double half bfloat16 int long short char byte bool cpu cuda"
 _METHODS += " contiguous data requires_grad pin_memory"

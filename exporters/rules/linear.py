@@ -18,7 +18,7 @@ def linear(op: Builder, x: Value, weight: Value, bias: Value | None = None) -> V
 
 
 def affine(op: Builder, x: Value, matrix: Value, bias: Value | None) -> Value:
-    is_rotated = x.node and x.node.operator == "Transpose" and x.node.attributes["perm"][0] == 1
+    is_rotated = x.producer and x.producer.op_type == "Transpose" and x.producer.attributes["perm"][0] == 1
     if is_rotated and x.dtype == torch.float16 and x.rank > matrix.rank == 2:
         # onnxruntime crashes while it fuses such a Transpose into a half-precision product.
         *outer, width = op.sizes(x)

@@ -9,7 +9,7 @@ from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import is_negative
 from roundtrip.exporters.rules.indexing import nonzero
-from roundtrip.exporters.rules.substitutes import equal
+from roundtrip.exporters.rules.old_opsets import equal
 
 _ORDERS = {
     "Less": "operator.lt torch.lt torch.less",

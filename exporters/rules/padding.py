@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from roundtrip.exporters.lower.builder import END, Builder, Size, Value
-from roundtrip.exporters.lower.numbers import is_natural
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.onnx.numbers import is_natural
 
 
 @exports("F.pad")

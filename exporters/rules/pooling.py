@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.bounds import rounds_in_doubles
 from roundtrip.exporters.lower.builder import Builder, Number, TooOld, Value
 from roundtrip.exporters.rules.spatial import Sizes, batched, exports_1d_to_3d, per_axis
+from roundtrip.onnx.integer_ranges import rounds_in_doubles
 
 
 @dataclass
-class Window:
+class PoolWindow:
     kernel: list[Any]
     stride: list[int]
     before: list[int]
@@ -29,7 +29,7 @@ class Window:
         dilation: Sizes = 1,
         ceil_mode: bool = False,
         return_indices: bool = False,
-    ) -> "Window":
+    ) -> "PoolWindow":
         """From the arguments of `max_pool`."""
         settings = (kernel_size, stride or kernel_size, padding, dilation)
         kernel, strides, before, dilations = (per_axis(setting, axes) for setting in settings)
@@ -55,15 +55,15 @@ class Window:
 
 @exports_1d_to_3d("F.max_pool{}d", "torch.max_pool{}d")
 def max_pool(axes: int, op: Builder, x: Value, *args: Any, **kwargs: Any) -> Value:
-    return _largest(op, x, Window.of(axes, *args, **kwargs))[0]
+    return _largest(op, x, PoolWindow.of(axes, *args, **kwargs))[0]
 
 
 @exports_1d_to_3d("F.max_pool{}d_with_indices", "torch.max_pool{}d_with_indices")
 def max_pool_with_indices(axes: int, op: Builder, x: Value, *args: Any, **kwargs: Any) -> tuple[Value, ...]:
-    return tuple(_largest(op, x, Window.of(axes, *args, **kwargs), 2))
+    return tuple(_largest(op, x, PoolWindow.of(axes, *args, **kwargs), 2))
 
 
-def _largest(op: Builder, x: Value, window: Window, outputs: int = 1) -> list[Value]:
+def _largest(op: Builder, x: Value, window: PoolWindow, outputs: int = 1) -> list[Value]:
     if x.rank == len(window.kernel) + 1:
         return [op.Squeeze(y, [0]) for y in _largest(op, op.unsqueeze(x, 0), window, outputs)]
     if rounds_in_doubles(x):
@@ -100,7 +100,7 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    window = Window.of(axes, kernel_size, stride, padding, 1, ceil_mode)
+    window = PoolWindow.of(axes, kernel_size, stride, padding, 1, ceil_mode)
     if window.covers(x) and not divisor_override:
         return batched(op, x, axes, op.GlobalAveragePool)
     attributes = window.attributes()
@@ -124,7 +124,7 @@ def lp_pool(
     stride: Sizes | None = None,
     ceil_mode: bool = False,
 ) -> Value:
-    window = Window.of(axes, kernel_size, stride, ceil_mode=ceil_mode)
+    window = PoolWindow.of(axes, kernel_size, stride, ceil_mode=ceil_mode)
     if norm_type == math.inf:
         return _largest(op, op.Abs(x), window)[0]
     if norm_type == -math.inf:
@@ -145,7 +145,7 @@ def max_unpool(
     padding: Sizes = 0,
     output_size: list[int] | None = None,
 ) -> Value:
-    window = Window.of(axes, kernel_size, stride, padding)
+    window = PoolWindow.of(axes, kernel_size, stride, padding)
     outer, inner = op.sizes(x)[:-axes], op.sizes(x)[-axes:]
     spans = zip(inner, window.kernel, window.stride, window.before)
     sizes = output_size[-axes:] if output_size else [(n - 1) * s + (k - 2 * p) for n, k, s, p in spans]

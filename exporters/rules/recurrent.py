@@ -10,7 +10,7 @@ import torch
 from roundtrip.exporters.lower.builder import Builder, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.linear import linear
-from roundtrip.exporters.rules.packing import Padded, pack, present, unpack
+from roundtrip.exporters.rules.packed_sequences import Padded, pack, present, unpack
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _projected_layer(
     for reverse, own in enumerate(weights):
         initial = [op.Gather(state, reverse) for state in states]
         scanned = [linear(op, x, own.input, op.Add(*own.biases) if own.biases else None), *masks]
-        rows = [Value(item.dtype, item.shape[1:]) for item in scanned]
+        rows = [Value.of(item.dtype, item.shape[1:]) for item in scanned]
         h, c, y = op.multi(
             "Scan",
             3,

@@ -9,8 +9,8 @@ import torch
 from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import log_of_sum, maximum, minimum
+from roundtrip.exporters.rules.old_opsets import equal, running
 from roundtrip.exporters.rules.shapes import Axes, axis_of, diagonal, listed
-from roundtrip.exporters.rules.substitutes import equal, running
 
 Dims = Axes | None
 
@@ -31,7 +31,7 @@ def with_nan(op: Builder, picked: Value, x: Value, dim: Dims = None, keepdim: bo
     if not x.dtype.is_floating_point:
         return picked
     # The sum is NaN only if an element is, and is otherwise no less than any. It is faster than ReduceL1.
-    is_unsigned = x.node and x.node.operator in ("Abs", "Relu")
+    is_unsigned = x.producer and x.producer.op_type in ("Abs", "Relu")
     mass = reduced("ReduceSum", op, x if is_unsigned else op.Abs(x), dim, keepdim)
     # At opset 7 Min does not broadcast, and onnxruntime's takes no doubles.
     return op.Min(picked, mass) if op.opset >= 8 else op.Add(picked, op.Div(0, op.Add(mass, 1)))

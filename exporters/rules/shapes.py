@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.builder import END, Builder, Size, Value
+from roundtrip.exporters.lower.builder import END, Builder, NoAxes, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.lower.values import NoAxes
-from roundtrip.onnxfile.dtypes import ONNX_DTYPES
+from roundtrip.onnx.dtypes import ONNX_DTYPES
 
 Axes = int | Sequence[int]
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.bounds import rounds_in_doubles
 from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.exact_integers import halves
 from roundtrip.exporters.rules.indexing import gather
-from roundtrip.exporters.rules.integers import halves
+from roundtrip.exporters.rules.old_opsets import equal
 from roundtrip.exporters.rules.reductions import any_, count_nonzero, position, with_nan
 from roundtrip.exporters.rules.shapes import axis_of, movedim
-from roundtrip.exporters.rules.substitutes import equal
+from roundtrip.onnx.integer_ranges import rounds_in_doubles
 
 
 @exports("torch.topk")

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import END, Builder, Number, Size, Value
-from roundtrip.exporters.lower.numbers import is_natural
 from roundtrip.exporters.rules.shapes import movedim
-from roundtrip.program.graph import leaves
+from roundtrip.ir.graph import leaves
+from roundtrip.onnx.numbers import is_natural
 
 _MASKS = (torch.bool, torch.uint8)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import MICROSOFT, as_type, expect, widened
+from roundtrip.importers.operators.common import MICROSOFT, as_type, expect, widened
 from roundtrip.importers.registry import imports
 from roundtrip.nn.softmax import precise_log_softmax
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import as_type, expect, widened
+from roundtrip.importers.operators.common import as_type, expect, widened
 from roundtrip.importers.registry import imports
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from roundtrip import budget, limits
-from roundtrip.importers.numbers import Untraceable
+from roundtrip.importers.registry import Untraceable
 
 EVERYTHING = slice(None)
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import along, as_type, expect, whole, widened
-from roundtrip.importers.operators.sliding import (
+from roundtrip.importers.operators.common import along, as_type, expect, whole, widened
+from roundtrip.importers.operators.sliding_window import (
     Ints,
     Window,
     expect_window,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from roundtrip.importers.operators.axes import is_literal
-from roundtrip.importers.operators.options import whole
-from roundtrip.importers.operators.types import torch_dtype
+from roundtrip.importers.operators.casts import torch_dtype
+from roundtrip.importers.operators.common import whole
 from roundtrip.importers.registry import imports
 
 

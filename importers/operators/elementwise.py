@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from roundtrip.importers.operators.options import expect, whole
+from roundtrip.importers.operators.common import expect, whole
 from roundtrip.importers.operators.unsigned import (
     WIDE_UNSIGNED,
     divide_64,

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from roundtrip.importers.operators.axes import at, positions
-from roundtrip.importers.operators.options import as_type, expect, whole
-from roundtrip.importers.operators.types import is_float8
+from roundtrip.importers.operators.casts import is_float8
+from roundtrip.importers.operators.common import as_type, expect, whole
 from roundtrip.importers.operators.unsigned import ordered, selecting, signed, wrapping
 from roundtrip.importers.registry import imports
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import as_type, expect
+from roundtrip.importers.operators.common import as_type, expect
 from roundtrip.importers.registry import imports
 from roundtrip.nn.softmax import precise_log_softmax
 

@@ -18,7 +18,7 @@ from roundtrip.importers.operators.attention import (
     rotate,
     split_heads,
 )
-from roundtrip.importers.operators.options import MICROSOFT, absent, expect
+from roundtrip.importers.operators.common import MICROSOFT, absent, expect
 from roundtrip.importers.registry import imports
 
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from roundtrip.importers.operators.activations import named_activation, selu, swish
+from roundtrip.importers.operators.common import MICROSOFT, as_type
 from roundtrip.importers.operators.convolutions import conv
-from roundtrip.importers.operators.matrices import gemm, matmul
+from roundtrip.importers.operators.matmul import gemm, matmul
 from roundtrip.importers.operators.norms import layer_norm, rms_norm
-from roundtrip.importers.operators.options import MICROSOFT, as_type
-from roundtrip.importers.operators.sliding import Ints
+from roundtrip.importers.operators.sliding_window import Ints
 from roundtrip.importers.registry import imports
 
 

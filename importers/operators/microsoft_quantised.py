@@ -8,13 +8,13 @@ from torch import Tensor
 
 from roundtrip.importers.operators import recurrent
 from roundtrip.importers.operators.activations import softmax, softmax_over_tail
-from roundtrip.importers.operators.integer_products import dynamic_quantize_matmul, matmul_integer_to_float
+from roundtrip.importers.operators.common import MICROSOFT, expect
 from roundtrip.importers.operators.microsoft_attention import attend_to_projection, expect_mask
 from roundtrip.importers.operators.microsoft_fused import embed_layer_norm
-from roundtrip.importers.operators.options import MICROSOFT, expect
 from roundtrip.importers.operators.pooling import average_pool, global_average_pool, max_pool
 from roundtrip.importers.operators.quantisation import dequantize, quantize
-from roundtrip.importers.operators.sliding import Ints, channels_back, channels_first, expect_window
+from roundtrip.importers.operators.quantised_matmul import dynamic_quantize_matmul, matmul_integer_to_float
+from roundtrip.importers.operators.sliding_window import Ints, channels_back, channels_first, expect_window
 from roundtrip.importers.registry import imports
 
 # A quantised operand is three inputs in a row: values, scale and zero point. A result has the last two.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from roundtrip.importers.operators.options import expect
+from roundtrip.importers.operators.common import expect
 from roundtrip.importers.registry import imports
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, widened
+from roundtrip.importers.operators.common import MICROSOFT, along, as_type, expect, widened
 from roundtrip.importers.registry import imports
 
 # The types that `stash_type` may name. Statistics are computed in float32 or wider whichever it is.

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from roundtrip.importers.operators.options import HALVES, as_type, widened
-from roundtrip.importers.operators.sliding import Ints, Window, compact, for_rank, pad_sides, unusual
+from roundtrip.importers.operators.common import HALVES, as_type, widened
+from roundtrip.importers.operators.sliding_window import Ints, Window, compact, for_rank, pad_sides, unusual
 from roundtrip.importers.registry import imports
 
 

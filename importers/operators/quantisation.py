@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
-from roundtrip.importers.operators.options import MICROSOFT, along, as_type, expect, whole, widened
-from roundtrip.importers.operators.types import convert, torch_dtype
+from roundtrip.importers.operators.casts import convert, torch_dtype
+from roundtrip.importers.operators.common import MICROSOFT, along, as_type, expect, whole, widened
 from roundtrip.importers.registry import imports
-from roundtrip.onnxfile.dtypes import PACKED_DTYPES, from_numpy
+from roundtrip.onnx.dtypes import PACKED_DTYPES, from_numpy
 
 # The widths of the fields that a byte can be unpacked into.
 FIELD_BITS = (2, 4, 8)

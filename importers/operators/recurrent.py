@@ -10,7 +10,7 @@ from torch import Tensor
 
 from roundtrip.errors import CallError, UnsupportedError
 from roundtrip.importers.operators.activations import named_activation
-from roundtrip.importers.operators.options import expect, whole
+from roundtrip.importers.operators.common import expect, whole
 from roundtrip.importers.registry import imports
 
 Map = Callable[[Tensor], Tensor]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from roundtrip.errors import CallError, UnsupportedError
 from roundtrip.importers.operators.axes import at, is_literal, of_one_sign
-from roundtrip.importers.operators.options import whole
+from roundtrip.importers.operators.common import whole
 from roundtrip.importers.registry import imports
 
 # Producers write the largest int32 or int64 for "to the end".

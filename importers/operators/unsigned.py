@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from roundtrip.importers.operators.options import whole
+from roundtrip.importers.operators.common import whole
 from roundtrip.importers.registry import Function
 
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)

@@ -9,6 +9,6 @@ from roundtrip.importers.patterns import (
     pooling,
     recurrent,
 )
-from roundtrip.importers.patterns.table import PATTERNS
+from roundtrip.importers.patterns.registry import PATTERNS
 
 __all__ = ["PATTERNS", "activations", "attention", "convolutions", "linear", "norms", "pooling", "recurrent"]

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from onnx import TensorProto
 
-from roundtrip.importers.graph import Value
+from roundtrip.importers.frontend.queries import Weight, dims, tidy
 from roundtrip.importers.patterns.formula import Term, close, op
-from roundtrip.importers.patterns.table import Rule, layer, recognises, require
-from roundtrip.importers.patterns.values import Weight, dims, tidy
-from roundtrip.importers.recognised import Layer
-from roundtrip.program.graph import Form, Node, Ref
-from roundtrip.program.scope import Blueprint, Scope
+from roundtrip.importers.patterns.layer import RecognisedLayer
+from roundtrip.importers.patterns.registry import Rule, layer, recognises, require
+from roundtrip.ir.graph import CallNode, ForwardGraph, Ref
+from roundtrip.ir.program import ClassSpec, ModuleSpec
+from roundtrip.onnx.graph import Value
 
 
 def spelt(name: str, formula: Callable[..., Term], **settings: Any) -> None:
@@ -85,14 +85,16 @@ def hardsigmoid(x: Value, alpha: float) -> Rule:
 @recognises(lambda x, alpha, beta: op.HardSigmoid(x, alpha=alpha, beta=beta))
 def other_hardsigmoid(x: Value, alpha: float, beta: float) -> Rule:
     """Keras and Paddle have a slope of 0.2. torch has no layer for that, so it gets a class of its own."""
-    require(x.dtype != TensorProto.DOUBLE, "its numbers are not as short as they look")
+    require(x.code != TensorProto.DOUBLE, "its numbers are not as short as they look")
     given, scaled, shifted, y = map(Ref, "0123")
     nodes = (
-        Node(scaled, "operator.mul", (given, tidy(alpha))),
-        Node(shifted, "operator.add", (scaled, tidy(beta))),
-        Node(y, "Tensor.clamp", (shifted, 0, 1)),
+        CallNode(scaled, "operator.mul", (given, tidy(alpha))),
+        CallNode(shifted, "operator.add", (scaled, tidy(beta))),
+        CallNode(y, "Tensor.clamp", (shifted, 0, 1)),
     )
-    return Layer(Scope(blueprint=Blueprint("HardSigmoid", (Form({"x": given}, nodes, y),))))
+    return RecognisedLayer(
+        ModuleSpec(class_spec=ClassSpec("HardSigmoid", (ForwardGraph({"x": given}, nodes, y),)))
+    )
 
 
 @recognises(lambda x, low, high: op.Clip(x, min=low, max=high))

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.graph import Value
+from roundtrip.importers.frontend.queries import dims, same_dims, tidy
 from roundtrip.importers.patterns.formula import Shared, Term, close, op
-from roundtrip.importers.patterns.table import Replacement, Seen, parts, recognises, require
-from roundtrip.importers.patterns.values import dims, same_dims, tidy
+from roundtrip.importers.patterns.registry import Replacement, Seen, parts, recognises, require
+from roundtrip.onnx.graph import Value
 
 # Adding a score to this leaves it as it is, so filling with it and adding it are the same.
 _SWAMPING = -1e30
@@ -47,7 +47,7 @@ def attention(
     scores: Seen,
     y: Seen,
 ) -> Replacement:
-    rank, mask, dtype = len(dims(q)), bias or keep or hide, q.dtype
+    rank, mask, dtype = len(dims(q)), bias or keep or hide, q.code
     require(rank > 2 and rank == len(dims(keys)) == len(dims(v)), "they are not batches of matrices")
     require(axis in (-1, rank - 1), "the softmax is not over the keys")
     require(fill is None or fill <= _SWAMPING, "masked scores still count")

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from roundtrip.importers.constants import constant
-from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.queries import Weight, dims
 from roundtrip.importers.patterns.formula import Behind, Term, op
 from roundtrip.importers.patterns.linear import biased, require_own_bias
-from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
-from roundtrip.importers.patterns.values import Weight, dims
-from roundtrip.importers.patterns.windows import Window
+from roundtrip.importers.patterns.registry import Rule, Seen, layer, recognises, require
+from roundtrip.importers.patterns.windows import WindowAttributes
+from roundtrip.onnx.graph import Node, Value
 
 # TensorFlow's converter ends a slice here to take all of an axis.
 _TO_THE_END = 10**9
@@ -21,7 +21,7 @@ def _bias(own: Weight | None, added: Weight | None, channels: int, rank: int, ax
     return added.reshape(channels) if added else own
 
 
-def _convolution(w: Weight, b: Weight | None, groups: int, window: Window) -> Rule:
+def _convolution(w: Weight, b: Weight | None, groups: int, window: WindowAttributes) -> Rule:
     require(groups > 0 and w.shape[0] % groups == 0, "the groups do not divide the channels")
     made = layer(
         f"Conv{len(window.kernel)}d",
@@ -76,11 +76,11 @@ def flat_convolution(
     require(len(w.shape) == 4 and new and old and len(new) == len(old) == 1, "it is not one axis of four")
     before, after = before or (0, 1, 2, 3), after or (0, 1, 2, 3)
     require(sorted(before) == sorted(after) == [0, 1, 2, 3], "the orders are not of four axes")
-    flat, window = before.index(new[0] % 4), Window.of(given, w.shape[2:], ())
+    flat, window = before.index(new[0] % 4), WindowAttributes.of(given, w.shape[2:], ())
     require(flat >= 2 and after[old[0] % 4] == flat and w.shape[flat] == 1, "the extra axis is in use")
     require(not window.pads or not any(window.pads[flat - 2 :: 2]), "the extra axis is padded")
     kept = 3 - flat
-    window = Window(
+    window = WindowAttributes(
         (window.kernel[kept],),
         (window.stride[kept],),
         (window.dilation[kept],),
@@ -119,13 +119,13 @@ def convolution(
     require_own_bias(product, total)
     if (node := product.producer) and node.op_type == "ConvTranspose":
         return _transposed_convolution(w, own, added, given)
-    window = Window.of(given, w.shape[2:], dims(x)[2:])
+    window = WindowAttributes.of(given, w.shape[2:], dims(x)[2:])
     return _convolution(w, _bias(own, added, w.shape[0], len(w.shape)), given["group"], window)
 
 
 def _transposed_convolution(w: Weight, own: Weight | None, added: Weight | None, given: Any) -> Rule:
     require("output_shape" not in given and "SAME" not in given["auto_pad"], "the padding follows the size")
-    window, groups = Window.of(given, w.shape[2:], ()), given["group"]
+    window, groups = WindowAttributes.of(given, w.shape[2:], ()), given["group"]
     count, channels = len(window.kernel), w.shape[1] * groups
     extra = given.get("output_padding") or (0,) * count
     require(groups > 0 and w.shape[0] % groups == 0, "the groups do not divide the channels")

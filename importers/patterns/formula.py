@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from roundtrip.importers.constants import constant
-from roundtrip.importers.graph import Node, Value
-from roundtrip.importers.patterns.values import Weight, scalar
-from roundtrip.importers.schemas import inputs_of
+from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.queries import Weight, scalar
+from roundtrip.onnx.graph import Node, Value
+from roundtrip.onnx.schemas import inputs_of
 
 # The most nodes that one product is spelt with.
 _LONGEST_PRODUCT = 6
@@ -80,14 +80,14 @@ class Term:
 
     def named(self, variable: Variable) -> Term:
         """The same term, with the value that it matches given to a variable."""
-        return Named(self, variable)
+        return NamedTerm(self, variable)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
 
 def term(item: Term | float) -> Term:
-    return item if isinstance(item, Term) else Number(item)
+    return item if isinstance(item, Term) else NumberTerm(item)
 
 
 @dataclass
@@ -118,7 +118,7 @@ class Anything(Term):
 
 
 @dataclass
-class Number(Term):
+class NumberTerm(Term):
     number: float
 
     def match(self, value: Value | None, found: Found) -> Iterable[Found]:
@@ -345,7 +345,7 @@ class Wrapper(Term):
 
 
 @dataclass
-class Named(Wrapper):
+class NamedTerm(Wrapper):
     variable: Variable
 
     def match(self, value: Value | None, found: Found) -> Iterable[Found]:

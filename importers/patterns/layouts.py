@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from roundtrip.importers.constants import constant
-from roundtrip.importers.graph import Value
-from roundtrip.importers.patterns.table import Mismatch, require
-from roundtrip.importers.patterns.values import Dim, dims
+from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.queries import Dim, dims
+from roundtrip.importers.patterns.registry import NoMatch, require
+from roundtrip.onnx.graph import Value
 
 Shape = tuple[int, ...]
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -64,7 +64,7 @@ def _cut(value: Value, shape: Shape) -> tuple[int, int]:
         case "Slice", [[start], _, [axis]] | [[start], _, [axis], [1]] if start >= 0:
             pass
         case _:
-            raise Mismatch("it is not one stretch of one axis")
+            raise NoMatch("it is not one stretch of one axis")
     return axis % len(shape), start % shape[axis]
 
 

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundtrip.importers.constants import constant
-from roundtrip.importers.graph import Value
+from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.node_scopes import place_of, same_module
+from roundtrip.importers.frontend.queries import Weight, dims, same_dims
 from roundtrip.importers.patterns.formula import Shared, Term, op
-from roundtrip.importers.patterns.table import Replacement, Rule, Seen, layer, recognises, require
-from roundtrip.importers.patterns.values import Weight, dims, same_dims
-from roundtrip.importers.places import place_of, same_module
-from roundtrip.importers.recognised import Layer
+from roundtrip.importers.patterns.layer import RecognisedLayer
+from roundtrip.importers.patterns.registry import Replacement, Rule, Seen, layer, recognises, require
+from roundtrip.onnx.graph import Value
 
 
-def _table(weight: Weight) -> Layer:
+def _table(weight: Weight) -> RecognisedLayer:
     require(len(weight.shape) == 2, "the table is not a matrix")
     return layer(
         "Embedding", {"weight": weight}, num_embeddings=weight.shape[0], embedding_dim=weight.shape[1]
@@ -59,7 +59,7 @@ def one_hot_embedding(ids: Value, bias: Value | None, labels: Seen, table: Weigh
     return Replacement(rule, [ids, *filter(None, [bias])], [y], home=y.producer)
 
 
-def _linear(w: Weight, b: Weight | None, rank: int) -> Layer:
+def _linear(w: Weight, b: Weight | None, rank: int) -> RecognisedLayer:
     """`w` is outputs by inputs, and `rank` is that of the product."""
     outputs, inputs = w.shape
     require(not b or b.lies_along(-1, outputs, max(rank, 1)), "the bias is not one value per output")
@@ -102,7 +102,7 @@ def _gemm(x: Term, w: Term, b: Term, given: Term) -> Term:
     return op.Gemm(x, w, b, others=given) | op.Gemm(x, w, 0.0, others=given)
 
 
-def _from_gemm(w: Weight, b: Weight | None, given: dict[str, Any]) -> Layer:
+def _from_gemm(w: Weight, b: Weight | None, given: dict[str, Any]) -> RecognisedLayer:
     require(len(w.shape) == 2 and not given["transA"], "it does not multiply rows by a matrix")
     require(given["alpha"] == 1 and (given["beta"] == 1 or not b), "it is scaled")
     return _linear(w if given["transB"] else w.transposed, b, 2)
@@ -132,7 +132,7 @@ def product_over_rows(
     require(len(w.shape) == len(dims(rows)) == 2, "it does not multiply rows by a matrix")
     require_own_bias(y, total)
     made = _from_gemm(w, b, given) if given else _linear(w.transposed, b, len(dims(x)))
-    inputs, outputs = made.scope.settings["in_features"], made.scope.settings["out_features"]
+    inputs, outputs = made.spec.settings["in_features"], made.spec.settings["out_features"]
     require(dims(x)[-1:] == (inputs,), "the rows are not those of the last axis")
     require(same_dims((*dims(x)[:-1], outputs), dims(y)), "the leading axes do not come back")
     return made

@@ -9,17 +9,17 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from roundtrip.importers import operations
-from roundtrip.importers.constants import constant, make_constant
-from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.frontend import operations
+from roundtrip.importers.frontend.constants import constant, make_constant
+from roundtrip.importers.frontend.node_scopes import place_of
+from roundtrip.importers.frontend.queries import Dim, dims, only_reader
 from roundtrip.importers.patterns.attention import Attention
+from roundtrip.importers.patterns.layer import RecognisedLayer
 from roundtrip.importers.patterns.layouts import Shape, chain_to, shapes_along, traced_back
-from roundtrip.importers.patterns.table import Replacement, parts, require, swapped
-from roundtrip.importers.patterns.values import Dim, dims, only_reader
-from roundtrip.importers.places import place_of
-from roundtrip.importers.recognised import Layer
-from roundtrip.importers.valuetypes import Type
-from roundtrip.program.scope import Scope
+from roundtrip.importers.patterns.registry import Replacement, parts, require, swapped
+from roundtrip.ir.program import ModuleSpec
+from roundtrip.onnx.graph import Node, Value
+from roundtrip.onnx.types import Type
 
 # The layouts are piecewise linear, so a wrong one shows at nearly every element.
 _PROBES = 64
@@ -38,13 +38,13 @@ class _Projection:
         return self.node.inputs[0]
 
     @property
-    def scope(self) -> Scope:
-        return self.node.rule.scope  # type: ignore[no-any-return]
+    def spec(self) -> ModuleSpec:
+        return self.node.rule.spec  # type: ignore[no-any-return]
 
 
-def _linear(node: Node | None) -> Layer | None:
+def _linear(node: Node | None) -> RecognisedLayer | None:
     rule = node and node.rule
-    return rule if isinstance(rule, Layer) and rule.scope.layer == "Linear" else None
+    return rule if isinstance(rule, RecognisedLayer) and rule.spec.layer == "Linear" else None
 
 
 def multihead(node: Node) -> Replacement | None:
@@ -65,7 +65,7 @@ def multihead(node: Node) -> Replacement | None:
         assert maker is not None
         projections.append(_Projection(maker, chain))
     y = unflatten.outputs[0]
-    width = out.scope.settings["out_features"]
+    width = out.spec.settings["out_features"]
     heads = _check_layouts(projections, attention, merging, y, width)
     values = [item for p in projections for item in (p.node.outputs[0], *p.chain)]
     values += [attended, *merging, node.outputs[0]]
@@ -117,7 +117,7 @@ def _check_layouts(
             sizes[one] = sizes.get(other) or int(other or 0)
     starts: Any = [[sizes.get(dim, dim) for dim in dims(p.x)[:2]] for p in projections]
     paths = [
-        shapes_along((*start, p.scope.settings["out_features"]), p.chain, sizes)
+        shapes_along((*start, p.spec.settings["out_features"]), p.chain, sizes)
         for p, start in zip(projections, starts)
     ]
     (length, batch), depth = starts[0], paths[0][-1][-1]
@@ -148,16 +148,18 @@ def _check_layouts(
     return heads
 
 
-def _layer(projections: list[_Projection], out: Layer, heads: int, batch_first: bool) -> Layer:
-    width, widths = out.scope.settings["out_features"], [p.scope.settings["in_features"] for p in projections]
+def _layer(
+    projections: list[_Projection], out: RecognisedLayer, heads: int, batch_first: bool
+) -> RecognisedLayer:
+    width, widths = out.spec.settings["out_features"], [p.spec.settings["in_features"] for p in projections]
     require(widths[0] == width, "the queries have another width")
-    biased = any(scope.settings["bias"] for scope in (out.scope, *(p.scope for p in projections)))
+    biased = any(spec.settings["bias"] for spec in (out.spec, *(p.spec for p in projections)))
 
     def rows(role: str) -> list[Tensor]:
-        return [_filled(p.scope, role)[p.start : p.start + width] for p in projections]
+        return [_filled(p.spec, role)[p.start : p.start + width] for p in projections]
 
     def packed(role: str) -> Tensor:
-        whole = _filled(projections[0].scope, role)
+        whole = _filled(projections[0].spec, role)
         in_order = [(p.node, p.start) for p in projections] == [
             (projections[0].node, at * width) for at in range(3)
         ]
@@ -167,14 +169,14 @@ def _layer(projections: list[_Projection], out: Layer, heads: int, batch_first: 
     own: dict[str, Tensor | None] = dict.fromkeys(("in_proj_weight", *apart, "in_proj_bias"))
     own |= {"in_proj_weight": packed("weight")} if len(set(widths)) == 1 else dict(zip(apart, rows("weight")))
     if biased:
-        own["in_proj_bias"], out.scope.parameters["bias"] = packed("bias"), _filled(out.scope, "bias")
+        own["in_proj_bias"], out.spec.parameters["bias"] = packed("bias"), _filled(out.spec, "bias")
     settings = {"embed_dim": width, "num_heads": heads, "bias": biased, "kdim": widths[1], "vdim": widths[2]}
-    scope = Scope("MultiheadAttention", settings | {"batch_first": batch_first}, parameters=own)
-    scope.children["out_proj"] = replace(out.scope, layer="NonDynamicallyQuantizableLinear")
-    return Layer(scope, {"out_proj.weight": out.file_names["weight"]}, returns=(None, None))
+    spec = ModuleSpec("MultiheadAttention", settings | {"batch_first": batch_first}, parameters=own)
+    spec.children["out_proj"] = replace(out.spec, layer="NonDynamicallyQuantizableLinear")
+    return RecognisedLayer(spec, {"out_proj.weight": out.file_names["weight"]}, returns=(None, None))
 
 
-def _filled(linear: Scope, role: str) -> Tensor:
+def _filled(linear: ModuleSpec, role: str) -> Tensor:
     """A Linear's weight or bias. Optimisers drop a bias of zeros."""
     tensors = linear.tensors()
     return tensors[role] if role in tensors else tensors["weight"].new_zeros(len(tensors["weight"]))

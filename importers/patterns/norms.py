@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from onnx import TensorProto
 
-from roundtrip.importers.graph import Value
+from roundtrip.importers.frontend.node_scopes import same_module
+from roundtrip.importers.frontend.queries import Weight, dims, same_dims, tidy
 from roundtrip.importers.patterns.formula import Term, close, op
+from roundtrip.importers.patterns.layer import RecognisedLayer
 from roundtrip.importers.patterns.reductions import mean, require_restored, restored
-from roundtrip.importers.patterns.table import Rule, Seen, layer, recognises, require
-from roundtrip.importers.patterns.values import Weight, dims, same_dims, tidy
-from roundtrip.importers.places import same_module
-from roundtrip.importers.recognised import Layer
+from roundtrip.importers.patterns.registry import Rule, Seen, layer, recognises, require
+from roundtrip.onnx.graph import Value
 
 
 def _is_all(weight: Weight, number: float) -> bool:
@@ -33,7 +33,7 @@ def _learnt(w: Weight, b: Weight | None) -> tuple[Weight | None, Weight | None]:
 def _spatial_axes(x: Value, *weights: Weight) -> int:
     require(2 <= len(dims(x)) <= 5, "torch has no norm of this rank")
     require(len({weight.shape for weight in weights}) == 1 == len(weights[0].shape), "it is not by channel")
-    require(all(weight.value.dtype == x.dtype for weight in weights), "the precisions differ")
+    require(all(weight.value.code == x.code for weight in weights), "the precisions differ")
     return max(len(dims(x)) - 2, 1)
 
 
@@ -69,22 +69,26 @@ def _may_be_one_point(x: Value) -> bool:
     return all(size == 1 or not isinstance(size, int) for size in dims(x)[2:])
 
 
-def _instance_norm(axes: int, channels: int, w: Weight | None, b: Weight | None, eps: float) -> Layer:
+def _instance_norm(
+    axes: int, channels: int, w: Weight | None, b: Weight | None, eps: float
+) -> RecognisedLayer:
     settings: Any = {"num_features": channels, "eps": _eps(eps), "affine": w is not None}
     return _with_statistics(layer(f"InstanceNorm{axes}d", {"weight": w, "bias": b}, **settings), None, None)
 
 
-def _with_statistics(made: Layer, average: Weight | None, variance: Weight | None) -> Layer:
+def _with_statistics(
+    made: RecognisedLayer, average: Weight | None, variance: Weight | None
+) -> RecognisedLayer:
     for role, statistic in (("running_mean", average), ("running_var", variance)):
-        made.scope.buffers[role] = statistic.tensor if statistic else None
+        made.spec.buffers[role] = statistic.tensor if statistic else None
         made.file_names[role] = statistic.name if statistic else ""
-    made.scope.buffers["num_batches_tracked"] = torch.tensor(0) if average else None
+    made.spec.buffers["num_batches_tracked"] = torch.tensor(0) if average else None
     return made
 
 
 def _group_norm(
     x: Value, groups: int, channels: int, w: Weight | None, b: Weight | None, eps: float
-) -> Layer:
+) -> RecognisedLayer:
     require(groups > 0 and channels % groups == 0, "the groups do not divide the channels")
     require(groups < channels or not _is_one_point(x), "there is nothing to average over")
     weights = {"weight": w and w.reshape(channels), "bias": b and b.reshape(channels)}
@@ -166,7 +170,7 @@ def group_norm(x: Value, w: Weight, b: Weight, groups: int, eps: float, y: Seen)
 def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | None, eps: float) -> Rule:
     """A LayerNorm or RMSNorm over these axes, or the InstanceNorm that it amounts to."""
     require(type(axes) is tuple and axes and x.is_float, "it has no axes")
-    require(all(p.value.dtype == x.dtype for p in (w, b) if p), "the precisions differ")
+    require(all(p.value.code == x.code for p in (w, b) if p), "the precisions differ")
     require(dims(x) or max(axes) < 0, "the rank is not known")
     rank = len(dims(x)) or -min(axes)
     axes = sorted({axis % rank for axis in axes})
@@ -250,7 +254,7 @@ def spelt_layer_norm(
 ) -> Rule:
     _require_mean(x, axes, share)
     require_restored(x, axes, kept, centre, spread)
-    require(total.dtype == x.dtype, "the precisions differ")
+    require(total.code == x.code, "the precisions differ")
     require(not w or same_module(spread, total), "another module scales it")
     return _over_axes("LayerNorm", x, axes, w, b, eps)
 
@@ -278,6 +282,6 @@ def spelt_rms_norm(
 ) -> Rule:
     _require_mean(x, axes, share)
     require_restored(x, axes, kept, spread)
-    require(total.dtype == x.dtype, "the precisions differ")
+    require(total.code == x.code, "the precisions differ")
     require(not w or same_module(spread, total), "another module scales it")
     return _over_axes("RMSNorm", x, axes, w, None, eps)

@@ -3,26 +3,26 @@
 import math
 from typing import Any
 
-from roundtrip.importers.graph import Value
+from roundtrip.importers.frontend.queries import dims
 from roundtrip.importers.patterns.formula import op
-from roundtrip.importers.patterns.table import Rule, layer, recognises, require
-from roundtrip.importers.patterns.values import dims
-from roundtrip.importers.patterns.windows import Window
+from roundtrip.importers.patterns.registry import Rule, layer, recognises, require
+from roundtrip.importers.patterns.windows import WindowAttributes
+from roundtrip.onnx.graph import Value
 
 
-def _window(x: Value, given: dict[str, Any]) -> Window:
+def _window(x: Value, given: dict[str, Any]) -> WindowAttributes:
     require(x.is_float, "the layer is for floating point")
     require(given["auto_pad"] == "NOTSET" or not given.get("ceil_mode"), "the rounding does not apply")
-    return Window.of(given, given.get("kernel_shape", ()), dims(x)[2:])
+    return WindowAttributes.of(given, given.get("kernel_shape", ()), dims(x)[2:])
 
 
-def _pads_itself(window: Window) -> bool:
+def _pads_itself(window: WindowAttributes) -> bool:
     return bool(window.padding) and all(
         pad <= size // 2 for pad, size in zip(window.padding or (), window.kernel)
     )
 
 
-def _pool(kind: str, window: Window, given: dict[str, Any], **settings: Any) -> Rule:
+def _pool(kind: str, window: WindowAttributes, given: dict[str, Any], **settings: Any) -> Rule:
     return layer(
         f"{kind}{len(window.kernel)}d",
         kernel_size=_short(window.kernel),

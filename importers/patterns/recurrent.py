@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundtrip.importers.constants import constant
-from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.node_scopes import place_of
+from roundtrip.importers.frontend.queries import Weight, dims, only_reader, same_dims
 from roundtrip.importers.patterns.formula import Anything, Operator, Term, op
-from roundtrip.importers.patterns.table import (
-    Mismatch,
+from roundtrip.importers.patterns.layer import RecognisedLayer
+from roundtrip.importers.patterns.registry import (
+    NoMatch,
     Replacement,
     Seen,
     layer,
@@ -19,9 +21,7 @@ from roundtrip.importers.patterns.table import (
     require,
     swapped,
 )
-from roundtrip.importers.patterns.values import Weight, dims, only_reader, same_dims
-from roundtrip.importers.places import place_of
-from roundtrip.importers.recognised import Layer
+from roundtrip.onnx.graph import Node, Value
 
 # Where ONNX keeps each of torch's gates.
 _GATES = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
@@ -106,7 +106,7 @@ def _below(level: _Level) -> _Level | None:
         return None
     try:
         below = _level(node)
-    except Mismatch:
+    except NoMatch:
         return None
     alike = below.settings == level.settings and not (below.backwards or level.backwards)
     return below if alike and _merged(below) else None
@@ -156,7 +156,7 @@ def _in_torch_order(weight: Weight, kind: str) -> list[Tensor]:
     return weight.value.remembered(kind, reordered)  # type: ignore[no-any-return]
 
 
-def _stacked_layer(stack: list[_Level], batch_first: bool) -> Layer:
+def _stacked_layer(stack: list[_Level], batch_first: bool) -> RecognisedLayer:
     """It takes the levels' weights one by one, and lets go of each as soon as it has its copy."""
     kind, weights = stack[0].node.op_type, {}
     sizes = {"input_size": stack[0].weights[0].shape[2], "num_layers": len(stack)}
@@ -165,7 +165,7 @@ def _stacked_layer(stack: list[_Level], batch_first: bool) -> Layer:
         while level.weights:
             value = level.weights[0].value
             copies.append((value, _in_torch_order(level.weights.pop(0), kind)))
-            value.tensor = value.tensor if value.is_read else None
+            value.constant = value.constant if value.is_read else None
         for direction, suffix in enumerate(("", "_reverse")[: level.directions]):
             picks = [(0, direction), (1, direction), (2, 2 * direction), (2, 2 * direction + 1)]
             for role, (which, index) in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), picks):

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from roundtrip.importers.graph import Node, Value
+from roundtrip.importers.frontend.queries import dims, same_dims
 from roundtrip.importers.operators.reductions import maximum, minimum
 from roundtrip.importers.patterns.formula import Behind, Operator, Term, op
-from roundtrip.importers.patterns.table import Rule, Seen, recognises, require
-from roundtrip.importers.patterns.values import dims, same_dims
+from roundtrip.importers.patterns.registry import Rule, Seen, recognises, require
 from roundtrip.nn.functional import precise_log_softmax
+from roundtrip.onnx.graph import Node, Value
 
 
 def reduced(operator: str, x: Term, the: Any) -> Term:

@@ -4,9 +4,9 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from roundtrip.importers.graph import Node
-from roundtrip.importers.patterns.table import Replacement, Rule
-from roundtrip.importers.patterns.values import Dim, dims
+from roundtrip.importers.frontend.queries import Dim, dims
+from roundtrip.importers.patterns.registry import Replacement, Rule
+from roundtrip.onnx.graph import Node
 
 Dims = tuple[Dim, ...]
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from roundtrip.importers.operators.sliding import same_padding, split_padding
-from roundtrip.importers.patterns.table import Rule, require
-from roundtrip.importers.patterns.values import Dim
+from roundtrip.importers.frontend.queries import Dim
+from roundtrip.importers.operators.sliding_window import same_padding, split_padding
+from roundtrip.importers.patterns.registry import Rule, require
 
 Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowAttributes:
     kernel: Sizes
     stride: Sizes
     dilation: Sizes
@@ -24,7 +24,7 @@ class Window:
     extra_first: bool = False
 
     @classmethod
-    def of(cls, given: dict[str, Any], kernel: Sizes, sizes: tuple[Dim, ...]) -> "Window":
+    def of(cls, given: dict[str, Any], kernel: Sizes, sizes: tuple[Dim, ...]) -> "WindowAttributes":
         """`sizes` are those of the input's spatial axes, as far as they are known."""
         count, mode = len(kernel), given.get("auto_pad", "NOTSET")
         stride, dilation = (given.get(name) or (1,) * count for name in ("strides", "dilations"))

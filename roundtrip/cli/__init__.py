@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 import roundtrip
-from roundtrip.cli.checking import check, diff
-from roundtrip.cli.editing import edit
-from roundtrip.cli.exporting import export, source
-from roundtrip.cli.inspecting import inspect
+from roundtrip.cli.check_and_diff import check, diff
+from roundtrip.cli.edit import edit
+from roundtrip.cli.export_and_source import export, source
+from roundtrip.cli.inspect import inspect
 from roundtrip.cli.terminal import PlainErrors
-from roundtrip.cli.viewing import view
+from roundtrip.cli.view import view
 
 app = typer.Typer(cls=PlainErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (inspect, check, export, edit, source, diff, view):

@@ -1,3 +1,4 @@
 from roundtrip.cli import app
 
-app(prog_name="roundtrip")
+if __name__ == "__main__":
+    app(prog_name="roundtrip")

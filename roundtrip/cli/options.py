@@ -94,7 +94,7 @@ def parse_dtype(text: str) -> "torch.dtype":
 def read_inputs(path: Path) -> "tuple[torch.Tensor, ...] | dict[str, torch.Tensor]":
     import numpy as np
 
-    from roundtrip.onnxfile.dtypes import from_numpy
+    from roundtrip.onnx.dtypes import from_numpy
 
     try:
         if path.suffix == ".npy":

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from roundtrip.errors import RoundtripError, RoundtripWarning
-from roundtrip.printing import printable
+from roundtrip.text import printable
 
 DIFFERENT, FAILED = 1, 2
 

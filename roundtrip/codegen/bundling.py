@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from roundtrip.codegen.excerpts import Edit, Source, bound_name, source_of
+from roundtrip.codegen.excerpts import Edit, ModuleSource, bound_name, source_of
 from roundtrip.codegen.expressions import tree_source
-from roundtrip.codegen.names import identifier
 from roundtrip.errors import RoundtripError
+from roundtrip.ir import functions
+from roundtrip.ir.names import identifier
 from roundtrip.nn import functional
-from roundtrip.program import functions
 
 # The import that each of these names needs.
 IMPORTS = {
@@ -150,7 +150,7 @@ def _decorators(definition: ast.AST) -> list[ast.expr]:
     return [item for item in found if not ast.unparse(item).split("(")[0].endswith(("imports", "reduces"))]
 
 
-def _source(module: str) -> Source:
+def _source(module: str) -> ModuleSource:
     try:
         return source_of(module)
     except (OSError, TypeError, ImportError) as error:

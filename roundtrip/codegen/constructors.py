@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from roundtrip.codegen.classes import recipe_for
+from roundtrip.codegen.describe import describe
 from roundtrip.codegen.expressions import tree_source
-from roundtrip.codegen.names import RESERVED, identifier, is_identifier
 from roundtrip.codegen.statements import indent
-from roundtrip.program import layers
-from roundtrip.program.classes import recipe_for
-from roundtrip.program.describe import describe
-from roundtrip.program.encoding import same
-from roundtrip.program.graph import Attr
-from roundtrip.program.members import is_list
-from roundtrip.program.scope import Scope
+from roundtrip.ir import layers
+from roundtrip.ir.encoding import same
+from roundtrip.ir.graph import Attr
+from roundtrip.ir.members import is_list
+from roundtrip.ir.names import RESERVED, identifier, is_identifier
+from roundtrip.ir.program import ModuleSpec
 
 _WIDTH = 100
 # What a standalone file defines beside its classes.
@@ -69,18 +69,18 @@ class _Class:
     layer: str
     methods: list[str]
     # Each instance, and its number.
-    scopes: dict[Scope, int] = field(default_factory=dict)
+    specs: dict[ModuleSpec, int] = field(default_factory=dict)
     # Each parameter of `__init__`, and what each scope passes for it.
     parameters: dict[str, list[Expression]] = field(default_factory=dict)
 
 
 class Constructors:
-    def __init__(self, root: Scope) -> None:
+    def __init__(self, root: ModuleSpec) -> None:
         # Shared modules and tied weights are made once, under their first path.
-        self.owners: dict[int, tuple[Scope, str]] = {}
+        self.owners: dict[int, tuple[ModuleSpec, str]] = {}
         self._classes: dict[Any, _Class] = {}
-        self._class_of: dict[Scope, _Class] = {}
-        self._fresh: dict[str, Scope] = {}
+        self._class_of: dict[ModuleSpec, _Class] = {}
+        self._fresh: dict[str, ModuleSpec] = {}
         self._taken = {*OWN_NAMES, *dir(builtins)}
         self._methods: dict[str, list[str]] = {}
         self._claim(root)
@@ -90,46 +90,46 @@ class Constructors:
         self.sources = [self._class_source(cls) for cls in in_order]
         self.root = self._expression(root)
 
-    def _claim(self, scope: Scope) -> None:
-        for name, item in (scope.tensors() | scope.children).items():
+    def _claim(self, spec: ModuleSpec) -> None:
+        for name, item in (spec.tensors() | spec.children).items():
             if item is not None and id(item) not in self.owners:
-                self.owners[id(item)] = scope, name
-                if isinstance(item, Scope):
+                self.owners[id(item)] = spec, name
+                if isinstance(item, ModuleSpec):
                     self._claim(item)
 
-    def _owned(self, scope: Scope) -> dict[str, Any]:
-        items = scope.parameters | scope.buffers | scope.constants | scope.children
+    def _owned(self, spec: ModuleSpec) -> dict[str, Any]:
+        items = spec.parameters | spec.buffers | spec.constants | spec.children
         return {
-            name: item if self.owners.get(id(item)) == (scope, name) else None for name, item in items.items()
+            name: item if self.owners.get(id(item)) == (spec, name) else None for name, item in items.items()
         }
 
-    def _group(self, scope: Scope) -> int:
+    def _group(self, spec: ModuleSpec) -> int:
         """Sort scopes into classes. Returns the height, which keeps a class from holding itself."""
-        below = [self._group(item) for item in self._owned(scope).values() if isinstance(item, Scope)]
+        below = [self._group(item) for item in self._owned(spec).values() if isinstance(item, ModuleSpec)]
         height = 1 + max(below, default=0)
-        if scope.blueprint is not None:
-            recipe = recipe_for(scope)
+        if spec.class_spec is not None:
+            recipe = recipe_for(spec)
             if (methods := self._methods.get(recipe.text)) is None:
                 methods = self._methods[recipe.text] = recipe.methods()
                 recipe.parse(methods)
-            members = None if is_list(scope) else tuple(self._owned(scope))
-            key = (scope.blueprint.name, scope.layer, tuple(methods), members, height)
+            members = None if is_list(spec) else tuple(self._owned(spec))
+            key = (spec.class_spec.name, spec.layer, tuple(methods), members, height)
             if key not in self._classes:
-                wanted = scope.blueprint.name + "Module" * (scope.blueprint.name in OWN_NAMES)
+                wanted = spec.class_spec.name + "Module" * (spec.class_spec.name in OWN_NAMES)
                 self._taken.add(name := identifier(wanted, self._taken))
-                self._classes[key] = _Class(name, scope.layer, methods)
-            self._class_of[scope] = self._classes[key]
-            self._classes[key].scopes[scope] = len(self._classes[key].scopes)
+                self._classes[key] = _Class(name, spec.layer, methods)
+            self._class_of[spec] = self._classes[key]
+            self._classes[key].specs[spec] = len(self._classes[key].specs)
         return height
 
     def _class_source(self, cls: _Class) -> list[str]:
-        bases = [Make("super().__init__(", self._base_arguments(scope)) for scope in cls.scopes]
+        bases = [Make("super().__init__(", self._base_arguments(spec)) for spec in cls.specs]
         if cls.layer in layers.LISTS and len({len(base.arguments) for base in bases}) > 1:
             cls.parameters["modules"] = [Make("[", base.arguments, "]") for base in bases]
             body = ["super().__init__(*modules)"]
         else:
             body = lines_of(self._merge(cls, "settings", bases))
-        members = [self._members(scope) for scope in cls.scopes]
+        members = [self._members(spec) for spec in cls.specs]
         for name in dict.fromkeys(name for found in members for name in found):
             value = self._merge(cls, name, [found.get(name, "None") for found in members])
             plain = is_identifier(name)
@@ -175,72 +175,70 @@ class Constructors:
         if isinstance(item, torch.Tensor):
             return _tensor(item, persistent)
         if cls := self._class_of.get(item):
-            at = cls.scopes[item]
+            at = cls.specs[item]
             return Make(f"{cls.name}(", tuple((name, passed[at]) for name, passed in cls.parameters.items()))
         made = Make(f"{_class_name(item.layer)}(", self._base_arguments(item))
         if not (members := self._members(item)):
             return made
         return Make("with_members(", ((None, made), (None, _table(members))))
 
-    def _base_arguments(self, scope: Scope) -> tuple[tuple[str | None, Expression], ...]:
-        owned = self._owned(scope)
-        if is_list(scope):
-            items = tuple((None, self._expression(owned[name])) for name in scope.children)
+    def _base_arguments(self, spec: ModuleSpec) -> tuple[tuple[str | None, Expression], ...]:
+        owned = self._owned(spec)
+        if is_list(spec):
+            items = tuple((None, self._expression(owned[name])) for name in spec.children)
             if len(items) > 2 and len(set(items)) == 1:
                 repeated = Make("[", items[:1], f" for _ in range({len(items)})]")
-                return ((None if scope.layer == "ModuleList" else "*", repeated),)
-            return ((None, Make("[", items, "]")),) if scope.layer == "ModuleList" else items
-        if _is_table(scope):
-            table = _table({name: self._expression(owned[name]) for name in scope.children})
-            return ((None, Make("OrderedDict(", ((None, table),)) if scope.layer == "Sequential" else table),)
-        declared = layers.parameters_of(scope.layer)
+                return ((None if spec.layer == "ModuleList" else "*", repeated),)
+            return ((None, Make("[", items, "]")),) if spec.layer == "ModuleList" else items
+        if _is_table(spec):
+            table = _table({name: self._expression(owned[name]) for name in spec.children})
+            return ((None, Make("OrderedDict(", ((None, table),)) if spec.layer == "Sequential" else table),)
+        declared = layers.parameters_of(spec.layer)
         leading = [name for name, item in declared.items() if item.default is item.empty][:_BY_POSITION]
         bare = (
             leading
-            if list(scope.settings)[: len(leading)] == leading == list(declared)[: len(leading)]
+            if list(spec.settings)[: len(leading)] == leading == list(declared)[: len(leading)]
             else []
         )
         arguments = []
-        for name, item in scope.settings.items():
-            if type(item) is tuple and len(set(item)) == 1 and _SPREAD.fullmatch(f"{scope.layer}.{name}"):
-                item = item[0] if scope.layer.startswith("Conv") or len(item) == 1 else item
+        for name, item in spec.settings.items():
+            if type(item) is tuple and len(set(item)) == 1 and _SPREAD.fullmatch(f"{spec.layer}.{name}"):
+                item = item[0] if spec.layer.startswith("Conv") or len(item) == 1 else item
             value = self._expression(owned[item.path]) if type(item) is Attr else tree_source(item)
             is_default = name in declared and _is_default(item, declared[name].default)
-            if name in ("kdim", "vdim") and item == scope.settings["embed_dim"]:
+            if name in ("kdim", "vdim") and item == spec.settings["embed_dim"]:
                 value, is_default = "None", True
             arguments.append(
                 (_Unlabelled(name) if name in bare else name, _Default(value) if is_default else value)
             )
         return tuple(arguments)
 
-    def _members(self, scope: Scope) -> dict[str, Expression]:
+    def _members(self, spec: ModuleSpec) -> dict[str, Expression]:
         """What a scope has, beyond what its base's constructor gives it."""
-        key = repr((scope.layer, scope.settings))
+        key = repr((spec.layer, spec.settings))
         if key not in self._fresh:
-            made = layers.construct(layers.LAYERS[scope.layer], scope.settings, lambda _: nn.Identity())
+            made = layers.construct(layers.LAYERS[spec.layer], spec.settings, lambda _: nn.Identity())
             self._fresh[key] = describe(made).root
-        fresh, owned = self._fresh[key], self._owned(scope)
-        given = {item.path for item in scope.settings.values() if type(item) is Attr}
-        given |= set(scope.children) if is_list(scope) or _is_table(scope) else set()
+        fresh, owned = self._fresh[key], self._owned(spec)
+        given = {item.path for item in spec.settings.values() if type(item) is Attr}
+        given |= set(spec.children) if is_list(spec) or _is_table(spec) else set()
         members: dict[str, Expression] = {name: "None" for name in fresh.tensors() if name not in owned}
         for name, item in owned.items():
-            if name in scope.children:
+            if name in spec.children:
                 has = name in given or (name in fresh.children and _alike(fresh.children[name], item))
             else:
                 has = name in fresh.tensors() or (item is None and name in fresh.parameters | fresh.buffers)
             if not has:
-                is_buffer = name in scope.buffers
-                if item is None and name in scope.tensors():
-                    item = scope.tensors()[name]  # A tie: `load` replaces it.
+                is_buffer = name in spec.buffers
+                if item is None and name in spec.tensors():
+                    item = spec.tensors()[name]  # A tie: `load` replaces it.
                 item = (
                     nn.Parameter(item, False)
-                    if name in scope.parameters and type(item) is torch.Tensor
+                    if name in spec.parameters and type(item) is torch.Tensor
                     else item
                 )
-                members[name] = self._expression(
-                    item, name not in scope.non_persistent if is_buffer else None
-                )
-        return members | {name: tree_source(item) for name, item in scope.attributes.items()}
+                members[name] = self._expression(item, name not in spec.non_persistent if is_buffer else None)
+        return members | {name: tree_source(item) for name, item in spec.attributes.items()}
 
 
 def lines_of(expression: Expression, before: str = "", after: str = "", room: int = _WIDTH - 8) -> list[str]:
@@ -272,10 +270,10 @@ def _given(call: Make) -> list[tuple[str | None, Expression]]:
     return [(key, item) for key, item in call.arguments if type(item) is not _Default]
 
 
-def _is_table(scope: Scope) -> bool:
+def _is_table(spec: ModuleSpec) -> bool:
     """Whether it is a stock container that takes its children by name."""
-    is_named = scope.layer == "ModuleDict" or (scope.layer == "Sequential" and not is_list(scope))
-    return is_named and scope.blueprint is None
+    is_named = spec.layer == "ModuleDict" or (spec.layer == "Sequential" and not is_list(spec))
+    return is_named and spec.class_spec is None
 
 
 def _table(items: dict[str, Expression]) -> Make:
@@ -309,11 +307,11 @@ def _are_plain(twins: list[Expression]) -> bool:
     return all(isinstance(twin, str) for twin in twins)
 
 
-def _alike(fresh: Scope | None, child: Scope | None) -> bool:
+def _alike(fresh: ModuleSpec | None, child: ModuleSpec | None) -> bool:
     if fresh is None or child is None:
         return fresh is child
     kinds = [
-        (s.layer, s.settings, s.attributes, s.blueprint, list(s.children), list(s.tensors()))
+        (s.layer, s.settings, s.attributes, s.class_spec, list(s.children), list(s.tensors()))
         for s in (fresh, child)
     ]
     return kinds[0] == kinds[1] and all(map(_alike, fresh.children.values(), child.children.values()))

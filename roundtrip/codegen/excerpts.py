@@ -13,7 +13,7 @@ from typing import Any
 Edit = tuple[int, int, str]
 
 
-class Source:
+class ModuleSource:
     def __init__(self, text: str) -> None:
         # Columns count bytes.
         self._bytes = text.encode()
@@ -54,8 +54,8 @@ class Source:
 
 
 @cache
-def source_of(module: str) -> Source:
-    return Source(inspect.getsource(import_module(module)))
+def source_of(module: str) -> ModuleSource:
+    return ModuleSource(inspect.getsource(import_module(module)))
 
 
 def bound_name(alias: ast.alias) -> str:

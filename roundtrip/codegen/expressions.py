@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from roundtrip.codegen.names import checked, is_identifier
-from roundtrip.program import functions, signatures
-from roundtrip.program.graph import Attr, Node, Ref, Struct, Tree
+from roundtrip.ir import functions, signatures
+from roundtrip.ir.graph import Attr, CallNode, Ref, Struct, Tree
+from roundtrip.ir.names import checked, is_identifier
 
 # Spells the leaves that are not literals.
 Speller = Callable[[Any], str]
@@ -113,7 +113,7 @@ def path_source(owner: str, path: str, lists: Container[str] = (), prefix: str =
     return owner
 
 
-def call_source(node: Node, spell: Speller) -> str:
+def call_source(node: CallNode, spell: Speller) -> str:
     """The right-hand side of a node. Python evaluates its arguments in the order that they are given."""
     target, args = node.target, node.args
 
@@ -131,7 +131,7 @@ def call_source(node: Node, spell: Speller) -> str:
     if (function := functions.resolve(target)) is None:
         raise ValueError(f"{target!r} is not in the table of functions")
     if target in signatures.TABLE and (keywords := _keywords(node, target, function)) is not node.kwargs:
-        node = Node(node.out, target, args, keywords)
+        node = CallNode(node.out, target, args, keywords)
     if not node.kwargs:
         # Linters take `x == False` for a slip.
         if target in BINARY and len(args) == 2 and not (target in _EQUALITIES and type(args[1]) is bool):
@@ -157,7 +157,7 @@ def assignment(owner: str, name: str, value: str) -> str:
     return f"setattr({owner}, {tree_source(name)}, {value})"
 
 
-def _keywords(node: Node, target: str, function: Any) -> dict[str, Tree]:
+def _keywords(node: CallNode, target: str, function: Any) -> dict[str, Tree]:
     """Those that make the installed function do what the node means."""
     signatures.check_keywords(target, node.kwargs)
     keywords = signatures.for_torch(target, function, len(node.args), node.kwargs)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from roundtrip.codegen.expressions import Starred
-from roundtrip.program.graph import (
+from roundtrip.ir.graph import (
     Attr,
-    Node,
+    CallNode,
     Ref,
     Struct,
     Tree,
@@ -34,7 +34,7 @@ class Member:
 @dataclass
 class Loop:
     lists: list[str]
-    body: list[Node]
+    body: list[CallNode]
     # For each variable that one round hands to the next: its first value, and the round's result.
     # It is read under the first of these names in the body, and under the key after the loop.
     carried: dict[Ref, tuple[Ref, Tree, Ref]]
@@ -42,7 +42,7 @@ class Loop:
     collected: dict[Ref, Tree] = field(default_factory=dict)
 
 
-def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[Node | Loop], Tree]:
+def roll(nodes: list[CallNode], output: Tree, lists: dict[str, int]) -> tuple[list[CallNode | Loop], Tree]:
     """Replace each run of alike calls over all of a list's modules by a loop."""
     if not lists:
         return [*nodes], output
@@ -54,7 +54,7 @@ def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[N
         for attr in attrs_of(node):
             if found := _member(attr.path, lists):
                 firsts.setdefault(found[0], {}).setdefault(found[1], position)
-    rolled: list[Node | Loop] = []
+    rolled: list[CallNode | Loop] = []
     done = 0
     for items, first in firsts.items():
         count = lists[items]
@@ -81,7 +81,7 @@ def roll(nodes: list[Node], output: Tree, lists: dict[str, int]) -> tuple[list[N
     return [*rolled, *nodes[done:]], output
 
 
-def pack(nodes: list[Node], output: Tree) -> tuple[list[Node], Tree]:
+def pack(nodes: list[CallNode], output: Tree) -> tuple[list[CallNode], Tree]:
     """Leave in one piece each tuple that is only passed on whole: its length may follow a list's."""
     groups: dict[Ref, Tree] = {}
 
@@ -138,7 +138,7 @@ def _with_parts(tree: Tree, function: Callable[[Tree], Tree]) -> Tree:
     return type(tree)(map(function, tree)) if isinstance(tree, tuple | list) else tree
 
 
-def _map_arguments(function: Callable[[Tree], Tree], node: Node) -> Node:
+def _map_arguments(function: Callable[[Tree], Tree], node: CallNode) -> CallNode:
     return replace(node, args=tuple(map(function, node.args)), kwargs=_with_parts(node.kwargs, function))
 
 
@@ -152,8 +152,8 @@ def _member(path: str, lists: dict[str, int]) -> tuple[str, int, str] | None:
 
 
 def _loop(
-    rounds: list[list[Node]], lists: dict[str, int], after: list[Node], output: Tree
-) -> tuple[Loop, list[Node], Tree] | None:
+    rounds: list[list[CallNode]], lists: dict[str, int], after: list[CallNode], output: Tree
+) -> tuple[Loop, list[CallNode], Tree] | None:
     """The loop, with the later nodes that read its results, and the output, as they are once it is one."""
     if any(map(blocks_of, rounds[0])):
         return None
@@ -162,7 +162,7 @@ def _loop(
     place = {ref: (index, twin) for index, refs in enumerate(made) for ref, twin in zip(refs, made[0])}
     used_lists: dict[str, None] = {}
 
-    def template(index: int) -> list[Node]:
+    def template(index: int) -> list[CallNode]:
         def generalise(leaf: Any) -> Any:
             if type(leaf) is Ref and leaf in place and index - place[leaf][0] in (0, 1):
                 age, twin = place[leaf]

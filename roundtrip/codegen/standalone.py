@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from roundtrip.codegen.bundling import IMPORTS, Bundle
+from roundtrip.codegen.classes import RUNTIME
 from roundtrip.codegen.constructors import OWN_NAMES, Constructors, Make, lines_of
 from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.statements import indent
+from roundtrip.ir.functions import CHECKPOINT
+from roundtrip.ir.graph import CallNode, walk
+from roundtrip.ir.interface import fixed_sizes
+from roundtrip.ir.memory_layout import overlaps, unusual_strides
+from roundtrip.ir.program import Program, join
 from roundtrip.nn import Fused
 from roundtrip.nn.checks import FixedSizes
-from roundtrip.program.classes import RUNTIME
-from roundtrip.program.functions import CHECKPOINT
-from roundtrip.program.graph import Node, walk
-from roundtrip.program.interface import fixed_sizes
-from roundtrip.program.scope import Program, join
-from roundtrip.record.memory import overlaps, unusual_strides
+from roundtrip.nn.operators import rule_of
 
 WEIGHTS = "weights.safetensors"
 
@@ -55,7 +56,7 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
     for name in sorted(used & helpers.keys() - {"onnx_op"}):
         bundle.add(helpers[name])
     nodes = [
-        n for _, s in program.root.walk() if s.blueprint for f in s.blueprint.forms for n in walk(f.nodes)
+        n for _, s in program.root.walk() if s.class_spec for f in s.class_spec.graphs for n in walk(f.nodes)
     ]
     if foreign := {
         n.target for n in nodes if isinstance(n.target, str) and n.target.startswith("torch.ops.torchvision")
@@ -73,11 +74,11 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
 
 def _load_lines(program: Program, constructors: Constructors, tensors: dict[str, torch.Tensor]) -> list[str]:
     lines = lines_of(constructors.root, "model = ")
-    paths = {scope: path for path, scope in program.root.walk()}
-    for scope, path in paths.items():
-        for name, item in (scope.tensors() | scope.children).items():
-            owner, first = constructors.owners.get(id(item), (scope, name))
-            if (owner, first) != (scope, name):
+    paths = {spec: path for path, spec in program.root.walk()}
+    for spec, path in paths.items():
+        for name, item in (spec.tensors() | spec.children).items():
+            owner, first = constructors.owners.get(id(item), (spec, name))
+            if (owner, first) != (spec, name):
                 home = _at(join(paths[owner], first))
                 lines.append(f"with_members({_at(path)}, {{{tree_source(name)}: {home}}})")
     frozen = [
@@ -113,10 +114,8 @@ def _at(path: str) -> str:
     return f"member_at(model, {tree_source(path)})" if path else "model"
 
 
-def _operator_table(nodes: list[Node], bundle: Bundle) -> str:
+def _operator_table(nodes: list[CallNode], bundle: Bundle) -> str:
     """Each operator's rule, bound now, so that the file does not need our table."""
-    from roundtrip.importers.binding import Bound, bind
-
     bundle.imports.add("from dataclasses import replace")
     rows = {}
     for node in nodes:
@@ -126,12 +125,12 @@ def _operator_table(nodes: list[Node], bundle: Bundle) -> str:
             attributes.pop("opset"),
             attributes.pop("outputs", 1),
         )
-        bound = bind(domain, node.args[0], opset, attributes, outputs)
+        bound = rule_of(domain, node.args[0], opset, attributes, outputs)
         fixed = {name: item for name, item in bound.keywords.items() if name not in attributes}
         kinds = ", ".join(kind.__name__ if isinstance(kind, type) else str(kind) for kind in bound.numbers)
         rule = f"{bundle.add(bound.function)}, {tree_source(fixed)}, [{kinds}], {outputs}, {bound.required}"
         rows[tree_source((domain, node.args[0], opset, outputs, *sorted(attributes)))] = (
-            f"{bundle.add(Bound)}({rule})"
+            f"{bundle.add(type(bound))}({rule})"
         )
     return "\n".join(["OPERATORS = {", *indent([f"{key}: {rule}," for key, rule in rows.items()]), "}"])
 

@@ -9,18 +9,17 @@ from typing import Any
 
 from roundtrip.codegen import loops
 from roundtrip.codegen.expressions import call_source, path_source, tree_source
-from roundtrip.codegen.grouping import Statement, all_reads, group, needs_of, refs_in
-from roundtrip.codegen.hints import STREAM, Hints
+from roundtrip.codegen.inlining import Statement, all_reads, group, needs_of, refs_in
 from roundtrip.codegen.loops import Loop, Member
-from roundtrip.codegen.names import identifier
-from roundtrip.program.functions import CHECKPOINT
-from roundtrip.program.graph import (
+from roundtrip.codegen.variable_names import STREAM, VariableNames
+from roundtrip.ir.functions import CHECKPOINT
+from roundtrip.ir.graph import (
     LITERAL_TYPES,
     NO_REGION,
     Attr,
     Block,
-    Form,
-    Node,
+    CallNode,
+    ForwardGraph,
     Ref,
     Region,
     Struct,
@@ -29,27 +28,28 @@ from roundtrip.program.graph import (
     leaves,
     map_node,
 )
+from roundtrip.ir.names import identifier
 
 # Past this many statements, a few variables take turns: one for each value would keep them all in memory.
 _LONG = 24
 
 
-def body_lines(form: Form, lists: dict[str, int], ending: str = "return {}") -> list[str]:
-    nodes, output = loops.pack([_without_lone_block(node) for node in form.nodes], form.output)
+def body_lines(graph: ForwardGraph, lists: dict[str, int], ending: str = "return {}") -> list[str]:
+    nodes, output = loops.pack([_without_lone_block(node) for node in graph.nodes], graph.output)
     items, output = loops.roll(nodes, output, lists)
-    writer = _Writer(lists, set(form.inputs), Counter(all_reads(items, output)))
+    writer = _Writer(lists, set(graph.inputs), Counter(all_reads(items, output)))
     lines: list[str] = []
-    for name, pattern in form.inputs.items():
+    for name, pattern in graph.inputs.items():
         if isinstance(pattern, Ref):
             writer.names[pattern] = name
         else:
             lines += writer.unpack(pattern, name, [], name)
-    lines += writer.block(items, output, set(leaves(form.inputs, Ref)), ending)
+    lines += writer.block(items, output, set(leaves(graph.inputs, Ref)), ending)
     checks = [f"require_length({path_source('self', path, lists)}, {lists[path]})" for path in writer.indexed]
     return checks + lines
 
 
-def _without_lone_block(node: Node) -> Node:
+def _without_lone_block(node: CallNode) -> CallNode:
     """`checkpoint(self.layer, x)`, which a loop over a list of layers can hold."""
     if node.target != CHECKPOINT or len((block := node.args[0]).nodes) != 1:
         return node
@@ -60,7 +60,7 @@ def _without_lone_block(node: Node) -> Node:
     is_flat = all(type(part) is Ref or type(part) in LITERAL_TYPES for part in parts)
     if type(call.target) is not Attr or call.kwargs or call.region != NO_REGION or not is_flat:
         return node
-    return Node(call.out, CHECKPOINT, (call.target, *call.args), node.kwargs, node.region)
+    return CallNode(call.out, CHECKPOINT, (call.target, *call.args), node.kwargs, node.region)
 
 
 def indent(lines: list[str]) -> list[str]:
@@ -76,13 +76,13 @@ class _Writer:
         self.names: dict[Any, str] = {}
         # Lists whose modules are called by index.
         self.indexed: dict[str, None] = {}
-        self._hints = Hints(self.parameters)
+        self._hints = VariableNames(self.parameters)
         self._counts: Counter[str] = Counter()
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
         """Lines for the items, then `ending` around the output. Only `owned` variables may be reused."""
         self._hints.survey(items)
-        statements = group([*items, Node(None, "return", (output,))] if ending else items, self.uses)
+        statements = group([*items, CallNode(None, "return", (output,))] if ending else items, self.uses)
         last_use = {ref: at for at, statement in enumerate(statements) for ref in statement.needs}
         last_use |= dict.fromkeys([] if ending else refs_in(output), len(statements))
         spare: list[str] = []
@@ -148,7 +148,7 @@ class _Writer:
 
     def _call(self, statement: Statement) -> str:
         node = statement.item
-        assert isinstance(node, Node)
+        assert isinstance(node, CallNode)
         if self.lists and isinstance(
             callee := node.args[0] if node.target == CHECKPOINT else node.target, Attr
         ):
@@ -158,7 +158,7 @@ class _Writer:
         return call_source(node, lambda leaf: self._spell(leaf, statement))
 
     def _node(
-        self, statement: Statement, node: Node, dying: list[Ref], spare: list[str], long: bool
+        self, statement: Statement, node: CallNode, dying: list[Ref], spare: list[str], long: bool
     ) -> list[str]:
         lines = []
         for block in blocks_of(node):

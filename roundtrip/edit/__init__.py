@@ -5,17 +5,17 @@ It happens in full or not at all: a refusal is an `EditError`, and leaves the mo
 `dry_run=True`, so does success. A model that was not loaded needs `example=` for its first edit.
 """
 
-from roundtrip.edit.account import Account
-from roundtrip.edit.binding import bind
-from roundtrip.edit.blocks import insert, replace
-from roundtrip.edit.cutting import cut, tap
-from roundtrip.edit.dropping import drop
-from roundtrip.edit.ends import append, prepend
-from roundtrip.edit.freezing import freeze, unfreeze
-from roundtrip.edit.fusing import fuse, unfuse
-from roundtrip.edit.heads import replace_head
-from roundtrip.edit.resizing import prune, resize
-from roundtrip.edit.shapes import set_shapes
+from roundtrip.edit.bind import bind
+from roundtrip.edit.core.account import Account
+from roundtrip.edit.cut_and_tap import cut, tap
+from roundtrip.edit.drop import drop
+from roundtrip.edit.freeze import freeze, unfreeze
+from roundtrip.edit.fuse import fuse, unfuse
+from roundtrip.edit.insert_and_replace import insert, replace
+from roundtrip.edit.prepend_and_append import append, prepend
+from roundtrip.edit.replace_head import replace_head
+from roundtrip.edit.resize_and_prune import prune, resize
+from roundtrip.edit.set_shapes import set_shapes
 
 __all__ = [
     "Account",

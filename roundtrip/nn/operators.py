@@ -8,6 +8,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from roundtrip.errors import UnsupportedError
+from roundtrip.providers import provided
 
 
 def onnx_op(
@@ -32,9 +33,7 @@ def onnx_op(
 
 def rule_of(domain: str, operator: str, opset: int, attributes: dict[str, Any], outputs: int) -> Any:
     """The import rule, bound to a node's attributes."""
-    from roundtrip.importers.binding import bind
-
-    return bind(domain, operator, opset, attributes, outputs)
+    return provided("bind_rule")(domain, operator, opset, attributes, outputs)
 
 
 def same_meaning(operator: str, attributes: dict[str, Any], opset: int, other: int) -> bool:

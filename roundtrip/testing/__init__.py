@@ -10,12 +10,12 @@ from roundtrip.testing.assertions import assert_imports, assert_roundtrip
 from roundtrip.testing.cases import Case, GraphCase, Layer
 
 if TYPE_CHECKING:
-    from roundtrip.testing.foreign import graphs
-    from roundtrip.testing.modules import models, opsets
+    from roundtrip.testing.graph_strategies import graphs
+    from roundtrip.testing.model_strategies import models, opsets
 
 __all__ = ["Case", "GraphCase", "Layer", "assert_imports", "assert_roundtrip", "graphs", "models", "opsets"]
 
-_STRATEGIES = {"graphs": "foreign", "models": "modules", "opsets": "modules"}
+_STRATEGIES = {"graphs": "graph_strategies", "models": "model_strategies", "opsets": "model_strategies"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,23 +10,29 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from roundtrip import onnxfile
-from roundtrip.comparing import compare
+from roundtrip.api.compare import compare
+from roundtrip.api.load import load
+from roundtrip.api.save import Model, to_onnx
+from roundtrip.codegen.build import build
 from roundtrip.errors import RoundtripWarning
-from roundtrip.exporters.capture.inputs import split_example
-from roundtrip.exporters.capture.objects import tensors_in
-from roundtrip.exporters.capture.parameters import by_name
-from roundtrip.exporters.capture.subject import as_module
-from roundtrip.importers.flat import flat_program
-from roundtrip.importers.prepare import prepare
-from roundtrip.loading import load
-from roundtrip.program.build import build
-from roundtrip.program.interface import interface_of
-from roundtrip.saving import Model, to_onnx
-from roundtrip.testing import identity
+from roundtrip.importers.frontend.prepare import prepare
+from roundtrip.importers.translate.flat import flat_program
+from roundtrip.ir.interface import interface_of
+from roundtrip.onnx import io
+from roundtrip.testing.differences import (
+    layer_differences,
+    run_differences,
+    submodule_differences,
+    tree_differences,
+    weight_differences,
+)
 from roundtrip.testing.rounding import Reference
-from roundtrip.testing.running import Run, run, same_bits, tensors_of
 from roundtrip.testing.runtime import Runtime, runtime_for
+from roundtrip.testing.seeded_run import SeededRun, run, same_bits, tensors_of
+from roundtrip.tracer.containers import tensors_in
+from roundtrip.tracer.inputs import split_example
+from roundtrip.tracer.introspection.parameters import by_name
+from roundtrip.tracer.traced_model import as_module
 
 
 def assert_roundtrip(
@@ -58,13 +64,13 @@ def assert_roundtrip(
     proto = _saved(model, module, example, options)
     _require("the file", _file_faults(proto, None if interface_of(module) else domains))
     back = _loaded(proto)
-    _require("tree", identity.tree_differences(module, back))
-    _require("layers", identity.layer_differences(module, back))
-    _require("weights", identity.weight_differences(module, back))
+    _require("tree", tree_differences(module, back))
+    _require("layers", layer_differences(module, back))
+    _require("weights", weight_differences(module, back))
     references = [Reference(module, inputs, proto) for inputs in (example, *others)]
     for reference in references:
-        _require("outputs", identity.run_differences(reference.run, run(back, reference.example), tolerance))
-    _require("custom modules", identity.submodule_differences(module, back, example, tolerance))
+        _require("outputs", run_differences(reference.run, run(back, reference.example), tolerance))
+    _require("custom modules", submodule_differences(module, back, example, tolerance))
     saved = interface_of(back)
     for inputs in (example, *others) if saved and saved.training else ():
         _require("training", _training_differences(module, back, inputs, tolerance))
@@ -150,12 +156,12 @@ def _training_differences(model: nn.Module, back: nn.Module, example: Any, toler
     except (RuntimeError, ValueError):
         # The original cannot train on this, as BatchNorm cannot on a single value.
         return
-    yield from identity.run_differences(expected, run(back, example, training=True), tolerance)
+    yield from run_differences(expected, run(back, example, training=True), tolerance)
 
 
-def _changed(after: Run, before: Run, tolerance: float = 0) -> Iterator[str]:
+def _changed(after: SeededRun, before: SeededRun, tolerance: float = 0) -> Iterator[str]:
     """Only the results count, since the tensors may have moved to other names."""
-    return identity.run_differences(Run(before.output), Run(after.output), tolerance)
+    return run_differences(SeededRun(before.output), SeededRun(after.output), tolerance)
 
 
 def _feeds(model: nn.Module, example: Any) -> tuple[Tensor, ...]:
@@ -171,7 +177,7 @@ def _without_record(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 def _check_stages(proto: onnx.ModelProto, examples: list[tuple[Reference, tuple[Tensor, ...]]]) -> None:
     """The nodes alone give the same results: as plain calls, as nested layers, and fused."""
-    with onnxfile.read(proto) as file:
+    with io.read(proto) as file:
         plain = build(flat_program(prepare(file, "cpu"), file.proto).program)
     nested, fused = _loaded(proto, fuse=False), _loaded(proto, fuse=True)
     for reference, feeds in examples:

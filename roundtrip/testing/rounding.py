@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from roundtrip.exporters.lower.serialise import NEXT
-from roundtrip.program.graph import leaves
-from roundtrip.testing.running import Run, run
+from roundtrip.ir.graph import leaves
+from roundtrip.testing.seeded_run import SeededRun, run
 
 # Relative to a result's largest magnitude, or to 1 if that is smaller.
 _TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -38,7 +38,7 @@ class Reference:
         self._state = [name for name in self._state if name in self.run.state]
         self._expected = self._results(self.run)
 
-    def _results(self, made: Run) -> list[Tensor]:
+    def _results(self, made: SeededRun) -> list[Tensor]:
         return made.tensors + [made.state[name] for name in self._state]
 
     def differences(self, found: Sequence[Tensor]) -> list[str]:

@@ -8,8 +8,8 @@ import onnx
 from onnx import TensorProto
 from torch import Tensor
 
-from roundtrip.extras import import_onnxruntime
-from roundtrip.onnxfile.dtypes import from_numpy, to_numpy
+from roundtrip.onnx.dtypes import from_numpy, to_numpy
+from roundtrip.onnx.runtime import import_onnxruntime
 
 _REFUSALS = ("Fail", "InvalidArgument", "InvalidGraph", "NotImplemented", "RuntimeException")
 # It has a kernel for these wherever it has any.

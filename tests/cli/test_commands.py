@@ -77,7 +77,7 @@ assert not {{"torch", "onnx", "numpy"}} & set(sys.modules)
 
 
 def test_inspect(monkeypatch):
-    monkeypatch.setattr("roundtrip.onnxfile.blocks._move", None)  # No weight may be read.
+    monkeypatch.setattr("roundtrip.onnx.io.streaming._move", None)  # No weight may be read.
     facts = run_json("inspect m.onnx")
     assert facts["inputs"] == [{"name": "features", "type": "float32", "shape": ["batch", 4]}]
     assert facts["metadata"] == {"labels": "a,b"}

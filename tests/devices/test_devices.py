@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import roundtrip
-from roundtrip.exporters.capture.objects import tensors_in
+from roundtrip.tracer.containers import tensors_in
 from tests.devices.pretend import pretend_device
 from tests.devices.zoo import MODELS, PRODUCERS, file_and_input
 from tests.real_files import TEN
@@ -20,7 +20,7 @@ def device(request, monkeypatch):
         yield torch.device("cuda", 0)
     else:
         # Its tensors are of a subclass, which saving would refuse.
-        monkeypatch.setattr("roundtrip.exporters.capture.subject._check", lambda *_: None)
+        monkeypatch.setattr("roundtrip.tracer.traced_model._check", lambda *_: None)
         # `to` cannot put such a tensor's data into a parameter, and would untie weights.
         monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
         with pretend_device() as device:

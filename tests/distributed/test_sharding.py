@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import roundtrip
-from roundtrip.onnxfile import read, reading
+from roundtrip.onnx.io import read, reader
 from tests.distributed import worker
 from tests.onnxfile.models import model_of, weight
 from tests.real_files import TEN
@@ -76,7 +76,7 @@ def test_wrapped_blocks_are_filled_and_shortened_lists_are_refused():
 
 
 def test_parts_of_a_stored_tensor(monkeypatch):
-    monkeypatch.setattr(reading, "_PART_BYTES", 700)
+    monkeypatch.setattr(reader, "_PART_BYTES", 700)
     cuts = [slice(None), slice(2, 7), slice(9, 9)]
     with read(model_of(initializers=[weight("w", 9, 8, 7)])) as file:
         (proto,) = file.proto.graph.initializer

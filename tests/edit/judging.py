@@ -10,8 +10,8 @@ from torch import nn
 
 import roundtrip
 from roundtrip.errors import EditError
-from roundtrip.exporters.capture.objects import tensors_in
-from roundtrip.program.interface import interface_of
+from roundtrip.ir.interface import interface_of
+from roundtrip.tracer.containers import tensors_in
 
 
 def run(model, x):

@@ -13,10 +13,10 @@ from torch import nn
 
 import roundtrip
 from roundtrip import edit
+from roundtrip.api.verify.samples import made_up_run
 from roundtrip.errors import EditError
-from roundtrip.exporters.capture.objects import tensors_in
 from roundtrip.testing import models
-from roundtrip.verifying.samples import made_up_run
+from roundtrip.tracer.containers import tensors_in
 from tests.edit import zoo
 from tests.edit.judging import assert_same_outputs, assert_sound, attempt, unchanged, zeroed
 from tests.edit.networks import network

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import roundtrip
-from roundtrip.exporters.capture import capture
-from roundtrip.exporters.lower import DEFAULT_OPSET, engine, lower
-from roundtrip.onnxfile import assemble
-from roundtrip.program.graph import leaves
-from roundtrip.program.scope import TensorSpec
+from roundtrip.exporters.lower import engine
+from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.program import TensorSpec
+from roundtrip.onnx.io import assemble
+from roundtrip.tracer import capture
 
 # The newest opset that onnxruntime loads.
 NEWEST = 28

@@ -12,7 +12,7 @@ import torchvision
 from torch import nn
 
 import roundtrip
-from roundtrip.exporters.lower import peer
+from roundtrip.exporters.lower import torch_exporter
 from tests.export.judge import agree, assert_clean, export, operators, session
 from tests.export.nn.helpers import perturbed
 
@@ -138,7 +138,7 @@ def test_a_call_with_no_rule_exports_alike_beside_other_threads():
     with ThreadPoolExecutor(1) as pool:
         proto = pool.submit(export, function, x, fallback=True).result()
     agree(proto, function, [torch.rand(5, 1)])
-    peer.export.cache_clear()
+    torch_exporter.export.cache_clear()
     assert export(function, x, fallback=True) == proto
 
 

@@ -16,10 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 import roundtrip
 from roundtrip.errors import ExportError
-from roundtrip.exporters.capture import capture
-from roundtrip.exporters.lower import DEFAULT_OPSET, nodes, parts
-from roundtrip.exporters.lower.registry import RULES, Rule
+from roundtrip.exporters.lower import complex_tensors
+from roundtrip.exporters.lower.builder import Builder
+from roundtrip.exporters.lower.registry import RULES, ExportRule
+from roundtrip.exporters.pipeline import DEFAULT_OPSET
 from roundtrip.nn.functional import onnx_op, precise_log_softmax
+from roundtrip.tracer import capture
 from tests.export.calls import EXAMPLE, FAMILIES, HELPERS, LABELS, arguments
 from tests.export.judge import agree, export, forms, lowered, session
 
@@ -82,7 +84,7 @@ def test_a_returned_size_is_an_output_only_if_it_is_dynamic(rows, outputs):
 
 def test_every_rule_has_a_case():
     """A rule counts when lowering a case runs it to its end."""
-    used, apply = set(), Rule.__call__
+    used, apply = set(), ExportRule.__call__
 
     def noting(function):
         def noted(*args, **kwargs):
@@ -92,8 +94,11 @@ def test_every_rule_has_a_case():
 
         return noted
 
-    substitutes = {operator: noting(function) for operator, function in nodes.SUBSTITUTES.items()}
-    with mock.patch.object(Rule, "__call__", noting(apply)), mock.patch.dict(nodes.SUBSTITUTES, substitutes):
+    substitutes = {operator: noting(function) for operator, function in Builder.substitutes.items()}
+    with (
+        mock.patch.object(ExportRule, "__call__", noting(apply)),
+        mock.patch.dict(Builder.substitutes, substitutes),
+    ):
         for case in CASES.values():
             *_, captured = prepared(case, True)
             for opset in (DEFAULT_OPSET, 11, 9, 7):
@@ -103,14 +108,16 @@ def test_every_rule_has_a_case():
                     break
     # A subclass has its own way of calling, and other tests register rules of their own.
     rules = [
-        (name, rule.function) for name, rule in [*RULES.items(), *parts._RULES.items()] if rule.is_built_in
+        (name, rule.function)
+        for name, rule in [*RULES.items(), *complex_tensors._RULES.items()]
+        if rule.is_built_in
     ]
-    used |= {rule.function for name, rule in RULES.items() if type(rule) is not Rule and name in NAMES}
+    used |= {rule.function for name, rule in RULES.items() if type(rule) is not ExportRule and name in NAMES}
     # It needs a later opset than these cases have. Its own are in importing/test_saving_again.py.
     used.add(RULES["as_packed"].function)
     # It cannot be run. Its cases are in importing/test_opaque.py.
     used.add(RULES["opaque_op"].function)
     missing = {
-        function: name for name, function in [*rules, *nodes.SUBSTITUTES.items()] if function not in used
+        function: name for name, function in [*rules, *Builder.substitutes.items()] if function not in used
     }
     assert sorted(missing.values()) == []

@@ -4,9 +4,9 @@ from hashlib import sha256
 
 import torch
 
-from roundtrip.onnxfile.dtypes import to_numpy
-from roundtrip.program.graph import map_tree
-from roundtrip.testing.running import run, tensors_of
+from roundtrip.ir.graph import map_tree
+from roundtrip.onnx.dtypes import to_numpy
+from roundtrip.testing.seeded_run import run, tensors_of
 
 
 def structure(model):

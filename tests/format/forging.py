@@ -25,8 +25,8 @@ from torch import nn
 
 import roundtrip
 from roundtrip.cli import app
-from roundtrip.program.graph import LITERAL_TYPES
-from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
+from roundtrip.ir.graph import LITERAL_TYPES
+from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 
 X = torch.ones(2, 2)
 MARK = "escaped.txt"
@@ -146,7 +146,7 @@ def signed(record, compress=False):
     return proto
 
 
-def record_of(nodes, output=("ref", "x"), members=(), blueprint=None, scope=None):
+def record_of(nodes, output=("ref", "x"), members=(), class_spec=None, scope=None):
     """A root with that `forward`, which declares each path in `members` as the leaf that comes with it."""
     scopes, tree = [], {}
     for path, leaf in members:
@@ -169,7 +169,7 @@ def record_of(nodes, output=("ref", "x"), members=(), blueprint=None, scope=None
     root = entry(tree) | {"blueprint": 0} | (scope or {})
     form = {"training": None, "inputs": {"input": ["ref", "x"]}, "nodes": nodes, "output": output}
     plain = {"name": "Net", "forms": [form], "defaults": {}, "keep_eval": [], "inherits_forward": True}
-    return {"scopes": [*scopes, root], "blueprints": [plain | (blueprint or {})]}
+    return {"scopes": [*scopes, root], "blueprints": [plain | (class_spec or {})]}
 
 
 @st.composite
@@ -225,13 +225,13 @@ def records(draw):
             found.append([["ref", refs[-1]], target, args, {key: value() for key in keywords}])
         return found
 
-    body, blueprint = nodes(), {"name": draw(names)}
+    body, class_spec = nodes(), {"name": draw(names)}
     output = ["tuple", value(), *(["attr", ".".join(path)] for path, leaf in members if leaf == "tensor")]
     if draw(sometimes(st.just(True), st.just(False))):
         inputs = {"mode": True} | {name: ["ref", "x"] for name in draw(st.lists(names, max_size=1))}
-        blueprint["train_forms"] = [{"training": None, "inputs": inputs, "nodes": nodes(), "output": None}]
-        blueprint["keep_eval"] = [attr(False)[1]]
-    return signed(record_of(body, output, members, blueprint))
+        class_spec["train_forms"] = [{"training": None, "inputs": inputs, "nodes": nodes(), "output": None}]
+        class_spec["keep_eval"] = [attr(False)[1]]
+    return signed(record_of(body, output, members, class_spec))
 
 
 @st.composite

@@ -14,10 +14,10 @@ import torch
 
 import roundtrip
 from roundtrip.errors import CallError
-from roundtrip.program.interface import interface_of
-from roundtrip.program.signatures import TABLE
-from roundtrip.record.digest import RECORD_KEY
-from roundtrip.record.packing import unpack
+from roundtrip.ir.interface import interface_of
+from roundtrip.ir.signatures import TABLE
+from roundtrip.onnx.record.compression import unpack
+from roundtrip.onnx.record.digest import RECORD_KEY
 from tests.format.describing import behaviour, structure
 
 FROZEN = Path(__file__).parent / "frozen"

@@ -12,7 +12,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip import RoundtripWarning
-from roundtrip.codegen.syntax import check_methods
+from roundtrip.codegen.syntax_check import check_methods
 from roundtrip.errors import ExportError
 from roundtrip.nn import Output
 from tests.format.forging import MARK, X, record_of, signed
@@ -51,7 +51,7 @@ FORGED = {
     "'_call_impl' cannot be the name": record_of([], scope={"attributes": {"_call_impl": None}}),
     "takes more than a mode": record_of(
         [],
-        blueprint={
+        class_spec={
             "train_forms": [
                 {"training": None, "inputs": {"mode": True, "open": REF}, "nodes": [], "output": None}
             ]

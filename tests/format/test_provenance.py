@@ -9,9 +9,9 @@ from torch import nn
 
 import roundtrip
 from roundtrip import RoundtripWarning
-from roundtrip.program.interface import interface_of
-from roundtrip.record.digest import PROVENANCE_KEY
-from roundtrip.record.provenance import checksum
+from roundtrip.ir.interface import interface_of
+from roundtrip.onnx.record.digest import PROVENANCE_KEY
+from roundtrip.onnx.record.provenance import checksum
 from tests.format.test_record import entry
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip import RoundtripWarning, limits
-from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
+from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 from roundtrip.testing import assert_roundtrip
 from roundtrip.testing.runtime import Runtime
 

@@ -10,8 +10,8 @@ from torch import nn
 import roundtrip
 from roundtrip import RoundtripWarning
 from roundtrip.errors import ExportError
-from roundtrip.program import functions, layers, signatures
-from roundtrip.program.signatures import TABLE, Mismatch
+from roundtrip.ir import functions, layers, signatures
+from roundtrip.ir.signatures import TABLE, SignatureMismatch
 
 X = torch.linspace(-2, 2, 8).view(2, 4)
 IS_OLDER = torch.__version__ < signatures.TABLE_TORCH.rstrip(".")
@@ -122,7 +122,7 @@ def test_native_operators_are_bound_too(now, count, keywords, expected, monkeypa
     monkeypatch.setattr(signatures, "TABLE_TORCH", "0.")
     monkeypatch.setattr(signatures, "native_signatures", lambda name: tuple(now))
     if expected is None:
-        with pytest.raises(Mismatch):
+        with pytest.raises(SignatureMismatch):
             signatures.for_torch("torch.add", torch.add, count, keywords)
     else:
         assert signatures.for_torch("torch.add", torch.add, count, keywords) == expected

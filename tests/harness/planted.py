@@ -19,7 +19,7 @@ import roundtrip.exporters.rules
 import roundtrip.importers.operators  # noqa: F401
 from roundtrip.exporters.lower import registry as export_table
 from roundtrip.importers import registry as import_table
-from roundtrip.program.graph import Region
+from roundtrip.ir.graph import Region
 from tests.harness import properties
 
 MOST_EXAMPLES = 1500

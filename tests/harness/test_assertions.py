@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import roundtrip
-from roundtrip.program.interface import interface_of
+from roundtrip.ir.interface import interface_of
 from roundtrip.testing import assert_roundtrip, assertions
 from roundtrip.testing.rounding import Reference
 

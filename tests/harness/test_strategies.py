@@ -8,12 +8,12 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from roundtrip.program.layers import CONTAINERS, LAYERS
+from roundtrip.ir.layers import CONTAINERS, LAYERS
 from roundtrip.testing import Layer, graphs, models
 from roundtrip.testing.cases import IMPORTS, execute
-from roundtrip.testing.drafts import Draft, Step
 from roundtrip.testing.idioms import ACTIVATIONS, CALLS, STATE
-from roundtrip.testing.layers import STOCK, defaults_of, ranks_of, stock_layer
+from roundtrip.testing.layer_strategies import STOCK, defaults_of, ranks_of, stock_layer
+from roundtrip.testing.module_drafts import DraftStep, ModuleDraft
 from tests.harness import planted
 from tests.harness.properties import Property, round_trip
 
@@ -21,7 +21,7 @@ NAMES = execute(IMPORTS, {})
 
 
 def accepted(step, shape):
-    return Draft([torch.randn(shape)], dict(NAMES), count()).attempt(step)
+    return ModuleDraft([torch.randn(shape)], dict(NAMES), count()).attempt(step)
 
 
 def test_every_layer_is_drawn_or_is_a_container():
@@ -36,7 +36,7 @@ def test_every_setting_is_drawn_in_a_layer_that_runs(cls):
     def note(layer):
         call = f"x = {layer.call.format('self.layer')}.reshape(-1, 1)"
         if missing & {"the layer itself", *layer.kwargs} and accepted(
-            Step([call], [f"self.layer = {layer}"]), shape
+            DraftStep([call], [f"self.layer = {layer}"]), shape
         ):
             missing.difference_update({"the layer itself"}, layer.kwargs)
 
@@ -48,8 +48,8 @@ def test_every_setting_is_drawn_in_a_layer_that_runs(cls):
 
 
 def test_every_idiom_runs():
-    steps = [Step(line.split("; ")) for line in ACTIVATIONS + CALLS]
-    steps += [Step(forward.format("a", 4).split("; "), [init.format("a", 4)]) for init, forward in STATE]
+    steps = [DraftStep(line.split("; ")) for line in ACTIVATIONS + CALLS]
+    steps += [DraftStep(forward.format("a", 4).split("; "), [init.format("a", 4)]) for init, forward in STATE]
     assert [step for step in steps if not accepted(step, (2, 4, 4, 4))] == []
 
 

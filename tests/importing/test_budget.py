@@ -7,9 +7,10 @@ import torch
 from onnx import helper, numpy_helper
 
 import roundtrip
-from roundtrip import limits, onnxfile
+from roundtrip import limits
 from roundtrip.errors import FileError
-from roundtrip.importers.prepare import prepare
+from roundtrip.importers.frontend.prepare import prepare
+from roundtrip.onnx import io
 from tests.importing.graphs import assert_agrees, loaded, parse
 
 SQUARE, WIDE = np.eye(4, dtype="f"), np.ones((5000, 4), "f")
@@ -119,7 +120,7 @@ def test_graphs_and_functions_within_each_other_are_limited():
 
 def test_a_size_that_is_squared_again_and_again():
     proto = graph("v0 = Shape(x) " + chain("{1} = Mul({0}, {0})", 24), "float[3] x")
-    with onnxfile.read(proto) as file:
+    with io.read(proto) as file:
         assert prepare(file).outputs[0].numbers[0].known is None
 
 
@@ -129,7 +130,7 @@ def test_a_size_that_is_squared_again_and_again():
 def test_an_operator_whose_work_its_shapes_do_not_bound_is_not_folded(node):
     constants = f"w = Constant<value=float[2, 2] {{1, 2, 3, 4}}>()  cube = Unsqueeze(w, first)  y = {node}"
     proto = graph(constants.replace("'", '"'), "", first=[0], pads=[9, 0, -9, 0])
-    with onnxfile.read(proto) as file:
+    with io.read(proto) as file:
         assert node.startswith(prepare(file).nodes[0].op_type)
 
 

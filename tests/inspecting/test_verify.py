@@ -10,7 +10,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip import to_onnx, verify
-from roundtrip.onnxfile import writing
+from roundtrip.onnx.io import writer
 from tests.onnxfile.models import model_of, value
 
 
@@ -66,7 +66,7 @@ def test_the_first_layer_that_diverges_is_named(export):
 def test_every_kind_of_source(tmp_path, monkeypatch):
     model = nn.Sequential(nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 40))
     proto, x = to_onnx(model, shapes=[("batch", 40)]), torch.randn(2, 40)
-    monkeypatch.setattr(writing, "MAX_PROTOBUF_BYTES", 8000)
+    monkeypatch.setattr(writer, "MAX_PROTOBUF_BYTES", 8000)
     roundtrip.save(model, tmp_path / "external.json", x)
     model[2].bias.data += 1
     for source in (

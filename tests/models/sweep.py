@@ -5,11 +5,11 @@ import sys
 import warnings
 
 import roundtrip
-from roundtrip.exporters.capture.objects import tensors_in
-from roundtrip.program.graph import leaves
-from roundtrip.program.interface import interface_of
-from roundtrip.program.scope import TensorSpec
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.interface import interface_of
+from roundtrip.ir.program import TensorSpec
 from roundtrip.testing import assert_roundtrip
+from roundtrip.tracer.containers import tensors_in
 from tests.models.zoo import SWEEP
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from roundtrip.onnxfile import read
-from roundtrip.onnxfile.dtypes import ONNX_DTYPES, to_numpy
+from roundtrip.onnx.dtypes import ONNX_DTYPES, to_numpy
+from roundtrip.onnx.io import read
 
 
 def value(name, shape=None):

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from roundtrip import limits
 from roundtrip.errors import FileError
-from roundtrip.onnxfile import read, wire
+from roundtrip.onnx.io import read, wire_format
 from tests.onnxfile.models import affine, model_of, value, weight, weights_in
 
 
@@ -176,13 +176,18 @@ def test_nesting_is_limited(depth):
     graph = b""
     for _ in range(depth):
         for number in (6, 5, 1):  # A graph in an attribute, in a node, in a graph.
-            graph = wire.header(number, len(graph)) + graph
-    refused(model_of().SerializeToString() + wire.header(wire.GRAPH, len(graph)) + graph, "nested")
+            graph = wire_format.header(number, len(graph)) + graph
+    refused(
+        model_of().SerializeToString() + wire_format.header(wire_format.GRAPH, len(graph)) + graph, "nested"
+    )
 
 
 def test_nodes_are_limited():
-    nodes = wire.header(1, 0) * (limits.MAX_NODES + 1)
-    refused(model_of().SerializeToString() + wire.header(wire.GRAPH, len(nodes)) + nodes, "nodes, which is")
+    nodes = wire_format.header(1, 0) * (limits.MAX_NODES + 1)
+    refused(
+        model_of().SerializeToString() + wire_format.header(wire_format.GRAPH, len(nodes)) + nodes,
+        "nodes, which is",
+    )
 
 
 def calling(callees, calls):

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import roundtrip
 from roundtrip.cli import app
 from roundtrip.errors import FileError
-from roundtrip.onnxfile import assemble, read, write
+from roundtrip.onnx.io import assemble, read, write
 from tests.onnxfile.models import skeleton_of, weights_in
 from tests.onnxfile.test_writing import version, version_at
 

@@ -8,9 +8,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from roundtrip.errors import RoundtripError
-from roundtrip.onnxfile import read, wire
-from roundtrip.onnxfile.dtypes import to_numpy
-from roundtrip.onnxfile.text import escape_text
+from roundtrip.onnx.dtypes import to_numpy
+from roundtrip.onnx.io import read, wire_format
+from roundtrip.onnx.io.utf8_names import escape_text
 from tests.onnxfile.models import model_of, value
 
 
@@ -81,6 +81,6 @@ def agrees_with_onnx(data):
 )
 def test_the_skim_agrees_with_protobuf_or_refuses(count):
     data = original().SerializeToString()
-    assert agrees_with_onnx(data) and len(wire.skim(data)) < 1000
+    assert agrees_with_onnx(data) and len(wire_format.skim(data)) < 1000
     loaded = sum(agrees_with_onnx(mutate(data, random.Random(seed), b"\x3f")) for seed in range(count))
     assert count / 50 < loaded < count

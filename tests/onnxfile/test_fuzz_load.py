@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import roundtrip
-from roundtrip.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
+from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 from tests.onnxfile.test_fuzz import mutate
 
 resource = pytest.importorskip("resource")

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from roundtrip.errors import FileError
-from roundtrip.onnxfile import read, write
+from roundtrip.onnx.io import read, write
 from tests.onnxfile.models import affine, assert_holds, skeleton_of, weights_in
 
 MAIN, OLD = "a" * 40, "b" * 40

@@ -12,8 +12,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from roundtrip.errors import FileError, UnsupportedError
-from roundtrip.onnxfile import blocks, read, wire
-from roundtrip.onnxfile.dtypes import HOLDING_DTYPES, ONNX_DTYPES, from_numpy, to_numpy
+from roundtrip.onnx.dtypes import HOLDING_DTYPES, ONNX_DTYPES, from_numpy, to_numpy
+from roundtrip.onnx.io import read, streaming, wire_format
 from tests.onnxfile.models import affine, assert_holds, model_of, value, weight, weights_in
 
 
@@ -109,8 +109,8 @@ def test_fields_in_pieces_merge_as_protobuf_merges_them():
     replaced = weight("v", 400).SerializeToString() + TensorProto(raw_data=bytes(1600)).SerializeToString()
     data = model_of().SerializeToString()
     for tensor in (first.SerializeToString() + second.SerializeToString(), replaced):
-        chunk = wire.header(wire.INITIALIZER, len(tensor)) + tensor
-        data += wire.header(wire.GRAPH, len(chunk)) + chunk
+        chunk = wire_format.header(wire_format.INITIALIZER, len(tensor)) + tensor
+        data += wire_format.header(wire_format.GRAPH, len(chunk)) + chunk
     assert_holds(data, onnx.load_from_string(data))
 
 
@@ -118,7 +118,7 @@ def test_fields_in_pieces_merge_as_protobuf_merges_them():
 def test_permutations_in_blocks(threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for name in ("_DIRECT_BYTES", "_FEWEST_BYTES", "_MOST_BYTES", "_BATCH_BYTES"):
-        monkeypatch.setattr(blocks, name, 500)
+        monkeypatch.setattr(streaming, name, 500)
     orders = dict(enumerate(itertools.permutations(range(3))))
     with read(model_of(initializers=[weight("w", 5, 17, 11)])) as file, torch.inference_mode():
         results = file.tensors([file.proto.graph.initializer[0]] * 6, permutations=orders)

@@ -12,7 +12,7 @@ from onnx import helper
 from torch import nn
 
 import roundtrip
-from roundtrip.onnxfile import writing
+from roundtrip.onnx.io import writer
 from tests.onnxfile.models import model_of, value, weight
 
 AWKWARD = [
@@ -62,7 +62,7 @@ def test_our_external_data_and_onnxs_both_come_back_identical(tmp_path, monkeypa
     proto = roundtrip.to_onnx(model, shapes=[("batch", 30)])
     onnx.save(proto, tmp_path / "theirs.onnx", save_as_external_data=True, size_threshold=0)
     assert roundtrip.compare(model, tmp_path / "theirs.onnx") == []
-    monkeypatch.setattr(writing, "MAX_PROTOBUF_BYTES", 8000)
+    monkeypatch.setattr(writer, "MAX_PROTOBUF_BYTES", 8000)
     roundtrip.save(model, tmp_path / "m.onnx", shapes=[("batch", 30)])
     loaded = roundtrip.load(tmp_path / "m.onnx")
     roundtrip.save(loaded, tmp_path / "m.onnx")

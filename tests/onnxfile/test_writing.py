@@ -13,8 +13,8 @@ import torch
 from onnx import TensorProto, numpy_helper
 
 from roundtrip.errors import FileError
-from roundtrip.onnxfile import assemble, blocks, read, replacing, write, writing
-from roundtrip.onnxfile.dtypes import ONNX_DTYPES, PACKED_DTYPES, to_numpy
+from roundtrip.onnx.dtypes import ONNX_DTYPES, PACKED_DTYPES, to_numpy
+from roundtrip.onnx.io import assemble, atomic, read, streaming, write, writer
 from tests.onnxfile.models import model_of, skeleton_of, weights_in
 
 
@@ -36,13 +36,13 @@ def version_at(path):
 @pytest.fixture(params=[1, 2], ids=["one file", "external data"])
 def file_count(request, monkeypatch):
     if request.param == 2:
-        monkeypatch.setattr(writing, "MAX_PROTOBUF_BYTES", 5000)
+        monkeypatch.setattr(writer, "MAX_PROTOBUF_BYTES", 5000)
     return request.param
 
 
 def test_bytes_are_what_protobuf_would_write(monkeypatch):
     for name in ("_DIRECT_BYTES", "_FEWEST_BYTES", "_MOST_BYTES"):
-        monkeypatch.setattr(blocks, name, 200)
+        monkeypatch.setattr(streaming, name, 200)
     cube = torch.rand(5, 9, 13) * 9
     tensors = {str(dtype): cube.to(dtype).permute(2, 0, 1) for dtype in ONNX_DTYPES}
     tensors |= {"whole": cube, "scalar": cube[1, 1, 1], "empty": cube[:, :0], "strided": cube[::2, 1, ::3]}
@@ -64,7 +64,7 @@ def test_bytes_are_what_protobuf_would_write(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("shape", [(300, 517), (256, 256), (2, 700), (700, 2), (1, 600), (600, 1)])
 def test_transposing_keeps_every_bit(dtype, shape, monkeypatch):
-    monkeypatch.setattr(blocks, "_FEWEST_BYTES", 1000)
+    monkeypatch.setattr(streaming, "_FEWEST_BYTES", 1000)
     noise = torch.randint(256, (shape[0], shape[1] * dtype.itemsize), dtype=torch.uint8)
     with torch.autocast("cpu"):
         save({"w": noise.view(dtype).T}, buffer := io.BytesIO())
@@ -102,7 +102,7 @@ def test_only_our_own_data_is_removed(tmp_path, monkeypatch):
     onnx.save(assemble(skeleton_of(version(0)), version(0)), tmp_path / "m.onnx", save_as_external_data=True)
     theirs = set(tmp_path.iterdir())
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "MAX_PROTOBUF_BYTES", 5000)
+        patch.setattr(writer, "MAX_PROTOBUF_BYTES", 5000)
         save(version(1), tmp_path / "m.onnx")
         (tmp_path / "m.onnx").rename(tmp_path / "kept.onnx")
         save(version(2), tmp_path / "m.onnx")
@@ -154,7 +154,7 @@ def test_bad_destinations(tmp_path, monkeypatch):
             save(version(1), destination)
     with pytest.raises(FileError, match="meta device"):
         save({"w": torch.ones(3, device="meta")}, tmp_path / "m.onnx")
-    monkeypatch.setattr(writing, "MAX_PROTOBUF_BYTES", 5000)
+    monkeypatch.setattr(writer, "MAX_PROTOBUF_BYTES", 5000)
     with pytest.raises(FileError, match="Save it to a path"):
         save(version(1), io.BytesIO())
     assert not list(tmp_path.iterdir())
@@ -186,7 +186,7 @@ def save_until(line, stop, *arguments):
     seen = set()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename not in (writing.__file__, replacing.__file__):
+        if frame.f_code.co_filename not in (writer.__file__, atomic.__file__):
             return None
         seen.add((frame.f_code, frame.f_lineno, frame.f_back.f_lineno, frame.f_back.f_back.f_lineno))
         if len(seen) > line:

@@ -7,14 +7,14 @@ import copy
 
 from onnx import helper, numpy_helper
 
-from roundtrip import onnxfile
-from roundtrip.importers.prepare import prepare
+from roundtrip.importers.frontend.prepare import prepare
+from roundtrip.onnx import io
 
 
 def assert_inferred_types_hold(model, feeds, results):
     tensors = [name for name, value in feeds.items() if hasattr(value, "dtype")]
     for free, constant in [(tensors, []), (tensors[:1], tensors[1:]), ([], tensors[1:])]:
-        with onnxfile.read(_varied(model, feeds, free, constant)) as file:
+        with io.read(_varied(model, feeds, free, constant)) as file:
             graph = prepare(file)
         sizes = {}
         given = [(value, feeds[value.name]) for value in graph.inputs]

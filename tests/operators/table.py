@@ -4,7 +4,8 @@ from pathlib import Path
 
 import onnx
 
-from roundtrip.importers import operators, subgraphs
+from roundtrip.importers import operators
+from roundtrip.importers.frontend import control_flow
 from roundtrip.importers.registry import RULES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -38,7 +39,7 @@ def handling(schemas, rules):
     if name in rules:
         later = [str(since) for since in rules[name][1:] if since > first]
         return max(first, rules[name][0]), "rule" + f", changed at {', '.join(later)}" * bool(later)
-    if name in subgraphs.OPERATORS:
+    if name in control_flow.OPERATORS:
         return first, "control flow"
     if name == "Constant":
         return first, "weight or literal"

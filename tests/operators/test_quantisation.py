@@ -6,7 +6,7 @@ import pytest
 import torch
 from onnx import TensorProto
 
-from roundtrip.importers.operators import integer_products
+from roundtrip.importers.operators import quantised_matmul
 from tests.operators.drawing import each_revision, formula
 from tests.operators.layers import maybe, real, scalar, scales, stored, window
 from tests.operators.runner import bind_node, check, make_node, run_reference
@@ -51,7 +51,7 @@ def test_dynamic_quantisation(case):
 @pytest.mark.parametrize("terms", [1, 3, 2000])
 def test_integer_products_are_exact(monkeypatch, in_bytes, types, terms):
     # Without VNNI, onnxruntime saturates pairs of products, so the formula is the judge.
-    monkeypatch.setattr(integer_products, "_has_byte_products", lambda: in_bytes)
+    monkeypatch.setattr(quantised_matmul, "_has_byte_products", lambda: in_bytes)
     random = np.random.default_rng(0)
     a, b = (
         random.integers(100, 256, shape).astype(t) for shape, t in zip([(2, 3, terms), (terms, 4)], types)

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import roundtrip
-from roundtrip.pictures.boxes import Box
-from roundtrip.pictures.flow import Flow
-from roundtrip.pictures.layout import lay_out
-from roundtrip.program.describe import describe
+from roundtrip.api.picture.boxes import Box
+from roundtrip.api.picture.flow import BoxBuilder
+from roundtrip.api.picture.layout import lay_out
+from roundtrip.codegen.describe import describe
 
 
 class Residual(nn.Module):
@@ -58,7 +58,7 @@ def test_shapes_fused_layers_and_repeats(loaded):
 
 
 def test_lines_follow_data_and_not_sizes(loaded):
-    root = Flow(describe(loaded), roundtrip.summary(loaded).rows, None).root()
+    root = BoxBuilder(describe(loaded), roundtrip.summary(loaded).rows, None).root()
     block = next(box for box in root.inside if box.name == "blocks.3")
     assert {box.name or box.title: {s.name or s.title for s in box.sources} for box in block.inside} == {
         "x": set(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from onnx import numpy_helper
 
-from roundtrip.program.layers import CONTAINERS, LAYERS, stock_base
+from roundtrip.ir.layers import CONTAINERS, LAYERS, stock_base
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.saving.test_code import Net
 
-CAPTURE = "roundtrip.exporters.capture"
+CAPTURE = "roundtrip.tracer"
 GENERATOR = np.random.default_rng(0)
 
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import roundtrip
 from roundtrip.errors import CallError, ExportError
-from roundtrip.exporters.capture.check import CheckFailed
 from roundtrip.testing import assert_roundtrip
+from roundtrip.tracer.check import CheckFailed
 from tests.devices.pretend import pretend_device
 from tests.saving.hard_models import HARD
 from tests.saving.test_code import Net, check
@@ -263,7 +263,7 @@ def test_a_branch_on_the_device_keeps_the_models_own_side(monkeypatch):
         y = m.a(x) + torch.ones(4, device="lazy") if x.device.type == "lazy" and not x.is_cpu else m.b(x)
         return y + torch.ones(4).to("lazy")
 
-    monkeypatch.setattr("roundtrip.exporters.capture.subject._check", lambda *_: None)
+    monkeypatch.setattr("roundtrip.tracer.traced_model._check", lambda *_: None)
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     model, x = Net(forward), torch.randn(3, 4)
     expected = model.a(x).detach() + 1 + 1

@@ -5,9 +5,9 @@ import sympy
 import torch
 import torch.nn.functional as F
 
-from roundtrip.exporters.capture import capture
-from roundtrip.exporters.capture.sizes import axis_symbol
 from roundtrip.testing import assert_roundtrip
+from roundtrip.tracer import capture
+from roundtrip.tracer.symbolic_sizes import axis_symbol
 
 
 def halves(x):

@@ -10,13 +10,11 @@ from roundtrip.edit.channels.axes import NEW, Axis, Obstacle, joined, product
 from roundtrip.edit.channels.importance import best
 from roundtrip.edit.channels.layer_rules import project
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
-from roundtrip.exporters.tape import Value
+from roundtrip.ir.tape import Var
 
 
 @ties("scaled_dot_product_attention")
-def attention(
-    t: Ties, q: Value, k: Value, v: Value, attn_mask: Value | None = None, *_: Any, **kwargs: Any
-) -> Axes:
+def attention(t: Ties, q: Var, k: Var, v: Var, attn_mask: Var | None = None, *_: Any, **kwargs: Any) -> Axes:
     step, width = t.step, t.tie(t[q][-1], t[k][-1])
     t.products.append((step, width, q, k))
     shared = t.broadcast(t[k][:-2], t[v][:-2])
@@ -34,9 +32,7 @@ def attention(
 
 
 @ties("multi_head_attention_forward")
-def multi_head(
-    t: Ties, q: Value, k: Value, v: Value, width: int, heads: int, *args: Any, **kwargs: Any
-) -> Any:
+def multi_head(t: Ties, q: Var, k: Var, v: Var, width: int, heads: int, *args: Any, **kwargs: Any) -> Any:
     packed, bias, bias_k, bias_v, _, _, out_weight, out_bias = args[:8]
     separate: list[Any] = [kwargs.get(f"{name}_proj_weight") for name in "qkv"]
     if (packed or separate[0]).tensor is None:

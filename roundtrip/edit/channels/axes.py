@@ -16,7 +16,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from roundtrip.exporters.tape import Step
+from roundtrip.ir.tape import Step
 
 # In a plan, a channel that was not there before.
 NEW = -1

@@ -15,10 +15,10 @@ from roundtrip.edit.channels.sizing import Sizing
 from roundtrip.edit.channels.ties import RULES, Ties
 from roundtrip.edit.channels.uses import Uses
 from roundtrip.edit.channels.weights import is_affected, resized
-from roundtrip.edit.draft import Draft
-from roundtrip.edit.refusals import Refused, listed
-from roundtrip.edit.tapes import function_of, places, tensors_of
-from roundtrip.exporters.tape import Step, Value
+from roundtrip.edit.core.draft import Draft
+from roundtrip.edit.core.refusals import Refused, listed
+from roundtrip.edit.core.tapes import function_of, places, tensors_of
+from roundtrip.ir.tape import Step, Var
 
 # Beside rearrangements, these leave a channel of zeros at zero.
 _KEEP_ZERO = frozenset({"alias", "mul", "div", "add", "sub", "neg", "to", "contiguous", "dropout", "float"})
@@ -168,7 +168,7 @@ class Change:
         self.draft.homeless |= {id(tensor) for tensor in homeless.values()}
         self.draft.is_rewritten |= bool(homeless)
 
-    def _silence(self, axis: Axis, a: Value, b: Value) -> bool:
+    def _silence(self, axis: Axis, a: Var, b: Var) -> bool:
         """Have one side of an inner product be zero in new channels. It learns from the other."""
         if axis.new_size() <= axis.size:
             return True
@@ -181,7 +181,7 @@ class Change:
                 return True
         return False
 
-    def _makers(self, value: Value, atoms: set[Axis]) -> set[Value] | None:
+    def _makers(self, value: Var, atoms: set[Axis]) -> set[Var] | None:
         """The weights that make these channels of a value, if zeros there would arrive as zeros."""
         found, seen, stack = set(), set(), [value]
         while stack:
@@ -197,7 +197,7 @@ class Change:
                 stack += [v for v in given if v not in self.ties.sources and self._carries(v, atoms)]
         return found
 
-    def _carries(self, value: Value, atoms: set[Axis]) -> bool:
+    def _carries(self, value: Var, atoms: set[Axis]) -> bool:
         return any(atom in atoms for axis in self.ties[value] for atom in axis.atoms())
 
     def _note_mixers(self, others: list[tuple[Step, Axis]]) -> None:

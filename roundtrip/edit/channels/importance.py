@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from roundtrip.edit.channels.axes import NEW, Axis
-from roundtrip.edit.channels.ties import Role, Ties, Weight
+from roundtrip.edit.channels.ties import Role, Ties, WeightAxes
 from roundtrip.edit.channels.weights import CHUNK
 
 
@@ -20,7 +20,7 @@ class Importance:
 
     def __init__(self, ties: Ties) -> None:
         self.ties = ties
-        self._users: dict[Axis, dict[int, Weight]] = defaultdict(dict)
+        self._users: dict[Axis, dict[int, WeightAxes]] = defaultdict(dict)
         self._squares: dict[int, dict[Axis, list[tuple[Role | None, Tensor]]]] = {}
         for key, weight in ties.weights.items():
             if isinstance(weight.tensor, nn.Parameter) and weight.tensor.is_floating_point():
@@ -45,7 +45,7 @@ class Importance:
         scaled = [factor.double() / factor.max() for factor in factors if factor.any()]
         return torch.stack(scaled).prod(0) if scaled else torch.ones(atom.size)
 
-    def _measure(self, weight: Weight) -> Iterator[tuple[Role | None, Axis, Tensor]]:
+    def _measure(self, weight: WeightAxes) -> Iterator[tuple[Role | None, Axis, Tensor]]:
         if weight.tensor.is_meta or not weight.tensor.numel():
             return
         shape, (whole, groups) = weight.tensor.shape, weight.grouped or (None, 1)

@@ -6,19 +6,19 @@ from typing import Any
 from roundtrip.edit.channels.axes import Axis, Obstacle, joined, product
 from roundtrip.edit.channels.shape_rules import slid
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
-from roundtrip.edit.tapes import function_of
-from roundtrip.exporters.tape import Value
-from roundtrip.program.graph import leaves
+from roundtrip.edit.core.tapes import function_of
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Var
 
 
 @ties("linear")
-def linear(t: Ties, x: Value, weight: Value, bias: Value | None = None) -> Axes | None:
+def linear(t: Ties, x: Var, weight: Var, bias: Var | None = None) -> Axes | None:
     if len(t[weight]) != 2:
         return None
     return (*t[x][:-1], project(t, t[x][-1], weight, bias))
 
 
-def project(t: Ties, given: Axis, weight: Value, bias: Value | None) -> Axis:
+def project(t: Ties, given: Axis, weight: Var, bias: Var | None) -> Axis:
     made = t.use(t[weight][0], "makes")
     t.use(t[weight][1], "reads", given)
     t.along(made, bias, "shifts")
@@ -28,7 +28,7 @@ def project(t: Ties, given: Axis, weight: Value, bias: Value | None) -> Axis:
 
 
 @ties("bilinear")
-def bilinear(t: Ties, a: Value, b: Value, weight: Value, bias: Value | None = None) -> Axes:
+def bilinear(t: Ties, a: Var, b: Var, weight: Var, bias: Var | None = None) -> Axes:
     made = project(t, t[a][-1], weight, bias)
     t.use(t[weight][2], "reads", t[b][-1])
     t.set(weight, in1_features=t[a][-1].new_size, in2_features=t[b][-1].new_size)
@@ -36,17 +36,17 @@ def bilinear(t: Ties, a: Value, b: Value, weight: Value, bias: Value | None = No
 
 
 @ties("embedding")
-def embedding(t: Ties, ids: Value, weight: Value, *args: Any, **kwargs: Any) -> Axes:
+def embedding(t: Ties, ids: Var, weight: Var, *args: Any, **kwargs: Any) -> Axes:
     return (*t[ids], _looked_up(t, weight))
 
 
 @ties("embedding_bag")
-def embedding_bag(t: Ties, ids: Value, weight: Value, *args: Any, **kwargs: Any) -> Axes:
+def embedding_bag(t: Ties, ids: Var, weight: Var, *args: Any, **kwargs: Any) -> Axes:
     t.pin([ids, args, kwargs], t.why)
     return t.fixed(t.shape[0]), _looked_up(t, weight)
 
 
-def _looked_up(t: Ties, weight: Value) -> Axis:
+def _looked_up(t: Ties, weight: Var) -> Axis:
     rows, made = t[weight]
     rows.pin(Obstacle(t.step, "looks its rows up by number"))
     t.layer(t.use(made, "makes"), weight)
@@ -55,7 +55,7 @@ def _looked_up(t: Ties, weight: Value) -> Axis:
 
 
 @ties("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-def conv(t: Ties, x: Value, weight: Value, bias: Value | None = None, *args: Any, **kwargs: Any) -> Axes:
+def conv(t: Ties, x: Var, weight: Var, bias: Var | None = None, *args: Any, **kwargs: Any) -> Axes:
     step, rank = t.step, len(t[weight]) - 2
     given, made = t[x][-rank - 1], t.axis(t.shape[-rank - 1])
     # The weight's first axis has all the channels of one side. Its second has one group of the other's.
@@ -102,18 +102,18 @@ def conv(t: Ties, x: Value, weight: Value, bias: Value | None = None, *args: Any
         for rank in (1, 2, 3)
     )
 )
-def pool(t: Ties, x: Value, *args: Any, **kwargs: Any) -> list[Axes]:
+def pool(t: Ties, x: Var, *args: Any, **kwargs: Any) -> list[Axes]:
     rank = int(t.step.target[-2])
     return [(*t[x][:-rank], *slid(t, x, rank))] * 2
 
 
 @ties("interpolate")
-def interpolate(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def interpolate(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     return (*t[x][:2], *slid(t, x, len(t[x]) - 2))
 
 
 @ties("pad")
-def pad(t: Ties, x: Value, pad: Any, mode: str = "constant", value: Any = None) -> Axes:
+def pad(t: Ties, x: Var, pad: Any, mode: str = "constant", value: Any = None) -> Axes:
     step, axes, shape = t.step, list(t[x]), x.shape or ()
     # For each axis that gains channels of a constant: those before its own, and those after.
     margins: dict[int, list[Axis]] = {}
@@ -139,7 +139,7 @@ def pad(t: Ties, x: Value, pad: Any, mode: str = "constant", value: Any = None) 
 
 
 @ties("grid_sample")
-def grid_sample(t: Ties, x: Value, grid: Value, *args: Any, **kwargs: Any) -> Axes:
+def grid_sample(t: Ties, x: Var, grid: Var, *args: Any, **kwargs: Any) -> Axes:
     for axis in (*t[x][2:], t[grid][-1]):
         axis.pin(t.why)
     return (t.tie(t[x][0], t[grid][0]), t[x][1], *t[grid][1:-1])
@@ -148,11 +148,11 @@ def grid_sample(t: Ties, x: Value, grid: Value, *args: Any, **kwargs: Any) -> Ax
 @ties("batch_norm instance_norm")
 def batch_norm(
     t: Ties,
-    x: Value,
-    running_mean: Value | None = None,
-    running_var: Value | None = None,
-    weight: Value | None = None,
-    bias: Value | None = None,
+    x: Var,
+    running_mean: Var | None = None,
+    running_var: Var | None = None,
+    weight: Var | None = None,
+    bias: Var | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> Axes | None:
@@ -168,11 +168,11 @@ def batch_norm(
 
 
 @ties("layer_norm rms_norm")
-def layer_norm(t: Ties, x: Value, normalized_shape: Any, *args: Any, **kwargs: Any) -> Axes:
+def layer_norm(t: Ties, x: Var, normalized_shape: Any, *args: Any, **kwargs: Any) -> Axes:
     step, axes = t.step, t[x][-len(normalized_shape) :]
     weight, bias = [*args, kwargs.get("weight"), None][0], [*args[1:2], kwargs.get("bias")][0]
     for value, role in ((weight, None), (bias, "shifts")):
-        for own, axis in zip(t[value] if type(value) is Value else (), axes):
+        for own, axis in zip(t[value] if type(value) is Var else (), axes):
             t.use(own, role, axis)  # type: ignore[arg-type]
     t.mixers += [(step, axis) for axis in axes]
 
@@ -187,10 +187,10 @@ def layer_norm(t: Ties, x: Value, normalized_shape: Any, *args: Any, **kwargs: A
 @ties("group_norm")
 def group_norm(
     t: Ties,
-    x: Value,
+    x: Var,
     num_groups: int,
-    weight: Value | None = None,
-    bias: Value | None = None,
+    weight: Var | None = None,
+    bias: Var | None = None,
     *_: Any,
     **__: Any,
 ) -> Axes:
@@ -210,19 +210,19 @@ def group_norm(
 
 
 @ties("local_response_norm")
-def local_response_norm(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def local_response_norm(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     t.mixers.append((t.step, t[x][1]))
     return t[x]
 
 
 @ties("weight_norm")
-def weight_norm(t: Ties, direction: Value, length: Value, dim: int = 0) -> Axes:
+def weight_norm(t: Ties, direction: Var, length: Var, dim: int = 0) -> Axes:
     t.mixers += [(t.step, axis) for place, axis in enumerate(t[direction]) if place != dim]
     return t.broadcast(t[direction], t[length])
 
 
 @ties("prelu")
-def prelu(t: Ties, x: Value, weight: Value) -> Axes:
+def prelu(t: Ties, x: Var, weight: Var) -> Axes:
     if t[weight] and t[weight][0].size > 1:
         t.along(t[x][1], weight)
         t.set(weight, num_parameters=t[x][1].new_size)
@@ -230,18 +230,18 @@ def prelu(t: Ties, x: Value, weight: Value) -> Axes:
 
 
 @ties("glu")
-def glu(t: Ties, x: Value, dim: int = -1) -> Axes:
+def glu(t: Ties, x: Var, dim: int = -1) -> Axes:
     half = t.axis(t.shape[dim])
     t.tie(t[x][dim], product(t.fixed(2), half, t.why))
     return swapped(t[x], dim, half)
 
 
 @ties("lstm gru rnn_tanh rnn_relu")
-def recurrent(t: Ties, x: Value, *args: Any) -> list[Axes]:
+def recurrent(t: Ties, x: Var, *args: Any) -> list[Axes]:
     # A packed sequence has its batch sizes before the state, and no `batch_first` at the end.
     packed = len(t[x]) == 2
     state, weights, has_biases, depth, _, _, both_ways = args[packed:][:7]
-    states, sides = leaves(state, Value), 2 if both_ways else 1
+    states, sides = leaves(state, Var), 2 if both_ways else 1
     # With a projection, an LSTM's output is narrower than its cells.
     output, cells = t[states[0]][-1], t[states[-1]][-1]
     each = len(weights) // (depth * sides)
@@ -265,8 +265,8 @@ def recurrent(t: Ties, x: Value, *args: Any) -> list[Axes]:
 
 
 @ties("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-def cell(t: Ties, x: Value, state: Any, *weights: Any) -> list[Axes]:
-    states = leaves(state, Value)
+def cell(t: Ties, x: Var, state: Any, *weights: Any) -> list[Axes]:
+    states = leaves(state, Var)
     hidden = t.tie(*(t[value][-1] for value in states))
     _gates(t, t[x][-1], hidden, hidden, weights)
     t.layer(hidden, weights[0])

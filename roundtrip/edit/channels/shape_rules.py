@@ -8,42 +8,42 @@ import torch
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, joined, product
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
-from roundtrip.edit.tapes import function_of, sizes_in
-from roundtrip.exporters.tape import Dim, Step, Value
-from roundtrip.program.graph import leaves
+from roundtrip.edit.core.tapes import function_of, sizes_in
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Dim, Step, Var
 
 
 @ties("permute")
-def permute(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def permute(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     return tuple(t[x][place] for place in sizes_in(args, kwargs))
 
 
 @ties("transpose swapaxes swapdims mT")
-def transpose(t: Ties, x: Value, dim0: int = -2, dim1: int = -1) -> Axes:
+def transpose(t: Ties, x: Var, dim0: int = -2, dim1: int = -1) -> Axes:
     axes = list(t[x])
     axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
     return tuple(axes)
 
 
 @ties("t T")
-def reverse(t: Ties, x: Value) -> Axes:
+def reverse(t: Ties, x: Var) -> Axes:
     return t[x][::-1]
 
 
 @ties("movedim moveaxis")
-def movedim(t: Ties, x: Value, source: Any, destination: Any) -> Axes:
+def movedim(t: Ties, x: Var, source: Any, destination: Any) -> Axes:
     # The sizes of a blank tensor show where each axis goes.
     moved = torch.empty(tuple(range(len(t[x])))).movedim(source, destination)
     return tuple(t[x][place] for place in moved.shape)
 
 
 @ties("unsqueeze")
-def unsqueeze(t: Ties, x: Value, dim: int) -> Axes:
+def unsqueeze(t: Ties, x: Var, dim: int) -> Axes:
     return _inserted(t[x], dim, t.fixed(1))
 
 
 @ties("squeeze")
-def squeeze(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def squeeze(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     places = [place % len(t[x]) for place in sizes_in(args, kwargs) or range(len(t[x]))]
     gone = [place for place in places if (x.shape or ())[place] == 1]
     for place in places:
@@ -55,7 +55,7 @@ def squeeze(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
 
 
 @ties("flatten ravel")
-def flatten(t: Ties, x: Value, start_dim: int = 0, end_dim: int = -1) -> Axes | None:
+def flatten(t: Ties, x: Var, start_dim: int = 0, end_dim: int = -1) -> Axes | None:
     if not (axes := t[x]):
         return None
     start, end = start_dim % len(axes), end_dim % len(axes) + 1
@@ -63,7 +63,7 @@ def flatten(t: Ties, x: Value, start_dim: int = 0, end_dim: int = -1) -> Axes | 
 
 
 @ties("view reshape")
-def reshape(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes | None:
+def reshape(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes | None:
     sizes, target = sizes_in(args, kwargs), t.step.target
     if leaves(sizes, torch.dtype):
         return None
@@ -73,7 +73,7 @@ def reshape(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes | None:
 
 
 @ties("unflatten")
-def unflatten(t: Ties, x: Value, dim: int, sizes: Any) -> Axes:
+def unflatten(t: Ties, x: Var, dim: int, sizes: Any) -> Axes:
     place, target = dim % len(t[x]), t.step.target
     made = _regrouped(t, t[x][place : place + 1], t.shape[place : place + len(sizes)])
     _follow_sizes(t, sizes, made, lambda new: (target, (x, dim, new), {}))
@@ -82,7 +82,7 @@ def unflatten(t: Ties, x: Value, dim: int, sizes: Any) -> Axes:
 
 
 @ties("view_as reshape_as")
-def reshape_as(t: Ties, x: Value, other: Value) -> Axes:
+def reshape_as(t: Ties, x: Var, other: Var) -> Axes:
     return tuple(map(t.tie, t[other], _regrouped(t, t[x], t.shape)))
 
 
@@ -122,7 +122,7 @@ def _follow_sizes(t: Ties, sizes: Any, axes: Axes, call: Any, inferred: bool = T
 
     A computed size cannot be rewritten, but one of them can be left for torch to work out.
     """
-    computed = [axis for size, axis in zip(sizes, axes) if type(size) is Value and not axis.is_pinned]
+    computed = [axis for size, axis in zip(sizes, axes) if type(size) is Var and not axis.is_pinned]
     for axis in computed[:-1] if inferred and -1 not in sizes else computed:
         axis.pin(Obstacle(t.step, "computes that size"))
     spelt = [axis for size, axis in zip(sizes, axes) if size != -1]
@@ -131,13 +131,13 @@ def _follow_sizes(t: Ties, sizes: Any, axes: Axes, call: Any, inferred: bool = T
 
 def _resized(sizes: Any, axes: Axes) -> tuple[Any, ...]:
     return tuple(
-        size if axis.new_size() == axis.size or size == -1 else -1 if type(size) is Value else axis.new_size()
+        size if axis.new_size() == axis.size or size == -1 else -1 if type(size) is Var else axis.new_size()
         for size, axis in zip(sizes, axes)
     )
 
 
 @ties("expand broadcast_to")
-def expand(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def expand(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     sizes = sizes_in(args, kwargs)
     axes = t.broadcast(t[x], tuple(t.fixed(1) if s == -1 else t.axis(d) for s, d in zip(sizes, t.shape)))
     _follow_sizes(t, sizes, axes, lambda new: ("Tensor.expand", (x, *new), {}), inferred=False)
@@ -160,7 +160,7 @@ def create(t: Ties, *args: Any, **kwargs: Any) -> Axes | None:
 
 
 @ties("repeat tile")
-def repeat(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def repeat(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     axes = (*(t.fixed(1) for _ in range(len(t.shape) - len(t[x]))), *t[x])
     counts = [t.size(dim) // max(axis.size, 1) for dim, axis in zip(t.shape, axes)]
     sizes, target = sizes_in(args, kwargs), t.step.target
@@ -188,7 +188,7 @@ def repeat(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
 
 
 @ties("repeat_interleave")
-def repeat_interleave(t: Ties, x: Value, repeats: Any, dim: int) -> Axes | None:
+def repeat_interleave(t: Ties, x: Var, repeats: Any, dim: int) -> Axes | None:
     if type(repeats) is not int or dim is None:
         return None
     return swapped(t[x], dim, product(t[x][dim], t.fixed(repeats), t.why))
@@ -216,14 +216,14 @@ def _inserted(axes: Axes, dim: int, new: Axis) -> Axes:
 
 
 @ties("unbind select")
-def unbind(t: Ties, x: Value, dim: int = 0, index: Any = None) -> list[Axes]:
+def unbind(t: Ties, x: Var, dim: int = 0, index: Any = None) -> list[Axes]:
     t[x][dim].pin(t.why)
-    return [swapped(t[x], dim)] * len(leaves(t.step.result, Value))
+    return [swapped(t[x], dim)] * len(leaves(t.step.result, Var))
 
 
 @ties("split chunk split_with_sizes tensor_split")
-def split(t: Ties, x: Value, sections: Any, dim: int = 0) -> list[Axes]:
-    runs = _runs(t, x, dim, [(value.shape or ())[dim] for value in leaves(t.step.result, Value)])
+def split(t: Ties, x: Var, sections: Any, dim: int = 0) -> list[Axes]:
+    runs = _runs(t, x, dim, [(value.shape or ())[dim] for value in leaves(t.step.result, Var)])
     step = t.step
 
     def call() -> tuple[Any, ...]:
@@ -236,7 +236,7 @@ def split(t: Ties, x: Value, sections: Any, dim: int = 0) -> list[Axes]:
     return [swapped(t[x], dim, run) for run in runs]
 
 
-def _runs(t: Ties, x: Value, dim: int, sizes: list[Dim]) -> list[Axis]:
+def _runs(t: Ties, x: Var, dim: int, sizes: list[Dim]) -> list[Axis]:
     axis = t[x][dim]
     if not axis.is_pinned and all(type(size) is int for size in sizes) and sum(sizes) == axis.size:
         return t.cut(axis, sizes)
@@ -245,7 +245,7 @@ def _runs(t: Ties, x: Value, dim: int, sizes: list[Dim]) -> list[Axis]:
 
 
 @ties("narrow")
-def narrow(t: Ties, x: Value, dim: int, start: Any, length: Any) -> Axes | None:
+def narrow(t: Ties, x: Var, dim: int, start: Any, length: Any) -> Axes | None:
     size = (x.shape or ())[dim]
     if not all(type(item) is int for item in (size, start, length)):
         t[x][dim].pin(t.why)
@@ -256,8 +256,8 @@ def narrow(t: Ties, x: Value, dim: int, start: Any, length: Any) -> Axes | None:
 
 
 @ties("getitem")
-def getitem(t: Ties, x: Value, index: Any) -> Axes | None:
-    if type(index) is Value and index.dtype == torch.bool and index.shape:
+def getitem(t: Ties, x: Var, index: Any) -> Axes | None:
+    if type(index) is Var and index.dtype == torch.bool and index.shape:
         for axis in (*t[index], *t[x][: len(index.shape)]):
             axis.pin(t.why)
         return (t.fixed(t.shape[0]), *t[x][len(index.shape) :])
@@ -268,10 +268,10 @@ def getitem(t: Ties, x: Value, index: Any) -> Axes | None:
     return axes
 
 
-def _indexed(t: Ties, x: Value, index: Any) -> tuple[Axes, list[Axis], Callable[[], Any]] | None:
+def _indexed(t: Ties, x: Var, index: Any) -> tuple[Axes, list[Axis], Callable[[], Any]] | None:
     """The axes of `x[index]`, the runs that it cuts, and the index once those have changed."""
     items = list(index) if type(index) is tuple else [index]
-    arrays = [item for item in items if type(item) is Value and item.shape is not None]
+    arrays = [item for item in items if type(item) is Var and item.shape is not None]
     if any(type(item) in (list, bool) for item in items) or any(a.dtype == torch.bool for a in arrays):
         return None
     if arrays[1:] or (arrays and any(type(item) is int for item in items)):
@@ -293,7 +293,7 @@ def _indexed(t: Ties, x: Value, index: Any) -> tuple[Axes, list[Axis], Callable[
             result += [_strided(t, runs[1], item.step or 1)] if type(item) is slice else []
         else:
             t[x][place].pin(t.why)
-            if type(item) is slice and not leaves(item, Value):
+            if type(item) is slice and not leaves(item, Var):
                 result.append(t.fixed(len(range(t[x][place].size)[item])))
             elif type(item) is slice:
                 result.append(t.fixed(t.shape[len(result)]))
@@ -309,22 +309,22 @@ def _indexed(t: Ties, x: Value, index: Any) -> tuple[Axes, list[Axis], Callable[
 
 
 @ties("setitem")
-def setitem(t: Ties, x: Value, index: Any, value: Any) -> Axes | None:
+def setitem(t: Ties, x: Var, index: Any, value: Any) -> Axes | None:
     items = index if type(index) is tuple else (index,)
-    if leaves(index, Value) or not all(item is ... or type(item) is slice for item in items):
+    if leaves(index, Var) or not all(item is ... or type(item) is slice for item in items):
         return None
     if (found := _indexed(t, x, index)) is None:
         return None
     axes, runs, moved = found
-    if type(value) is Value and value.shape is not None:
+    if type(value) is Var and value.shape is not None:
         t.broadcast(axes, t[value])
     t.rewrite(runs, lambda: ("Tensor.__setitem__", (x, moved(), value), {}))
     return t[x]
 
 
-def _cut(t: Ties, x: Value, place: int, item: Any) -> list[Axis] | None:
+def _cut(t: Ties, x: Var, place: int, item: Any) -> list[Axis] | None:
     size = (x.shape or ())[place]
-    if type(size) is not int or leaves(item, Value) or t[x][place].is_pinned:
+    if type(size) is not int or leaves(item, Var) or t[x][place].is_pinned:
         return None
     start, stop, step = item.indices(size) if type(item) is slice else (item % size, item % size + 1, 1)
     if step > 1:
@@ -356,13 +356,13 @@ def _moved(item: Any, before: Axis, run: Axis, after: Axis) -> Any:
 
 
 @ties("index_select")
-def index_select(t: Ties, x: Value, dim: int, index: Value) -> Axes:
+def index_select(t: Ties, x: Var, dim: int, index: Var) -> Axes:
     t[x][dim].pin(t.why)
     return swapped(t[x], dim, *(t[index] or [t.fixed(1)]))
 
 
 @ties("gather")
-def gather(t: Ties, x: Value, dim: int, index: Value) -> Axes:
+def gather(t: Ties, x: Var, dim: int, index: Var) -> Axes:
     source = _origin(index)
     # The best entries along this very axis are found anew at any size.
     if not any(step is source and axis.find() is t[x][dim].find() for step, axis in t.mixers):
@@ -372,7 +372,7 @@ def gather(t: Ties, x: Value, dim: int, index: Value) -> Axes:
     return t[index]
 
 
-def _origin(index: Value) -> Step | None:
+def _origin(index: Var) -> Step | None:
     """The step that found these indices. An imported gather wraps them: `where(i < 0, i + size, i)`."""
     step = index.step
     if step and function_of(step) in ("alias", "unsqueeze"):
@@ -384,25 +384,25 @@ def _origin(index: Value) -> Step | None:
 
 
 @ties("pixel_shuffle")
-def pixel_shuffle(t: Ties, x: Value, upscale_factor: int) -> Axes:
+def pixel_shuffle(t: Ties, x: Var, upscale_factor: int) -> Axes:
     channels = t.axis(t.shape[-3])
     t.tie(t[x][-3], product(channels, t.fixed(upscale_factor**2), t.why))
     return (*t[x][:-3], channels, *slid(t, x, 2))
 
 
 @ties("pixel_unshuffle")
-def pixel_unshuffle(t: Ties, x: Value, downscale_factor: int) -> Axes:
+def pixel_unshuffle(t: Ties, x: Var, downscale_factor: int) -> Axes:
     return (*t[x][:-3], product(t[x][-3], t.fixed(downscale_factor**2), t.why), *slid(t, x, 2))
 
 
 @ties("channel_shuffle")
-def channel_shuffle(t: Ties, x: Value, groups: int) -> Axes:
+def channel_shuffle(t: Ties, x: Var, groups: int) -> Axes:
     outer, inner = t.fixed(groups), Axis(t[x][1].size // groups)
     t.tie(t[x][1], product(outer, inner, t.why))
     return swapped(t[x], 1, product(inner, outer, t.why))
 
 
-def slid(t: Ties, x: Value, count: int) -> Axes:
+def slid(t: Ties, x: Var, count: int) -> Axes:
     """The last axes of the result, where a window slides along those of `x`."""
     for axis in t[x][-count:]:
         axis.pin(t.why)

@@ -7,9 +7,9 @@ import torch
 
 from roundtrip.edit.channels.axes import Axis, Obstacle
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
-from roundtrip.edit.tapes import function_of
-from roundtrip.exporters.tape import Body, Value
-from roundtrip.program.graph import leaves
+from roundtrip.edit.core.tapes import function_of
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Body, Var
 
 
 @ties(
@@ -26,7 +26,7 @@ from roundtrip.program.graph import leaves
     "rand_like randn_like expand_as assign"
 )
 def elementwise(t: Ties, *args: Any, **kwargs: Any) -> Axes | None:
-    tensors = [value for value in leaves((args, kwargs), Value) if value.shape is not None]
+    tensors = [value for value in leaves((args, kwargs), Var) if value.shape is not None]
     if len(tensors) < 2:
         _follow_mean(t, *args)
         return t[tensors[0]] if tensors and len(t[tensors[0]]) == len(t.shape) else None
@@ -41,7 +41,7 @@ def elementwise(t: Ties, *args: Any, **kwargs: Any) -> Axes | None:
 def _follow_mean(t: Ties, total: Any = None, factor: Any = None, *rest: Any) -> None:
     """Some exporters spell a mean as a sum times 1/n, or over n."""
     step, power = t.step, {"mul": -1, "div": 1, "truediv": 1}.get(function_of(t.step))
-    source = total.step if power and type(total) is Value and type(factor) in (int, float) else None
+    source = total.step if power and type(total) is Var and type(factor) in (int, float) else None
     if power and source and function_of(source) == "sum":
         x, dim = source.args[0], [*source.args[1:], source.kwargs.get("dim")][0]
         axes = [t[x][place] for place in _places(dim, len(t[x]))]
@@ -57,12 +57,12 @@ def where(t: Ties, *args: Any, **kwargs: Any) -> Any:
 
 
 @ties("to type_as")
-def cast(t: Ties, x: Value, *args: Any, **kwargs: Any) -> Axes:
+def cast(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     return t[x]
 
 
 @ties("softmax log_softmax precise_log_softmax softmin")
-def softmax(t: Ties, x: Value, dim: int, *args: Any, **kwargs: Any) -> Axes | None:
+def softmax(t: Ties, x: Var, dim: int, *args: Any, **kwargs: Any) -> Axes | None:
     if dim is None or not t[x]:
         return None
     t.mixers.append((t.step, t[x][dim]))
@@ -90,19 +90,19 @@ def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: A
 
 
 @ties("normalize")
-def normalize(t: Ties, x: Value, p: float = 2, dim: Any = 1, eps: float = 0) -> Axes:
+def normalize(t: Ties, x: Var, p: float = 2, dim: Any = 1, eps: float = 0) -> Axes:
     t.mixers += [(t.step, t[x][place]) for place in _places(dim, len(t[x]))]
     return t[x]
 
 
 @ties("sum mean amax amin prod logsumexp any all argmax argmin max min")
-def reduce(t: Ties, x: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if type(dim) is Value:
+def reduce(t: Ties, x: Var, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if type(dim) is Var:
         return elementwise(t, x, dim)
     places = _places(dim, len(t[x]))
     for axis in (t[x][place] for place in places):
         t.mixers.append((t.step, axis))
-        if any(value.dtype == torch.int64 for value in leaves(t.step.result, Value)):
+        if any(value.dtype == torch.int64 for value in leaves(t.step.result, Var)):
             t.choices.append(axis)
     kept = [t.fixed(1) if place in places else axis for place, axis in enumerate(t[x])]
     axes = tuple(axis for place, axis in enumerate(kept) if keepdim or place not in places)
@@ -110,12 +110,12 @@ def reduce(t: Ties, x: Value, dim: Any = None, keepdim: bool = False, *, dtype: 
 
 
 @ties("var std var_mean std_mean")
-def spread(t: Ties, x: Value, dim: Any = None, *rest: Any, keepdim: bool = False, **kwargs: Any) -> Any:
+def spread(t: Ties, x: Var, dim: Any = None, *rest: Any, keepdim: bool = False, **kwargs: Any) -> Any:
     return None if type(dim) is bool else reduce(t, x, dim, rest[1] if rest[1:] else keepdim)
 
 
 @ties("norm vector_norm")
-def norm(t: Ties, x: Value, order: Any = 2, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
+def norm(t: Ties, x: Var, order: Any = 2, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
     return reduce(t, x, dim, keepdim)
 
 
@@ -125,7 +125,7 @@ def _places(dim: Any, rank: int) -> list[int]:
 
 
 @ties("topk")
-def topk(t: Ties, x: Value, k: Any, dim: int = -1, *args: Any, **kwargs: Any) -> list[Axes]:
+def topk(t: Ties, x: Var, k: Any, dim: int = -1, *args: Any, **kwargs: Any) -> list[Axes]:
     least = t.size(t.shape[dim])
     t.conditions.append((t[x][dim], least.__le__, Obstacle(t.step, f"takes the top {least}")))
     t.choices.append(t[x][dim])
@@ -134,38 +134,38 @@ def topk(t: Ties, x: Value, k: Any, dim: int = -1, *args: Any, **kwargs: Any) ->
 
 
 @ties("sort argsort")
-def sort(t: Ties, x: Value, dim: int = -1, *args: Any, **kwargs: Any) -> list[Axes]:
+def sort(t: Ties, x: Var, dim: int = -1, *args: Any, **kwargs: Any) -> list[Axes]:
     t.choices.append(t[x][dim])
     t.mixers.append((t.step, t[x][dim]))
     return [t[x], t[x]]
 
 
 @ties("cosine_similarity")
-def cosine_similarity(t: Ties, a: Value, b: Value, dim: int = 1, eps: float = 0) -> Axes:
+def cosine_similarity(t: Ties, a: Var, b: Var, dim: int = 1, eps: float = 0) -> Axes:
     axes = t.broadcast(t[a], t[b])
     t.mixers.append((t.step, axes[dim]))
     return swapped(axes, dim)
 
 
 @ties("cumsum cumprod flip")
-def in_order(t: Ties, x: Value, dim: Any = None, *rest: int, dims: Any = None, dtype: Any = None) -> Axes:
+def in_order(t: Ties, x: Var, dim: Any = None, *rest: int, dims: Any = None, dtype: Any = None) -> Axes:
     for place in leaves([dim, rest, dims], int):
         t[x][place].pin(t.why)
     return t[x]
 
 
 @ties("roll")
-def roll(t: Ties, x: Value, shifts: Any, dims: Any = None) -> Any:
+def roll(t: Ties, x: Var, shifts: Any, dims: Any = None) -> Any:
     return None if dims is None else in_order(t, x, dims)
 
 
 @ties("tril triu")
-def triangle(t: Ties, x: Value, diagonal: Any = 0) -> Any:
+def triangle(t: Ties, x: Var, diagonal: Any = 0) -> Any:
     return in_order(t, x, (-2, -1))
 
 
 @ties("matmul mm bmm mv dot")
-def matmul(t: Ties, a: Value, b: Value) -> Axes:
+def matmul(t: Ties, a: Var, b: Var) -> Axes:
     left, right = t[a], t[b]
     rows, columns = left[-2:-1], right[-1:] if right[1:] else ()
     _contract(t, (a, left[-1], rows), (b, right[-2:][0], columns))
@@ -173,7 +173,7 @@ def matmul(t: Ties, a: Value, b: Value) -> Axes:
 
 
 @ties("addmm baddbmm")
-def addmm(t: Ties, bias: Value, a: Value, b: Value, *, alpha: Any = 1, beta: Any = 1) -> Axes:
+def addmm(t: Ties, bias: Var, a: Var, b: Var, *, alpha: Any = 1, beta: Any = 1) -> Axes:
     for axis in t[bias] if bias.tensor is not None else ():
         t.use(axis, "shifts")
     axes: Any = matmul(t, a, b)
@@ -182,7 +182,7 @@ def addmm(t: Ties, bias: Value, a: Value, b: Value, *, alpha: Any = 1, beta: Any
 
 @ties("einsum")
 def einsum(t: Ties, equation: str, *operands: Any) -> Axes | None:
-    values = leaves(operands, Value)
+    values = leaves(operands, Var)
     given, arrow, wanted = equation.replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
         return None
@@ -202,7 +202,7 @@ def einsum(t: Ties, equation: str, *operands: Any) -> Axes | None:
     return tuple(axis for letter in wanted for axis in tied[letter])
 
 
-def _contract(t: Ties, *sides: tuple[Value, Axis, Axes]) -> None:
+def _contract(t: Ties, *sides: tuple[Var, Axis, Axes]) -> None:
     """Each side is a factor, its axis that is summed over, and its axes that only it gives the result."""
     t.tie(*(summed for _, summed, _ in sides))
     weights = [side for side in sides if side[0] in t.sources]
@@ -217,7 +217,7 @@ def _contract(t: Ties, *sides: tuple[Value, Axis, Axes]) -> None:
 
 @ties("cond")
 def cond(t: Ties, condition: Any, then: Body, otherwise: Body) -> list[Axes] | None:
-    pairs = list(zip(leaves(then.output, Value), leaves(otherwise.output, Value)))
+    pairs = list(zip(leaves(then.output, Var), leaves(otherwise.output, Var)))
     if any(a.shape is None or len(t[a]) != len(t[b]) for a, b in pairs):
         return None
     t.pin(condition, t.why)

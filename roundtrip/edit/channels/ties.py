@@ -12,10 +12,10 @@ import sympy
 from torch import Tensor
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, pieces, tie
-from roundtrip.edit.tapes import function_of, is_within
-from roundtrip.edit.typical import TypicalSizes
-from roundtrip.exporters.tape import Body, Call, Dim, Step, Value
-from roundtrip.program.graph import Tree, leaves
+from roundtrip.edit.core.concrete_shapes import ConcreteShapes
+from roundtrip.edit.core.tapes import function_of, is_within
+from roundtrip.ir.graph import Tree, leaves
+from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var
 
 Axes = tuple[Axis, ...]
 # Along an axis, a weight's entries make the channels, read them, or are added to them. With no role,
@@ -39,22 +39,22 @@ def ties(names: str) -> Callable[[Rule], Rule]:
 
 
 @dataclass
-class Layer:
+class LayerAxes:
     """A step that makes new channels with a weight."""
 
     step: Step
     path: str
     output: Axis
-    weight: Value
+    weight: Var
 
 
 @dataclass
-class Weight:
+class WeightAxes:
     """A parameter, buffer or constant."""
 
     tensor: Tensor
     axes: Axes
-    values: list[Value] = field(default_factory=list)
+    values: list[Var] = field(default_factory=list)
     # For a grouped convolution: the axis that this weight's second runs along group by group, and the count.
     grouped: tuple[Axis, int] | None = None
     # Corrects the resized tensor in place.
@@ -62,23 +62,23 @@ class Weight:
 
 
 class Ties:
-    def __init__(self, roots: Sequence[Call], sizes: TypicalSizes) -> None:
+    def __init__(self, roots: Sequence[ModuleCall], sizes: ConcreteShapes) -> None:
         self.size = sizes.size
-        self._axes: dict[Value, Axes] = {}
+        self._axes: dict[Var, Axes] = {}
         self._call = roots[0]
         self.step: Step
         self.why = Obstacle(None)
-        self.weights: dict[int, Weight] = {}
+        self.weights: dict[int, WeightAxes] = {}
         self.roles: dict[Axis, Role] = {}
         # Axes along which a tied weight both makes and reads.
         self.two_way: list[Axis] = []
         # For each value that is computed from weights alone, one of those weights.
-        self.sources: dict[Value, Value] = {}
-        self.layers: list[Layer] = []
+        self.sources: dict[Var, Var] = {}
+        self.layers: list[LayerAxes] = []
         # Steps whose results depend on how many channels an axis has.
         self.mixers: list[tuple[Step, Axis]] = []
         # Inner products of two activations. They stay as they were if one is zero in the new channels.
-        self.products: list[tuple[Step, Axis, Value, Value]] = []
+        self.products: list[tuple[Step, Axis, Var, Var]] = []
         # Axes whose entries are alternatives, such as classes. `prune` leaves them.
         self.choices: list[Axis] = []
         # Splits and slices, with the runs that each makes of an axis.
@@ -96,12 +96,12 @@ class Ties:
             self.pin(root.arguments, Obstacle(None, "takes its input at that size"))
             self._follow(root.steps, root)
 
-    def __getitem__(self, value: Value) -> Axes:
+    def __getitem__(self, value: Var) -> Axes:
         if (axes := self._axes.get(value)) is not None:
             return axes
         axes = tuple(map(self.axis, value.shape or ()))
         if value.tensor is not None:
-            weight = self.weights.setdefault(id(value.tensor), Weight(value.tensor, axes))
+            weight = self.weights.setdefault(id(value.tensor), WeightAxes(value.tensor, axes))
             weight.values.append(value)
             axes, self.sources[value] = weight.axes, value
         self._axes[value] = axes
@@ -118,10 +118,10 @@ class Ties:
     @property
     def shape(self) -> tuple[Dim, ...]:
         """Of the current step's first result."""
-        return leaves(self.step.result, Value)[0].shape or ()
+        return leaves(self.step.result, Var)[0].shape or ()
 
     def pin(self, tree: Tree, why: Obstacle) -> None:
-        for value in leaves(tree, Value):
+        for value in leaves(tree, Var):
             for axis in self[value]:
                 axis.pin(why)
 
@@ -149,7 +149,7 @@ class Ties:
                 result.append(self.tie(*([axis for axis in column if not axis.is_pinned] or column[:1])))
         return tuple(result)
 
-    def along(self, axis: Axis, weight: Value | None, role: Role | None = None) -> None:
+    def along(self, axis: Axis, weight: Var | None, role: Role | None = None) -> None:
         """A weight that has an entry for each channel of the axis."""
         if weight is not None:
             self.use(self[weight][0], role, axis)
@@ -162,11 +162,11 @@ class Ties:
             self.roles[own] = role
         return self.tie(own, *others)
 
-    def layer(self, output: Axis, weight: Value) -> None:
+    def layer(self, output: Axis, weight: Var) -> None:
         if source := self.sources.get(weight):
-            self.layers.append(Layer(self.step, self.owner(source), output, source))
+            self.layers.append(LayerAxes(self.step, self.owner(source), output, source))
 
-    def owner(self, weight: Value | None) -> str:
+    def owner(self, weight: Var | None) -> str:
         """The path of the module that holds a weight, or else of the one that is running."""
         path = self._call.path
         # A tied weight goes by the name that it has in its first module.
@@ -174,7 +174,7 @@ class Ties:
             return path
         return weight.name.rpartition(".")[0]
 
-    def set(self, weight: Value | None, **settings: Callable[[], Any]) -> None:
+    def set(self, weight: Var | None, **settings: Callable[[], Any]) -> None:
         """How to work out the attributes of the layer that holds the weight, after a change."""
         self.settings.append((self.owner(weight), settings))
 
@@ -182,22 +182,22 @@ class Ties:
         """If any of the axes changes, `call` gives the step's new target, arguments and keywords."""
         self.rewrites.append((self.step, tuple(axes), None if self._call.stock else call))
 
-    def _follow(self, steps: list[Step | Call], call: Call) -> None:
+    def _follow(self, steps: list[Step | ModuleCall], call: ModuleCall) -> None:
         for step in steps:
-            if isinstance(step, Call):
+            if isinstance(step, ModuleCall):
                 self._follow(step.steps, step)
-            elif type(step.result) is not Value or step.result.shape is not None:
+            elif type(step.result) is not Var or step.result.shape is not None:
                 self._step(step, call)
 
-    def _step(self, step: Step, call: Call) -> None:
+    def _step(self, step: Step, call: ModuleCall) -> None:
         given = leaves((step.args, step.kwargs), object)
         bodies = [leaf for leaf in given if type(leaf) is Body]
         for body in bodies:
             self._follow(body.steps, call)
         self.step, self._call = step, call
         self.why = Obstacle(step)
-        tensors = [leaf for leaf in given if type(leaf) is Value and leaf.shape is not None]
-        results = [value for value in leaves(step.result, Value) if value.shape is not None]
+        tensors = [leaf for leaf in given if type(leaf) is Var and leaf.shape is not None]
+        results = [value for value in leaves(step.result, Var) if value.shape is not None]
         rule = RULES.get(function_of(step))
         fits = rule is not None and _takes(rule, len(step.args), tuple(step.kwargs))
         found = rule(self, *step.args, **step.kwargs) if rule and fits else None

@@ -7,8 +7,8 @@ import torch
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, tie
 from roundtrip.edit.channels.ties import Ties
-from roundtrip.edit.tapes import function_of, places, reads_of, tensors_of
-from roundtrip.exporters.tape import Call, Step
+from roundtrip.edit.core.tapes import function_of, places, reads_of, tensors_of
+from roundtrip.ir.tape import ModuleCall, Step
 
 _DECIDE = "Say which channels stay with `keep=`, or change the classes with `replace_head`."
 
@@ -18,7 +18,7 @@ def atoms_of(axes: Iterable[Axis]) -> set[Axis]:
 
 
 class Uses:
-    def __init__(self, ties: Ties, roots: Sequence[Call]) -> None:
+    def __init__(self, ties: Ties, roots: Sequence[ModuleCall]) -> None:
         self.ties, self._roots = ties, roots
 
     @cached_property

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from roundtrip.edit.channels.axes import NEW, Axis
-from roundtrip.edit.channels.ties import Role, Weight
+from roundtrip.edit.channels.ties import Role, WeightAxes
 
 _ORDER: list[Role | None] = [None, "makes", "shifts", "reads"]
 # Large weights are worked on this many entries at a time. Fresh memory costs more than the arithmetic.
 CHUNK = 2**17
 
 
-def is_affected(weight: Weight) -> bool:
+def is_affected(weight: WeightAxes) -> bool:
     return any(axis.is_changed for axis in (*weight.axes, *(weight.grouped or ())[:1]))
 
 
-def resized(weight: Weight, roles: dict[Axis, Role]) -> Tensor:
+def resized(weight: WeightAxes, roles: dict[Axis, Role]) -> Tensor:
     """New channels are made by random weights and read by zeros: they change nothing, and they can learn."""
     old = weight.tensor
     plans = {place: axis.index() for place, axis in enumerate(weight.axes) if axis.is_changed}
@@ -42,7 +42,7 @@ def resized(weight: Weight, roles: dict[Axis, Role]) -> Tensor:
     return nn.Parameter(tensor, old.requires_grad) if isinstance(old, nn.Parameter) else tensor
 
 
-def _laid_out(channels: Tensor, weight: Weight, tensor: Tensor, place: int) -> Tensor:
+def _laid_out(channels: Tensor, weight: WeightAxes, tensor: Tensor, place: int) -> Tensor:
     """An entry for each channel, shaped to broadcast along that axis of the new tensor."""
     trailing = [1] * (tensor.ndim - 1 - place)
     if place != 1 or not weight.grouped:

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundtrip.edit.sizes.size import Op, Size
+from roundtrip.edit.sizes.expression import Op, Size
 
 # How much longer than its table a cosine is continued when only its own values tell its frequency.
 _MOST_GROWTH = 8
 
 
 @dataclass
-class Block:
+class GridBlock:
     """A constant, or a piece of one, in which each changed axis is an axis of its own."""
 
     data: Tensor
@@ -59,7 +59,7 @@ class Block:
         return [-1 if other == axis else 1 for other in range(len(self.axes))]
 
 
-def find_slopes(block: Block, like: Block | None) -> bool:
+def find_slopes(block: GridBlock, like: GridBlock | None) -> bool:
     """Whether it is affine. An axis of one cell shows no slope, and takes that of the level before."""
     base, slopes = block.base, {}
     fitted = base
@@ -87,7 +87,7 @@ def find_slopes(block: Block, like: Block | None) -> bool:
     return True
 
 
-def units(block: Block, axis: int, picture: tuple[Size, ...]) -> list[tuple[str, Any]]:
+def units(block: GridBlock, axis: int, picture: tuple[Size, ...]) -> list[tuple[str, Any]]:
     """What the slope along an axis may be a step in, likeliest first, and the factor by which it changes."""
     size, moves = block.axes[axis], block.slopes[axis] != 0
     slope, base = block.slopes[axis][moves], block.base[moves]
@@ -116,7 +116,7 @@ def units(block: Block, axis: int, picture: tuple[Size, ...]) -> list[tuple[str,
     return found
 
 
-def affine(block: Block, chosen: dict[int, tuple[str, Any]], rest: Any = 1) -> Op:
+def affine(block: GridBlock, chosen: dict[int, tuple[str, Any]], rest: Any = 1) -> Op:
     """`rest` scales the entries that rise along no axis."""
     base = block.base
     still = torch.stack([slope == 0 for slope in block.slopes.values()]).all(0)
@@ -133,7 +133,7 @@ def affine(block: Block, chosen: dict[int, tuple[str, Any]], rest: Any = 1) -> O
     return block.expanded(found)
 
 
-def triangular(block: Block) -> Op | None:
+def triangular(block: GridBlock) -> Op | None:
     """A mask that only asks which of two positions comes first."""
     if len(block.changed) != 2:
         return None
@@ -153,7 +153,7 @@ def triangular(block: Block) -> Op | None:
     return Op("torch.where", Op("Tensor.gt", *steps), below, rest)
 
 
-def sinusoidal(block: Block) -> Op | None:
+def sinusoidal(block: GridBlock) -> Op | None:
     """Position encodings: each channel is the sine or cosine of a multiple of one position."""
     base = block.base
     is_cosine = block.near(base, 1)
@@ -198,7 +198,7 @@ def sinusoidal(block: Block) -> Op | None:
     return block.expanded(waves)
 
 
-def looks_learnt(block: Block) -> bool:
+def looks_learnt(block: GridBlock) -> bool:
     """A formula leaves entries that repeat along an axis, or that change smoothly."""
     data = block.data
     for axis in block.changed:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from roundtrip.edit.sizes.doubts import FOLLOW, KEEP, SCALE
+from roundtrip.edit.core.tapes import function_of, sizes_in, tensors_of
+from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP, SCALE
+from roundtrip.edit.sizes.expression import Size, computed, olds, total
 from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation, rule
-from roundtrip.edit.sizes.size import Size, computed, olds, total
 from roundtrip.edit.sizes.tables import evaluated
-from roundtrip.edit.tapes import function_of, sizes_in, tensors_of
-from roundtrip.exporters.tape import Step, Value
+from roundtrip.ir.tape import Step, Var
 
 
 def position(p: Propagation, at: Any, size: Size, subject: str = "index") -> Any:
@@ -85,7 +85,7 @@ def _parts_in(p: Propagation, item: Any, size: Size) -> Size | None:
 
 
 @rule("getitem setitem")
-def subscript(p: Propagation, x: Value, index: Any, *update: Any) -> Axes | None:
+def subscript(p: Propagation, x: Var, index: Any, *update: Any) -> Axes | None:
     items, axes = list(index if type(index) is tuple else (index,)), p.axes(x)
     spans = [
         0 if item is None or item is ... else len(item.shape or ()) if _is_mask(item) else 1 for item in items
@@ -110,24 +110,24 @@ def subscript(p: Propagation, x: Value, index: Any, *update: Any) -> Axes | None
 
 
 def _is_mask(item: Any) -> bool:
-    return type(item) is Value and item.dtype == torch.bool and item.shape is not None
+    return type(item) is Var and item.dtype == torch.bool and item.shape is not None
 
 
 def _lookup(p: Propagation, indices: Any, size: Size) -> None:
     if size.varies and p.is_constant(indices) and getattr(indices, "shape", ()) is not None:
-        found = evaluated(p, indices) if type(indices) is Value else torch.tensor(indices)
+        found = evaluated(p, indices) if type(indices) is Var else torch.tensor(indices)
         if found is None or found.numel() != 1 or int(found) not in (0, -1):
             p.suspect(f"indices into {size.old}")
 
 
 @rule("select")
-def select(p: Propagation, x: Value, dim: int, index: Any) -> None:
+def select(p: Propagation, x: Var, dim: int, index: Any) -> None:
     if type(new := _entry(p, index, p.axes(x)[dim])) is Size:
         p.rewrite(p.call.target, x, dim, new)
 
 
 @rule("narrow")
-def narrow(p: Propagation, x: Value, dim: int, start: Any, length: Any) -> None:
+def narrow(p: Propagation, x: Var, dim: int, start: Any, length: Any) -> None:
     size = p.axes(x)[dim]
     new = position(p, start, size), position(p, length, size, "length")
     if new != (start, length):
@@ -135,7 +135,7 @@ def narrow(p: Propagation, x: Value, dim: int, start: Any, length: Any) -> None:
 
 
 @rule("index_select gather scatter scatter_add scatter_reduce index_add index_copy index_fill")
-def along(p: Propagation, x: Value, dim: int, index: Value, *rest: Any, **kwargs: Any) -> None:
+def along(p: Propagation, x: Var, dim: int, index: Var, *rest: Any, **kwargs: Any) -> None:
     axes, is_single = p.axes(x), olds(p.axes(index)) in ((), (1,))
     if function_of(p.place.step) == "index_select" and is_single and p.is_constant(index):
         found = evaluated(p, index)
@@ -151,7 +151,7 @@ def along(p: Propagation, x: Value, dim: int, index: Value, *rest: Any, **kwargs
 
 
 @rule("index_put take take_along_dim grid_sample")
-def by_table(p: Propagation, x: Value, indices: Any, *rest: Any, **kwargs: Any) -> None:
+def by_table(p: Propagation, x: Var, indices: Any, *rest: Any, **kwargs: Any) -> None:
     changed = [size for size in p.axes(x) if size.varies]
     is_fixed = any(map(p.is_constant, tensors_of([indices])))
     if is_fixed and any(size.varies for value in tensors_of(rest) for size in p.axes(value)):
@@ -161,7 +161,7 @@ def by_table(p: Propagation, x: Value, indices: Any, *rest: Any, **kwargs: Any) 
 
 
 @rule("split split_with_sizes")
-def split(p: Propagation, x: Value, sizes: Any, dim: int = 0) -> list[Axes] | None:
+def split(p: Propagation, x: Var, sizes: Any, dim: int = 0) -> list[Axes] | None:
     axes = p.axes(x)
     size, dim = axes[dim], dim % len(axes)
     spelt = sizes_in((sizes,), {})
@@ -186,7 +186,7 @@ def split(p: Propagation, x: Value, sizes: Any, dim: int = 0) -> list[Axes] | No
 
 
 @rule("roll")
-def roll(p: Propagation, x: Value, shifts: Any, dims: Any = None) -> None:
+def roll(p: Propagation, x: Var, shifts: Any, dims: Any = None) -> None:
     if dims is not None:
         spelt, axes = sizes_in((shifts,), {}), sizes_in((dims,), {})
         new = [position(p, shift, p.axes(x)[axis], "shift") for shift, axis in zip(spelt, axes)]
@@ -195,13 +195,13 @@ def roll(p: Propagation, x: Value, shifts: Any, dims: Any = None) -> None:
 
 
 @rule("tril triu")
-def triangle(p: Propagation, x: Value, diagonal: Any = 0) -> None:
+def triangle(p: Propagation, x: Var, diagonal: Any = 0) -> None:
     if diagonal != 1 and type(new := position(p, diagonal, p.axes(x)[-1], "diagonal")) is Size:
         p.rewrite(p.call.target, x, new)
 
 
 @rule("pad")
-def pad(p: Propagation, x: Value, pad: Any, *rest: Any, **kwargs: Any) -> None:
+def pad(p: Propagation, x: Var, pad: Any, *rest: Any, **kwargs: Any) -> None:
     new = list(pad)
     for at, size in zip(range(0, len(pad), 2), p.axes(x)[::-1]):
         left, right = pad[at : at + 2]

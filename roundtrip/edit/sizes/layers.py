@@ -4,13 +4,13 @@ from typing import Any
 
 from roundtrip.edit.channels import tensor_rules
 from roundtrip.edit.channels.ties import RULES as CHANNEL_RULES
-from roundtrip.edit.sizes.doubts import FOLLOW, KEEP, SCALE
+from roundtrip.edit.core.tapes import function_of, sizes_in, tensors_of
+from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP, SCALE
+from roundtrip.edit.sizes.expression import Op, Size, olds, total
 from roundtrip.edit.sizes.indices import position
 from roundtrip.edit.sizes.propagation import RULES, Axes, Propagation, rule
-from roundtrip.edit.sizes.size import Op, Size, olds, total
 from roundtrip.edit.sizes.tables import fit
-from roundtrip.edit.tapes import function_of, sizes_in, tensors_of
-from roundtrip.exporters.tape import Value
+from roundtrip.ir.tape import Var
 
 # The ONNX operators whose second input has positions or sizes.
 _BY_POSITION = (
@@ -19,7 +19,7 @@ _BY_POSITION = (
 )
 
 
-def _common(p: Propagation, values: list[Value]) -> Axes:
+def _common(p: Propagation, values: list[Var]) -> Axes:
     """The axes that these are broadcast to, or agree in."""
     shapes = [p.axes(value) for value in values]
     rank = max(map(len, shapes))
@@ -71,20 +71,20 @@ def stack(p: Propagation, tensors: Any, dim: int = 0) -> None:
 
 @rule("scaled_dot_product_attention")
 def attention(
-    p: Propagation, query: Value, key: Value, value: Value, attn_mask: Any = None, *_: Any, **__: Any
+    p: Propagation, query: Var, key: Var, value: Var, attn_mask: Any = None, *_: Any, **__: Any
 ) -> None:
     if attn_mask is not None:
         fit(p, attn_mask, (*p.axes(query)[:-1], p.axes(key)[-2]))
 
 
 @rule("multi_head_attention_forward")
-def multi_head(p: Propagation, query: Value, key: Value, *args: Any, **kwargs: Any) -> None:
+def multi_head(p: Propagation, query: Var, key: Var, *args: Any, **kwargs: Any) -> None:
     if (mask := kwargs.get("attn_mask")) is not None:
         fit(p, mask, (*p.axes(mask)[:-2], p.axes(query)[0], p.axes(key)[0]))
 
 
 @rule("return")
-def outputs(p: Propagation, results: list[Value]) -> None:
+def outputs(p: Propagation, results: list[Var]) -> None:
     """A detector may return its priors beside what it predicts for them."""
     changed = {size.old: size for value in results for size in p.axes(value) if size.varies and size.old > 1}
     for value in filter(p.is_constant, results):
@@ -120,7 +120,7 @@ def _check_scales(p: Propagation, given: Axes, scales: list[Any]) -> None:
 
 
 @rule("interpolate")
-def interpolate(p: Propagation, x: Value, size: Any = None, *rest: Any, **kwargs: Any) -> None:
+def interpolate(p: Propagation, x: Var, size: Any = None, *rest: Any, **kwargs: Any) -> None:
     given = p.axes(x)[2:]
     if size is None:
         _check_scales(p, given, sizes_in((rest[0] if rest else kwargs.get("scale_factor"),), {}))
@@ -160,7 +160,7 @@ def opaque(p: Propagation, *args: Any, **kwargs: Any) -> list[Axes]:
     return p.by_old_sizes(tensors_of(args))
 
 
-def _check_padding(p: Propagation, x: Value, stride: Any, padding: Any) -> None:
+def _check_padding(p: Propagation, x: Var, stride: Any, padding: Any) -> None:
     """TensorFlow's "same" padding is even at some sizes, and then looks like any other."""
     if not p.problem.draft.interface.pads_by_size:
         return
@@ -176,8 +176,8 @@ def _check_padding(p: Propagation, x: Value, stride: Any, padding: Any) -> None:
 @rule("conv1d conv2d conv3d")
 def convolution(
     p: Propagation,
-    x: Value,
-    weight: Value,
+    x: Var,
+    weight: Var,
     bias: Any = None,
     stride: Any = 1,
     padding: Any = 0,
@@ -189,14 +189,14 @@ def convolution(
 
 @rule(" ".join(f"{kind}_pool{rank}d" for kind in ("avg", "max") for rank in (1, 2, 3)))
 def pool(
-    p: Propagation, x: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any
+    p: Propagation, x: Var, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any
 ) -> None:
     """Exporters write adaptive pooling as the plain kind, with a kernel that follows from the size."""
     name, result = function_of(p.place.step), p.place.step.result
     rank = int(name[-2])
     given, kernel = p.axes(x)[-rank:], (sizes_in((kernel_size,), {}) * rank)[:rank]
     _check_padding(p, x, stride or kernel_size, padding)
-    if type(result) is not Value or any(sizes_in((padding,), {})) or not any(size.varies for size in given):
+    if type(result) is not Var or any(sizes_in((padding,), {})) or not any(size.varies for size in given):
         return
     made, strides = olds(p.axes(result)[-rank:]), (sizes_in((stride or kernel_size,), {}) * rank)[:rank]
     tiles = all(

@@ -10,14 +10,33 @@ from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from roundtrip.edit.draft import Draft
-from roundtrip.edit.sizes.doubts import KEEP, Doubt, distinct
-from roundtrip.edit.sizes.size import NEW, OLD, PROBE, Op, Size, computed, constant, olds, product, shown
-from roundtrip.edit.tapes import Place, bodies_of, function_of, places, reads_of, tensors_of, unaliased
-from roundtrip.exporters.capture.replay import RANDOM
-from roundtrip.exporters.capture.shapes import KernelError
-from roundtrip.exporters.tape import ALIAS, Step, Value
-from roundtrip.program.graph import leaves, map_tree
+from roundtrip.edit.core.draft import Draft
+from roundtrip.edit.core.tapes import (
+    StepPosition,
+    bodies_of,
+    function_of,
+    places,
+    reads_of,
+    tensors_of,
+    unaliased,
+)
+from roundtrip.edit.sizes.ambiguity import KEEP, Ambiguity, distinct
+from roundtrip.edit.sizes.expression import (
+    NEW,
+    OLD,
+    PROBE,
+    Op,
+    Size,
+    computed,
+    constant,
+    olds,
+    product,
+    shown,
+)
+from roundtrip.ir.graph import leaves, map_tree
+from roundtrip.ir.tape import ALIAS, Step, Var
+from roundtrip.tracer.replay import RANDOM
+from roundtrip.tracer.shapes import KernelError
 
 if TYPE_CHECKING:
     from roundtrip.edit.sizes.tables import Table
@@ -56,9 +75,9 @@ class Problem:
     changes: dict[tuple[int, int], tuple[int, int | None]]
     # Whether the numbers in the code are its author's, and so do not come from sizes.
     trusts_numbers: bool
-    tapes: list[list[Place]] = field(default_factory=list)
-    readers: dict[Value, list[Step]] = field(default_factory=lambda: defaultdict(list))
-    constants: dict[Value, Any] = field(default_factory=dict)
+    tapes: list[list[StepPosition]] = field(default_factory=list)
+    readers: dict[Var, list[Step]] = field(default_factory=lambda: defaultdict(list))
+    constants: dict[Var, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tapes = [places(root) for root in self.draft.roots]
@@ -73,23 +92,23 @@ class Problem:
 
 
 class Propagation:
-    place: Place
+    place: StepPosition
     # The present step, with the sizes that rules have put in.
     call: Op
 
     def __init__(self, problem: Problem, choices: Mapping[str, str]) -> None:
         self.problem, self.choices = problem, choices
-        self.doubts: dict[str, Doubt] = {}
-        self.rewrites: dict[Place, Op] = {}
+        self.doubts: dict[str, Ambiguity] = {}
+        self.rewrites: dict[StepPosition, Op] = {}
         self.tables: list[Table] = []
         self.failed_guards: list[Step] = []
         # Those that arithmetic may have a size in.
-        self.touched: list[Place] = []
+        self.touched: list[StepPosition] = []
         # The changed axes of the inputs, and the height and width of the first picture among those.
         self.inputs: list[Size] = []
         self.picture: Axes = ()
         # For each value, the numbers of elements that were last reduced on the way to it.
-        self.counts: dict[Value, list[Size]] = {}
+        self.counts: dict[Var, list[Size]] = {}
         # The shapes that vary, in the order in which they are met.
         self.shapes: dict[Any, Axes] = {}
         # For each axis that is indexed by number: the entries that are read.
@@ -98,10 +117,10 @@ class Propagation:
         self.stores_sizes = False
         self.failure: str | None = None
         self.progress = 0
-        self._axes: dict[Value, Axes] = {}
-        self._numbers: dict[Value, Size] = {}
+        self._axes: dict[Var, Axes] = {}
+        self._numbers: dict[Var, Size] = {}
         self._runs: dict[int, tuple[dict[Any, Axes], list[Size], Axes]] = {}
-        self._live: set[Value] = set()
+        self._live: set[Var] = set()
         self._names: Counter[str] = Counter()
         try:
             for tape in problem.tapes:
@@ -113,25 +132,25 @@ class Propagation:
     def path(self) -> str:
         return str(self.place.step.path)
 
-    def return_to(self, place: Place) -> None:
+    def return_to(self, place: StepPosition) -> None:
         """Each run has its own tensors, and so its own sizes."""
         self.place = place
         self.shapes, self.inputs, self.picture = self._runs[self._root_of(place)]
 
-    def axes(self, value: Value) -> Axes:
+    def axes(self, value: Var) -> Axes:
         if value not in self._axes:
             self._axes[value] = tuple(self._unchanged(value, axis) for axis in range(len(value.shape or ())))
         return self._axes[value]
 
     def number(self, item: Any) -> Size:
-        if type(item) is not Value:
+        if type(item) is not Var:
             return constant(item)
         size = self.problem.draft.sizes.size(item.expr)
         is_fixed = type(item.expr) in (int, float, bool)
         return self._numbers.get(item) or Size((size,) * 3, None if is_fixed else Op(ALIAS, item))
 
     def is_constant(self, value: Any) -> bool:
-        return value not in self._live if type(value) is Value else True
+        return value not in self._live if type(value) is Var else True
 
     def known(self, old: int) -> list[Size]:
         """The axes so far that had this size, and now have another."""
@@ -152,7 +171,7 @@ class Propagation:
         name = f"{name} #{count}" if count > 1 else name
         label = self.choices.get(name, "")
         taken = label if label in found else next(iter(found))
-        self.doubts.setdefault(name, Doubt(name, subject, found, taken, **options))
+        self.doubts.setdefault(name, Ambiguity(name, subject, found, taken, **options))
         return found[taken]
 
     def suspect(self, subject: str) -> None:
@@ -164,9 +183,9 @@ class Propagation:
         if not self._computes_sizes():
             self.rewrites[self.place] = self.call
 
-    def stand_in(self, value: Value, axes: Axes) -> None:
+    def stand_in(self, value: Var, axes: Axes) -> None:
         """Have the present step take a constant at another shape."""
-        twin = Value(value.dtype, olds(axes))
+        twin = Var(value.dtype, olds(axes))
         self._axes[twin] = axes
         args, kwargs = map_tree(lambda x: twin if x is value else x, (self.call.args, self.call.kwargs))
         self.call = Op(self.call.target, *args, **kwargs)
@@ -175,9 +194,9 @@ class Propagation:
         """Those of the present call's results."""
 
         def plain(leaf: Any) -> Any:
-            if type(leaf) is Value and leaf.shape is not None:
-                return Value(leaf.dtype, tuple(size.at[setting] for size in self.axes(leaf)))
-            return self.number(leaf).at[setting] if type(leaf) in (Value, Size) else leaf
+            if type(leaf) is Var and leaf.shape is not None:
+                return Var(leaf.dtype, tuple(size.at[setting] for size in self.axes(leaf)))
+            return self.number(leaf).at[setting] if type(leaf) in (Var, Size) else leaf
 
         args, kwargs = map_tree(plain, (self.call.args, self.call.kwargs))
         try:
@@ -221,15 +240,15 @@ class Propagation:
             found.append(tuple(axes))
         return found
 
-    def _read(self) -> list[Value]:
+    def _read(self) -> list[Var]:
         return [value for value in reads_of(self.place.step) if value.shape is None]
 
-    def _unchanged(self, value: Value, axis: int) -> Size:
+    def _unchanged(self, value: Var, axis: int) -> Size:
         dim = (value.shape or ())[axis]
         size = self.problem.draft.sizes.size(dim)
         return Size((size,) * 3, None if type(dim) is int else Op("Tensor.size", value, axis))
 
-    def _root_of(self, place: Place) -> int:
+    def _root_of(self, place: StepPosition) -> int:
         return self._root_of(place.caller) if place.caller else id(place.step)
 
     def _computes_sizes(self) -> bool:
@@ -237,7 +256,7 @@ class Propagation:
         is_stock = self.place.caller is not None and self.place.caller.step.stock
         return is_stock and not any(word in type(module).__name__ for word in _WITH_SIZES)
 
-    def _run(self, tape: list[Place]) -> None:
+    def _run(self, tape: list[StepPosition]) -> None:
         self.shapes, self.inputs, self.picture = {}, [], ()
         for position, value in enumerate(tensors_of(tape[-1].step.arguments)):
             axes = list(self.axes(value))
@@ -261,13 +280,13 @@ class Propagation:
                 self._step(self.place.step)
         RULES["return"](self, tensors_of(self.place.step.result))
 
-    def _define(self, value: Value, axes: Axes) -> None:
+    def _define(self, value: Var, axes: Axes) -> None:
         self._axes[value] = axes
         if _vary(axes):
             self.shapes.setdefault(tuple(size.at for size in axes), axes)
 
     def _step(self, step: Step) -> None:
-        reads, results = reads_of(step), leaves(step.result, Value)
+        reads, results = reads_of(step), leaves(step.result, Var)
         if step.target in ("Tensor.size", "Tensor.numel"):
             axes = self.axes(step.args[0])
             size = self._numbers[step.result] = axes[step.args[1]] if step.args[1:] else product(axes)
@@ -282,11 +301,7 @@ class Propagation:
         if step.target == "require":
             return self._guard(step)
         if not tensors_of(step.result) and not step.writes:
-            if (
-                type(step.result) is Value
-                and not tensors_of(reads)
-                and any(v in self._numbers for v in reads)
-            ):
+            if type(step.result) is Var and not tensors_of(reads) and any(v in self._numbers for v in reads):
                 self._arithmetic(step)
             return None
         if step.target == ALIAS:
@@ -319,9 +334,7 @@ class Propagation:
         if step.writes:
             return [self.axes(step.writes)]
         given = leaves((self.call.args, self.call.kwargs), object)
-        sizes = (
-            self.axes(x) if type(x) is Value and x.shape is not None else [self.number(x)] for x in given
-        )
+        sizes = (self.axes(x) if type(x) is Var and x.shape is not None else [self.number(x)] for x in given)
         return self.inferred() if any(map(_vary, sizes)) else []
 
     def _control_flow(self, step: Step) -> list[Axes]:
@@ -338,7 +351,7 @@ class Propagation:
             self.suspect(f"numbers in {step.target}")
         return self.by_old_sizes(inside)
 
-    def by_old_sizes(self, given: list[Value]) -> list[Axes]:
+    def by_old_sizes(self, given: list[Var]) -> list[Axes]:
         """The results of a step that cannot be inferred. The final trace checks them."""
         changed = {size.old: size for value in given for size in self.axes(value) if size.varies}
         results = tensors_of(self.place.step.result)

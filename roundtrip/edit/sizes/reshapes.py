@@ -7,17 +7,17 @@ from itertools import islice
 from itertools import product as combinations
 from typing import Any
 
-from roundtrip.edit.sizes.doubts import FOLLOW, KEEP
+from roundtrip.edit.core.tapes import sizes_in
+from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP
+from roundtrip.edit.sizes.expression import Size, constant, factors_of, olds, product, shown
 from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation, rule
-from roundtrip.edit.sizes.size import Size, constant, factors_of, olds, product, shown
-from roundtrip.edit.tapes import sizes_in
-from roundtrip.exporters.tape import Value
+from roundtrip.ir.tape import Var
 
 _MOST_READINGS = 9
 
 
 @rule("flatten")
-def flatten(p: Propagation, x: Value, start_dim: int = 0, end_dim: int = -1) -> Axes | None:
+def flatten(p: Propagation, x: Var, start_dim: int = 0, end_dim: int = -1) -> Axes | None:
     if not (axes := p.axes(x)):
         return None
     if any(size.varies and size.old == 1 for size in axes) and not p.problem.trusts_numbers:
@@ -28,18 +28,18 @@ def flatten(p: Propagation, x: Value, start_dim: int = 0, end_dim: int = -1) -> 
 
 
 @rule("unflatten")
-def unflatten(p: Propagation, x: Value, dim: int, sizes: Any) -> Axes | None:
+def unflatten(p: Propagation, x: Var, dim: int, sizes: Any) -> Axes | None:
     axes, dim = p.axes(x), dim % len(p.axes(x))
     return _reshape(p, x, [*axes[:dim], *sizes, *axes[dim + 1 :]])
 
 
 @rule("view reshape")
-def reshape(p: Propagation, x: Value, *args: Any, **kwargs: Any) -> Axes | None:
+def reshape(p: Propagation, x: Var, *args: Any, **kwargs: Any) -> Axes | None:
     spelt = sizes_in(args, kwargs)
-    return _reshape(p, x, spelt) if all(type(item) in (int, Value) for item in spelt) else None
+    return _reshape(p, x, spelt) if all(type(item) in (int, Var) for item in spelt) else None
 
 
-def _reshape(p: Propagation, x: Value, spelt: list[Any]) -> Axes | None:
+def _reshape(p: Propagation, x: Var, spelt: list[Any]) -> Axes | None:
     given, shape = p.axes(x), olds(p.axes(p.place.step.result))
     if not any(size.varies for size in given) or 0 in shape:
         return None
@@ -47,7 +47,7 @@ def _reshape(p: Propagation, x: Value, spelt: list[Any]) -> Axes | None:
     with suppress(Misfit):
         written = p.inferred()[0]
     inferred = next((axis for axis, item in enumerate(spelt) if type(item) is int and item == -1), None)
-    is_computed = any(p.number(item).varies for item in spelt if type(item) is Value)
+    is_computed = any(p.number(item).varies for item in spelt if type(item) is Var)
     # A -1 in front takes up a new size without complaint, and merges or splits the rows of a batch.
     keeps_rows = written is not None and (given[0].old != shape[0] or given[0].at == written[0].at)
     if written and (is_computed or (p.problem.trusts_numbers and keeps_rows)):
@@ -182,7 +182,7 @@ def _has_changed(spelt: list[Any], sizes: list[Any]) -> bool:
 
 
 @rule("expand broadcast_to")
-def expand(p: Propagation, x: Value, *args: Any, **kwargs: Any) -> None:
+def expand(p: Propagation, x: Var, *args: Any, **kwargs: Any) -> None:
     spelt = sizes_in(args, kwargs)
     given = [*[constant(1)] * (len(spelt) - len(p.axes(x))), *p.axes(x)]
     sizes = [-1 if size.varies and item == size.old else item for item, size in zip(spelt, given)]
@@ -192,7 +192,7 @@ def expand(p: Propagation, x: Value, *args: Any, **kwargs: Any) -> None:
 
 
 @rule("repeat tile")
-def repeat(p: Propagation, x: Value, *args: Any, **kwargs: Any) -> None:
+def repeat(p: Propagation, x: Var, *args: Any, **kwargs: Any) -> None:
     spelt = sizes_in(args, kwargs)
     if _has_changed(spelt, sizes := followed(p, "repeat", spelt, list(range(len(spelt))))):
         p.rewrite(p.call.target, x, tuple(sizes))
@@ -201,7 +201,7 @@ def repeat(p: Propagation, x: Value, *args: Any, **kwargs: Any) -> None:
 @rule("zeros ones full empty rand randn new_zeros new_ones new_full new_empty arange topk repeat_interleave")
 def sized(p: Propagation, *args: Any, **kwargs: Any) -> None:
     """The first numbers among the arguments are sizes."""
-    start = int(type(args[0]) is Value and args[0].shape is not None) if args else 0
+    start = int(type(args[0]) is Var and args[0].shape is not None) if args else 0
     is_packed = bool(args[start:]) and type(args[start]) in (tuple, list)
     end = start + 1 if is_packed or p.call.target.endswith(("topk", "interleave")) else len(args)
     spelt = sizes_in(args[start:end], {})

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from roundtrip.edit.sizes.doubts import FOLLOW, KEEP
+from roundtrip.edit.core.tapes import function_of, tensors_of, unaliased
+from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP
+from roundtrip.edit.sizes.expression import Op, Size, computed, factors_of
 from roundtrip.edit.sizes.propagation import Propagation
-from roundtrip.edit.sizes.size import Op, Size, computed, factors_of
 from roundtrip.edit.sizes.tables import evaluated
-from roundtrip.edit.tapes import function_of, tensors_of, unaliased
-from roundtrip.exporters.tape import Step, Value
-from roundtrip.program.graph import map_tree
+from roundtrip.ir.graph import map_tree
+from roundtrip.ir.tape import Step, Var
 
 _SCALING = frozenset("mul rmul imul div truediv itruediv idiv true_divide".split())  # noqa: SIM905
 _ARITHMETIC = _SCALING | frozenset(
@@ -62,9 +62,9 @@ def check_scalars(p: Propagation) -> None:
                 p.rewrite(step.target, *args, **kwargs)
 
 
-def _reading(p: Propagation, step: Step, x: Value, leaf: Any) -> Any:
+def _reading(p: Propagation, step: Step, x: Var, leaf: Any) -> Any:
     numbers, slack = [leaf], max(1e-6, torch.finfo(x.dtype).eps if x.dtype.is_floating_point else 0)
-    if type(leaf) is Value and leaf.shape is not None and p.is_constant(leaf):
+    if type(leaf) is Var and leaf.shape is not None and p.is_constant(leaf):
         is_table = any(table.value is leaf for table in p.tables)
         tensor = None if is_table or math.prod(leaf.shape) > _MOST_ELEMENTS else evaluated(p, leaf)
         numbers = [] if tensor is None else tensor.flatten().tolist()
@@ -73,7 +73,7 @@ def _reading(p: Propagation, step: Step, x: Value, leaf: Any) -> Any:
     options = [[n] if abs(n) in (0, 1) else list(_origins(p, step, x, n, slack)) for n in numbers]
     if not all(options) or all(abs(n) in (0, 1) for n in numbers):
         return leaf
-    p.stores_sizes |= type(leaf) is Value
+    p.stores_sizes |= type(leaf) is Var
     # Coordinates come as (x, y), and axes as (height, width).
     ways = [
         [found[(turn + (at + 1) * (len(numbers) > 1)) % len(found)] for at, found in enumerate(options)]
@@ -81,12 +81,12 @@ def _reading(p: Propagation, step: Step, x: Value, leaf: Any) -> Any:
     ]
     subject = f"{function_of(step)} {', '.join(f'{n:g}' for n in numbers)}"
     new = p.choose(subject, [(KEEP, numbers), *((FOLLOW, way) for way in ways)], shapes_depend=False)
-    if new is numbers or type(leaf) is not Value:
+    if new is numbers or type(leaf) is not Var:
         return leaf if new is numbers else new[0]
     return Op("Tensor.reshape", Op("Tensor.new_tensor", leaf, new), leaf.shape)
 
 
-def _origins(p: Propagation, step: Step, x: Value, number: float, slack: float) -> Iterator[Size]:
+def _origins(p: Propagation, step: Step, x: Var, number: float, slack: float) -> Iterator[Size]:
     """The sizes, and simple functions of them, that had this value."""
     axes, counts, name = p.axes(x), p.counts.get(x, []), function_of(step)
     if _is_stride(p, name, x, number) or _scales_attention(p, step, x, number):
@@ -126,14 +126,14 @@ def _times(factor: int, is_inverted: bool, size: Size) -> Size:
     return 1 / (size * factor) if is_inverted else size * factor
 
 
-def _is_stride(p: Propagation, name: str, x: Value, number: float) -> bool:
+def _is_stride(p: Propagation, name: str, x: Var, number: float) -> bool:
     """A detector takes cells to pixels by the ratio of two sizes, which is the same at any resolution."""
     cells = [size for size in factors_of(p.axes(x)) if size.varies]
     is_ratio = any((cell * number).at == side.at for cell in cells for side in p.picture)
     return is_ratio and "mul" in name and any(table.is_grid for table in p.tables)
 
 
-def _scales_attention(p: Propagation, step: Step, x: Value, number: float) -> bool:
+def _scales_attention(p: Propagation, step: Step, x: Var, number: float) -> bool:
     """Whether it is the root of a head's width, next to the product of queries and keys."""
     source = unaliased(x).step
     widths = []

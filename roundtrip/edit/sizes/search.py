@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from roundtrip.edit.refusals import Refused, listed
-from roundtrip.edit.sizes.doubts import FOLLOW, Doubt
+from roundtrip.edit.core.refusals import Refused, listed
+from roundtrip.edit.sizes.ambiguity import FOLLOW, Ambiguity
 from roundtrip.edit.sizes.propagation import Misfit, Problem, Propagation
 from roundtrip.edit.sizes.scalars import check_scalars
 
@@ -69,7 +69,7 @@ def settle(problem: Problem, decide: Decisions) -> Propagation:
     return found
 
 
-def _open_readings(found: Propagation, doubt: Doubt, decided: Mapping[str, str]) -> list[str]:
+def _open_readings(found: Propagation, doubt: Ambiguity, decided: Mapping[str, str]) -> list[str]:
     """Those that the user has to choose among. None, if only the one that was taken is possible."""
     if doubt.is_presumed:
         return [] if doubt.taken == next(iter(doubt.readings)) else [doubt.taken]
@@ -82,7 +82,7 @@ def _open_readings(found: Propagation, doubt: Doubt, decided: Mapping[str, str])
     return [] if is_same and doubt.taken not in doubt.unprovable else labels
 
 
-def _fits(found: Propagation, doubt: Doubt, label: str, decided: Mapping[str, str]) -> bool:
+def _fits(found: Propagation, doubt: Ambiguity, label: str, decided: Mapping[str, str]) -> bool:
     other = solve(found.problem, {**decided, doubt.name: label}, found.choices)
     # A reading under which more weights would have to be resampled is not what the weights were made for.
     learnt = [sum(not table.has_formula for table in attempt.tables) for attempt in (other, found)]

@@ -9,23 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from roundtrip.edit.core.tapes import function_of, reads_of, unaliased
 from roundtrip.edit.sizes import formulas
-from roundtrip.edit.sizes.doubts import FOLLOW, KEEP
-from roundtrip.edit.sizes.formulas import Block
+from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP
+from roundtrip.edit.sizes.expression import Op, olds, rejoined, shown
+from roundtrip.edit.sizes.formulas import GridBlock
 from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation
-from roundtrip.edit.sizes.size import Op, olds, rejoined, shown
-from roundtrip.edit.tapes import function_of, reads_of, unaliased
-from roundtrip.exporters.interpreter import Interpreter
-from roundtrip.exporters.tape import Step, Value
+from roundtrip.ir.interpreter import Interpreter
+from roundtrip.ir.tape import Step, Var
 
 _FEWEST_CHANNELS = 4
 
 
-def evaluated(p: Propagation, value: Value) -> Tensor | None:
+def evaluated(p: Propagation, value: Var) -> Tensor | None:
     """A constant's entries, if it has any."""
     interpreter = Interpreter(p.problem.constants)
 
-    def compute(wanted: Value) -> None:
+    def compute(wanted: Var) -> None:
         if wanted.tensor is None and wanted not in interpreter.known:
             if wanted.shape is None:
                 interpreter.known[wanted] = p.number(wanted).old
@@ -47,7 +47,7 @@ def evaluated(p: Propagation, value: Value) -> Tensor | None:
     return None if tensor.is_meta or tensor.is_complex() else tensor.detach()
 
 
-def fit(p: Propagation, value: Value, wanted: Axes, *, broadcasts: bool = True) -> None:
+def fit(p: Propagation, value: Var, wanted: Axes, *, broadcasts: bool = True) -> None:
     """If this is a constant that has to line up with changed axes, plan to rebuild it."""
     own = p.axes(value)
     if not own or not p.is_constant(value):
@@ -72,7 +72,7 @@ def _use(p: Propagation) -> str:
 
 
 class Table:
-    def __init__(self, p: Propagation, value: Value, axes: Axes) -> None:
+    def __init__(self, p: Propagation, value: Var, axes: Axes) -> None:
         self.place, self.value, self.axes, self.use = p.place, value, axes, _use(p)
         self.recipe: Any = None
         self.note = ""
@@ -83,7 +83,7 @@ class Table:
         if (tensor := evaluated(p, self.source)) is None:
             raise Misfit(f"has a constant of shape {shown(axes)}, whose values are not known")
         self.tensor = tensor
-        self.blocks: list[Block] = []
+        self.blocks: list[GridBlock] = []
         self._walk(lambda block: self.blocks.append(block))
         earlier = [block for table in p.tables if table.use == self.use for block in table.blocks]
         self.formulas: list[Op | None] = []
@@ -114,7 +114,7 @@ class Table:
         is_lookup = step is not None and step.target == "F.embedding" and not self.axes[-1].varies
         return step if is_lookup and not p.picture else None
 
-    def _walk(self, leaf: Callable[[Block], Any]) -> Any:
+    def _walk(self, leaf: Callable[[GridBlock], Any]) -> Any:
         """Take flattened and concatenated axes apart, and put what `leaf` makes of each block together."""
         is_float = self.tensor.is_floating_point()
         slack = 8 * max(torch.finfo(self.tensor.dtype).eps / 4, 1.2e-7) if is_float else 0.0
@@ -135,7 +135,7 @@ class Table:
                     return Op(
                         "torch.cat", [visit(x, (*axes[:at], part, *axes[at + 1 :])) for x, part in pieces], at
                     )
-            return leaf(Block(data, axes, slack)) if any(size.varies for size in axes) else data
+            return leaf(GridBlock(data, axes, slack)) if any(size.varies for size in axes) else data
 
         return visit(self.tensor.cpu().double(), self._axes)
 
@@ -257,7 +257,7 @@ def _is_normalised(p: Propagation) -> bool:
     )
 
 
-def _interpolated(block: Block, is_picture: bool) -> Tensor:
+def _interpolated(block: GridBlock, is_picture: bool) -> Tensor:
     """Bicubic with antialiasing over a picture, as timm resamples position tables, and else linear."""
     data = block.data
     for axis in block.changed:

@@ -1,0 +1,123 @@
+"""What each tensor holds now. ONNX values never change, so a write gives every alias a new one."""
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from roundtrip.exporters.lower.builder import Builder
+from roundtrip.exporters.lower.registry import RULES
+from roundtrip.ir import tape
+from roundtrip.ir.tape import Var
+from roundtrip.onnx.graph import Value
+
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+
+
+@dataclass(frozen=True)
+class _View:
+    base: Var
+    # The tensor that owns the memory.
+    root: Var
+    # From the base's contents to the view's.
+    show: Callable[[Value], Value]
+    # The index, if the view is `base[index]`.
+    index: tuple[object] | None
+
+
+class Aliasing:
+    def __init__(self, op: Builder) -> None:
+        self._op = op
+        # Each tensor's contents, and how often its memory had been written by then.
+        self._contents: ChainMap[Var, tuple[Value, int]] = ChainMap()
+        self._writes: Counter[Var] = Counter()
+        self._names: dict[Var, Var] = {}
+        self._views: dict[Var, _View] = {}
+
+    def __contains__(self, traced: Var) -> bool:
+        return self._first_name(traced) in self._contents
+
+    def store(self, traced: Var, value: Value, everywhere: bool = False) -> None:
+        self._contents.maps[-1 if everywhere else 0][traced] = (value, self._writes[self._root(traced)])
+
+    def alias(self, traced: Var, other: Var) -> None:
+        self._names[traced] = self._first_name(other)
+
+    def view(
+        self, traced: Var, value: Value, show: Callable[[Value], Value], index: tuple[object] | None
+    ) -> None:
+        assert traced.base
+        base = self._first_name(traced.base)
+        # Equal constants are one value, so with them this would prove nothing.
+        if value is self.read(base) and value.constant is None:
+            self.alias(traced, base)
+        else:
+            self._views[traced] = _View(base, self._root(base), show, index)
+            self.store(traced, value)
+
+    def read(self, traced: Var) -> Value:
+        traced = self._first_name(traced)
+        value, writes = self._contents[traced]
+        if writes != self._writes[self._root(traced)]:
+            view = self._views[traced]
+            value = view.show(self.read(view.base))
+            self.store(traced, value)
+        return value
+
+    def write(self, traced: Var, value: Value) -> None:
+        traced = self._first_name(traced)
+        changed = [(traced, value)]
+        while view := self._views.get(traced):
+            value = self._put_back(view, self.read(traced), value)
+            traced = view.base
+            changed.append((traced, value))
+        self._writes[traced] += 1
+        for tensor, contents in changed:
+            self.store(tensor, contents)
+
+    def is_written_already(self, step: tape.Step) -> bool:
+        """Python ends `x[i] += 1` by assigning the view, which was changed in place, to itself."""
+        if not step.target.endswith(("__setitem__", ".setitem")) or type(step.args[2]) is not Var:
+            return False
+        view = self._views.get(self._first_name(step.args[2]))
+        source = self._first_name(step.args[2]).step
+        return bool(
+            view
+            and view.index
+            and source
+            and view.base is self._first_name(step.args[0])
+            and source.args[1] == step.args[1]
+        )
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Forget afterwards what is computed inside a subgraph."""
+        self._contents = self._contents.new_child()
+        try:
+            yield
+        finally:
+            self._contents = self._contents.parents
+
+    def _put_back(self, view: _View, old: Value, new: Value) -> Value:
+        """The contents of a view's base after the view changes from `old` to `new`."""
+        op, base = self._op, self.read(view.base)
+        node = old.producer if old.producer and old.producer.inputs[:1] == [base] else None
+        if view.index:
+            result: Value = RULES["operator.setitem"](op, base, *view.index, new)
+        elif node and node.op_type in _RESHAPES:
+            result = op.reshape(new, op.sizes(base))
+        elif node and node.op_type == "Transpose":
+            order = node.attributes["perm"]
+            result = op.permute(new, [order.index(axis) for axis in range(base.rank)])
+        else:
+            # Any other view says where its elements lie, when it is taken of their positions.
+            positions = view.show(op.reshape(op.arange(op.numel(base)), op.sizes(base)))
+            flat = [op.flat(x) for x in (base, positions, new)]
+            result = op.reshape(op.ScatterElements(*flat), op.sizes(base))
+        return result.declare(base.shape)
+
+    def _first_name(self, traced: Var) -> Var:
+        return self._names.get(traced, traced)
+
+    def _root(self, traced: Var) -> Var:
+        return self._views[traced].root if traced in self._views else traced

@@ -1,0 +1,54 @@
+"""Lowers a whole tape, or says at which opset that would work."""
+
+from dataclasses import replace
+from numbers import Integral
+
+import roundtrip.exporters.rules  # noqa: F401 - fills the table of rules
+from roundtrip.errors import ExportError
+from roundtrip.exporters.lower.builder import Builder
+from roundtrip.exporters.lower.engine import Engine, NoOnnxForm
+from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.lower.serialise import Lowered, serialise
+from roundtrip.exporters.lower.weight_names import Naming
+from roundtrip.ir.program import TensorSpec
+from roundtrip.ir.tape import Tape
+from roundtrip.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, TooOld
+
+# Users get `exports` from here, so that their rules come after the built-in ones and replace them.
+__all__ = ["DEFAULT_OPSET", "exports", "lower"]
+
+# The first with Gelu. Runtimes have loaded it since 2024.
+DEFAULT_OPSET = 20
+
+
+def lower(
+    tape: Tape,
+    input_specs: list[TensorSpec],
+    output_specs: list[TensorSpec],
+    opset: int,
+    naming: Naming | None = None,
+) -> Lowered:
+    if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise ExportError(f"cannot write opset {opset!r}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
+    refusals: list[NoOnnxForm] = []
+    for version in range(opset, NEWEST_OPSET + 1):
+        engine = Engine(Builder(version))
+        try:
+            engine.run_tape(tape, input_specs, output_specs)
+        except NoOnnxForm as refusal:
+            refusals.append(refusal)
+            if isinstance(refusal.reason, TooOld):
+                continue
+            break
+        if not refusals:
+            lowered = serialise(
+                engine.op, engine.weights, input_specs, output_specs, engine.state, naming or Naming()
+            )
+            return replace(lowered, traced=engine.traced)
+        first, last = refusals[0], refusals[-1]
+        advice = f"The lowest opset that works is {version}."
+        if last.culprit != first.culprit:
+            advice += f" It is {last.culprit} that needs it."
+        raise ExportError(first.text(f" at opset {opset}", advice, tape.hints))
+    advice = "Write it with other torch calls, or give it a rule with `roundtrip.exports`."
+    raise ExportError(refusals[-1].text("", advice, tape.hints)) from refusals[-1].reason

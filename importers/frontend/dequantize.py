@@ -1,0 +1,264 @@
+"""Turning the quantised operators of a prepared graph into float ones, with float weights."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from roundtrip.errors import FileError, UnsupportedError
+from roundtrip.importers.binding import bind
+from roundtrip.importers.frontend.constants import constant, make_constant
+from roundtrip.importers.frontend.dequantized_values import (
+    DequantizedValues,
+    Input,
+    Scaling,
+    add,
+    fold_reshapes,
+    tensors,
+    weight,
+)
+from roundtrip.importers.frontend.queries import only_reader
+from roundtrip.importers.operators.quantisation import block_weight, dequantize_table
+from roundtrip.onnx.graph import Graph, Node, Value
+
+Results = Sequence[Value] | None
+
+# These are the float operator of the same name, on operands of three inputs each.
+_QLINEAR = re.compile("QLinear(Add|Mul|Sigmoid|LeakyRelu|Softmax|AveragePool|GlobalAveragePool|Concat|Where)")
+_QUANTISED_LAYERS = re.compile(
+    r"QLinear.+|Q(Gemm|Attention|Embed.+)|.+Integer.*|DynamicQuantize(MatMul|LSTM)|MatMulNBits|.+BlockQuantized"
+)
+
+
+def dequantize(prepared: Graph) -> None:
+    """In place. Activations are no longer rounded. Its inputs and outputs keep their types."""
+    floats = DequantizedValues()
+    # Inner graphs read the outer ones' values, which have to be final by then.
+    graphs = list(prepared.walk())
+    for graph in graphs:
+        for node in list(graph.nodes):
+            rewrite = Rewrite(node, floats)
+            try:
+                results = rewrite.results()
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"cannot load the {node.op_type} node {node.name!r}: {error}"
+                ) from None
+            except (RuntimeError, IndexError, ArithmeticError) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                raise FileError(
+                    f"cannot dequantise the {node.op_type} node {node.name!r}: its weights, scales and "
+                    f"attributes do not fit each other ({reason})."
+                ) from error
+            if results is not None:
+                for old, new in zip(rewrite.replaced, results):
+                    _replace(old, new)
+    for graph in reversed(graphs):
+        graph.remove_dead_nodes()
+    left = Counter(node.op_type for node in prepared.all_nodes() if _QUANTISED_LAYERS.fullmatch(node.op_type))
+    if left:
+        listed = ", ".join(f"{count} {name}" for name, count in left.items())
+        raise UnsupportedError(
+            f"cannot find constant weights and their scales to dequantise these nodes: {listed}. "
+            "Without `dequantize=True` they run as written."
+        )
+
+
+def _replace(old: Value, new: Value) -> None:
+    node = old.producer
+    if node and old.is_output:
+        # The output keeps its name and type, even if the new value is an input or a constant.
+        new = add(node, "Identity", [new], [old])[0]
+        new.type = old.type if old.code else new.type
+    old.replace_with(new)
+    if constant(new) is not None:
+        fold_reshapes(new)
+
+
+class Rewrite:
+    """One node in float form. A quantised result is quantised again, which its readers then undo."""
+
+    def __init__(self, node: Node, floats: DequantizedValues) -> None:
+        self.node, self.floats, self.settings = node, floats, dict(node.operation.settings)
+        self.replaced = node.outputs
+        # Omitted inputs at the end read as None, too.
+        self.inputs: list[Input] = [*node.inputs, *[None] * 18]
+
+    def results(self) -> Results:
+        if self.node.domain not in ("", "com.microsoft") or self.settings.pop("channels_last", 0):
+            return None
+        if found := _QLINEAR.fullmatch(self.node.op_type):
+            return self._qlinear(found[1])
+        method = _METHODS.get(self.node.op_type)
+        return method(self) if method else None
+
+    def _real(self, stored: int, scale: int, zero: int, axis: int = 1) -> Value:
+        """The float for the inputs at these positions."""
+        return self.floats.of(
+            self.node, self.inputs[stored], Scaling(self.inputs[scale], self.inputs[zero], axis)
+        )
+
+    def _float(self, operator: str, *inputs: Input) -> Sequence[Value]:
+        given = list(inputs)
+        while given[-1] is None:
+            given.pop()
+        return add(self.node, operator, given, **self.settings)
+
+    def _stored(self, y: Sequence[Value], scale: int, like: int) -> Results:
+        """Quantised by the inputs from `scale` on, or with no zero point to the type of another."""
+        zero, other = self.inputs[scale + 1], self.inputs[like]
+        dtype = zero.code if zero else other and other.code
+        inputs = [y[0], self.inputs[scale], zero]
+        (stored,) = add(self.node, "QuantizeLinear", inputs, output_dtype=int(dtype or 0))
+        stored.type = stored.type._replace(code=dtype or TensorProto.UINT8)
+        return [stored]
+
+    def _affine(self, a: Value, b: Value, bias: Input) -> Results:
+        product = add(self.node, "MatMul", [a, b])
+        return product if bias is None else add(self.node, "Add", [product[0], bias])
+
+    def _bias(self, index: int) -> Input:
+        """An integer bias is in units of the product of the two operands' scales."""
+        bias, scales = self.inputs[index], [self.inputs[1], self.inputs[4]]
+        if bias is None:
+            return None
+        known = tensors(scales)
+        scale = (
+            make_constant("", known[0] * known[1], weight=True)
+            if known
+            else add(self.node, "Mul", scales, [bias])[0]
+        )
+        return self.floats.of(self.node, bias, Scaling(scale, axis=-1))
+
+    def dequantize_linear(self) -> Results:
+        return [
+            self.floats.of(
+                self.node, self.inputs[0], Scaling(self.inputs[1], self.inputs[2], **self.settings)
+            )
+        ]
+
+    def dequantize_packed(self) -> Results:
+        known, packed = tensors(self.node.inputs), self.inputs[0]
+        if not known or not packed:
+            return None
+        return [
+            weight(packed.name, bind("", self.node.op_type, self.node.version, self.settings, 1)(*known)[0])
+        ]
+
+    def _qlinear(self, operator: str) -> Results:
+        first = {"Concat": 2, "Where": 1}.get(operator, 0)
+        count = (len(self.node.inputs) - first) // 3
+        operands = [self._real(start, start + 1, start + 2) for start in range(first, first + 3 * count, 3)]
+        y = self._float(operator, *self.inputs[: operator == "Where"], *operands)
+        return self._stored(y, 0 if operator == "Concat" else first + 3 * count, first)
+
+    def qlinear_conv(self) -> Results:
+        y = self._float("Conv", self._real(0, 1, 2), self._real(3, 4, 5, axis=0), self._bias(8))
+        return self._stored(y, 6, 0)
+
+    def qlinear_matmul(self) -> Results:
+        return self._stored(self._float("MatMul", self._real(0, 1, 2, -2), self._real(3, 4, 5, -1)), 6, 0)
+
+    def qgemm(self) -> Results:
+        b = self._real(3, 4, 5, axis=0 if self.settings.get("transB") else 1)
+        self.settings["beta"] = self.settings.get("alpha", 1.0)
+        y = self._float("Gemm", self._real(0, 1, 2), b, self._bias(6))
+        return y if self.inputs[7] is None else self._stored(y, 7, 0)
+
+    def integer_product(self) -> Results:
+        """Dynamic quantisation's `Cast(product) * (a_scale * b_scale)`."""
+        cast, bias = only_reader(self.node.outputs[0]), None
+        if cast and cast.op_type == "Add":
+            bias = _before_rounding(cast.inputs[cast.inputs[0] is self.node.outputs[0]])
+            cast = only_reader(cast.outputs[0]) if bias else None
+        scaled = only_reader(cast.outputs[0]) if cast and cast.op_type == "Cast" else None
+        source = self.inputs[0] and self.inputs[0].producer
+        if not cast or not scaled or scaled.op_type != "Mul" or not source or len(source.outputs) != 3:
+            return None
+        both, a_scale = _other_factor(scaled, cast.outputs[0]), source.outputs[1]
+        b_scale = both and _other_factor(both.producer, a_scale)
+        if b_scale is None:
+            return None
+        convolves = self.node.op_type == "ConvInteger"
+        a = self.floats.of(self.node, self.inputs[0], Scaling(a_scale, self.inputs[2]))
+        b = self.floats.of(
+            self.node, self.inputs[1], Scaling(b_scale, self.inputs[3], 0 if convolves else -1)
+        )
+        self.replaced = scaled.outputs
+        return self._float("Conv", a, b, bias) if convolves else self._affine(a, b, bias)
+
+    def integer_to_float(self) -> Results:
+        return self._affine(self._real(0, 2, 4, axis=-2), self._real(1, 3, 5, axis=-1), self.inputs[6])
+
+    def dynamic_matmul(self) -> Results:
+        x = self.inputs[0]
+        return None if x is None else self._affine(x, self._real(1, 2, 3, axis=-1), self.inputs[4])
+
+    def matmul_nbits(self) -> Results:
+        (x, packed, _, _, groups, bias), known = self.inputs[:6], tensors(self.inputs[1:4])
+        if not x or not packed or not known or groups or self.settings.get("weight_prepacked"):
+            return None
+        sizes = {name: self.settings.get(name, 4) for name in ("K", "N", "bits", "block_size")}
+        return self._affine(x, weight(packed.name, block_weight(*known, **sizes).T), bias)
+
+    def gather_blocks(self) -> Results:
+        table, known = self.inputs[0], tensors([self.inputs[0], *self.inputs[2:4]])
+        if not table or not known:
+            return None
+        axis = self.settings.pop("gather_axis", 0)
+        rows = weight(table.name, dequantize_table(*known, **self.settings))
+        return add(self.node, "Gather", [rows, self.inputs[1]], axis=axis)
+
+    def dynamic_lstm(self) -> Results:
+        weights = []
+        for stored, scale, zero in ([self.inputs[i] for i in group] for group in [(1, 8, 9), (2, 10, 11)]):
+            if not stored or not (known := tensors([stored, scale, zero])):
+                return None
+            steps, unit, middle = known[0].mT, *(item.reshape(len(known[0]), -1, 1) for item in known[1:])
+            weights.append(weight(stored.name, ((steps.float() - middle) * unit).contiguous()))
+        return self._float("LSTM", self.inputs[0], *weights, *self.inputs[3:8])
+
+    def attention(self) -> Results:
+        operands = self._real(0, 3, 6), self._real(1, 4, 7, axis=-1)
+        return self._float("com.microsoft.Attention", *operands, *(self.inputs[index] for index in (2, 5, 8)))
+
+    def embed_layer_norm(self) -> Results:
+        weights = [self.inputs[index] and self._real(index, index + 6, index + 11) for index in range(2, 7)]
+        y = self._float("com.microsoft.EmbedLayerNormalization", *self.inputs[:2], *weights, self.inputs[7])
+        for lengths in y[1:]:
+            lengths.type = lengths.type._replace(code=TensorProto.INT32)
+        return y
+
+
+_METHODS = {
+    "DequantizeLinear": Rewrite.dequantize_linear,
+    "DequantizePacked": Rewrite.dequantize_packed,
+    "QLinearConv": Rewrite.qlinear_conv,
+    "QLinearMatMul": Rewrite.qlinear_matmul,
+    "QGemm": Rewrite.qgemm,
+    "MatMulInteger": Rewrite.integer_product,
+    "ConvInteger": Rewrite.integer_product,
+    "MatMulIntegerToFloat": Rewrite.integer_to_float,
+    "DynamicQuantizeMatMul": Rewrite.dynamic_matmul,
+    "MatMulNBits": Rewrite.matmul_nbits,
+    "GatherBlockQuantized": Rewrite.gather_blocks,
+    "DynamicQuantizeLSTM": Rewrite.dynamic_lstm,
+    "QAttention": Rewrite.attention,
+    "QEmbedLayerNormalization": Rewrite.embed_layer_norm,
+}
+
+
+def _before_rounding(value: Input) -> Input:
+    """Early quantisers keep a float bias, and add `Floor(bias / scale)` to the integer product."""
+    node = value.producer if value else None
+    while node and node.op_type in ("Reshape", "Cast", "Floor", "Round") and node.inputs[0]:
+        node = node.inputs[0].producer
+    bias = node.inputs[0] if node and node.op_type == "Div" else None
+    return bias if (tensor := constant(bias)) is not None and tensor.ndim == 1 else None
+
+
+def _other_factor(node: Node | None, factor: Value) -> Input:
+    if node is None or node.op_type != "Mul" or factor not in node.inputs:
+        return None
+    return node.inputs[node.inputs[0] is factor]

@@ -1,0 +1,125 @@
+"""From a flat Program to the tree of modules that the model's author wrote."""
+
+from dataclasses import replace
+from typing import Any
+
+from roundtrip.importers.frontend.node_scopes import Path
+from roundtrip.importers.hierarchy.graphs import ForwardWriter
+from roundtrip.importers.hierarchy.layer_paths import find_addresses
+from roundtrip.importers.hierarchy.module_calls import Cutter
+from roundtrip.importers.hierarchy.node_groups import (
+    NodeGroup,
+    give_steps,
+    list_steps,
+    size_nodes,
+    with_blocks,
+)
+from roundtrip.importers.hierarchy.placement import place_steps
+from roundtrip.importers.hierarchy.repeated_blocks import find_blocks
+from roundtrip.importers.hierarchy.size_reads import SizeReads
+from roundtrip.importers.hierarchy.tree import Module
+from roundtrip.importers.hierarchy.weights import Tensors, add_layers, tie_and_untie
+from roundtrip.importers.translate.flat import Flat
+from roundtrip.ir.graph import Attr, Block, CallNode, ForwardGraph, Ref, attrs_of, leaves, map_tree
+from roundtrip.ir.program import Program, join
+
+
+def nest(flat: Flat) -> Program:
+    """The same computation, with the flat Program's layers and tensors moved into a tree."""
+    class_spec = flat.program.root.class_spec
+    assert class_spec is not None
+    [graph] = class_spec.graphs
+    give_steps(nodes := graph.nodes)
+    of_sizes = size_nodes(nodes)
+    steps = list_steps(nodes, of_sizes, flat)
+
+    addresses = find_addresses(steps, flat)
+    place_steps(steps, addresses)
+    if _is_nameless(steps, addresses):
+        unnamed = [step for step in steps if addresses.keys().isdisjoint(step.layers)]
+        find_blocks(unnamed, {path[0] for path in addresses.values()})
+
+    root = _outline(steps, addresses)
+    layers = add_layers(root, steps, addresses, flat)
+    tie_and_untie(steps, layers, flat)
+    tensors = Tensors(root, flat, steps, named=bool(addresses))
+    for name in flat.program.root.tensors():
+        root.at(tensors.home(name) or ())
+    root.sort()
+    root.settle()
+
+    sizes = SizeReads(of_sizes, flat.shapes)
+    body = sizes.spread(nodes, graph.output, NodeGroup(path=()), {})
+    body = _with_paths(body, (), layers, tensors)
+    cutter = Cutter(root)
+    own = cutter.cut(body.nodes, body.output)
+    writer = ForwardWriter(root, sizes, _roles(steps, graph))
+    for module in reversed(list(root.walk())):
+        if module in cutter.calls:
+            writer.write(module, cutter.calls[module])
+    body = writer.body(root, own, body.output, leaves(graph.inputs, Ref))
+    name = writer.class_for(root) or class_spec.name
+    root.spec.class_spec = replace(
+        class_spec, name=name, graphs=(replace(graph, nodes=body.nodes, output=body.output),)
+    )
+    # Alike layers in one place have become one.
+    for name in flat.layers.keys() & layers.keys():
+        flat.layers[name].spec = layers[name].spec
+    root.spec.layer = "Sequential" if root.is_list else "Module"
+    return Program(root.spec, flat.program.interface)
+
+
+def _is_nameless(steps: list[NodeGroup], addresses: dict[str, Path]) -> bool:
+    weighted = [step for step in steps if step.weighted]
+    named = [step for step in weighted if not addresses.keys().isdisjoint(step.layers)]
+    flat = not any(step.path or step.inner for step in steps)
+    return flat and len(named) * 2 < len(weighted)
+
+
+def _outline(steps: list[NodeGroup], addresses: dict[str, Path]) -> Module:
+    """The modules that the file speaks of."""
+    root = Module()
+    for step in steps:
+        module = root.at(step.path or ())
+        module.first = min(module.first, step.position)
+        named = [root.at(addresses[name]) for name in step.layers if name in addresses]
+        module.has_steps |= bool(step.targets) or not named
+    for place in dict.fromkeys(step.place for step in steps if step.place):
+        for depth, kind in enumerate(place.classes):
+            if found := root.get(place.path[:depth]):
+                found.kind = kind
+    return root
+
+
+def _with_paths(block: Block, path: Path, layers: dict[str, Module], tensors: Tensors) -> Block:
+    """The block, with each layer and tensor called by its path in the tree."""
+
+    def renamed(tree: Any, reader: Path) -> Any:
+        def rename(leaf: Any) -> Any:
+            if type(leaf) is not Attr:
+                return leaf
+            name, _, rest = leaf.path.partition(".")
+            return Attr(join(layers[name].path, rest) if name in layers else tensors.path(name, reader))
+
+        return map_tree(rename, tree)
+
+    def convert(node: CallNode) -> CallNode:
+        own, target, args, kwargs = node.origin.path, node.target, node.args, node.kwargs
+        if attrs := attrs_of(node):
+            if len(attrs) > (type(target) is Attr):
+                args, kwargs = renamed((args, kwargs), own)
+            node = CallNode(node.out, renamed(target, own), args, kwargs, node.region, node.origin)
+        return with_blocks(node, lambda inner: _with_paths(inner, own, layers, tensors))
+
+    return Block(block.inputs, tuple(map(convert, block.nodes)), renamed(block.output, path))
+
+
+def _roles(steps: list[NodeGroup], graph: ForwardGraph) -> dict[Ref, str]:
+    """Names for the values that go beside the main one."""
+    roles = {ref: name for name, item in graph.inputs.items() for ref in leaves(item, Ref)}
+    for step in steps:
+        if step.aside:
+            masks = any("mask" in roles.get(ref, "") for ref in step.reads)
+            roles |= dict.fromkeys(step.makes, "mask" if masks else "extra")
+    main = next((step.reads[0] for step in steps if step.weighted and step.reads), None)
+    return {ref: role for ref, role in roles.items() if ref != main}

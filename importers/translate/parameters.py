@@ -1,0 +1,56 @@
+"""Which of a file's constants are parameters."""
+
+import re
+from functools import cache
+
+import onnx
+import torch
+
+from roundtrip.onnx.graph import Value
+from roundtrip.onnx.schemas import inputs_of
+
+# Inputs that have a gradient in theory, but are statistics, scales, bounds or tables.
+_FIXED = {
+    "BatchNormalization": {3, 4},
+    "Clip": {1, 2},
+    "Pow": {1},
+    "Where": {0},
+    "Pad": {1, 2},
+    "Attention": {3},
+    "OneHot": {1, 2},
+}
+_ALL_FIXED = re.compile(
+    r".*(Quantize|Dequantize|Integer|NBits).*|QLinear.*|Equal|Less.*|Greater.*|Is.*|.*Like|Range"
+)
+# A single number is a constant of some formula, unless it is named as parameters are.
+_PARAMETER_NAME = re.compile(r"[\w.]*(\b|_)(weight|bias|gamma|beta|alpha|scale|gain|temperature|w_\d+)")
+_BUFFER_NAME = re.compile(r"mask|running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cache", re.I)
+# Added to scores, anything lower than this hides them.
+_MASKING = -1e4
+
+
+def trains(value: Value) -> bool:
+    tensor, name = value.constant, value.name
+    if tensor is None or not (value.weight and value.is_float):
+        return False
+    if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not _PARAMETER_NAME.fullmatch(name)):
+        return False
+    readers = [node for node, index in value.uses if _learns(node.domain, node.op_type, node.version, index)]
+    added = all(node.op_type in ("Add", "Where") for node in readers)
+    return bool(readers) and not (added and _is_mask(tensor))
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and bool(tensor.numel()) and bool(tensor.min() <= _MASKING)
+
+
+@cache
+def _learns(domain: str, operator: str, opset: int, index: int) -> bool:
+    if index in _FIXED.get(operator, ()) or (
+        _ALL_FIXED.fullmatch(operator) and (operator, index) != ("CastLike", 0)
+    ):
+        return False
+    if not (inputs := inputs_of(domain, operator, opset)):
+        return True
+    category = inputs[min(index, len(inputs) - 1)].differentiation_category
+    return bool(category != onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable)

@@ -1,0 +1,122 @@
+"""Putting a file's weights into a model of the user's own class."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from roundtrip._torch import tree_map_only
+from roundtrip.api.load import load
+from roundtrip.api.load_weights.matching import Attempt, Guesses, WeightSource
+from roundtrip.api.load_weights.weight_uses import Use, Watcher, state_of, tolerance
+from roundtrip.errors import EditError
+from roundtrip.ir.interface import interface_of
+from roundtrip.ir.program import TensorSpec
+from roundtrip.onnx import io
+from roundtrip.tracer.containers import tensors_in
+from roundtrip.tracer.inputs import split_example
+from roundtrip.tracer.introspection.parameters import by_name
+
+__all__ = ["load_weights"]
+
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# How many runs in a row may fail without getting any further.
+_PATIENCE = 40
+
+
+def load_weights(existing: nn.Module, source: io.Source, example: Any) -> list[str]:
+    """Put a file's weights into a model of your own class, which computes the same function.
+
+    Layers are matched by what they do on the example, so names may differ or be missing. Transposes are
+    undone. A BatchNorm that the file has folded away is set to pass its input on.
+
+    Args:
+        example: As for `save`, with varied values rather than zeros. Both models run on it.
+
+    Returns:
+        The names of the parameters that stay as they were: the outputs do not depend on them, and the file
+        has none of that name.
+
+    Raises:
+        EditError: No assignment makes the outputs agree. The model is unchanged.
+
+    >>> x = torch.randn(3, 4)
+    >>> file = roundtrip.to_onnx(nn.Sequential(nn.Linear(4, 2)), x)
+    >>> roundtrip.load_weights(nn.Linear(4, 2), file, x)
+    []
+    """
+    arguments = split_example(example)
+    device = next((tensor.device for tensor in tensors_in(arguments)), torch.device("cpu"))
+    loaded = load(source, fuse=False, device=device, dequantize=True)
+    file = WeightSource(state_of(loaded), [])
+
+    def note(use: Use) -> dict[str, Tensor]:
+        file.uses.append(use)
+        return {}
+
+    try:
+        expected = Watcher(loaded, note).run(*_copy(_for_file(loaded, existing, arguments)))
+    except Exception as error:
+        raise _refusal(f"the file does not run on this example ({error})") from error
+    assigned, own = _search(existing, arguments, file, expected), state_of(existing)
+    for name in own.keys() - assigned.keys():
+        if name in file.tensors and file.tensors[name].shape == own[name].shape and _is_unused(name, file):
+            assigned[name] = file.tensors[name]
+    if hollow := next((name for name in assigned if own[name].is_meta), None):
+        raise _refusal(f"`{hollow}` is on the meta device, so call `to_empty` first")
+    with torch.no_grad():
+        for name, tensor in assigned.items():
+            own[name].copy_(tensor)
+    return [name for name, _ in existing.named_parameters() if name not in assigned]
+
+
+def _is_unused(name: str, file: WeightSource) -> bool:
+    return not any(name in use.weights.values() for use in file.uses)
+
+
+def _copy(arguments: Arguments) -> Arguments:
+    return tree_map_only(Tensor, torch.clone, arguments)  # type: ignore[no-any-return]
+
+
+def _for_file(loaded: nn.Module, existing: nn.Module, arguments: Arguments) -> Arguments:
+    """The example as the file's model takes it. Other tools give it a flat list of tensors."""
+    interface, named = interface_of(loaded), by_name(existing, *arguments)
+    wanted = interface.inputs if interface else {}
+    if not all(isinstance(item, TensorSpec) for item in wanted.values()):
+        return arguments
+    if wanted.keys() <= named.keys():
+        return (), {name: named[name] for name in wanted}
+    return tuple(tensors_in(named)), {}
+
+
+def _search(
+    model: nn.Module, arguments: Arguments, file: WeightSource, expected: list[Tensor]
+) -> dict[str, Tensor]:
+    guesses, furthest, patience, reason = Guesses(), -1, _PATIENCE, ""
+    while True:
+        attempt = Attempt(model, file, guesses)
+        outputs = Watcher(model, attempt.handle).run(*_copy(arguments))
+        if all(any(_agree(output, wanted) for output in outputs) for wanted in expected):
+            return attempt.assigned
+        reached, why = attempt.obstacle or (len(attempt.assigned), "its layers fit, but the outputs differ")
+        if reached > furthest:
+            furthest, patience, reason = reached, _PATIENCE, why
+        patience -= 1
+        if not patience or not guesses.advance():
+            raise _refusal(reason)
+
+
+def _agree(output: Tensor, wanted: Tensor) -> bool:
+    if output.shape != wanted.shape or not wanted.numel():
+        return output.shape == wanted.shape
+    largest = float(wanted.abs().nan_to_num(0, 0, 0).max()) if wanted.is_floating_point() else 0
+    allowed = max(tolerance(output.dtype), tolerance(wanted.dtype)) * largest
+    return output.to(wanted.dtype).allclose(wanted, rtol=0, atol=allowed, equal_nan=True)
+
+
+def _refusal(reason: str) -> EditError:
+    return EditError(
+        f"cannot put the file's weights into this model: {reason}. The model is unchanged. "
+        "Compare it with `roundtrip.summary(roundtrip.load(source))`, or use that loaded model itself."
+    )

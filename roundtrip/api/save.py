@@ -1,0 +1,271 @@
+"""`save` and `to_onnx`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from traceback import walk_tb
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+
+from roundtrip.codegen.build import ModuleBuilder
+from roundtrip.errors import ExportError, RoundtripError, RoundtripWarning
+from roundtrip.exporters.lower.weight_names import naming_of
+from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
+from roundtrip.gc_pause import paused_collection
+from roundtrip.ir.graph import leaves, map_tree
+from roundtrip.ir.members import check_names
+from roundtrip.ir.program import Header, Interface, Program, TensorSpec
+from roundtrip.ir.tape import fold_fixed_numbers, without_symbols
+from roundtrip.onnx import io
+from roundtrip.onnx.record import add_record
+from roundtrip.onnx.record.digest import OWN_KEYS
+from roundtrip.onnx.record.writer import named_tensors
+from roundtrip.progress import progress
+from roundtrip.tracer import Captured, capture
+from roundtrip.tracer import check as checking
+from roundtrip.tracer.inputs import Dtypes, Shapes
+from roundtrip.tracer.model_state import is_library
+from roundtrip.tracer.run import CHECK_INPUTS
+from roundtrip.tracer.traced_model import as_module
+from roundtrip.tracer.tracer import Refusal
+from roundtrip.tracer.undo import undoes
+
+Model = nn.Module | Callable[..., Any]
+
+
+def save(
+    model: Model,
+    path: io.Destination,
+    example: Any = None,
+    *,
+    examples: Sequence[Any] = (),
+    shapes: Shapes | None = None,
+    dtypes: Dtypes | None = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    training: bool | None = None,
+    check: bool = True,
+    external_data: bool | str = False,
+) -> None:
+    """Write a module or a plain function as ONNX that `load` brings back identical.
+
+    The model, its mode and the random state stay as they are. If it is refused, so does the file.
+
+    Args:
+        path: A path or a binary file.
+        example: A tensor, a tuple of arguments or a dict of keywords. A loaded model needs none.
+        examples: Several of those. The axes that differ among them are free, and the rest are fixed.
+        shapes: For each input tensor, in order or by name: an int for a fixed axis, a name or None for
+            a free one. By default all are free that can be, and a warning tells of those that cannot.
+        dtypes: The inputs' types, in order or by name, where there is no example to show them.
+        opset: By default a loaded model's own, or else one that current runtimes load.
+        input_names: Names for the graph's inputs, in order.
+        output_names: Names for the graph's outputs, in order.
+        metadata: Text to keep in the file, added to what a loaded model has.
+        training: False to save a model whose train mode cannot be kept. The modules in question then
+            raise in train mode.
+        check: False to skip running the model, which confirms that the file does the same.
+        external_data: True to put the weights in a second file even under 2 GB, or a name for that file.
+
+    Raises:
+        ExportError: The model would not come back identical.
+
+    >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+    >>> roundtrip.save(model, "m.onnx", torch.randn(1, 3, 32, 32), input_names=["image"])
+    """
+    given = [*([] if example is None else [example]), *examples]
+    with progress("Saving"):
+        proto, tensors = _export(
+            model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
+        )
+        io.write(proto, tensors, path, external_data)
+
+
+def to_onnx(
+    model: Model,
+    example: Any = None,
+    *,
+    examples: Sequence[Any] = (),
+    shapes: Shapes | None = None,
+    dtypes: Dtypes | None = None,
+    opset: int | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    training: bool | None = None,
+    check: bool = True,
+) -> onnx.ModelProto:
+    """What `save` would write, in memory.
+
+    >>> proto = roundtrip.to_onnx(nn.Linear(4, 2), shapes=[("batch", 4)])
+    >>> [node.op_type for node in proto.graph.node]
+    ['Gemm']
+    """
+    given = [*([] if example is None else [example]), *examples]
+    proto, tensors = _export(
+        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
+    )
+    return io.assemble(proto, tensors)
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except (RoundtripError, Warning, MemoryError):
+        raise
+    except Exception as error:
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__))
+        if not all(is_library(name) or name.startswith(("onnx", "google")) for name in modules):
+            raise  # It is from a rule of the user's, who needs its traceback.
+        reason = without_symbols(f"{type(error).__name__}: {error}".partition("\n")[0], {})
+        raise ExportError(
+            f"cannot save the model: roundtrip has failed on it ({reason}). That is a fault of roundtrip's.\n"
+            "`roundtrip.trace(model, [example])` finds the module that it comes from."
+        ) from error
+
+
+@paused_collection()
+@_as_refusal()
+def _export(
+    model: Model,
+    examples: Sequence[Any],
+    shapes: Shapes | None,
+    dtypes: Dtypes | None,
+    opset: int | None,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    metadata: Mapping[str, str] | None,
+    training: bool | None,
+    check: bool,
+) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
+    for key, value in (metadata or {}).items():
+        if not (_is_text(key) and _is_text(value)) or key in OWN_KEYS:
+            raise ExportError(
+                f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
+            )
+    captured = _captured(model, examples, shapes, dtypes, training, check)
+    program = captured.program
+    naming, paths = naming_of(program), named_tensors(program.root)
+    assert program.interface is not None
+    interface = _named(program.interface, input_names, output_names, set(map(naming.of, paths)))
+    keeps_sizes = interface.keeps_sizes and not captured.has_folded_sizes
+    program.interface = replace(
+        interface, metadata=interface.metadata | dict(metadata or {}), keeps_sizes=keeps_sizes
+    )
+    if captured.sizes.keeps_fixed and captured.reads_sizes:
+        fold_fixed_numbers(captured.tape.root.steps)
+    opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
+    inputs = leaves(interface.inputs, TensorSpec)
+    lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming)
+    _write_header(lowered.proto, interface.header)
+    add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
+    if captured.specialised:
+        warnings.warn("; ".join(captured.specialised) + ".", RoundtripWarning, stacklevel=5)
+    return lowered.proto, lowered.tensors
+
+
+@undoes
+def _captured(
+    model: Model,
+    examples: Sequence[Any],
+    shapes: Shapes | None,
+    dtypes: Dtypes | None,
+    training: bool | None,
+    check: bool,
+    eval_only: bool = False,
+    keep_sizes: bool = True,
+) -> Captured:
+    module = as_module(model)
+    try:
+        captured = capture(
+            module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes
+        )
+    except Refusal as refusal:
+        if check and refusal.advice == CHECK_INPUTS and examples and checking.runs_on(module, examples[0]):
+            refusal.obstacle = refusal.obstacle.replace("fails on the example", "cannot be traced here")
+            refusal.advice = "The model itself runs on the example. Write that line with other torch calls."
+        raise
+    if empty := [name for name, tensor in named_tensors(captured.program.root).items() if tensor.is_meta]:
+        raise ExportError(
+            f"cannot save `{empty[0]}`: it is on the meta device, and has no values. Load them first."
+        )
+    checking.settle_weights(captured)
+    _check_builds(captured.program)
+    try:
+        if check:
+            checking.check(captured)
+    except checking.CheckFailed as failure:
+        if captured.sizes.keeps_fixed:
+            # The code may tell a proxy from a plain number.
+            return _captured(module, examples, shapes, dtypes, training, check, eval_only, keep_sizes=False)
+        if not failure.training or training is not False:
+            raise
+        return _captured(module, examples, shapes, dtypes, training, check, eval_only=True)
+    return captured
+
+
+def _write_header(proto: onnx.ModelProto, header: Header) -> None:
+    graph = onnx.GraphProto(name=header.graph_name, doc_string=header.graph_doc_string or None)
+    # A field that is set to its default would still be written.
+    given: dict[str, Any] = {
+        key: getattr(header, key) or None for key in ("doc_string", "domain", "model_version")
+    }
+    proto.MergeFrom(onnx.ModelProto(graph=graph, **given))
+
+
+def _is_text(item: Any) -> bool:
+    """A file name can hold halves of surrogate pairs, which have no encoding."""
+    return isinstance(item, str) and item.encode(errors="replace").decode() == item
+
+
+def _check_builds(program: Program) -> None:
+    """Whatever `load` could not make is an error now."""
+    builder = ModuleBuilder()
+    for path, spec in program.root.walk():
+        try:
+            check_names(spec)
+            builder.class_of(spec)
+        except (ValueError, SyntaxError) as error:
+            raise ExportError(
+                f"cannot save `{path or 'the model'}`: {error}. Give it a plainer form."
+            ) from error
+
+
+def _named(
+    interface: Interface,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    taken: set[str],
+) -> Interface:
+    """With the user's names, and with our own made distinct from each other and from the weights'."""
+    groups = {"input": leaves(interface.inputs, TensorSpec), "output": list(interface.outputs)}
+    chosen = {"input": list(input_names or ()), "output": list(output_names or ())}
+    for kind, names in chosen.items():
+        if len(names) > len(groups[kind]) or isinstance(
+            input_names if kind == "input" else output_names, str
+        ):
+            raise ExportError(
+                f"`{kind}_names` has to be a list of at most {len(groups[kind])} names, one an {kind}."
+            )
+        for name in names:
+            if not name or name in taken:
+                raise ExportError(f"the {kind} name {name!r} is empty or already in use. Choose another.")
+            taken.add(name)
+    for kind, specs in groups.items():
+        for spec in specs[len(chosen[kind]) :]:
+            name = spec.name
+            while name in taken:
+                name = f"{name}_{kind}"
+            taken.add(name)
+            chosen[kind].append(name)
+    queue = iter(chosen["input"] + chosen["output"])
+    trees = (interface.inputs, interface.outputs)
+    inputs, outputs = map_tree(lambda x: replace(x, name=next(queue)) if type(x) is TensorSpec else x, trees)
+    return replace(interface, inputs=inputs, outputs=outputs)

@@ -1,0 +1,67 @@
+"""`to_source`."""
+
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from roundtrip.codegen.classes import is_current
+from roundtrip.codegen.describe import describe
+from roundtrip.codegen.standalone import WEIGHTS, model_source
+from roundtrip.errors import FileError, RoundtripError
+from roundtrip.ir.memory_layout import overlaps
+from roundtrip.onnx.record.writer import named_tensors
+
+
+def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = None) -> Path:
+    """Write `model.py` and `weights.safetensors`, which need torch and safetensors but not roundtrip.
+
+    `load()` in `model.py` returns the model. One that was not loaded from a file needs an example.
+    An operator with no short spelling in torch brings its rule along, which may import onnx too.
+    Returns the path of `model.py`.
+
+    >>> model = roundtrip.load(roundtrip.to_onnx(nn.Linear(4, 2), torch.randn(3, 4)))
+    >>> "nn.Linear(4, 2)" in roundtrip.to_source(model, "linear").read_text()
+    True
+    """
+    specs: dict[nn.Module, Any] = {}
+    program = describe(model, specs)
+    if example is not None or not all(is_current(module, spec) for module, spec in specs.items()):
+        from roundtrip.tracer import capture
+
+        program = capture(model, [] if example is None else [example]).program
+    tensors = named_tensors(program.root)
+    if hollow := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+        raise RoundtripError(
+            f"cannot write the weights: `{hollow}` is on the meta device. Load the model to another device."
+        )
+    if wide := next((name for name, tensor in tensors.items() if tensor.dtype == torch.complex128), None):
+        raise RoundtripError(
+            f"cannot write the weights: `{wide}` is complex128, which safetensors lacks. Make it complex64."
+        )
+    source = model_source(program, tensors)
+    inside = overlaps(tensors)
+    stored = {
+        name: item.detach().resolve_conj().contiguous()
+        for name, item in tensors.items()
+        if name not in inside
+    }
+    folder = Path(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Both files are whole before either replaces an old one.
+        with TemporaryDirectory(dir=folder) as scratch:
+            Path(scratch, "model.py").write_text(source, encoding="utf-8")
+            save_file(stored, Path(scratch, WEIGHTS))
+            # safetensors leaves its file readable by the owner alone.
+            shutil.copymode(Path(scratch, "model.py"), Path(scratch, WEIGHTS))
+            for name in (WEIGHTS, "model.py"):
+                Path(scratch, name).replace(folder / name)
+    except OSError as error:
+        raise FileError(f"cannot write to {folder}: {error.strerror}.") from error
+    return folder / "model.py"

@@ -1,0 +1,163 @@
+"""Generated `nn.Module` classes."""
+
+import ast
+import json
+import linecache
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from hashlib import sha256
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from roundtrip.codegen.methods import method_lines
+from roundtrip.codegen.statements import indent
+from roundtrip.codegen.syntax_check import check_methods
+from roundtrip.errors import CallError
+from roundtrip.ir.encoding import decode_class_spec, dumps, encode_class_spec
+from roundtrip.ir.graph import leaves, map_tree
+from roundtrip.ir.layers import LAYERS
+from roundtrip.ir.members import resolve_paths
+from roundtrip.ir.program import ClassSpec, ModuleSpec
+from roundtrip.nn import checks, functional, outputs, regions
+
+# What generated code may use beside torch and the standard library.
+RUNTIME = {name: getattr(functional, name) for name in functional.__all__} | {
+    item.__name__: item
+    for item in (
+        checks.fields_of,
+        checks.matches,
+        checks.require_length,
+        checks.unsaved_call,
+        outputs.Output,
+        outputs.named_tuple,
+        regions.autocast,
+    )
+}
+_GLOBALS = {"__name__": "roundtrip.generated", "torch": torch, "F": F, "math": math, "operator": operator}
+_classes: WeakValueDictionary[str, type[nn.Module]] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a generated class is made from."""
+
+    class_spec: ClassSpec
+    layer: str
+    # The length of each list that the blueprint reaches into, by path.
+    lists: dict[str, int]
+    constants: list[str]
+    # The plain attributes whose values are written into the code: the positions of each among `floats_in`
+    # the blueprint, or None if it cannot be changed.
+    attributes: dict[str, list[int] | None] = field(default_factory=dict)
+
+    @cached_property
+    def text(self) -> str:
+        return dumps(
+            [encode_class_spec(self.class_spec), self.layer, self.lists, self.constants, self.attributes]
+        )
+
+    def methods(self) -> list[str]:
+        base = self.layer if self.class_spec.inherits_forward else "Module"
+        return method_lines(self.class_spec, base, self.lists, self.constants)
+
+    def parse(self, methods: list[str]) -> tuple[str, ast.Module]:
+        """The class with those methods as text, and as a tree that has only what a model may contain."""
+        source = "\n".join(["class Generated(Base):", *indent(methods or ["pass"]), ""])
+        tree = ast.parse(source)
+        members = {name for path in self.class_spec.paths for name in path.split(".")} | {*self.constants}
+        definition: Any = tree.body[0]
+        check_methods([*definition.body, *tree.body[1:]], members)
+        return source, tree
+
+
+def recipe_for(spec: ModuleSpec) -> Recipe:
+    """The recipe of a custom scope."""
+    assert spec.class_spec is not None
+    return Recipe(spec.class_spec, spec.layer, resolve_paths(spec), list(spec.constants))
+
+
+def recipe_of(cls: type) -> Recipe | None:
+    """The recipe of a generated class. Other classes, and subclasses of generated ones, have none."""
+    return vars(cls).get("_recipe")
+
+
+def is_current(module: nn.Module, spec: ModuleSpec) -> bool:
+    """Whether the scope that `describe` gave says all that the module does, with no need to trace it."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    if "forward" in vars(module) or not all(isinstance(hook, checks.OWN_HOOKS) for hook in hooks):
+        return False
+    if (recipe := recipe_of(type(module))) is None:
+        return spec.class_spec is None
+    return all(
+        isinstance(items := spec.find(p), ModuleSpec) and len(items.children) == n
+        for p, n in recipe.lists.items()
+    )
+
+
+def generate(recipe: Recipe) -> type[nn.Module]:
+    name = recipe.class_spec.name
+    source, tree = recipe.parse(recipe.methods())
+    # Tracebacks and `inspect.getsource` find the code under this name.
+    file = f"<roundtrip {sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    namespace: dict[str, Any] = {**_GLOBALS, **RUNTIME, "Base": LAYERS[recipe.layer]}
+    exec(compile(tree, file, "exec"), namespace)
+    cls = namespace["Generated"]
+    cls.__name__ = cls.__qualname__ = name
+    cls._recipe = recipe
+    cls.__reduce_ex__ = _reduce
+    if recipe.attributes:
+        cls.__setattr__ = _attribute_setter(recipe)
+    return cls  # type: ignore[no-any-return]
+
+
+def float_literals(class_spec: ClassSpec) -> list[float]:
+    return leaves(encode_class_spec(class_spec), float)
+
+
+def _attribute_setter(recipe: Recipe) -> Callable[[nn.Module, str, Any], None]:
+    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+        old = vars(module).get(name)
+        if name in recipe.attributes and not (type(value) is type(old) and value == old):
+            positions = recipe.attributes[name]
+            if positions is None or not isinstance(value, int | float) or not math.isfinite(value):
+                raise CallError(
+                    f"`{name}` cannot be set to {value!r:.60}: an edit has written {old!r} into the "
+                    f"`forward` of `{type(module).__name__}`. Set it before the edit, or make it a buffer."
+                )
+            counter = count()
+
+            def changed(leaf: Any) -> Any:
+                return float(value) if type(leaf) is float and next(counter) in positions else leaf
+
+            class_spec = decode_class_spec(map_tree(changed, encode_class_spec(recipe.class_spec)))
+            module.__class__ = generate(replace(recipe, class_spec=class_spec))
+        LAYERS[recipe.layer].__setattr__(module, name, value)
+
+    return set_attribute
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """Pickle and copy by recipe, since the class cannot be imported by name."""
+    recipe = recipe_of(type(module))
+    if recipe is None:
+        return object.__reduce_ex__(module, protocol)
+    _classes[recipe.text] = type(module)
+    return blank, (recipe.text,), module.__getstate__()
+
+
+def blank(recipe: str) -> nn.Module:
+    """An instance for pickle to fill. Pickles name this function."""
+    cls = _classes.get(recipe)
+    if cls is None:
+        class_spec, *rest = json.loads(recipe)
+        cls = _classes[recipe] = generate(Recipe(decode_class_spec(class_spec), *rest))
+    return cls.__new__(cls)

@@ -1,0 +1,47 @@
+"""From a model to a Program, without running it."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from roundtrip.codegen.classes import recipe_of
+from roundtrip.ir import layers
+from roundtrip.ir.interface import interface_of
+from roundtrip.ir.program import ClassSpec, ModuleSpec, Program
+
+
+def describe(model: nn.Module, specs: dict[nn.Module, ModuleSpec] | None = None) -> Program:
+    """The model's tree, with its own tensors. `scopes` is filled with each module's scope.
+
+    A generated class brings the forms that it was made from, which miss later changes to its lists.
+    Other custom classes have no forms. `exporters.capture` traces the forms of both as they are now.
+    """
+    specs = {} if specs is None else specs
+
+    def visit(module: nn.Module) -> ModuleSpec:
+        if module not in specs:
+            specs[module] = _module_spec(module, visit)
+        return specs[module]
+
+    return Program(visit(model), interface_of(model))
+
+
+def _module_spec(module: nn.Module, visit: Callable[[nn.Module], ModuleSpec]) -> ModuleSpec:
+    cls = type(module)
+    spec = ModuleSpec(
+        layers.stock_base(cls),
+        children={name: None if child is None else visit(child) for name, child in module._modules.items()},
+        parameters=dict(module._parameters),
+        buffers=dict(module._buffers),
+        non_persistent=module._non_persistent_buffers_set & set(module._buffers),
+    )
+    try:
+        spec.settings, spec.attributes = layers.read_settings(module, spec.layer)
+    except layers.NotStock:
+        spec.layer = "Module"
+    if recipe := recipe_of(cls):
+        spec.class_spec = recipe.class_spec
+        spec.constants = {name: getattr(module, name) for name in recipe.constants}
+    elif cls is not layers.LAYERS[spec.layer]:
+        spec.class_spec = ClassSpec(cls.__name__)
+    return spec

@@ -1,0 +1,52 @@
+"""Moving modules about in a model's tree."""
+
+from torch import nn
+
+from roundtrip.ir.names import identifier
+
+Slot = tuple[nn.Module, str]
+
+
+def slots_in(model: nn.Module) -> dict[nn.Module, list[Slot]]:
+    """For each module, the modules that hold it and its name in each."""
+    found: dict[nn.Module, list[Slot]] = {}
+    for holder in model.modules():
+        for name, child in holder._modules.items():
+            if child is not None:
+                found.setdefault(child, []).append((holder, name))
+    return found
+
+
+def modules_without(model: nn.Module, left_out: set[nn.Module]) -> set[nn.Module]:
+    """The modules that the model would still hold."""
+    return {module for _, module in model.named_modules(memo=set(left_out))}
+
+
+def is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.Sequential | nn.ModuleList)
+
+
+def remove(holder: nn.Module, gone: set[str]) -> None:
+    """A list closes up, as it does with `del`."""
+    _arrange(holder, [(name, child) for name, child in holder._modules.items() if name not in gone])
+
+
+def put_beside(slot: Slot, module: nn.Module, name: str | None, *, after: bool) -> None:
+    holder, neighbour = slot
+    children = list(holder._modules.items())
+    name = name or identifier(type(module).__name__.lower(), dir(holder))
+    children.insert(list(holder._modules).index(neighbour) + after, (name, module))
+    _arrange(holder, children)
+
+
+def put_at_end(holder: nn.Module, module: nn.Module, name: str, *, after: bool) -> None:
+    children = list(holder._modules.items())
+    _arrange(holder, [*children, (name, module)] if after else [(name, module), *children])
+
+
+def _arrange(holder: nn.Module, children: list[tuple[str, nn.Module | None]]) -> None:
+    numbered = is_list(holder) and all(name.isdigit() for name in holder._modules)
+    holder._modules.clear()
+    holder._modules.update(
+        (str(at) if numbered else name, child) for at, (name, child) in enumerate(children)
+    )

@@ -1,0 +1,53 @@
+"""A model's state before an edit: for undoing the edit, and for telling what it changed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.ir.interface import interface_of
+
+# Handles of hooks refer to these very objects, so they are restored in place.
+_CONTAINERS = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+
+
+@dataclass
+class ModuleState:
+    cls: type[nn.Module]
+    attributes: dict[str, Any]
+    contents: dict[str, dict[Any, Any]]
+
+
+def shapes_by_key(model: nn.Module) -> dict[str, torch.Size]:
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {name: tensor.shape for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
+
+
+class Snapshot:
+    """It copies no tensor: edits replace tensors, and never write into them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.states = {
+            module: ModuleState(
+                type(module), dict(vars(module)), {name: dict(vars(module)[name]) for name in _CONTAINERS}
+            )
+            for module in self.paths
+        }
+        self.trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        self.shapes = shapes_by_key(model)
+        self.interface = interface_of(model)
+        self._random = torch.get_rng_state()
+
+    def restore(self) -> None:
+        for module, state in self.states.items():
+            module.__class__ = state.cls
+            vars(module).clear()
+            vars(module).update(state.attributes)
+            for name, items in state.contents.items():
+                vars(module)[name].clear()
+                vars(module)[name].update(items)
+        for parameter, trains in self.trains.items():
+            parameter.requires_grad = trains
+        torch.set_rng_state(self._random)

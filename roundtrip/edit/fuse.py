@@ -1,0 +1,55 @@
+"""`fuse` and `unfuse`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from roundtrip.codegen.build import ModuleBuilder
+from roundtrip.edit.core.account import Account
+from roundtrip.edit.core.draft import editing
+from roundtrip.ir import fusion
+from roundtrip.ir.program import Program
+
+
+def fuse(model: nn.Module, *, example: Any = None, dry_run: bool = False) -> Account:
+    """Wrap each layer and the activation that alone reads it in `roundtrip.nn.Fused`.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU())
+    >>> account = roundtrip.edit.fuse(model, example=torch.randn(3, 4))
+    >>> model[0].activation
+    ReLU()
+    """
+    return _regroup(model, fusion.fuse, example, dry_run)
+
+
+def unfuse(model: nn.Module, *, example: Any = None, dry_run: bool = False) -> Account:
+    """Take each `roundtrip.nn.Fused` apart. Its layer gets its place.
+
+    >>> model = nn.Sequential(roundtrip.nn.Fused(nn.Linear(4, 8), nn.ReLU()), nn.Identity())
+    >>> account = roundtrip.edit.unfuse(model, example=torch.randn(3, 4))
+    >>> model[1]
+    ReLU()
+    """
+    return _regroup(model, fusion.unfuse, example, dry_run)
+
+
+def _regroup(model: nn.Module, change: Callable[[Program], None], example: Any, dry_run: bool) -> Account:
+    with editing(model, change.__name__, example, dry_run) as draft:
+        program, builder = draft.captured.program, ModuleBuilder()
+        old = {spec: draft.captured.modules[path] for path, spec in program.root.walk()}
+        change(program)
+        if program.root not in old:
+            old[program.root], model.__class__ = model, builder.class_of(program.root)
+        builder.modules |= old
+        for _, spec in program.root.walk():
+            module = builder.module(spec)
+            module._modules.clear()
+            for name, child in spec.children.items():
+                module._modules[name] = None if child is None else builder.module(child)
+            if spec in old:
+                draft.rewrite(module, spec, builder)
+            else:
+                module.training = model.training
+        draft.finish()
+    return draft.account

@@ -1,0 +1,1 @@
+"""What `replace_head` needs to know of classes: their channels, their number and their labels."""

@@ -1,0 +1,174 @@
+"""Wrapping each layer and the activation that alone reads it in `Fused`, and undoing that."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from roundtrip.ir.activations import as_call, as_layer, is_activation
+from roundtrip.ir.dataflow import Changes, Dataflow, Site, graphs_of, identities_after, is_chain, rewrite
+from roundtrip.ir.graph import NO_REGION, Attr, CallNode, Ref
+from roundtrip.ir.layers import LISTS
+from roundtrip.ir.names import identifier
+from roundtrip.ir.program import ModuleSpec, Program
+
+_FUSABLE = re.compile(r".*Linear|Conv.*|.*Norm(\dd)?|.*Pool\dd|Embedding")
+
+
+def fuse(program: Program) -> None:
+    """Fuse in place. An activation in a list leaves an Identity, so that no index changes."""
+    flow = Dataflow(program.root)
+    fused: dict[ModuleSpec, ModuleSpec] = {}
+    absorbed: set[Site] = set()
+    for layer in flow.specs:
+        if _FUSABLE.fullmatch(layer.layer) and flow.calls[layer] and flow.is_in_sight(layer):
+            sites = [_activation_after(site, flow) for site in flow.calls[layer]]
+            kinds = [site and (_activation(site)) for site in sites]
+            if (activation := kinds[0]) and all(kind and _alike(kind, activation) for kind in kinds):
+                own = activation if activation.tensors() or activation.children else replace(activation)
+                parts: dict[str, ModuleSpec | None] = {"layer": layer, "activation": own}
+                fused[layer] = ModuleSpec("Fused", {name: Attr(name) for name in parts}, children=parts)
+                absorbed.update(filter(None, sites))
+    if not fused:
+        return
+    emptied = _emptied_slots(flow, absorbed)
+    kept = [site for site in absorbed if site.callee and site.slot in emptied and site.slot[0].layer in LISTS]
+    changes: Changes = defaultdict(dict)
+    for site in absorbed.difference(kept):
+        changes[site.spec][id(site.node)] = ()
+
+    def move(spec: ModuleSpec, path: str) -> str:
+        names: list[str] = []
+        for name in path.split("."):
+            names += ["layer", name] if names and spec in fused else [name]
+            spec = spec.children.get(name) or spec
+        return ".".join(names)
+
+    rewrite(flow.specs, changes, move)
+    for holder, name in emptied:
+        if holder.layer in LISTS:
+            holder.children[name] = ModuleSpec("Identity")
+        else:
+            del holder.children[name]
+    for layer, wrapper in fused.items():
+        for holder, name in flow.holders[layer]:
+            holder.children[name] = wrapper
+
+
+def _activation(site: Site) -> ModuleSpec | None:
+    """What a site calls, as a stock module if it only wraps one."""
+    spec, graphs = site.callee, graphs_of(site.callee) if site.callee else ()
+    if not spec or len(graphs) != 1 or len(graphs[0].nodes) != 1:
+        return spec or as_layer(site.node)
+    [node] = graphs[0].nodes
+    inner = spec.find(node.target.path) if isinstance(node.target, Attr) else None
+    return (_activation(Site(spec, node, inner)) if node.out == graphs[0].output else None) or spec
+
+
+def _alike(one: ModuleSpec, other: ModuleSpec) -> bool:
+    plain = not (one.tensors() or one.children or one.class_spec or other.class_spec)
+    return one is other or (plain and vars(one) == vars(other))
+
+
+def _activation_after(site: Site, flow: Dataflow) -> Site | None:
+    """The activation that alone reads a call's result, looking out of and into modules called only there."""
+    region, reader = site.node.region, None
+    while site.is_unary and site.node.region == region:
+        site = [site, *identities_after(site)][-1]
+        if (
+            (reader := site.reader)
+            or flow.last.get(site.spec) is not site
+            or not _is_private(site.spec, flow)
+        ):
+            break
+        if region != NO_REGION:
+            return None
+        [site] = flow.calls[site.spec]
+    while reader and reader.node.region == region:
+        if not reader.callee:
+            return reader if as_layer(reader.node) else None
+        if is_activation(reader.callee):
+            # A Sequential cannot skip a child that is also called from outside.
+            rivals = flow.calls[reader.callee] if is_chain(reader.spec) else ()
+            return None if sum(other.slot == reader.slot for other in rivals) > 1 else reader
+        reader = flow.first.get(reader.callee) if _is_private(reader.callee, flow) else None
+    return None
+
+
+def _is_private(spec: ModuleSpec, flow: Dataflow) -> bool:
+    return len(flow.calls[spec]) == 1 and flow.is_in_sight(spec)
+
+
+def _emptied_slots(flow: Dataflow, absorbed: set[Site]) -> set[tuple[ModuleSpec, str]]:
+    """The places of the activations that nothing else calls or reads."""
+    activations = {site.callee for site in absorbed if site.callee}
+    slots = {site.slot for site in absorbed if site.callee}
+    slots -= {site.slot for spec in activations for site in flow.calls[spec] if site not in absorbed}
+    for spec in flow.specs:
+        for path in spec.class_spec.paths if spec.class_spec else ():
+            is_module = spec.class_spec and path in (*spec.class_spec.keep_eval, *spec.class_spec.keep_train)
+            inner = path if is_module else path.rpartition(".")[0]
+            if inner and (found := spec.find(inner)) in activations:
+                slots.difference_update(flow.holders[found])
+    return slots
+
+
+def unfuse(program: Program) -> None:
+    """Unfuse in place. An activation takes the place of the Identity after it, or is called as a function."""
+    flow = Dataflow(program.root)
+    changes: Changes = defaultdict(dict)
+    parted: dict[ModuleSpec, ModuleSpec] = {}
+    for wrapper in flow.specs:
+        if wrapper.layer == "Fused" and not wrapper.class_spec:
+            layer, activation = wrapper.children["layer"], wrapper.children["activation"]
+            assert layer and activation
+            apart = wrapper is not program.root and _set_apart(wrapper, activation, flow, changes)
+            parted[wrapper] = (
+                layer if apart else ModuleSpec("Sequential", children={"0": layer, "1": activation})
+            )
+
+    def move(spec: ModuleSpec, path: str) -> str:
+        names: list[str] = []
+        for name in path.split("."):
+            if spec not in parted or not names:
+                names.append(name)
+            elif parted[spec] is not spec.children["layer"]:
+                names.append("0" if name == "layer" else "1")
+            spec = spec.children.get(name) or spec
+        return ".".join(names)
+
+    rewrite(flow.specs, changes, move)
+    for _, spec in [*program.root.walk(), *(("", spec) for spec in parted.values())]:
+        for name, child in spec.children.items():
+            while child in parted:
+                spec.children[name] = child = parted[child]
+    program.root = parted.get(program.root, program.root)
+
+
+def _set_apart(wrapper: ModuleSpec, activation: ModuleSpec, flow: Dataflow, changes: Changes) -> bool:
+    """Have every caller of a Fused call its activation next. False if one of them cannot."""
+    sites = flow.calls[wrapper]
+    if not flow.is_in_sight(wrapper) or flow.calls[activation] or not all(site.is_unary for site in sites):
+        return False
+    spares = [next(identities_after(site), None) for site in sites]
+    if spares and all(spare and spare.callee and flow.calls[spare.callee] == spares for spare in spares):
+        for holder, name in {spare.slot for spare in spares if spare}:
+            holder.children[name] = activation
+        return True
+    needs_name = as_call(activation, Ref(""), None) is None
+    if not all(graphs_of(site.spec) and not (needs_name and site.spec.layer in LISTS) for site in sites):
+        return False
+    for site in sites:
+        node, between = site.node, Ref(f"{site.node.out.name} unfused")
+        call = as_call(activation, between, node.out) or CallNode(
+            node.out, _adopt(site, activation), (between,)
+        )
+        changes[site.spec][id(node)] = [replace(node, out=between), replace(call, region=node.region)]
+    return True
+
+
+def _adopt(site: Site, activation: ModuleSpec) -> Attr:
+    children = site.spec.children
+    own = next((name for name, child in children.items() if child is activation), None)
+    name = own or identifier(f"{site.slot[1]}_activation", {*children, *site.spec.tensors()})
+    children[name] = activation
+    return Attr(name)

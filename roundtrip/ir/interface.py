@@ -1,0 +1,68 @@
+"""How a loaded model keeps its `Interface`, and holds callers to the sizes that are baked into it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.ir.graph import keyed_leaves, map_tree
+from roundtrip.ir.program import Interface, ModuleSpec, TensorSpec, join
+from roundtrip.nn.checks import OWN_HOOKS, FixedSizes, InputNames
+
+_ATTRIBUTE = "_roundtrip_interface"
+
+
+def interface_of(model: nn.Module) -> Interface | None:
+    """If the model has been converted with `.half()` or the like, so are the inputs that matched it."""
+    interface, before = vars(model).get(_ATTRIBUTE, (None, None))
+    if interface is None or before is None or (now := _precision(model) or before) == before:
+        return interface  # type: ignore[no-any-return]
+
+    def converted(leaf: Any) -> Any:
+        return replace(leaf, dtype=now) if type(leaf) is TensorSpec and leaf.dtype == before else leaf
+
+    return replace(interface, inputs=map_tree(converted, interface.inputs))  # type: ignore[no-any-return]
+
+
+def attach(model: nn.Module, interface: Interface | None) -> None:
+    """Give a model its interface, in place of any that it has."""
+    vars(model)[_ATTRIBUTE] = interface, _precision(model)
+    for key, hook in list(model._forward_pre_hooks.items()):
+        if isinstance(hook, OWN_HOOKS):
+            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    if interface is None:
+        return
+    names = {spec.name: name for name, spec in interface.inputs.items() if type(spec) is TensorSpec}
+    if aliases := {alias: name for alias, name in names.items() if alias not in interface.inputs}:
+        model.register_forward_pre_hook(InputNames(aliases), with_kwargs=True)
+    if rules := fixed_sizes(interface):
+        model.register_forward_pre_hook(FixedSizes(rules), with_kwargs=True)
+
+
+def fixed_sizes(interface: Interface) -> list[Any]:
+    """The rules for `FixedSizes`."""
+    return [
+        (position, name, keys, axis, spec.shape[axis])
+        for position, (name, tree) in enumerate(interface.inputs.items())
+        for keys, spec in keyed_leaves(tree, TensorSpec, by_position=True)
+        for axis in spec.enforced
+        if spec.shape
+    ]
+
+
+def tensors_by_path(root: ModuleSpec) -> dict[str, torch.Tensor]:
+    """A layer has the same path here whether or not it is wrapped in `Fused`."""
+    found: dict[str, torch.Tensor] = {}
+    paths = {root: ""}
+    for _, spec in root.walk():
+        found |= {join(paths[spec], name): tensor for name, tensor in spec.tensors().items()}
+        for name, child in spec.children.items():
+            if child is not None:
+                is_wrapped = spec.layer == "Fused" and name == "layer"
+                paths.setdefault(child, paths[spec] if is_wrapped else join(paths[spec], name))
+    return found
+
+
+def _precision(model: nn.Module) -> torch.dtype | None:
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)

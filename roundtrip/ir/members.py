@@ -1,0 +1,60 @@
+"""That each name in a scope is its own, and that each path in its code leads to what the scope declares.
+
+Generated code spells a path as `self.a.b`. Python gives a class's own attribute first, so a path through
+such a name would leave the model. Modules are only ever called, and so are never values.
+"""
+
+from collections import Counter
+from functools import cache
+
+from roundtrip.ir.layers import LAYERS, LISTS, MODULE_STATE
+from roundtrip.ir.program import ModuleSpec, join
+
+_RESERVED = MODULE_STATE | {"forward", "_recipe", "_roundtrip_interface", "_flat_weights_names"}
+
+
+def check_names(spec: ModuleSpec) -> None:
+    """Raises `ValueError` if a member would take the place of something that the module needs."""
+    inherited = _inherited(spec.layer)
+    own = [*spec.parameters, *spec.buffers, *spec.constants, *spec.attributes]
+    # A child is held apart from the class's attributes, and a container runs it under any name.
+    wrong = [name for name in own if name in inherited]
+    names = [*spec.children, *own]
+    for name in (*wrong, *names):
+        if wrong or name in _RESERVED or not name or "." in name or name[:2] == name[-2:] == "__":
+            raise ValueError(f"{name!r:.60} cannot be the name of a module's attribute")
+    if len(set(names)) < len(names):
+        raise ValueError(f"{Counter(names).most_common(1)[0][0]!r:.60} names two of a module's attributes")
+
+
+def resolve_paths(spec: ModuleSpec) -> dict[str, int]:
+    """Follow each path of a custom scope. Returns the length of each list on the way, by its path."""
+    class_spec = spec.class_spec
+    assert class_spec is not None
+    lists: dict[str, int] = {}
+    for path in class_spec.paths:
+        found: object = spec
+        above = ""
+        for name in path.split(".") if path else ():
+            if not isinstance(owner := found, ModuleSpec) or not name or (found := owner.find(name)) is None:
+                raise ValueError(f"`{class_spec.name}` uses {path!r:.60}, which it does not have")
+            if name in _inherited(owner.layer):
+                raise ValueError(
+                    f"`{class_spec.name}` uses {path!r:.60}, but every such module has a {name!r}"
+                )
+            if above not in lists and is_list(owner):
+                lists[above] = len(owner.children)
+            above = join(above, name)
+        if path in (class_spec.tensor_paths if isinstance(found, ModuleSpec) else class_spec.module_paths):
+            wanted = "tensor" if isinstance(found, ModuleSpec) else "module"
+            raise ValueError(f"`{class_spec.name}` uses {path!r:.60} as a {wanted}, which it is not")
+    return lists
+
+
+def is_list(spec: ModuleSpec) -> bool:
+    return spec.layer in LISTS and all(name == str(index) for index, name in enumerate(spec.children))
+
+
+@cache
+def _inherited(layer: str) -> frozenset[str]:
+    return frozenset(dir(LAYERS[layer]))

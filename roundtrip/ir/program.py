@@ -1,0 +1,176 @@
+"""A model as data: the tree of its modules, and how it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from roundtrip.ir.file_names import FileNames
+from roundtrip.ir.graph import Attr, ForwardGraph, Tree, attrs_in, attrs_of, blocks_of, leaves, walk
+
+
+@dataclass(frozen=True)
+class ClassSpec:
+    """A custom module's class. With no forms it inherits `forward` from its stock base, if any."""
+
+    name: str
+    graphs: tuple[ForwardGraph, ...] = ()
+    # Default values of the parameters of `forward`.
+    defaults: dict[str, Tree] = field(default_factory=dict)
+    # Paths of the submodules that `train()` leaves in eval mode.
+    keep_eval: tuple[str, ...] = ()
+    # False if it has no forms because its own `forward` was never called. Calling it then raises.
+    inherits_forward: bool = True
+    # Paths of the submodules that `eval()` leaves in train mode.
+    keep_train: tuple[str, ...] = ()
+    # What `train(mode)` does to weights, before it sets the mode.
+    train_graphs: tuple[ForwardGraph, ...] = ()
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """All that it refers to in its scope."""
+        found = [attr.path for graph in (*self.graphs, *self.train_graphs) for attr in attrs_in(graph)]
+        return list(dict.fromkeys([*found, *self.keep_eval, *self.keep_train]))
+
+    @cached_property
+    def module_paths(self) -> set[str]:
+        """Those that it calls, or sets the mode of."""
+        nodes = [node for graph in (*self.graphs, *self.train_graphs) for node in walk(graph.nodes)]
+        called = {node.target.path for node in nodes if type(node.target) is Attr}
+        return called | {*self.keep_eval, *self.keep_train}
+
+    @cached_property
+    def tensor_paths(self) -> set[str]:
+        """Those that it uses as values."""
+        graphs = (*self.graphs, *self.train_graphs)
+        found = leaves([graph.output for graph in graphs], Attr)
+        for node in (node for graph in graphs for node in walk(graph.nodes)):
+            found += attrs_of(node)[type(node.target) is Attr :]
+            found += [attr for block in blocks_of(node) for attr in leaves(block.output, Attr)]
+        return {attr.path for attr in found}
+
+
+@dataclass(eq=False)
+class ModuleSpec:
+    """One module. A shared module is the same `ModuleSpec` twice, and a tied weight the same tensor.
+
+    `layer` names a stock class in `program.layers`, and `settings` are its constructor's keywords.
+    A `blueprint` makes it a custom subclass of that layer; of "Module" in the usual case.
+    """
+
+    layer: str = "Module"
+    settings: dict[str, Tree] = field(default_factory=dict)
+    class_spec: ClassSpec | None = None
+    children: dict[str, ModuleSpec | None] = field(default_factory=dict)
+    # A plain tensor here becomes a trainable `nn.Parameter`; an `nn.Parameter` is used as it is.
+    parameters: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    buffers: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    non_persistent: set[str] = field(default_factory=set)
+    # Tensors that `forward` reads, and that the original module had not registered.
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    # Attributes of a stock layer that differ from what its constructor sets.
+    attributes: dict[str, Tree] = field(default_factory=dict)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """This scope's own tensors of all three kinds."""
+        everything = self.parameters | self.buffers | self.constants
+        return {name: tensor for name, tensor in everything.items() if tensor is not None}
+
+    def walk(self) -> Iterator[tuple[str, ModuleSpec]]:
+        """Each scope once, under its first path, in the order of `named_modules()`."""
+        seen: set[ModuleSpec] = set()
+        stack = [("", self)]
+        while stack:
+            path, spec = stack.pop()
+            if spec not in seen:
+                seen.add(spec)
+                yield path, spec
+                if spec.children:
+                    stack += [(join(path, name), kid) for name, kid in reversed(spec.children.items()) if kid]
+
+    def find(self, path: str) -> Any:
+        """The scope or tensor at a dotted path, or None."""
+        found: Any = self
+        for name in path.split(".") if path else ():
+            if not isinstance(found, ModuleSpec):
+                return None
+            spec, found = found, None
+            for home in (spec.children, spec.parameters, spec.buffers, spec.constants):
+                if name in home:
+                    found = home[name]
+                    break
+        return found
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of the ONNX graph."""
+
+    name: str
+    dtype: torch.dtype
+    # An int is fixed, a string is named and free, None is free. No shape at all: the rank is unknown.
+    shape: tuple[int | str | None, ...] | None
+    # Sizes that the model is known to run at, if any are.
+    example: tuple[int, ...] | None = None
+    # Axes that `forward` relies on to be of their fixed size, or equal to the others of their name.
+    enforced: tuple[int, ...] = ()
+    # What holds the tensor, outermost first: "sequence", "optional", or one from `onnxfile.opaque`.
+    wrappers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Default:
+    """The tensor that is the default of one of the graph's inputs."""
+
+    # As `interface.tensors_by_path` spells it.
+    path: str
+    # The input is `tensor.permute(axes)`.
+    axes: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Header:
+    """The fields in which a file describes itself."""
+
+    doc_string: str = ""
+    domain: str = ""
+    model_version: int = 0
+    graph_name: str = "main"
+    graph_doc_string: str = ""
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a loaded model knows of its file, so that it can be saved again with no example."""
+
+    # For each parameter of the root's `forward`, in order: a tree of `TensorSpec`s and literals.
+    inputs: dict[str, Tree]
+    outputs: tuple[TensorSpec, ...] = ()
+    opset: int | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
+    # False if only eval mode was kept.
+    training: bool = True
+    header: Header = Header()
+    # The inputs that `forward` does not take, by name.
+    defaults: dict[str, Default] = field(default_factory=dict)
+    # Whether `forward` computes with sizes wherever its author did, so that no literal in it comes from one.
+    keeps_sizes: bool = field(default=False, compare=False, repr=False)
+    # None of these is saved: whether the file's padding followed from its sizes, another tool's names for
+    # inner tensors, and the outputs before a `cut`.
+    pads_by_size: bool = field(default=False, compare=False, repr=False)
+    names: FileNames | None = field(default=None, compare=False, repr=False)
+    cut_off: tuple[TensorSpec, ...] = field(default=(), compare=False, repr=False)
+
+
+@dataclass
+class Program:
+    root: ModuleSpec
+    interface: Interface | None = None
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name

@@ -1,0 +1,1 @@
+"""ONNX for both directions: files, the graph with its schemas and inference, and the record."""

@@ -1,0 +1,62 @@
+"""What it takes to build a record's model. A short file can describe a great deal of code."""
+
+from collections.abc import Callable
+from typing import Any
+
+from roundtrip import limits
+from roundtrip.ir.encoding import Json
+
+# In units of one value of a blueprint, whose code takes some microseconds to write and compile.
+_PER_SCOPE = 4
+_PER_CONSTRUCTOR = 200
+_PER_CLASS = 100
+# Following a blueprint's paths in one more scope is this many times quicker than writing its code.
+_PATHS_RATIO = 32
+# Values deeper than this in a blueprint's JSON count again at each further level, as some passes see them.
+_SHALLOW = 12
+
+
+def is_affordable(record: Json, size: Callable[[], int]) -> bool:
+    """Whether the work is in proportion to the file. `size` gives its bytes without the large weights."""
+    cost = _cost(record)
+    return cost <= limits.FREE_RECORD_COST or cost <= limits.RECORD_COST_PER_BYTE * size()
+
+
+def _cost(record: Json) -> int:
+    """An upper bound. A blueprint gets a class for each base and each shape of the tree below it."""
+    sizes = [_size(class_spec) for class_spec in record["blueprints"]]
+    shapes: dict[Any, int] = {}
+    shape_of: list[int] = []
+    classes, constructors = set(), set()
+    total = sum(sizes) // 4
+    for entry in record["scopes"]:
+        children = entry.get("children", {})
+        below = tuple([(name, at and shape_of[at]) for name, at in children.items()])
+        shape_of.append(shapes.setdefault((entry["layer"], below), len(shapes)))
+        total += _PER_SCOPE + len(children)
+        if settings := entry.get("settings"):
+            text = repr(settings)
+            if children or (entry["layer"], text) not in constructors:
+                constructors.add((entry["layer"], text))
+                # Some make a layer or two for each item of a list, or for each of `num_layers`.
+                repeats = 1 + len(entry.get("parameters", ())) // 4 + text.count(",") // 8
+                total += _PER_CONSTRUCTOR * repeats * (entry["layer"] != "Fused")
+        if "blueprint" in entry:
+            size = sizes[entry["blueprint"]]
+            total += size // _PATHS_RATIO
+            if (key := (entry["blueprint"], shape_of[-1], *entry.get("constants", ()))) not in classes:
+                classes.add(key)
+                total += _PER_CLASS + size
+    return total
+
+
+def _size(class_spec: Json) -> int:
+    total, below, depth = 0, [class_spec], 0
+    while below:
+        depth += 1
+        items = [item for part in below for item in (part.values() if type(part) is dict else part)]
+        below = [item for item in items if type(item) in (list, dict)]
+        # A path has a step for each few letters.
+        letters = sum(len(item) for item in items if type(item) is str)
+        total += (len(items) * 2 // 3 + letters // 6) * max(depth - _SHALLOW, 1)
+    return total

@@ -1,0 +1,104 @@
+"""A file, run by onnxruntime."""
+
+from collections.abc import Container
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from roundtrip.errors import RoundtripError
+from roundtrip.onnx import io
+from roundtrip.onnx.dtypes import from_numpy, to_numpy
+from roundtrip.onnx.record import has_record
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+class CannotRun(Exception):
+    """onnxruntime has refused the file or the inputs."""
+
+
+class Runtime:
+    def __init__(self, source: io.Source) -> None:
+        import_onnxruntime()
+        source = source.read() if hasattr(source, "read") else source
+        with io.read(source) as file:
+            file.find_all_data()
+            self.graph, self.is_ours = file.proto.graph, has_record(file.proto)
+            self._model: Any = file.path or source
+        stored = {tensor.name for tensor in self.graph.initializer}
+        self.inputs = [value for value in self.graph.input if value.name not in stored]
+        self._session: Any = None
+
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """The outputs by name."""
+        self._session = self._session or _start(self._model)
+        return _run(self._session, feeds)
+
+    def every_value(self, feeds: dict[str, Any], sizes: Container[int]) -> list[Any]:
+        """Each node's results, and the stored tensors that have one of these numbers of elements."""
+        self._session, folder = None, None
+        if isinstance(self._model, Path):
+            proto, folder = onnx.load(self._model, "protobuf", load_external_data=False), self._model.parent
+        else:
+            proto = onnx.load_from_string(_serialised(self._model))
+        names = [name for node in self.graph.node for name in node.output if name]
+        names += [tensor.name for tensor in self.graph.initializer if np.prod(tensor.dims) in sizes]
+        shown = {value.name for value in proto.graph.output}
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in shown)
+        return list(_run(_start(proto, folder), feeds).values())
+
+
+def _serialised(model: Any) -> bytes:
+    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else bytes(model)
+
+
+def _start(model: Any, folder: Path | None = None) -> Any:
+    onnxruntime = import_onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Without VNNI, its fast 8-bit products saturate, and no longer compute what the file says.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if folder:
+        options.add_session_config_entry(_DATA_FOLDER, str(folder))
+    try:
+        runnable = str(model) if isinstance(model, Path) else _serialised(model)
+        return onnxruntime.InferenceSession(runnable, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Its errors share no base.
+        raise CannotRun(f"onnxruntime cannot load the file: {error}") from error
+
+
+def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+    try:
+        results = session.run(None, {name: _each(to_numpy, item) for name, item in feeds.items()})
+    except Exception as error:
+        raise CannotRun(f"onnxruntime cannot run the file: {error}") from error
+    return {output.name: _each(from_numpy, item) for output, item in zip(session.get_outputs(), results)}
+
+
+def _each(convert: Any, item: Any) -> Any:
+    """An ONNX value is a tensor, a sequence of them, or an optional that is empty."""
+    if isinstance(item, list | tuple):
+        return [_each(convert, part) for part in item]
+    is_numbers = isinstance(item, torch.Tensor) or (isinstance(item, np.ndarray) and item.dtype != object)
+    return convert(item) if is_numbers else item
+
+
+def import_onnxruntime() -> ModuleType:
+    """Its CPU and GPU distributions overwrite each other's files, so neither can be a requirement."""
+    try:
+        import onnxruntime
+
+        # Uninstalling one of the two can leave an empty folder, which still imports.
+        from onnxruntime import InferenceSession  # noqa: F401
+    except ImportError as error:
+        raise RoundtripError(
+            f"running a file needs onnxruntime, which cannot be imported ({error}). "
+            "Run `pip install 'onnx-roundtrip[cpu]'`, or `pip install 'onnx-roundtrip[gpu]'` for CUDA."
+        ) from error
+    module: ModuleType = onnxruntime
+    return module

@@ -1,0 +1,15 @@
+"""From a torch module to its Program and its tape, without running a kernel. The model is left as it was."""
+
+from roundtrip.tracer.capture import Captured, capture
+from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
+    control_flow,
+    devices,
+    gradients,
+    layers,
+    onnx_op,
+    opaque_op,
+    torchvision_detection,
+    transformer_encoder,
+)
+
+__all__ = ["Captured", "capture"]

@@ -1,0 +1,225 @@
+"""What lies on the other side of a model's branches on sizes: the same program, an error, or another."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import combinations, islice
+from typing import Any, Literal
+
+import sympy
+
+from roundtrip.ir.tape import Step
+from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
+from roundtrip.tracer.run import Run
+from roundtrip.tracer.shapes import KernelError
+from roundtrip.tracer.symbolic_numbers import Guard
+from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, evaluate, position_of
+from roundtrip.tracer.tape_comparison import outline
+from roundtrip.tracer.tracer import Refusal
+
+# Each look at another side is a whole trace. Axes with more branches than this are pinned.
+PROBES = 12
+
+
+TraceAt = Callable[[SymbolicSizes], Run]
+Outcome = Literal["same", "raises", "unknown"]
+
+# How many branches deep the other side is followed.
+_DEPTH = 4
+
+
+class BranchForcer:
+    def __init__(self, run: Run, trace_at: TraceAt) -> None:
+        self.sizes, self.trace_at = run.tracer.sizes, trace_at
+        self.expected = outline(run.root, self.sizes)
+        self.met = set(run.tracer.numbers.places())
+
+    def outcome(self, places: set[Place], depth: int = _DEPTH) -> Outcome:
+        other = self.sizes.fork()
+        other.turned = places
+        try:
+            probe = self.trace_at(other)
+        except Refusal as refusal:
+            # A later test of sizes would be answered by the example's, which do not lead here.
+            at_once = other.tests_since_turning == 0 and not isinstance(refusal.__cause__, KernelError)
+            if not at_once or not raised_on_purpose(refusal.__cause__):
+                return "unknown"
+            return "unknown" if self._matters(places, list(other.guesses_since_turning), depth) else "raises"
+        if other.settled != self.sizes.settled or outline(probe.root, self.sizes) != self.expected:
+            return "unknown"
+        new = [place for place in probe.tracer.numbers.places() if place not in self.met | places]
+        return "unknown" if self._matters(places, new, depth) else "same"
+
+    def _matters(self, turned: set[Place], behind: list[Place], depth: int) -> bool:
+        return len(behind) > depth or any(self.outcome(turned | {p}, depth - 1) == "unknown" for p in behind)
+
+
+def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
+    """Refuse each branch on a tensor's values, unless it is an assertion, a message or a fixed switch.
+
+    Returns the checks that a loaded model must not make.
+    """
+    history, numbers = run.tracer.history, run.tracer.numbers
+    for buffer, refusal in numbers.switches.items():
+        if history.writes(buffer) or buffer in history.assigned:
+            raise refusal
+    if not (guesses := numbers.guesses):
+        return set()
+    turning, idle, dropped = BranchForcer(run, trace_at), set[Place](), set[Step]()
+    for place, refusal in guesses.items():
+        if (outcome := turning.outcome({place})) == "unknown":
+            raise refusal
+        idle |= {place} if outcome == "same" else set()
+        # In `assert a or b`, the second part need hold only if the first does not.
+        if any(code is place[0] for code, _ in idle):
+            dropped.update(numbers.assertions.get(place, ()))
+    if len(idle) > 1 and turning.outcome(idle) == "unknown":
+        raise next(refusal for place, refusal in guesses.items() if place in idle)
+    return dropped
+
+
+def settle(run: Run, trace_at: TraceAt) -> set[Step]:
+    """Pin the axes that the program depends on. Returns the checks that turn out not to be needed."""
+    if _pinned_for_uses(run, trace_at):
+        return set()
+    guards = [guard for guard in run.tracer.numbers.guards if run.tracer.sizes.axes_of(guard.condition)]
+    if not guards:
+        return set()
+    sides = _Sides(run, trace_at)
+    places = dict.fromkeys(guard.place for guard in guards)
+    outcomes = {place: sides.outcome({place}) for place in islice(places, PROBES)}
+    idle = [guard for guard in guards if outcomes.get(guard.place) == "same"]
+    # In `tall or wide`, neither makes a difference alone.
+    if len(together := {guard.place for guard in idle}) > 1 and sides.outcome(together) == "unknown":
+        sides.specialise(idle[-1], "takes another path at other sizes")
+        return set()
+    harmless = sides.by_resizing([g for g in guards if outcomes.get(g.place, "unknown") == "unknown"])
+    return {guard.step for guard in idle} | {guard.step for guard in guards if guard.condition in harmless}
+
+
+def _pinned_for_uses(run: Run, trace_at: TraceAt) -> bool:
+    """Pin the axes that matter other than through a branch. Returns whether there were any."""
+    tracer, sizes = run.tracer, run.tracer.sizes
+    before = len(sizes.settled)
+    for axis, step in tracer.history.unstable.items():
+        sizes.specialise(
+            axis,
+            Specialisation(f"{_where(step)} writes into a view at some sizes, and into a copy at others"),
+        )
+    for dim, reason in tracer.squeezed.needed.items():
+        ones = dict.fromkeys(sizes.axes_of(dim), 1)
+        # A model that fails at size 1 can come to no harm there.
+        with suppress(Refusal):
+            if ones and evaluate(dim, sizes.hints_at(ones)) in (None, 0, 1):
+                trace_at(sizes.fork(sizes.hints | ones))
+                sizes.specialise(dim, reason)
+    texts = {place: use for place, use in tracer.numbers.texts.items() if not use[0] <= sizes.settled.keys()}
+    if (
+        texts
+        and len(sizes.settled) == before
+        and (turning := BranchForcer(run, trace_at)).outcome({*texts}) != "same"
+    ):
+        for place, (axes, reason) in texts.items():
+            if len(texts) == 1 or turning.outcome({place}) != "same":
+                sizes.specialise(sympy.Tuple(*axes), reason)
+    return len(sizes.settled) > before
+
+
+class _Sides(BranchForcer):
+    def by_resizing(self, guards: list[Guard]) -> set[Any]:
+        """Trace at sizes that take each branch the other way. Returns the conditions that do not matter."""
+        sizes, budget = self.sizes, PROBES
+        harmless: set[Any] = set()
+        looked: set[Any] = set()
+        # Each branch, with the sizes at which it was met: one may show only on another's other side.
+        queue = [(guard, sizes.hints) for guard in guards]
+        for guard, hints in queue:
+            condition = sympy.sympify(sizes.simplify(guard.condition))
+            if guard.condition in harmless or condition in looked or not sizes.axes_of(condition):
+                continue
+            looked.add(condition)
+            differs = bool(condition.free_symbols & sizes.derived.keys())
+            for witness in islice(_witnesses(condition, hints), 0 if differs else 3):
+                budget -= 1
+                # Where torch itself fails at one size, another may still get through.
+                differs = (
+                    budget < 0 or not isinstance(condition, sympy.Rel) or isinstance(condition, sympy.Eq)
+                )
+                if budget < 0:
+                    break
+                other = sizes.fork(witness)
+                try:
+                    probe = self.trace_at(other)
+                except Refusal as refusal:
+                    if isinstance(refusal.__cause__, KernelError):
+                        continue
+                    differs = not raised_on_purpose(refusal.__cause__)
+                    break
+                differs = outline(probe.root, sizes, other) != self.expected
+                if not differs:
+                    harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
+                    new = (
+                        g
+                        for g in probe.tracer.numbers.guards
+                        if sympy.Not(g.condition) not in harmless | looked
+                    )
+                    queue += [(g, witness) for g in new]
+                break
+            if differs and self._restrict(guard, condition, budget < 0):
+                return set()
+        return harmless
+
+    def _restrict(self, guard: Guard, condition: Any, exhausted: bool) -> bool:
+        """Hold the inputs to this side of a branch. Returns whether the model has to be traced again."""
+        sizes, where = self.sizes, _where(guard.step)
+        axes = sorted(sizes.axes_of(condition), key=str)
+        is_balance = _balances_inputs(condition, sizes)
+        # `if mask.shape[1] < ids.shape[1]: pad` needs the axes to keep in step, not to be fixed.
+        for a, b in combinations(axes, 2):
+            are_batches = position_of(a)[1] == position_of(b)[1] == 0
+            if sizes.hints[a] == sizes.hints[b] and (are_batches or (is_balance and len(axes) == 2)):
+                sizes.tied |= {a, b}
+                sizes.equate(a, b, Specialisation(where))
+                return True
+        if is_balance:
+            sizes.assumed.setdefault(condition, where)
+            return False
+        reason = (
+            f"has more than {PROBES} branches on it" if exhausted else "takes another path at other sizes"
+        )
+        self.specialise(guard, reason)
+        return True
+
+    def specialise(self, guard: Guard, reason: str) -> None:
+        self.sizes.specialise(
+            guard.condition, Specialisation(f"{_where(guard.step)} {reason}", by_branch=True)
+        )
+
+
+def _where(step: Step) -> str:
+    return f"`{step.path}` at {step.line}" if step.path else f"the code at {step.line}"
+
+
+def _balances_inputs(condition: Any, sizes: SymbolicSizes) -> bool:
+    """Whether it compares sums of several inputs' sizes, and the example has them just equal."""
+    inputs = {position_of(symbol)[0] for symbol in sizes.axes_of(condition)}
+    if len(inputs) < 2 or not isinstance(condition, sympy.Rel):
+        return False
+    gap = sympy.expand(condition.lhs - condition.rhs)
+    return sizes.hint(gap) == 0 and all(abs(gap.coeff(symbol)) == 1 for symbol in gap.free_symbols)
+
+
+def _witnesses(condition: Any, hints: dict[sympy.Symbol, int]) -> Iterator[dict[sympy.Symbol, int]]:
+    """Sizes at which the condition fails. Multiples come first: they suit models that need divisibility."""
+    bounds = sorted({abs(int(number)) for number in condition.atoms(sympy.Number) if number.is_finite})
+    symbols = sorted(condition.free_symbols, key=str)
+    for group in [*([symbol] for symbol in symbols), *([symbols] if symbols[1:] else [])]:
+        size = hints[group[0]]
+        tries = [size * 2, size // 2, *((bound // size + 1) * size for bound in bounds), 1, 2]
+        tries += [hints[other] for other in symbols]
+        tries += [bound + step for bound in bounds for step in (0, 1, -1)]
+        tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)]
+        tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
+        for attempt in dict.fromkeys(attempt for attempt in tries if attempt > 0):
+            witness = hints | dict.fromkeys(group, attempt)
+            if evaluate(condition, witness) is False:
+                yield witness

@@ -1,0 +1,433 @@
+"""Tracing a model in each mode, again and again until its free axes stand."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import sympy
+import torch
+from torch import nn
+
+from roundtrip.codegen.classes import recipe_of
+from roundtrip.errors import ExportError
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.interface import interface_of
+from roundtrip.ir.program import Interface, Program, join
+from roundtrip.ir.tape import ModuleCall, Step, Tape, Var, is_fixed
+from roundtrip.tracer import branches
+from roundtrip.tracer.branches import TraceAt, confirm_guesses
+from roundtrip.tracer.builtin_patches import shadow
+from roundtrip.tracer.carried_state import (
+    as_unknown,
+    carried_state,
+    check_repeats,
+    emptied_caches,
+    state_refusal,
+)
+from roundtrip.tracer.inputs import Dtypes, Inputs, Shapes, candidates
+from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
+from roundtrip.tracer.model_state import StateChange
+from roundtrip.tracer.patches.gradients import refuse_gradient_hooks
+from roundtrip.tracer.run import CHECK_INPUTS, Mode, Preset, Run
+from roundtrip.tracer.shapes import KernelError
+from roundtrip.tracer.shapes.inference import ResultTypes
+from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, position_of
+from roundtrip.tracer.tape_comparison import first_difference, outline
+from roundtrip.tracer.to_program.class_specs import build_class_specs
+from roundtrip.tracer.to_program.interface import NotDynamic, output_specs, settled_inputs
+from roundtrip.tracer.to_program.wrapped_models import Wrapped, fixed_axes, named_inputs
+from roundtrip.tracer.traced_model import TracedModel, as_module
+from roundtrip.tracer.tracer import Refusal
+from roundtrip.tracer.train_eval import Modes, trace_switches
+from roundtrip.tracer.undo import LOCK, redirect, undoes
+
+ONLY_TRAINING = (
+    "Only training is affected. With `training=False`, eval mode is saved exactly, "
+    "and this module raises in train mode."
+)
+
+
+@dataclass
+class Captured:
+    program: Program
+    # The run that the graph is made from, and the others. The last is in train mode, if that is kept.
+    tape: Tape
+    others: list[ModuleCall]
+    # A sentence for each axis that the model's code has pinned.
+    specialised: list[str]
+    # Each module, by the path that the tape knows it under.
+    modules: dict[str, nn.Module]
+    # What `draw_blueprints` was given beside the runs, for drawing them again after an edit.
+    dropped: set[Step]
+    modes: Modes
+    # Whether custom code asked for any tensor's size.
+    reads_sizes: bool
+    # What it takes to run the model for real.
+    traced: TracedModel
+    inputs: Inputs
+    sizes: SymbolicSizes
+    device: torch.device
+    # Whether the model's `eval()` would change its weights, and whether the tape is only for `no_grad`.
+    switches_weights: bool
+    is_for_no_grad: bool
+
+    @property
+    def has_folded_sizes(self) -> bool:
+        """Whether the code may have read an input's fixed size, which is now a literal on the tapes."""
+        is_enforced = any(
+            type((s.shape or ())[axis]) is int for s in self.inputs.specs for axis in s.enforced
+        )
+        return self.reads_sizes and is_enforced and not self.sizes.keeps_fixed
+
+
+def capture(
+    model: nn.Module | Callable[..., Any],
+    examples: Sequence[Any] = (),
+    shapes: Shapes | None = None,
+    dtypes: Dtypes | None = None,
+    training: bool | None = None,
+    interface: Interface | None = None,
+    eval_only: bool = False,
+    keep_sizes: bool = False,
+) -> Captured:
+    """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
+
+    The Program holds the model's own tensors. With `training=False`, a module whose train mode cannot
+    be kept is saved for eval mode alone; the default is what the model was loaded with, or else True.
+    With `eval_only`, train mode is not tried. With `keep_sizes`, arithmetic on fixed sizes stays on the tapes
+    and in the Program, if the model's code takes proxies for them.
+    """
+    failures: list[Refusal] = []
+    tried = {}
+    with LOCK:
+        module = as_module(model)
+        known = interface or interface_of(module)
+        wrapped = None if known else Wrapped.inside(module)
+        if wrapped and not examples and shapes is None:
+            known = wrapped.as_taken_by(module)
+        for inputs in candidates(module, known, examples, shapes, dtypes, failures):
+            kept = known or (wrapped.shared() if wrapped else Interface({}))
+            kept = replace(kept, keeps_sizes=_has_authors_numbers(module, known))
+            if keep_sizes and any(type(dim) is int for spec in inputs.specs for dim in spec.shape or ()):
+                # Whatever goes wrong here is reported, if it is a fault, by the trace with plain numbers.
+                with suppress(Exception):
+                    attempt = _Capture(
+                        TracedModel(module), inputs, kept, training, eval_only, keeps_fixed=True
+                    )
+                    found = attempt.best().finish(wrapped)
+                    if not any(map(is_fixed, found.tape.outputs)):
+                        return found
+            attempt = _Capture(TracedModel(module), inputs, kept, training, eval_only)
+            try:
+                return attempt.best().finish(wrapped)
+            except NotDynamic:
+                # It may stay dynamic where axes of one name are equal, which the loaded model then checks.
+                if (equal := inputs.with_equal_namesakes()) is None:
+                    raise
+                return (
+                    _Capture(TracedModel(module), equal, attempt.known, training, eval_only)
+                    .best()
+                    .finish(wrapped)
+                )
+            except Refusal as refusal:
+                # Shapes alone do not say which inputs are tokens.
+                tokens = {inputs.specs[position].name: torch.int64 for position in refusal.indices}
+                given = {} if dtypes is None else dtypes
+                if not (examples or known) and isinstance(given, Mapping) and tokens.keys() - given.keys():
+                    typed = tokens | dict(given)
+                    return capture(module, examples, shapes, typed, training, None, eval_only, keep_sizes)
+                if not examples and not failures:
+                    tried = {spec.name: spec.example for spec in inputs.specs}
+                failures.append(refusal)
+                if refusal.__cause__ is None:
+                    break  # No other size would help.
+    if tried and failures[0].advice == CHECK_INPUTS:
+        failures[0].advice = f"Pass an example: these sizes were only guessed, {tried}."
+    raise failures[0]
+
+
+def _has_authors_numbers(model: nn.Module, known: Interface | None) -> bool:
+    """Whether no part of a model comes from a file in which sizes were folded into literals."""
+    inner = [found for module in model.modules() if (found := interface_of(module))]
+    if known is None and not inner:
+        return not any(recipe_of(type(module)) for module in model.modules())
+    return all(found.keeps_sizes for found in inner) if inner else bool(known and known.keeps_sizes)
+
+
+@undoes
+def capture_switches(traced: TracedModel) -> list[ModuleCall]:
+    """What the model's overridden `train` methods do to weights."""
+    if not traced.own_train:
+        return []
+    run = Run(traced, ResultTypes(SymbolicSizes({})), Mode(False), _device(traced.model, None))
+    run.enter_mode(set())
+    return trace_switches(run)
+
+
+class _Capture:
+    def __init__(
+        self,
+        traced: TracedModel,
+        inputs: Inputs,
+        known: Interface,
+        training: bool | None,
+        eval_only: bool,
+        keeps_fixed: bool = False,
+    ) -> None:
+        self.keeps_fixed = keeps_fixed
+        self.traced, self.inputs, self.known = traced, inputs, known
+        self.device = _device(traced.model, inputs)
+        self.must_train = self.known.training if training is None else training
+        self.skips_training = eval_only
+        self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
+        self.exporting = self.was_asked = False
+        self.eval_only: set[str] = set()
+        self.holding: set[Place] = set()
+        self.emptied: tuple[Preset, ...] = ()
+        self.runs: list[Run] = []
+        self.switches: list[ModuleCall] = []
+        self.state: dict[Var, Var] = {}
+        self.dropped: set[Step] = set()
+
+    def best(self) -> "_Capture":
+        """The model's plain path if that keeps its axes free, and else its path for exporters."""
+        try:
+            self._trace_until_settled()
+            if not self.was_asked or not any(specialise.by_branch for specialise in self._pins()):
+                return self
+            failure = None
+        except Refusal as refusal:
+            if not self.was_asked:
+                raise
+            failure = refusal
+        other = _Capture(
+            self.traced, self.inputs, self.known, self.must_train, self.skips_training, self.keeps_fixed
+        )
+        other.exporting, other.namespaces = True, dict(self.namespaces)
+        try:
+            other._trace_until_settled()
+        except Refusal:
+            if failure:
+                raise failure from failure.__cause__
+            return self
+        return other if failure or len(other._pins()) < len(self._pins()) else self
+
+    def _pins(self) -> list[Specialisation]:
+        return list(self.runs[0].tracer.sizes.specialised.values())
+
+    def _trace_until_settled(self) -> None:
+        result_types = ResultTypes(SymbolicSizes(self.inputs.dims()[1], self.keeps_fixed))
+        while True:
+            namespaces = len(self.namespaces)
+            self.runs, self.dropped = [], set()
+            result_types.sizes.assumed = {}
+            try:
+                if self._trace_eval(result_types) and self._trace_training(result_types):
+                    return
+            except Refusal as refusal:
+                if len(self.namespaces) == namespaces and not _pinned_for(refusal, result_types.sizes):
+                    raise
+            if len(self.namespaces) > namespaces:
+                # A size that was forced to a number may stay free, now that `len` and `int` are shadowed.
+                result_types = ResultTypes(SymbolicSizes(self.inputs.dims()[1], self.keeps_fixed))
+
+    def _trace_eval(self, result_types: ResultTypes) -> bool:
+        """Like the methods below, it returns whether the runs so far stand."""
+        if not self._trace_mode(result_types, Mode(False, presets=self.emptied)):
+            return False
+        before = len(result_types.sizes.settled)
+        self.state = carried_state(self.runs[0])
+        return len(result_types.sizes.settled) == before
+
+    def _trace_training(self, result_types: ResultTypes) -> bool:
+        count, before = len(self.runs), set(result_types.sizes.settled)
+        while not self.skips_training:
+            try:
+                refuse_gradient_hooks(self.traced)
+                self.switches = capture_switches(self.traced)
+                if not self._trace_mode(result_types, Mode(True)):
+                    return False
+            except Refusal as refusal:
+                del self.runs[count:]
+                if self.must_train:
+                    refusal.advice += f"\n{ONLY_TRAINING}" if refusal.paths else ""
+                    raise
+                open_paths = [path for path in refusal.paths if path not in self.eval_only]
+                self.eval_only.update(open_paths[-1:])
+                if open_paths:
+                    continue
+                break
+            if self.emptied or not (emptied := emptied_caches(self.runs[0], self.runs[-1])):
+                return True
+            self.emptied = tuple(emptied)
+            return False
+        self.switches = []
+        return set(result_types.sizes.settled) == before
+
+    def _trace_mode(self, result_types: ResultTypes, mode: Mode) -> bool:
+        """With gradients on, and off too if the code asks. A run without them goes before the other."""
+        namespaces = len(self.namespaces)
+        self.runs.append(run := self._run(result_types, mode))
+        if self.keeps_fixed and len(self.namespaces) > namespaces:
+            return False
+        if not self._settle(result_types, run):
+            return False
+        if not run.tracer.reads_grad_mode:
+            return True
+        sizes = result_types.sizes
+        if refusal := run.tracer.if_inputs_differ:
+            probe = self._probe(result_types.at(sizes.fork()), replace(mode, inputs_require_grad=True))
+            if outline(probe.root, sizes) != outline(run.root, sizes):
+                raise refusal
+        other = self._run(result_types, replace(mode, grad=False))
+        self.runs.insert(-1, other)
+        if not self._settle(result_types, other):
+            return False
+        if outline(other.root, sizes, grad=False) == outline(run.root, sizes, grad=False):
+            self.runs.remove(other)
+            self.dropped.update(run.tracer.grad_checks)
+        return True
+
+    def _settle(self, result_types: ResultTypes, run: Run) -> bool:
+        if any(each.is_outdated() for each in self.runs):
+            return False
+        before = set(result_types.sizes.settled)
+        self.dropped |= branches.settle(run, self._prober(result_types, run.mode))
+        return set(result_types.sizes.settled) == before
+
+    def _run(self, result_types: ResultTypes, mode: Mode, repeat: bool = True) -> Run:
+        run, counters, failure, has_drawn = self._attempt(result_types, mode, repeat)
+        numbers = run.tracer.numbers
+        self.namespaces |= numbers.forced_in
+        if has_drawn:
+            self._find_draws(result_types.at(result_types.sizes.fork()), mode)
+        if failure is None:
+            if not run.is_outdated():
+                self.dropped |= confirm_guesses(run, self._prober(result_types, mode))
+                self._confirm_counters(result_types, run, counters)
+            return run
+        untried = [place for place in numbers.guesses if place not in self.holding]
+        if not untried or not raised_on_purpose(failure.__cause__):
+            # An accident may come of a wrong guess too.
+            raise numbers.guesses[untried[-1]] if untried and failure.__cause__ else failure
+        # The side that was guessed leads to a `raise`, as in an assertion.
+        self.holding.add(untried[-1])
+        return self._run(result_types, mode, repeat)
+
+    def _confirm_counters(self, result_types: ResultTypes, run: Run, counters: list[StateChange]) -> None:
+        """Two calls do not show that `if self.step < 3` matters. A trace with any value there does."""
+        if not counters:
+            return
+        sizes, line = result_types.sizes, ""
+        mode = replace(run.mode, presets=(*run.mode.presets, *map(as_unknown, counters)))
+        try:
+            probe = self._run(result_types.at(sizes.fork()), mode, repeat=False)
+            if outline(probe.root, sizes) == outline(run.root, sizes):
+                return
+            line = first_difference(run.root, probe.root, sizes)
+        except Refusal as refusal:
+            line = refusal.line
+        raise state_refusal(run, counters[0], line)
+
+    def _start(self, result_types: ResultTypes, mode: Mode) -> Run:
+        run = Run(self.traced, result_types, mode, self.device)
+        run.tracer.numbers.holding = self.holding
+        for (_, name), namespace in self.namespaces.items():
+            shadow(namespace, {name})
+        # Libraries keep paths for torch's own exporter, and ask whether to take them.
+        redirect(torch.compiler, "is_exporting", self._is_exporting)
+        redirect(torch.compiler, "is_compiling", self._is_exporting)
+        run.enter_mode(self.eval_only)
+        return run
+
+    @undoes
+    def _attempt(
+        self, result_types: ResultTypes, mode: Mode, repeat: bool
+    ) -> tuple[Run, list[StateChange], Refusal | None, bool]:
+        """The run, the counters that it moves, why it failed, and whether it may have drawn outside torch."""
+        run, counters, failure = self._start(result_types, mode), [], None
+        try:
+            run.initial = run.changes()
+            run.trace(self.inputs.proxies)
+            if repeat and not run.is_outdated():
+                counters = check_repeats(run, self.inputs)
+        except Refusal as refusal:
+            failure = refusal
+        return run, counters, failure, run.generators.may_have_drawn()
+
+    @undoes
+    def _probe(self, result_types: ResultTypes, mode: Mode) -> Run:
+        run = self._start(result_types, mode)
+        run.trace(self.inputs.proxies)
+        return run
+
+    @undoes
+    def _find_draws(self, result_types: ResultTypes, mode: Mode) -> None:
+        self._start(result_types, mode).find_draws(self.inputs.proxies)
+
+    def _prober(self, result_types: ResultTypes, mode: Mode) -> TraceAt:
+        return lambda sizes: self._probe(result_types.at(sizes), mode)
+
+    def _is_exporting(self) -> bool:
+        self.was_asked = True
+        return self.exporting
+
+    def finish(self, wrapped: Wrapped | None) -> Captured:
+        first, last, program = self.runs[0], self.runs[-1], self.traced.program
+        sizes = first.tracer.sizes
+        reads_sizes = any(run.tracer.reads_sizes for run in self.runs)
+        arrivals = wrapped.arrivals(first.root, first.inputs) if wrapped else {}
+        specs, specialised = settled_inputs(self.inputs, sizes, reads_sizes, fixed_axes(arrivals))
+        modes = Modes(last.kept if last.mode.training else [], first.kept, self.switches)
+        roots = [run.root for run in self.runs]
+        build_class_specs(self.traced, roots, self.dropped, modes)
+        sizes.equal = first.equal
+        self._tidy(first)
+        specs = named_inputs(arrivals, self.inputs.specs, specs)
+        outputs = output_specs(first.root.result, first.inputs, specs, self.known)
+        outputs = wrapped.named_outputs(first.root, outputs) if wrapped else outputs
+        if not outputs:
+            raise ExportError("cannot save a model that returns no tensor.")
+        trains = last.mode.training and not self.eval_only
+        inputs = self.inputs.with_specs(specs)
+        program.interface = replace(self.known, inputs=inputs.trees, outputs=tuple(outputs), training=trains)
+        tape = Tape(first.root, first.inputs, leaves(first.root.result, Var), sizes.hints, self.state)
+        return Captured(
+            *(program, tape, roots[1:], specialised, self.traced.modules, self.dropped, modes, reads_sizes),
+            *(self.traced, inputs, sizes, self.device, first.has_switched_weights, not first.mode.grad),
+        )
+
+    def _tidy(self, run: Run) -> None:
+        """Put the tape's sizes in their simplest terms, and name its constants as the Program does."""
+        sizes, names = run.tracer.sizes, dict(self.traced.names)
+        for path, spec in self.traced.specs.items():
+            for name, tensor in spec.constants.items():
+                names.setdefault(id(tensor), join(path, name))
+        for value in run.tracer.real_values():
+            value.name = names.get(id(value.tensor), "")
+        for value in (*run.inputs, *run.tracer.history.values()) if sizes.equal or sizes.settled else ():
+            if value.shape is None:
+                value.expr = sizes.simplify(value.expr)
+            else:
+                value.shape = tuple(map(sizes.simplify, value.shape))
+
+
+def _pinned_for(refusal: Refusal, sizes: SymbolicSizes) -> bool:
+    """Code that stumbles may only want plain numbers for sizes. Fix more axes, if any are left."""
+    cause = refusal.__cause__
+    if cause is None or isinstance(cause, KernelError) or raised_on_purpose(cause):
+        return False
+    free = sizes.axes_of(sympy.Tuple(*sizes.hints))
+    # The batch goes last.
+    chosen = {symbol for symbol in free if position_of(symbol)[1] > 0} or free
+    sizes.specialise(sympy.Tuple(*chosen), Specialisation(f"the code at {refusal.line} fails on a free size"))
+    return bool(chosen)
+
+
+def _device(model: nn.Module, inputs: Inputs | None) -> torch.device:
+    """Where the weights are, or else the example."""
+    tensors = chain(model.parameters(), model.buffers(), inputs.tensors if inputs else ())
+    device = next((tensor.device for tensor in tensors), None)
+    return torch.device("cpu") if device is None or device.type == "meta" else device

@@ -1,0 +1,143 @@
+"""The objects that models take and return, as trees."""
+
+import copy
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from roundtrip.ir.graph import LITERAL_TYPES, Struct, Tree, leaves
+from roundtrip.ir.tape import Body, Var
+from roundtrip.nn.checks import fields_of
+from roundtrip.nn.outputs import Output, named_tuple
+from roundtrip.tracer.proxy import TracedNumber
+
+Convert = Callable[[Any], Any]
+
+_SEALED = (nn.Module, TracedNumber, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+
+
+def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
+    """`leaf` converts tensors and free sizes, and `other` whatever is no container or literal."""
+    kind = type(item)
+    if kind in LITERAL_TYPES or kind is Var or kind is Body:
+        return item
+    if kind is dict and all(type(key) in LITERAL_TYPES for key in item):
+        return {key: to_tree(part, leaf, other) for key, part in item.items()}
+    if kind is tuple:
+        return tuple([to_tree(part, leaf, other) for part in item])
+    if isinstance(item, (torch.Tensor, TracedNumber)):
+        return leaf(item)
+    if isinstance(item, tuple | list | range):
+        items = [to_tree(part, leaf, other) for part in item]
+        if names := getattr(item, "_fields", None) or getattr(kind, "__match_args__", None):
+            return Struct("namedtuple", kind.__name__, dict(zip(names, items)))
+        return tuple(items) if isinstance(item, tuple) else items
+    if kind is slice:
+        return slice(*to_tree((item.start, item.stop, item.step), leaf, other))
+    is_record = kind is Output or (dataclasses.is_dataclass(item) and not _is_config(item))
+    if (is_record or isinstance(item, Mapping)) and all(
+        type(key) in LITERAL_TYPES for key in fields_of(item)
+    ):
+        fields = {key: to_tree(part, leaf, other) for key, part in fields_of(item).items()}
+        return Struct("output", "Output", fields) if is_record else fields
+    return item.item() if isinstance(item, np.generic) else other(item)
+
+
+def _is_config(item: Any) -> bool:
+    return not isinstance(item, Mapping) and not holds_tensors(item)
+
+
+def flattened(item: Any, leaf: Convert) -> Tree:
+    """Like `to_tree`. Any other object, such as a cache, becomes nested tuples of the tensors in it."""
+    return to_tree(item, leaf, partial(_dug, leaf, set()))
+
+
+def _dug(leaf: Convert, seen: set[int], item: Any) -> Tree:
+    if isinstance(item, torch.Tensor):
+        return leaf(item)
+    if id(item) in seen:
+        return None
+    seen.add(id(item))
+    found = tuple(inner for part in _contents(item) if (inner := _dug(leaf, seen, part)) is not None)
+    if len(found) == 1 and not isinstance(item, tuple | list):
+        return found[0]
+    return found or None
+
+
+def _contents(item: Any) -> list[Any]:
+    if isinstance(item, tuple | list | Mapping):
+        return list(item.values() if isinstance(item, Mapping) else item)
+    if isinstance(item, _SEALED):
+        return []
+    found = fields_of(item) if dataclasses.is_dataclass(item) else getattr(item, "__dict__", {})
+    return list(found.values())
+
+
+def holds_tensors(item: Any, depth: int = 6) -> bool:
+    if isinstance(item, torch.Tensor):
+        return True
+    return depth > 0 and any(holds_tensors(part, depth - 1) for part in _contents(item))
+
+
+def counters(item: Any, depth: int = 6) -> Iterator[tuple[str, int, list[torch.Tensor]]]:
+    """The integer attributes of objects that come back as tuples, each with the tensors beside it."""
+    if depth == 0 or isinstance(item, torch.Tensor) or not holds_tensors(item):
+        return
+    if not isinstance(item, tuple | list | Mapping) and not dataclasses.is_dataclass(item):
+        tensors = tensors_in(item)
+        for name, part in vars(item).items():
+            if type(part) is int:
+                yield f"{type(item).__name__}.{name}", part, tensors
+    for part in _contents(item):
+        yield from counters(part, depth - 1)
+
+
+def copied(item: Any, swap: Convert, depth: int = 8) -> Any:
+    """A copy of the containers and objects in `item`, with `swap` on the rest."""
+    if type(item) in LITERAL_TYPES or depth == 0:
+        return item
+
+    def inner(part: Any) -> Any:
+        return copied(part, swap, depth - 1)
+
+    if isinstance(item, tuple):
+        parts = [inner(part) for part in item]
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+    if isinstance(item, list | dict | set):
+        made: Any = copy.copy(item)
+        for key in (
+            [] if isinstance(item, set) else list(item) if isinstance(item, dict) else range(len(item))
+        ):
+            made[key] = inner(made[key])
+        return made
+    if not isinstance(item, torch.Tensor) and _contents(item):
+        made = copy.copy(item)
+        for name, part in (fields_of(item) if dataclasses.is_dataclass(item) else vars(item)).items():
+            object.__setattr__(made, name, inner(part))
+        return made
+    return swap(item)
+
+
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    return leaves(flattened(item, lambda tensor: tensor), torch.Tensor)
+
+
+def with_tensors(item: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    return copied(item, lambda part: change(part) if isinstance(part, torch.Tensor) else part)
+
+
+def from_tree(tree: Tree, leaf: Convert) -> Any:
+    """The objects that a loaded model would take or return for a tree."""
+    if type(tree) is Struct:
+        fields = from_tree(tree.fields, leaf)
+        return Output(fields) if tree.kind == "output" else named_tuple(tree.name, fields)
+    if type(tree) is dict:
+        return {key: from_tree(item, leaf) for key, item in tree.items()}
+    return type(tree)(from_tree(item, leaf) for item in tree) if type(tree) in (tuple, list) else leaf(tree)

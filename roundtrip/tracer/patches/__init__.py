@@ -1,0 +1,1 @@
+"""Calls and layers that the tracer treats specially. Importing a module registers its patches."""

@@ -1,0 +1,114 @@
+"""What the model's code can learn about gradients, and what it can do to them."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from roundtrip import _torch
+from roundtrip.ir.tape import Checkpoint
+from roundtrip.tracer.introspection import torch_state
+from roundtrip.tracer.introspection.frames import asking_frame, is_own
+from roundtrip.tracer.proxy import TracedTensor
+from roundtrip.tracer.run import EXTRA_PATCHES
+from roundtrip.tracer.tensor_queries import answers
+from roundtrip.tracer.traced_model import TracedModel
+from roundtrip.tracer.tracer import Refusal, Tracer
+from roundtrip.tracer.undo import on_exit, redirect, undoes
+
+
+@answers("requires_grad grad_fn")
+def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    if type(x) is not TracedTensor or not is_own(asking_frame()):
+        return function(x)
+    tracer.reads_grad_mode = True
+    answer = tracer.history.requires_grad(x.value, tracer.inputs_require_grad)
+    if answer:
+        # Freezing the loaded model's weights would make it false.
+        flag = tracer.numbers.flag("Tensor.requires_grad", x.value)
+        tracer.grad_checks.append(tracer.add("require", (flag,), {}, None))
+    elif tracer.history.requires_grad(x.value, inputs_do=True):
+        tracer.if_inputs_differ = tracer.if_inputs_differ or tracer.worded(
+            "it branches on whether an input requires a gradient, which is up to each caller",
+            "Test `torch.is_grad_enabled()` or `self.training` instead.",
+        )
+    if function.__self__.__name__ == "requires_grad":
+        return answer
+    return object() if answer and x.value.step else None
+
+
+@answers("register_hook register_post_accumulate_grad_hook")
+def gradient_hook(tracer: Tracer, function: Any, *args: Any) -> Any:
+    tracer.untrainable("it puts a hook on a gradient")
+    return torch.utils.hooks.RemovableHandle(nn.Module()._forward_hooks)
+
+
+@undoes
+def refuse_gradient_hooks(traced: TracedModel) -> None:
+    on_exit(traced.state.restore)
+    for name, weight in traced.model.named_parameters():
+        if hook := altering_hook(weight):
+            code = getattr(hook, "__code__", None)
+            raise Refusal(
+                f"`{name}`",
+                "a hook changes its gradient",
+                f"{code.co_filename}:{code.co_firstlineno}" if code else "",
+                "Remove the hook and add it again after `load`, or save for inference with `training=False`.",
+            )
+
+
+def altering_hook(weight: torch.Tensor) -> Any:
+    """A hook on a weight's gradient that does more than watch it, if there is one."""
+    # These run once the gradient is stored, where they can do anything to it and to the weight.
+    for hook in (weight._post_accumulate_grad_hooks or {}).values():
+        return hook
+    for hook in (weight._backward_hooks or {}).values():
+        gradient = torch.ones_like(weight)
+        try:
+            result = hook(gradient)
+        except Exception:
+            return hook
+        if (result is not None and result is not gradient) or gradient._version:
+            return hook
+    return None
+
+
+def _watch_grad_mode(tracer: Tracer) -> None:
+    def is_grad_enabled() -> bool:
+        tracer.reads_grad_mode |= is_own(sys._getframe(2))
+        return torch_state.is_grad_enabled()
+
+    redirect(torch, "is_grad_enabled", is_grad_enabled)
+
+
+def _region(tracer: Tracer, checkpoint: Checkpoint) -> Iterator[None]:
+    frame = tracer.frame
+    outside, frame.checkpoints = frame.checkpoints, (*frame.checkpoints, checkpoint)
+    try:
+        yield
+    finally:
+        frame.checkpoints = outside
+
+
+def _reentrant(tracer: Tracer, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+    for _ in _region(tracer, Checkpoint(True, preserve_rng_state)):
+        result = function(*args)
+    return result
+
+
+def _non_reentrant(tracer: Tracer, function: Any, *args: Any, **options: Any) -> Iterator[None]:
+    preserve_rng_state = options.get("preserve_rng_state", args[0] if args else True)
+    return _region(tracer, Checkpoint(False, bool(preserve_rng_state)))
+
+
+def _mark_checkpoints(tracer: Tracer) -> None:
+    home = torch.utils.checkpoint
+    redirect(home.CheckpointFunction, "apply", partial(_reentrant, tracer))
+    redirect(home, _torch.checkpoint_generator_name(), partial(_non_reentrant, tracer))
+
+
+EXTRA_PATCHES.extend([_watch_grad_mode, _mark_checkpoints])

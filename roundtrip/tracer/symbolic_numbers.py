@@ -1,0 +1,349 @@
+"""Arithmetic on free sizes, and the branches that a model takes on them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import traceback
+from dataclasses import dataclass
+from functools import lru_cache
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+from torch.nn.utils.rnn import pad_packed_sequence
+
+from roundtrip._torch import SymNode
+from roundtrip.errors import CallError, ExportError
+from roundtrip.ir import functions
+from roundtrip.ir.tape import Dim, Step, Var, is_fixed
+from roundtrip.tracer.builtin_patches import forcing_names
+from roundtrip.tracer.introspection.bytecode import is_assertion, is_in_while_loop
+from roundtrip.tracer.introspection.frames import (
+    Place,
+    asking_frame,
+    called_names,
+    is_own,
+    keeps_conditions,
+    own_frame,
+)
+from roundtrip.tracer.introspection.torch_state import without_modes
+from roundtrip.tracer.proxy import TracedBool, TracedFloat, TracedInt, TracedNumber
+from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Specialisation, plain
+
+if TYPE_CHECKING:
+    from roundtrip.tracer.tracer import Refusal, Tracer
+
+KINDS: dict[torch.dtype, type] = {torch.int64: int, torch.float64: float, torch.bool: bool}
+DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
+_TRACED: dict[type, type[TracedNumber]] = {int: TracedInt, float: TracedFloat, bool: TracedBool}
+_SYMBOLIC: dict[str, Any] = {
+    "int": torch.sym_int,
+    "float": torch.sym_float,
+    "max": torch.sym_max,
+    "min": torch.sym_min,
+    "math.sqrt": torch.sym_sqrt,
+    "math.log2": lambda x: torch.sym_float(x).__sym_log2__(),
+    "math.log": lambda x: torch.sym_float(x).__sym_log2__() * math.log(2),
+    "math.pow": lambda x, y: torch.sym_float(x) ** y,
+    "operator.not_": torch.sym_not,
+}
+_LOGICAL = ("operator.and_", "operator.or_", "operator.xor", "operator.not_")
+_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+_MOST_GUESSES = 2000
+# A `while` loop that has gone on for this many steps is taken to be endless.
+_MOST_STEPS_IN_WHILE = 3000
+BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`, which keep both sides."
+
+
+@dataclass
+class Guard:
+    """A branch on sizes in the model's own code, and the step that holds a loaded model to its side."""
+
+    condition: Any
+    step: Step
+    place: Place
+
+
+class SymbolicNumbers:
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+        self.sizes = tracer.sizes
+        self.guards: list[Guard] = []
+        self._turned: set[Any] = set()
+        self._forced: set[Var] = set()
+        # The branches on a tensor's values, each with its refusal, and those that are guessed to hold.
+        self.guesses: dict[Place, Refusal] = {}
+        self.switches: dict[Var, Refusal] = {}
+        self.holding: set[Place] = set()
+        # The checks that hold a loaded model to each guess. Only those of assertions are kept.
+        self.assertions: dict[Place, list[Step]] = {}
+        # Where sizes are made text, with their symbols and the reason to fix those if the text matters.
+        self.texts: dict[Place, tuple[set[sympy.Symbol], Specialisation]] = {}
+        self._answers: dict[Any, bool] = {}
+        self._first_steps: dict[Place, int] = {}
+        # The symbols of the sizes that the model's code has read.
+        self.mentioned: set[sympy.Symbol] = set()
+        # The global namespaces of the code that turned a size into a plain number, by identity and by
+        # each name in that code that may have done it.
+        self.forced_in: dict[tuple[int, str], dict[str, Any]] = {}
+
+    def number(self, kind: type, expression: Dim, target: str, *args: Any) -> Any:
+        """Record a step that gives a number, unless that number is fixed and can be a literal."""
+        expression = plain(self.sizes.shortened(expression))
+        if isinstance(expression, sympy.Basic):
+            self.mentioned |= expression.free_symbols
+        elif not self._is_kept(args):
+            return kind(expression)
+        value = Var(DTYPES[kind], None, expression)
+        value.step = self.tracer.add(target, tuple(map(self.tracer.tree, args)), {}, value)
+        return self.proxy_for(value)
+
+    def _is_kept(self, args: tuple[Any, ...]) -> bool:
+        """Stock layers compute with sizes anyway, and a weight's shape does not follow the inputs'."""
+        is_weight = type(args[0]) is Var and args[0].tensor is not None
+        frames = self.tracer.frames
+        return self.sizes.keeps_fixed and bool(frames) and not frames[-1].call.stock and not is_weight
+
+    def proxy_for(self, value: Var) -> TracedNumber:
+        kind = KINDS[value.dtype]
+        if is_fixed(value):
+            node = SymNode(_literal(value.expr), self.sizes.environment, kind, kind(value.expr))
+        else:
+            node = self.sizes.symbolic(value.expr, kind).node
+        return _TRACED[kind](self.tracer, value, node)
+
+    def apply(self, target: str, *operands: Any) -> Any:
+        if not all(isinstance(operand, numbers.Number) for operand in operands):
+            return NotImplemented
+        exact = functions.resolve(target)
+        assert exact is not None
+        if not self.tracer.frames:
+            return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
+        if target not in _LOGICAL or not all(isinstance(operand, bool) for operand in operands):
+            # sympy has no arithmetic on conditions.
+            operands = tuple(self._counted(o) if type(o) is TracedBool else o for o in operands)
+        trees = [self.tracer.tree(operand) for operand in operands]
+        inner = [self.symbolic(tree) for tree in trees]
+        if not any(type(operand) in SYM_TYPES.values() for operand in inner):
+            result = exact(*inner)
+            if type(result) not in DTYPES or Var not in map(type, trees):
+                return result
+        else:
+            try:
+                with without_modes():
+                    result = _SYMBOLIC.get(target, exact)(*inner)
+            except (TypeError, AttributeError, AssertionError):
+                # torch has no symbolic form of it.
+                return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
+        kind = next((kind for kind, cls in SYM_TYPES.items() if type(result) is cls), type(result))
+        number = self.number(kind, plain(result), target, *operands)
+        # `flag is True` and `is_causal=flag` need a real bool, so a comparison counts as a branch at once.
+        is_known = type(number) is TracedBool and number.node.hint is not None
+        return self.branch(number) if is_known and not keeps_conditions(own_frame()) else number
+
+    def _counted(self, condition: TracedBool) -> Any:
+        """0 or 1."""
+        if is_fixed(condition.value):
+            return self.number(int, int(condition.value.expr), "int", condition)
+        hint, sources = condition.node.hint, condition.value.expr.free_symbols
+        count = (
+            plain(self.sizes.environment.unknown_size())
+            if hint is None
+            else self.sizes.derive(int(hint), sources)
+        )
+        return self.number(int, count, "int", condition)
+
+    def symbolic(self, leaf: Any) -> Any:
+        if type(leaf) is not Var:
+            return leaf
+        return self.sizes.symbolic(plain(self.sizes.simplify(leaf.expr)), KINDS[leaf.dtype])
+
+    def decide(self, node: SymNode) -> Any:
+        """Answer a question that reached torch's symbolic machinery from outside a kernel."""
+        if node.hint is None:
+            return None
+        if (traced := getattr(node, "traced", None)) is not None:
+            return self.branch(traced) if traced.kind is bool else self.force(traced)
+        if not isinstance(node.hint, bool) or self.sizes.environment.proves(node.expr) is None:
+            self.sizes.specialise(node.expr, Specialisation(f"{self.tracer.where()} depends on its value"))
+        return node.hint
+
+    def force(self, number: TracedNumber) -> Any:
+        """The example's value, for code that will take nothing but a plain number."""
+        expression = number.value.expr
+        if not self.tracer.frames:
+            if number.node.hint is None:
+                raise ExportError(
+                    "this number has no value: a cache kept it while the model was being saved."
+                )
+            return number.node.hint
+        if (hint := self.sizes.hint(expression)) is None:
+            self.note_forcing()
+            raise self.tracer.refusal(
+                "it needs a plain Python number where the number depends on a tensor's values",
+                "Keep it in a tensor, or loop with `torch.while_loop`.",
+            )
+        if self.sizes.axes_of(expression):
+            self.note_forcing()
+            self.sizes.specialise(
+                expression, Specialisation(f"{self.tracer.where()} needs it as a plain number")
+            )
+        elif is_fixed(number.value) and number.value not in self._forced and self._is_kept((number,)):
+            self._forced.add(number.value)
+            self.note_forcing()
+            self._guard_fixed(self.number(bool, True, "operator.eq", number, hint))
+        return number.kind(hint)
+
+    def text(self, number: TracedNumber, style: str) -> str:
+        """Most text is a message. Where the branch at this place is turned, it is that of another size."""
+        if (hint := number.node.hint) is None:
+            return "?"
+        axes = self.sizes.axes_of(number.value.expr) if self.tracer.frames else ()
+        if axes and not self.tracer.frame.call.stock and is_own(source := asking_frame()):
+            place = source.f_code, source.f_lasti
+            reason = Specialisation(f"{self.tracer.where()} makes text of it, and depends on that text")
+            self.texts.setdefault(place, (set(), reason))[0].update(axes)
+            hint += place in self.sizes.turned
+        return format(hint, style)
+
+    def note_forcing(self, source: FrameType | None = None) -> None:
+        source = source or own_frame()
+        for name in forcing_names(source.f_globals) & called_names(source.f_code):
+            self.forced_in[id(source.f_globals), name] = source.f_globals
+
+    def guess(self, obstacle: str, test: Var | None) -> bool:
+        """Take one side of a branch on a tensor's values. `confirm_guesses` looks at the other."""
+        tracer = self.tracer
+        if test is not None and (switch := tracer.history.switch(test)):
+            # The file has the buffers' present values. A loaded model checks that they have not changed.
+            self.switches |= dict.fromkeys(switch[1], tracer.worded(obstacle, BRANCH_ADVICE))
+            if not switch[0]:
+                item = tracer.proxy_for(test)
+                test = tracer.value(
+                    tracer.call(torch.logical_not, (item,), {})
+                    if test.shape is not None
+                    else self._opposite(item)
+                )
+            tracer.add("require", (test,), {}, None)
+            return switch[0]
+        # Asked twice about a tensor that nothing has written to, it has to say the same.
+        about = object() if test is None else (test, tracer.history.writes(test))
+        if about not in self._answers:
+            source = asking_frame()
+            place = source.f_code, source.f_lasti
+            answer = self._answers[about] = self._new_guess(obstacle, place)
+            if test is not None:
+                holds = test if answer else self.flag("operator.not_", test)
+                self.assertions.setdefault(place, []).append(tracer.add("require", (holds,), {}, None))
+        return self._answers[about]
+
+    def flag(self, target: str, *args: Any, **kwargs: Any) -> Var:
+        """Record a call that gives a Python bool, which only a `require` will read."""
+        value = Var(torch.bool, None, self.unknown_symbol(bool))
+        value.step = self.tracer.add(target, args, kwargs, value)
+        return value
+
+    def unknown(self, kind: type) -> TracedNumber:
+        """A number that could have any value, and that no step gives."""
+        return self.proxy_for(Var(DTYPES[kind], None, self.unknown_symbol(kind)))
+
+    def unknown_symbol(self, kind: type) -> Dim:
+        environment = self.sizes.environment
+        with environment.ignore_fresh_unbacked_symbols():
+            return plain(getattr(environment, f"create_unbacked_sym{kind.__name__}")())
+
+    def _new_guess(self, obstacle: str, place: Place) -> bool:
+        if place not in self.guesses:
+            self.guesses[place] = self.tracer.worded(obstacle, BRANCH_ADVICE)
+            self._first_steps[place] = len(self.tracer.history)
+        is_long = len(self.tracer.history) - self._first_steps[place] > _MOST_STEPS_IN_WHILE
+        if len(self._answers) > _MOST_GUESSES or (is_long and is_in_while_loop()):
+            # With a guess that never changes, the loop would never end.
+            advice = "Save one round of the loop, or write it with `torch.while_loop`."
+            raise self.tracer.refusal("it loops on a tensor's values", advice)
+        if place in self.sizes.turned:
+            self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
+        elif self.sizes.tests_since_turning is not None:
+            self.sizes.guesses_since_turning[place] = None
+        return (place in self.holding) != (place in self.sizes.turned)
+
+    def places(self) -> list[Place]:
+        """Where this run has branched."""
+        return list(dict.fromkeys([*(guard.place for guard in self.guards), *self.guesses]))
+
+    def _note_extremes(self) -> None:
+        """The branch may be inside `min` or `max`, which can be recorded as calls."""
+        if not {"min", "max"}.isdisjoint(own_frame().f_code.co_names):
+            self.note_forcing()
+
+    def branch(self, test: Any) -> bool:
+        if type(test) is bool:
+            return test
+        if is_fixed(test.value):
+            if self._is_kept((test,)) and not is_assertion(asking_frame()):
+                self._note_extremes()
+                self._guard_fixed(test if test.value.expr else self._opposite(test))
+            return bool(test.value.expr)
+        condition = sympy.sympify(self.sizes.simplify(test.value.expr))
+        if (proven := self.sizes.environment.proves(condition)) is not None:
+            return proven
+        if (taken := self.sizes.hint(condition)) is None:
+            if any(frame.f_code is pad_packed_sequence.__code__ for frame, _ in traceback.walk_stack(None)):
+                return False  # It only checks that `total_length` is long enough.
+            self._note_extremes()
+            return self.guess("it branches on a number that depends on a tensor's values", test.value)
+        condition = condition if taken else sympy.Not(condition)
+        source = own_frame()
+        place = source.f_code, source.f_lasti
+        if not self.tracer.frame.call.stock and (place in self.sizes.turned or condition in self._turned):
+            self._turned.add(condition)
+            self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
+            return not taken
+        if self.sizes.tests_since_turning is not None:
+            self.sizes.tests_since_turning += 1
+        if self.tracer.frame.call.stock:
+            # A stock layer comes back with its own checks.
+            if isinstance(condition, sympy.Eq):
+                self.sizes.equate(condition.lhs, condition.rhs, self.tracer.need())
+        elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
+            self.sizes.specialise(
+                condition, Specialisation(f"{self.tracer.where()} tests for that very size")
+            )
+        else:
+            self._note_extremes()
+            holds = test if taken else self._opposite(test)
+            step = self.tracer.add("require", (self.tracer.tree(holds),), {}, None)
+            self.guards.append(Guard(condition, step, place))
+        return bool(taken)
+
+    def _guard_fixed(self, holds: TracedBool) -> None:
+        """The other side is not traced, so a later change of sizes has to know of the branch."""
+        self.tracer.add("require", (holds.value,), {}, None)
+
+    def require(self, condition: Any) -> None:
+        """Record a check that a loaded model already has."""
+        if isinstance(condition, torch.Tensor):
+            self.tracer.add("require", (self.tracer.value(condition),), {}, None)
+            return
+        if isinstance(condition, TracedNumber):
+            self.tracer.add("require", (condition.value,), {}, None)
+            condition = self.sizes.hint(condition.value.expr) is not False
+        if not condition:
+            raise CallError("the model does not take inputs of this size")
+
+    def _opposite(self, test: TracedBool) -> Any:
+        step = test.value.step
+        assert step is not None
+        opposite = not test.value.expr if is_fixed(test.value) else sympy.Not(test.value.expr)
+        if (name := step.target.removeprefix("operator.")) in _OPPOSITES:
+            return self.number(bool, opposite, f"operator.{_OPPOSITES[name]}", *step.args)
+        return self.number(bool, opposite, "operator.eq", test, False)
+
+
+_literal = lru_cache(maxsize=1024, typed=True)(sympy.sympify)
+
+
+def _is_above_one(size: Any) -> bool:
+    return bool(size.is_Integer and size > 1)

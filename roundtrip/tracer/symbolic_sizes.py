@@ -1,0 +1,219 @@
+"""The free axes of one example: their symbols, and what tracing has learnt about them."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import blake2s
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip._torch import SymNode
+from roundtrip.ir.tape import Dim
+from roundtrip.tracer.introspection.frames import Place
+from roundtrip.tracer.introspection.torch_state import Environment
+
+_LONGEST_TERM = 14
+SYM_TYPES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """Why an axis cannot be free."""
+
+    reason: str
+    # A layer's weights fix it, as they do an image's channels. That is no news to anybody.
+    by_layer: bool = False
+    by_branch: bool = False
+
+
+class SymbolicSizes:
+    def __init__(self, hints: dict[sympy.Symbol, int], keeps_fixed: bool = False) -> None:
+        self.hints = dict(hints)
+        # Whether fixed sizes are proxies too, so that the arithmetic on them is recorded.
+        self.keeps_fixed = keeps_fixed
+        # A pinned symbol's size, or the earlier symbol that it has to equal.
+        self.settled: dict[sympy.Symbol, Dim] = {}
+        self.specialised: dict[sympy.Symbol, Specialisation] = {}
+        # Axes that a branch in the model's code needs to be equal.
+        self.tied: set[sympy.Symbol] = set()
+        # Relations among several inputs' axes that such a branch needs, and where it stands.
+        self.assumed: dict[Any, str] = {}
+        # The branches that this trace takes the other way, and those on sizes and on values that follow.
+        self.turned: set[Place] = set()
+        self.tests_since_turning: int | None = None
+        self.guesses_since_turning: dict[Place, None] = {}
+        # Expressions that this trace has found equal to simpler ones.
+        self.equal: dict[Dim, Dim] = {}
+        # Each pair of sizes that some call has needed to be equal.
+        self.required: set[tuple[Dim, Dim]] = set()
+        # Symbols for long terms and for numbers that went through a tensor, and the axes behind each.
+        self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
+        # The expressions that the model's code has read as a tensor's size, and so are never negative.
+        self.naturals: set[Dim] = set()
+        # The term that each abbreviation stands for.
+        self.terms: dict[sympy.Symbol, Dim] = {}
+        # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
+        self.decide: Callable[[SymNode], Any] = lambda node: None
+        # Weakly, since caches in torch 2.9 outlive the trace and hold the environment.
+        own = weakref.ref(self)
+        self.environment = Environment(lambda node: sizes.decide(node) if (sizes := own()) else None)
+        self._short: dict[Dim, Dim] = {}
+        self._hint_cache: dict[Dim, Any] = {}
+        for symbol, hint in hints.items():
+            self.environment.declare(symbol, hint)
+
+    def fork(self, hints: dict[sympy.Symbol, int] | None = None) -> "SymbolicSizes":
+        """For a trial trace, at the same sizes or at others, whose findings stay apart."""
+        other = SymbolicSizes(
+            self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"}
+        )
+        other.settled, other.keeps_fixed = dict(self.settled), self.keeps_fixed
+        other.derived, other.terms = (dict(self.derived), dict(self.terms)) if hints is None else ({}, {})
+        return other
+
+    def shortened(self, dim: Dim) -> Dim:
+        """With a symbol for each long term. Sizes build on each other, and sympy's time would explode."""
+        dim = self.simplify(dim)
+        if not isinstance(dim, sympy.Expr) or dim.is_Symbol:
+            return dim
+        if dim not in self._short:
+            terms = [factor for term in sympy.Add.make_args(dim) for factor in sympy.Mul.make_args(term)]
+            long = (x for x in terms if x.is_integer and not x.is_Add and _length(x) > _LONGEST_TERM)
+            self._short[dim] = dim.xreplace({term: self._abbreviation(term) for term in long})
+        return self.simplify(self._short[dim])
+
+    def _abbreviation(self, term: Any) -> Dim:
+        if (hint := self.hint(term)) is None:
+            return plain(self.environment.unknown_size()) if term.is_nonnegative else term
+        # Named after the term, so that it is the same in every trace.
+        name = f"d{int.from_bytes(blake2s(sympy.srepr(term).encode(), digest_size=6).digest())}"
+        symbol = self.derive(hint, term.free_symbols, name)
+        self.terms[symbol] = term
+        return symbol
+
+    def hints_at(self, axes: dict[sympy.Symbol, int]) -> dict[sympy.Symbol, int]:
+        """The values of the input axes and of the abbreviations, if some axes had other sizes."""
+        hints = {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived} | axes
+        for symbol, term in self.terms.items():
+            if (size := evaluate(term, hints)) is not None:
+                hints[symbol] = size
+        return hints
+
+    def simplify(self, dim: Dim) -> Dim:
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        if self.settled and not self.settled.keys().isdisjoint(symbols_in(dim)):
+            dim = sympy.sympify(dim.xreplace(self.settled))
+        if self.equal and not dim.is_Symbol:
+            dim = sympy.sympify(dim.xreplace(self.equal))
+        return int(dim) if dim.is_Integer else dim
+
+    def hint(self, dim: Dim) -> Any:
+        """The value at the example's sizes, or None if it depends on data."""
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        if dim not in self._hint_cache:
+            self._hint_cache[dim] = evaluate(dim, self.hints)
+        return self._hint_cache[dim]
+
+    def symbolic(self, dim: Dim, kind: type = int) -> Any:
+        """A size as torch's kernels take it."""
+        if not isinstance(dim, sympy.Basic):
+            return dim
+        hint = self.hint(dim)
+        return SYM_TYPES[kind](SymNode(dim, self.environment, kind, None if hint is None else kind(hint)))
+
+    def derive(self, hint: int, sources: set[sympy.Symbol], name: str = "") -> sympy.Symbol:
+        symbol = sympy.Symbol(name or f"d{len(self.derived)}", integer=True)
+        self.derived[symbol], self.hints[symbol] = self.axes_of(sympy.Tuple(*sources)), hint
+        self.environment.declare(symbol, hint)
+        return symbol
+
+    def sources_of(self, symbol: sympy.Symbol) -> set[sympy.Symbol]:
+        return self.derived.get(symbol, {symbol} & self.hints.keys())
+
+    def axes_of(self, dim: Dim) -> set[sympy.Symbol]:
+        """The input axes, still free, that a size depends on."""
+        found: set[sympy.Symbol] = set()
+        for symbol in getattr(dim, "free_symbols", ()):
+            for source in self.sources_of(symbol):
+                found |= getattr(self.simplify(source), "free_symbols", set())
+        return found
+
+    def specialise(self, dim: Dim, why: Specialisation) -> None:
+        for symbol in self.axes_of(dim):
+            self._settle(symbol, sympy.Integer(self.hints[symbol]))
+            self.specialised[symbol] = why
+
+    def equate(self, a: Dim, b: Dim, why: Specialisation) -> Dim:
+        """Take note that two sizes, equal in the example, have to be. Returns the simpler one."""
+        a, b = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
+        if a == b or self.hint(a) is None or self.hint(b) is None:
+            return a
+        self.required.add((a, b))
+        if (
+            not isinstance(a, int)
+            and (ratio := (b / a).as_numer_denom()) != (b, a)
+            and all(r.is_Symbol for r in ratio)
+        ):
+            # `4 * batch` against `4 * other_batch`.
+            self.equate(ratio[0], ratio[1], why)
+        elif isinstance(a, int):
+            # `x[:, :4]` has 4 columns at any larger size too, and so pins nothing.
+            for symbol in self.axes_of(b):
+                if evaluate(b, self.hints_at({symbol: 4 * self.hints[symbol] + 7})) != a:
+                    self.specialise(symbol, why)
+        elif a.is_Symbol and b.is_Symbol and not self.derived.keys() & {a, b}:
+            self._settle(b, a)
+        elif self.hint(a) == 1 and evaluate(a - b, self.hints_at(dict.fromkeys(self.axes_of(a), 2))):
+            # At other sizes, the one may be broadcast to the other.
+            self.specialise(sympy.Tuple(a, b), why)
+        elif not b.is_Symbol:
+            self.equal[b] = a
+        return self.simplify(a)
+
+    def _settle(self, symbol: sympy.Symbol, size: Dim) -> None:
+        self.settled = {old: size if was == symbol else was for old, was in self.settled.items()}
+        self.settled[symbol] = size
+
+
+def axis_symbol(position: int, axis: int) -> sympy.Symbol:
+    return sympy.Symbol(f"s{position:04}{axis:02}", integer=True, positive=True)
+
+
+def position_of(symbol: sympy.Symbol) -> tuple[int, int]:
+    """The input and the axis."""
+    return int(symbol.name[1:5]), int(symbol.name[5:])
+
+
+def evaluate(expression: Any, hints: dict[sympy.Symbol, int]) -> Any:
+    if not expression.free_symbols <= hints.keys():
+        return None
+    try:
+        return plain(expression.xreplace({s: sympy.Integer(hints[s]) for s in expression.free_symbols}))
+    except ZeroDivisionError:
+        return None
+
+
+def plain(size: Any) -> Dim:
+    """A Python number where a size is constant, and its expression elsewhere."""
+    size = size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    if not isinstance(size, sympy.Basic) or size.free_symbols:
+        return size
+    return bool(size) if size.is_Boolean else int(size) if size.is_integer else float(size)
+
+
+@lru_cache(maxsize=8192)
+def symbols_in(expression: Any) -> frozenset[sympy.Symbol]:
+    return frozenset(expression.free_symbols)
+
+
+def _complexity(dim: Dim) -> tuple[int, str]:
+    return (0, "") if isinstance(dim, int) else (_length(dim), str(dim))
+
+
+def _length(expression: Any) -> int:
+    return 1 + sum(map(_length, expression.args))

@@ -1,0 +1,269 @@
+"""The calls that ask about a tensor rather than compute one."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import sympy
+import torch
+
+from roundtrip.ir import functions
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Var, root_of
+from roundtrip.tracer.introspection import torch_state
+from roundtrip.tracer.introspection.bytecode import is_unpacked
+from roundtrip.tracer.introspection.frames import asking_frame, is_own
+from roundtrip.tracer.proxy import TracedTensor
+from roundtrip.tracer.symbolic_sizes import Specialisation
+
+if TYPE_CHECKING:
+    from roundtrip.tracer.tracer import Tracer
+
+# By the function's or property's own name. Each gets the tracer, the function and its arguments.
+QUESTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def answers(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(answer: Callable[..., Any]) -> Callable[..., Any]:
+        QUESTIONS.update(dict.fromkeys(names.split(), answer))
+        return answer
+
+    return register
+
+
+@answers("is_floating_point is_complex is_signed element_size itemsize layout is_nested")
+@answers("is_sparse is_sparse_csr is_quantized is_mkldnn is_leaf grad _version __hash__")
+@answers("_set_grad_enabled result_type promote_types can_cast is_inference __dir__ retain_grad _base")
+@answers("is_conj is_neg _is_view _has_symbolic_sizes_strides")
+def as_it_is(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@answers("dim ndim ndimension")
+def rank(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    if tracer.squeezed and type(x) is TracedTensor and is_own(asking_frame()):
+        tracer.squeezed.needs_rank(x.value)
+    return function(x)
+
+
+@answers("data_ptr")
+def address(tracer: Tracer, function: Any, x: torch.Tensor) -> int:
+    """A made-up address, which is equal where the real ones would be."""
+    value = tracer.value(x)
+    if (root := root_of(value)).tensor is not None and root is value:
+        return function(x)  # type: ignore[no-any-return]
+    layout = tracer.history.layout(value)
+    # Whether `reshape` and the like give a view is settled only on demand.
+    while value.base is not None and torch_state.share_memory(layout, tracer.history.layout(value.base)):
+        value = value.base
+    start = id(value) << 32 if value.tensor is None else value.tensor.data_ptr()
+    return start + int(layout.storage_offset()) * layout.itemsize
+
+
+@answers("dtype")
+def dtype(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return tracer.lend(x.dtype, x)
+
+
+@answers("shape size")
+def size(tracer: Tracer, function: Any, x: torch.Tensor, dim: int | None = None) -> Any:
+    value = tracer.sized(x)
+    assert value.shape is not None
+    if dim is None:
+        return torch.Size([size(tracer, function, x, axis) for axis in range(len(value.shape))])
+    tracer.squeezed.needs_rank(value)
+    tracer.sizes.naturals.add(tracer.sizes.shortened(value.shape[dim]))
+    return tracer.numbers.number(int, value.shape[dim], "Tensor.size", value, dim % len(value.shape))
+
+
+@answers("__len__")
+def length(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return size(tracer, function, x, 0) if x.ndim else function(x)
+
+
+@answers("numel nelement")
+def numel(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    value = tracer.sized(x)
+    return tracer.numbers.number(int, math.prod(value.shape or ()), "Tensor.numel", value)
+
+
+@answers("is_contiguous")
+def is_contiguous(tracer: Tracer, function: Any, x: torch.Tensor, **kwargs: Any) -> Any:
+    return function(tracer.history.layout(tracer.tree(x)), **kwargs)
+
+
+@answers("stride storage_offset")
+def strides(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any) -> Any:
+    for dim in tracer.sized(x).shape or ():
+        tracer.sizes.specialise(dim, Specialisation(f"{tracer.where()} reads strides"))
+    return function(tracer.history.layout(tracer.tree(x)), *args)
+
+
+@answers("__repr__ __str__ __format__")
+def text(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
+    return f"tensor(shape={tuple(x.shape)}, dtype={x.dtype})"
+
+
+@answers("__deepcopy__")
+def deep_copy(tracer: Tracer, function: Any, x: torch.Tensor, memo: Any) -> Any:
+    return tracer.call(torch.Tensor.clone, (tracer.call(torch.Tensor.detach, (x,), {}),), {})
+
+
+@answers("type")
+def cast(tracer: Tracer, function: Any, x: torch.Tensor, dtype: Any = None, **kwargs: Any) -> Any:
+    sample = function(torch.empty(0, dtype=x.dtype), *([] if dtype is None else [dtype]))
+    return sample if dtype is None else tracer.call(torch.Tensor.to, (x, sample.dtype), {})
+
+
+@answers("tensor as_tensor asarray new_tensor")
+def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(args[-1], np.ndarray):
+        return tracer.call(function, args, kwargs)
+    like = [torch.empty(0, dtype=x.dtype) for x in args[:-1]]
+    return function(*like, args[-1], **kwargs)
+
+
+@answers("new")
+def legacy_new(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A `torch.Size` is a shape to it and a tuple is data. A tape has only tuples."""
+    if len(args) == 1 and isinstance(args[0], torch.Tensor):
+        return tracer.call(function, (x, *args), kwargs)
+    if len(args) == 1 and type(args[0]) in (tuple, list, range, np.ndarray):
+        return from_data(tracer, torch.Tensor.new_tensor, x, *args, **kwargs)
+    shape = args[0] if args and type(args[0]) is torch.Size else args or (0,)
+    return tracer.call(torch.Tensor.new_empty, (x, shape), kwargs)
+
+
+@answers("_assert")
+def assertion(tracer: Tracer, function: Any, condition: Any, message: str) -> None:
+    if isinstance(condition, torch.Tensor):
+        tracer.numbers.require(condition)
+    elif not condition:
+        raise AssertionError(message)
+
+
+@answers("_assert_async _assert_scalar")
+def check_of_values(tracer: Tracer, function: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
+    tracer.numbers.require(condition)
+
+
+@answers("_is_all_true _is_any_true")
+def all_or_any(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    return tracer.call(torch.Tensor.all if "all" in function.__name__ else torch.Tensor.any, (x,), {})
+
+
+@answers("squeeze")
+def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Squeezing a free axis would change the rank at size 1, which no file can follow."""
+    shape = tracer.value(x).shape or (1,)
+    for axis in leaves((args, kwargs), int):
+        if -len(shape) <= axis < len(shape) and tracer.sizes.hint(shape[axis]) not in (1, None):
+            tracer.sizes.specialise(
+                shape[axis], Specialisation(f"{tracer.where()} would squeeze it away at size 1")
+            )
+    return tracer.call(function, (x, *args), kwargs)
+
+
+@answers("chunk unsafe_chunk")
+def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch gives fewer pieces at some sizes. Code that unpacks them fails there, and other code adapts."""
+    pieces, given = tracer.call(function, args, kwargs), dict(zip(("input", "chunks", "dim"), args)) | kwargs
+    shape, chunks = tracer.value(given["input"]).shape or (1,), given["chunks"]
+    length = tracer.sizes.simplify(shape[given.get("dim", given.get("axis", 0))])
+    is_even = type(chunks) is int and sympy.sympify(length / chunks).is_integer
+    if not (is_even or is_unpacked(asking_frame()) or tracer.frame.call.stock):
+        for size in (length, *(count.expr for count in leaves(tracer.tree(chunks), Var))):
+            tracer.sizes.specialise(
+                size, Specialisation(f"{tracer.where()} gets another number of chunks at other sizes")
+            )
+    return pieces
+
+
+@answers("require")
+def require(tracer: Tracer, function: Any, condition: Any) -> None:
+    tracer.numbers.require(condition)
+
+
+@answers("sym_max sym_min sym_int sym_float sym_sqrt sym_not")
+def symbolic_helper(tracer: Tracer, function: Any, *args: Any) -> Any:
+    name = function.__name__.removeprefix("sym_")
+    return tracer.numbers.apply({"sqrt": "math.sqrt", "not": "operator.not_"}.get(name, name), *args)
+
+
+@answers("item")
+def item(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    value = tracer.tree(x)
+    kind = bool if x.dtype == torch.bool else float if x.dtype.is_floating_point else int
+    if known := tracer.history.constant(value):
+        if not known[1]:
+            return known[0].item()
+        if kind is int:
+            return tracer.numbers.number(
+                int, tracer.sizes.derive(int(known[0]), known[1]), "Tensor.item", value
+            )
+    return tracer.numbers.number(kind, tracer.numbers.unknown_symbol(kind), "Tensor.item", value)
+
+
+@answers("tolist")
+def to_list(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    known = tracer.history.constant(tracer.tree(x))
+    if known and not known[1]:
+        return known[0].tolist()
+    if x.ndim == 0:
+        return item(tracer, function, x)
+    rows = (tracer.call(torch.Tensor.__getitem__, (x, at), {}) for at in range(size(tracer, function, x, 0)))
+    return [to_list(tracer, function, row) for row in rows]
+
+
+@answers(
+    "__bool__ __int__ __index__ __float__ __complex__ __array__ numpy is_nonzero equal allclose __contains__"
+)
+def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """A plain Python value can be given only for tensors that are the same in every run."""
+    if function.__name__ == "__bool__" and _never_holds(tracer.tree(args[0])):
+        return False
+    if function.__name__ == "__bool__" and tracer.frame.call.stock and _looks_for_a_shortcut():
+        return False
+    real = []
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            if (known := tracer.history.constant(tracer.tree(arg))) is None:
+                return _unknown(tracer, function, tracer.value(arg), *tracer.tree((args, kwargs)))
+            for symbol in known[1]:
+                tracer.sizes.specialise(
+                    symbol, Specialisation(f"{tracer.where()} reads a tensor that is computed from it")
+                )
+            arg = known[0]
+        real.append(arg)
+    return function(*real, **kwargs)
+
+
+def _never_holds(value: Var) -> bool:
+    """`torch.rand([]) < 0.0`: layer drop that is switched off."""
+    if value.step is None or value.step.target != "Tensor.lt":
+        return False
+    draw, chance = value.step.args
+    return bool(
+        draw.step and draw.step.target == "torch.rand" and type(chance) in (int, float) and chance <= 0
+    )
+
+
+def _looks_for_a_shortcut() -> bool:
+    """torch's transformer layers test whether a mask is causal, and give the same result if it is not."""
+    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in traceback.walk_stack(None))
+
+
+def _unknown(tracer: Tracer, function: Any, value: Var, args: Any, kwargs: Any) -> Any:
+    name = function.__name__
+    if name == "__float__" and tracer.frame.call.stock and tracer.frame.call.training:
+        return 1.0  # BatchNorm counts its batches. It comes back whole, so any count will do.
+    if name in ("__bool__", "is_nonzero", "equal", "allclose", "__contains__"):
+        target = None if name == "__bool__" else functions.name_of(function)
+        test = tracer.numbers.flag(target, *args, **kwargs) if target else None
+        return tracer.numbers.guess("it branches on a tensor's values", value if name == "__bool__" else test)
+    tracer.numbers.note_forcing(asking_frame())
+    raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")

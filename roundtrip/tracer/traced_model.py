@@ -1,0 +1,170 @@
+"""The model to be saved, and what can be known of it before it runs."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from roundtrip.codegen.describe import describe
+from roundtrip.errors import ExportError
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.layers import LAYERS
+from roundtrip.ir.names import identifier
+from roundtrip.ir.program import ModuleSpec, join
+from roundtrip.nn.checks import OWN_HOOKS
+from roundtrip.tracer.introspection.frames import is_own_file
+from roundtrip.tracer.introspection.unwrapping import originals_of, unwrapped
+from roundtrip.tracer.model_state import ModelState
+
+# A subclass that overrides only these still computes what its stock base does.
+_HARMLESS = frozenset(
+    {"reset_parameters", "extra_repr", "train", "_apply", "_load_from_state_dict"} | {"_compiled_call_impl"}
+)
+
+
+class TracedModel:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules = dict(model.named_modules())
+        for path, module in self.modules.items():
+            _check(path or type(module).__name__, module)
+        specs: dict[nn.Module, ModuleSpec] = {}
+        self.program = describe(model, specs)
+        self.specs = {path: specs[module] for path, module in self.modules.items()}
+        # The first path of each parameter and buffer, by identity.
+        self.names: dict[int, str] = {}
+        for path, spec in self.specs.items():
+            for name, tensor in (spec.parameters | spec.buffers).items():
+                self.names.setdefault(id(tensor), join(path, name))
+        bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
+        self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
+        self._below: dict[ModuleSpec, dict[int, str]] = {}
+        # A run puts watchers on the modules, so this is settled first.
+        inherits_all: Callable[[type, str], bool] = cache(_inherits_all)
+        self.stock = {
+            path
+            for path, module in self.modules.items()
+            if (layer := self.specs[path].layer) != "Module"
+            and inherits_all(type(module), layer)
+            and not any(callable(item) and _is_method(name, layer) for name, item in vars(module).items())
+        }
+        self.own_train = [path for path, module in self.modules.items() if _overrides(module, "train")]
+        if _overrides(model, "eval") and "" not in self.own_train:
+            self.own_train.insert(0, "")
+
+    @cached_property
+    def state(self) -> ModelState:
+        return ModelState(self.model, *originals_of(self.model))
+
+    def below(self, spec: ModuleSpec) -> dict[int, str]:
+        """The path from a scope to each scope, parameter and buffer under it, by identity."""
+        if spec not in self._below:
+            found = self._below[spec] = {}
+            for path, inner in spec.walk():
+                for name, item in (inner.parameters | inner.buffers | inner.children).items():
+                    found.setdefault(id(item), join(path, name))
+        return self._below[spec]
+
+    def holds(self, outer: str, inner: str) -> bool:
+        is_prefix = inner.startswith(f"{outer}.") if outer else bool(inner)
+        return is_prefix or id(self.specs[inner]) in self.below(self.specs[outer])
+
+    def is_stock(self, path: str) -> bool:
+        return path in self.stock
+
+    def has_hooks(self, path: str) -> bool:
+        module = self.modules[path]
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        return any(not isinstance(hook, OWN_HOOKS) for hook in hooks)
+
+
+def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:
+    """A plain function becomes a module, with the layers and parameters that it closes over in it."""
+    if isinstance(model, nn.Module):
+        return unwrapped(model)
+    if not callable(model):
+        raise ExportError(f"cannot save a `{type(model).__name__}`. Pass an `nn.Module` or a function.")
+    module = type(getattr(model, "__name__", "function").strip("<>"), (nn.Module,), {})()
+    seen: set[int] = set()
+
+    def adopt(name: str, item: Any) -> None:
+        if id(item) in seen:
+            return
+        seen.add(id(item))
+        if isinstance(item, nn.Module | nn.Parameter):
+            setattr(module, identifier(name, dir(module)), item)
+        elif isinstance(item, types.MethodType):
+            adopt(name, item.__self__)
+        elif isinstance(item, types.FunctionType):
+            if item.__module__ == getattr(model, "__module__", None) or item.__closure__:
+                for inner_name, inner in _captured(item).items():
+                    adopt(inner_name, inner)
+        elif isinstance(item, tuple | list | dict):
+            for index, part in enumerate(leaves(item, nn.Module)):
+                adopt(f"{name}_{index}", part)
+        elif isinstance(item, functools.partial):
+            adopt(name, item.func)
+            adopt(name, [item.args, item.keywords])
+
+    adopt("model", model)
+    vars(module)["forward"] = model
+    return module  # type: ignore[no-any-return]
+
+
+def _captured(function: types.FunctionType) -> dict[str, Any]:
+    codes, names = [function.__code__], list[str]()
+    while codes:
+        code = codes.pop()
+        names += code.co_names
+        codes += [item for item in code.co_consts if isinstance(item, types.CodeType)]
+    found = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    return found | dict(inspect.getclosurevars(function).nonlocals)
+
+
+def _overrides(module: nn.Module, name: str) -> bool:
+    return getattr(getattr(module, name), "__func__", None) is not getattr(nn.Module, name)
+
+
+def _is_method(name: str, layer: str) -> bool:
+    """Whether it names a method of the stock layer that has a say in what it computes."""
+    plumbing = name.startswith("__") and name not in ("__call__", "__iter__", "__getattr__")
+    return callable(getattr(LAYERS[layer], name, None)) and not plumbing and name not in _HARMLESS
+
+
+def _inherits_all(cls: type, layer: str) -> bool:
+    stock = LAYERS[layer].__mro__
+    for ancestor in set(cls.__mro__) - {*nn.Module.__mro__}:
+        for name, item in vars(ancestor).items():
+            # Somebody may have patched torch's own class, which the loading process will not have done.
+            is_patch = type(item) is types.FunctionType and is_own_file(item.__code__.co_filename)
+            if (ancestor not in stock or is_patch) and (
+                _is_method(name, layer) or isinstance(item, property)
+            ):
+                return False
+    return True
+
+
+def _check(name: str, module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ExportError(f"cannot save `{name}`: it is TorchScript. Save the module that it was made from.")
+    if isinstance(module, torch.fx.GraphModule) and "train" in vars(module):
+        raise ExportError(
+            f"cannot save `{name}`: it is from `torch.export`. Save the module that it was made from."
+        )
+    if type(module).get_extra_state is not nn.Module.get_extra_state:
+        raise ExportError(f"cannot save `{name}`: it has extra state. Keep that in buffers.")
+    for key, tensor in (module._parameters | module._buffers).items():
+        if tensor is not None and nn.parameter.is_lazy(tensor):
+            raise ExportError(
+                f"cannot save `{name}`: its `{key}` is not initialised. Run the model once first."
+            )
+        if tensor is not None and (tensor.layout != torch.strided or tensor.is_quantized):
+            raise ExportError(f"cannot save `{name}`: its `{key}` is sparse or quantised. Make it dense.")
+        if tensor is not None and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            kind = type(tensor).__name__
+            raise ExportError(f"cannot save `{name}`: its `{key}` is a `{kind}`. Make it a plain tensor.")
