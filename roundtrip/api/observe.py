@@ -52,8 +52,8 @@ class Observed:
 
 
 @undoes
-def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change | None = None) -> Observed:
-    """`disturb` changes each input, and each result of a module that calls no other."""
+def observe(model: nn.Module, example: Any, keep: bool = False, nudge: Change | None = None) -> Observed:
+    """`nudge` changes each input, and each result of a module that calls no other."""
     run = Observed()
     running: list[ObservedCall] = []
     copies: dict[tuple[torch.Tensor, int], torch.Tensor] = {}
@@ -69,8 +69,8 @@ def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change 
         arguments, caller = by_name(module, args, kwargs), running[-1] if running else None
         if caller:
             caller.is_leaf = False
-        outline = with_tensors(arguments, lambda x: x.to("meta"))
-        running.append(ObservedCall(path, module, caller, outline, inputs=kept(arguments)))
+        on_meta = with_tensors(arguments, lambda x: x.to("meta"))
+        running.append(ObservedCall(path, module, caller, on_meta, inputs=kept(arguments)))
         run.calls.append(running[-1])
 
     def end(module: nn.Module, args: Any, result: Any) -> Any:
@@ -78,7 +78,7 @@ def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change 
         if any(x.is_nested for x in tensors_in(result)):
             return None
         call.output_shapes, call.outputs = [tuple(x.shape) for x in tensors_in(result)], kept(result)
-        return with_tensors(result, disturb) if disturb and call.is_leaf else None
+        return with_tensors(result, nudge) if nudge and call.is_leaf else None
 
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -88,7 +88,7 @@ def observe(model: nn.Module, example: Any, keep: bool = False, disturb: Change 
     mode = RealRun(ModelState(model, *originals_of(model)))
     with torch.inference_mode(False), torch.no_grad():
         named = with_tensors(by_name(model, *split_example(example)), torch.clone)
-        args, kwargs = as_call(model, with_tensors(named, disturb) if disturb else named)
+        args, kwargs = as_call(model, with_tensors(named, nudge) if nudge else named)
         for path, module in model.named_modules():
             module.register_forward_pre_hook(partial(begin, path), with_kwargs=True)
             module.register_forward_hook(end)

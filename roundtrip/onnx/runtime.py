@@ -1,15 +1,16 @@
-"""A file, run by onnxruntime."""
+"""Running a model in onnxruntime, for `verify` and for the test harness."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
 import torch
 
 from roundtrip.errors import RoundtripError
+from roundtrip.ir.graph import leaves
 from roundtrip.onnx import io
 from roundtrip.onnx.dtypes import from_numpy, to_numpy
 from roundtrip.onnx.record import has_record
@@ -21,22 +22,44 @@ class CannotRun(Exception):
     """onnxruntime has refused the file or the inputs."""
 
 
+class NoKernel(CannotRun):
+    """onnxruntime lacks a kernel for one of the nodes."""
+
+
 class Runtime:
-    def __init__(self, source: io.Source) -> None:
+    """The model goes to onnxruntime as it is, so that a fault in our reader cannot affect the results."""
+
+    def __init__(self, proto: onnx.ModelProto, threads: int = 1) -> None:
+        self.graph, self.is_ours, self._threads = proto.graph, has_record(proto), threads
+        stored = {tensor.name for tensor in self.graph.initializer}
+        self.inputs = [value for value in self.graph.input if value.name not in stored]
+        self._model: Any = proto
+        self._session: Any = None
+
+    @classmethod
+    def open(cls, source: io.Source) -> Self:
+        """From anything that `load` takes. The file is checked first, and its weights are not read."""
         import_onnxruntime()
         source = source.read() if hasattr(source, "read") else source
         with io.read(source) as file:
             file.find_all_data()
-            self.graph, self.is_ours = file.proto.graph, has_record(file.proto)
-            self._model: Any = file.path or source
-        stored = {tensor.name for tensor in self.graph.initializer}
-        self.inputs = [value for value in self.graph.input if value.name not in stored]
-        self._session: Any = None
+            runtime = cls(file.proto, torch.get_num_threads())
+            runtime._model = file.path or source
+        return runtime
+
+    def start(self) -> Self:
+        """Have onnxruntime load the model now. Otherwise the first run does."""
+        self._session = self._session or self._new_session(self._model)
+        return self
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         """The outputs by name."""
-        self._session = self._session or _start(self._model)
-        return _run(self._session, feeds)
+        return dict(zip((value.name for value in self.graph.output), _run(self.start()._session, feeds)))
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The outputs in order, with sequences flattened."""
+        feeds = {value.name: tensor for value, tensor in zip(self.inputs, inputs, strict=True)}
+        return leaves(_run(self.start()._session, feeds), torch.Tensor)
 
     def every_value(self, feeds: dict[str, Any], sizes: Container[int]) -> list[Any]:
         """Each node's results, and the stored tensors that have one of these numbers of elements."""
@@ -49,35 +72,34 @@ class Runtime:
         names += [tensor.name for tensor in self.graph.initializer if np.prod(tensor.dims) in sizes]
         shown = {value.name for value in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in shown)
-        return list(_run(_start(proto, folder), feeds).values())
+        return _run(self._new_session(proto, folder), feeds)
+
+    def _new_session(self, model: Any, folder: Path | None = None) -> Any:
+        onnxruntime = import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, self._threads
+        # Without VNNI, its fast 8-bit products saturate, and no longer compute what the file says.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        if folder:
+            options.add_session_config_entry(_DATA_FOLDER, str(folder))
+        try:
+            runnable = str(model) if isinstance(model, Path) else _serialised(model)
+            return onnxruntime.InferenceSession(runnable, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # Its errors share no base class.
+            kind = NoKernel if type(error).__name__ == "NotImplemented" else CannotRun
+            raise kind(f"onnxruntime cannot load the file: {error}") from error
 
 
 def _serialised(model: Any) -> bytes:
     return model.SerializeToString() if isinstance(model, onnx.ModelProto) else bytes(model)
 
 
-def _start(model: Any, folder: Path | None = None) -> Any:
-    onnxruntime = import_onnxruntime()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Without VNNI, its fast 8-bit products saturate, and no longer compute what the file says.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    if folder:
-        options.add_session_config_entry(_DATA_FOLDER, str(folder))
-    try:
-        runnable = str(model) if isinstance(model, Path) else _serialised(model)
-        return onnxruntime.InferenceSession(runnable, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # Its errors share no base.
-        raise CannotRun(f"onnxruntime cannot load the file: {error}") from error
-
-
-def _run(session: Any, feeds: dict[str, Any]) -> dict[str, Any]:
+def _run(session: Any, feeds: dict[str, Any]) -> list[Any]:
     try:
         results = session.run(None, {name: _each(to_numpy, item) for name, item in feeds.items()})
     except Exception as error:
         raise CannotRun(f"onnxruntime cannot run the file: {error}") from error
-    return {output.name: _each(from_numpy, item) for output, item in zip(session.get_outputs(), results)}
+    return [_each(from_numpy, item) for item in results]
 
 
 def _each(convert: Any, item: Any) -> Any:

@@ -19,6 +19,7 @@ from roundtrip.importers.frontend.prepare import prepare
 from roundtrip.importers.translate.flat import flat_program
 from roundtrip.ir.interface import interface_of
 from roundtrip.onnx import io
+from roundtrip.onnx.runtime import Runtime
 from roundtrip.testing.differences import (
     layer_differences,
     run_differences,
@@ -27,7 +28,7 @@ from roundtrip.testing.differences import (
     weight_differences,
 )
 from roundtrip.testing.rounding import Reference
-from roundtrip.testing.runtime import Runtime, runtime_for
+from roundtrip.testing.runtime import runtime_for
 from roundtrip.testing.seeded_run import SeededRun, run, same_bits, tensors_of
 from roundtrip.tracer.containers import tensors_in
 from roundtrip.tracer.inputs import split_example

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from roundtrip.closeness import largest_difference
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.nn import Fused
-from roundtrip.testing.rounding import gap
 from roundtrip.testing.seeded_run import SeededRun, restoring, run, same_bits, tensors_of
 
 
@@ -129,7 +129,7 @@ def _unequal(
             yield from [] if a is b else [f"{label.format(key)} is {'missing' if b is None else 'new'}"]
         elif (a.dtype, a.shape) != (b.dtype, b.shape):
             yield f"{label.format(key)} is {b.dtype} {tuple(b.shape)}, not {a.dtype} {tuple(a.shape)}"
-        elif not same_bits(a, b) and (distance := gap(a.to_dense(), b.to_dense())) > tolerance:
+        elif not same_bits(a, b) and (distance := largest_difference(a.to_dense(), b.to_dense())) > tolerance:
             yield f"{label.format(key)} is off by {distance:.3g}"
 
 

@@ -14,16 +14,17 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
+from roundtrip.onnx.runtime import CannotRun, Runtime
 from roundtrip.testing.cases import GraphCase, execute
 from roundtrip.testing.graph_pieces import PIECES, activation, convolution, linear
 from roundtrip.testing.module_drafts import is_modest
-from roundtrip.testing.runtime import Runtime, newest_opset, refusals
+from roundtrip.testing.runtime import newest_opset
 
 Item = TypeVar("Item")
 
 _TRIES = 4
 # `make_node` raises ValueError for an empty list, which is what a convolution of a matrix has for strides.
-_REFUSALS = (ValueError, onnx.defs.SchemaError, ValidationError, InferenceError)
+_REFUSALS = (ValueError, CannotRun, onnx.defs.SchemaError, ValidationError, InferenceError)
 
 
 @st.composite
@@ -152,7 +153,7 @@ class GraphWriter:
                 self.values.append(result)
                 self.smallest = [min(sizes) for sizes in zip(*(output.shape for output in outputs))]
                 return True
-        except refusals() + _REFUSALS:
+        except _REFUSALS:
             pass
         self.nodes, self.tensors = before
         return False

@@ -16,8 +16,8 @@ from torch import nn
 import roundtrip
 from roundtrip import RoundtripWarning, limits
 from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
+from roundtrip.onnx.runtime import Runtime
 from roundtrip.testing import assert_roundtrip
-from roundtrip.testing.runtime import Runtime
 
 X = torch.linspace(-2, 2, 96).view(2, 3, 4, 4).sin()
 

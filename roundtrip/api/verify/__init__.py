@@ -1,9 +1,11 @@
 """`verify`."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,18 +15,19 @@ from roundtrip.api.observe import observe, opened
 from roundtrip.api.save import Model
 from roundtrip.api.verify.divergence import first_divergence
 from roundtrip.api.verify.pairing import PairingError, feeds_for, output_pairs
-from roundtrip.api.verify.rounding import noises
 from roundtrip.api.verify.samples import ADVICE, made_up_run, variations
 from roundtrip.errors import RoundtripError
 from roundtrip.onnx import io
 from roundtrip.onnx.runtime import CannotRun, Runtime
-from roundtrip.tracer.containers import tensors_in
+from roundtrip.tracer.containers import tensors_in, with_tensors
 
 __all__ = ["Report", "verify"]
 
 # A difference is put down to rounding if it is within so many times what one sample of rounding does,
 # and within this part of the output's largest value.
 _MARGIN, _MOST_ROUNDING = 2, 0.05
+# The nudge is about what a layer's sums lose in float32.
+_NUDGE, _NUDGED_RUNS = 2e-6, 2
 _RANDOM, _RERUNS = ("Random", "Bernoulli", "Multinomial"), 20
 
 
@@ -84,7 +87,7 @@ def verify(
     >>> roundtrip.verify(model, roundtrip.to_onnx(model, x), x).ok
     True
     """
-    runtime, module = Runtime(source), opened(model)
+    runtime, module = Runtime.open(source), opened(model)
     if any(weight.is_meta for weight in module.parameters()):
         raise RoundtripError("the model is on the meta device, so it has no values to verify. Load them.")
     try:
@@ -94,7 +97,8 @@ def verify(
     report = first.report()
     for candidates in variations(first.example, first.feeds, runtime.inputs) if report else ():
         # Rounding may tip a threshold on one set of values. A fault shows on the next as well.
-        others = islice(filter(_is_report, (_report_on(first, other, tolerance) for other in candidates)), 2)
+        reports = (_report_on(first, other, tolerance) for other in candidates)
+        others = islice((report for report in reports if report is not None), 2)
         if (other := next(others, None)) is None or other or next(others, None):
             continue
         # Other tools declare axes to be dynamic that their files then refuse. That is no wrong result.
@@ -102,10 +106,6 @@ def verify(
             return other
         report.note = other.problem
     return report
-
-
-def _is_report(report: Report | None) -> TypeGuard[Report]:
-    return report is not None
 
 
 def _report_on(first: "_Verification", example: Any, tolerance: float | None) -> Report | None:
@@ -161,7 +161,7 @@ class _Verification:
         return report
 
     def _agrees(self) -> bool:
-        doubtful = {}
+        errors = {}
         for index, (_, ours, theirs) in enumerate(self.pairs):
             if _kind(ours) != _kind(theirs):
                 return False
@@ -171,13 +171,21 @@ class _Verification:
             elif (error := closeness.error_by_value(ours, theirs)) > self.tolerance:
                 if closeness.error_overall(ours, theirs) > self.limit:
                     return False
-                doubtful[index] = error
-        runs = noises(self.module, self.example, self.output, self.runtime, self.feeds, self.results)
-        while doubtful and (noise := next(runs, None)):
-            doubtful = {
-                index: error for index, error in doubtful.items() if error > _MARGIN * noise.get(index, 0)
-            }
-        return not doubtful
+                errors[index] = error
+        return not closeness.beyond_rounding(errors, self._noises(), _MARGIN)
+
+    def _noises(self) -> Iterator[list[float]]:
+        """How far each output moves in one nudged run after another, in torch and onnxruntime by turns."""
+        nudge = partial(closeness.nudge, size=_NUDGE, generator=torch.Generator().manual_seed(0))
+        _, ours, theirs = zip(*output_pairs(self.output, self.results))
+        for _ in range(_NUDGED_RUNS):
+            # A nudge can change a size that depends on data, and the run then shows nothing.
+            with suppress(RuntimeError, ValueError, IndexError, PairingError):
+                pairs = output_pairs(observe(self.module, self.example, nudge=nudge).output, self.results)
+                yield [_noise(old, new) for old, (_, new, _) in zip(ours, pairs, strict=True)]
+            with suppress(CannotRun, ValueError, PairingError):
+                pairs = output_pairs(self.output, self.runtime.run(with_tensors(self.feeds, nudge)))
+                yield [_noise(old, new) for old, (_, _, new) in zip(theirs, pairs, strict=True)]
 
     def _is_random(self) -> bool:
         # A random choice among few outcomes often repeats.
@@ -194,6 +202,12 @@ class _Verification:
         values = tensors_in([self.runtime.every_value(self.feeds, sizes), self.feeds])
         has_loops = any(node.op_type in ("Loop", "Scan") for node in self.runtime.graph.node)
         return first_divergence(run, values, self.tolerance, has_loops)
+
+
+def _noise(old: torch.Tensor, new: torch.Tensor) -> float:
+    error = closeness.error_by_value(old, new) if old.shape == new.shape else 0
+    # A new NaN comes from the edge of a function's domain, and measures nothing.
+    return error if error < torch.inf else 0
 
 
 def _kind(tensor: torch.Tensor) -> str:
