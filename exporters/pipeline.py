@@ -27,12 +27,14 @@ def lower(
     output_specs: list[TensorSpec],
     opset: int,
     naming: Naming | None = None,
+    with_vars: bool = True,
 ) -> Lowered:
+    """`with_vars` fills `Lowered.traced`, through which edits find tensors by their names in the file."""
     if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ExportError(f"cannot write opset {opset!r}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
     refusals: list[NoOnnxForm] = []
     for version in range(opset, NEWEST_OPSET + 1):
-        engine = Engine(Builder(version))
+        engine = Engine(Builder(version), with_vars)
         try:
             engine.run_tape(tape, input_specs, output_specs)
         except NoOnnxForm as refusal:

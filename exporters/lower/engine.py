@@ -1,7 +1,5 @@
 """Walks a tape and applies each step's rule."""
 
-from __future__ import annotations
-
 import re
 import weakref
 from collections.abc import Iterator
@@ -69,15 +67,15 @@ def _size_functions(values: list[Var]) -> set[tape.Dim]:
 
 
 class Engine:
-    def __init__(self, op: Builder) -> None:
-        self.op = op
+    def __init__(self, op: Builder, with_vars: bool) -> None:
+        self.op, self._with_vars = op, with_vars
         # Weakly, or each would keep the other and the weights until a collection.
         op.inline = partial(Engine._inline, weakref.proxy(self))
         # The value of each weight that is read, and its tensor, by name.
         self.weights: dict[str, tuple[Value, torch.Tensor]] = {}
         # The weights that a call changes, with the types of their new values, which are the last outputs.
         self.state: list[TensorSpec] = []
-        # What each step's results are in the graph, when they are made.
+        # The tape's `Var` for each value that a step makes, if `with_vars` asks for it.
         self.traced: dict[Value, Var] = {}
         self._memory = Aliasing(op)
         self._refusals: dict[Node, NoOnnxForm] = {}
@@ -144,7 +142,7 @@ class Engine:
         if step.writes is not None and not _reshapes_in_place(step):
             self._memory.write(step.writes, values[0])
         for index, (traced, value) in enumerate(zip(leaves(step.result, Var), values)):
-            if type(value) is Value:
+            if self._with_vars and type(value) is Value:
                 self.traced.setdefault(value, traced)
             if traced.base is None:
                 self._bind(traced, value)
@@ -169,9 +167,8 @@ class Engine:
         viewed = leaves(step.result, Var)[index].base
         originals = iter(leaves((step.args, step.kwargs), object))
         arguments = map_tree(lambda leaf: base if next(originals) is viewed else leaf, arguments)
-        return self._call(step, arguments, base.dtype if viewed and base.dtype != viewed.dtype else None)[
-            index
-        ]
+        dtype = base.dtype if viewed and base.dtype != viewed.dtype else None
+        return self._call(step, arguments, dtype)[index]
 
     def _call(self, step: tape.Step, arguments: Tree, dtype: torch.dtype | None = None) -> list[Value]:
         """The step's results, or the new contents of the tensor that it writes."""

@@ -1,7 +1,5 @@
 """A call with no rule goes alone through torch's own exporter, and its nodes are copied in."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from functools import partial
 from typing import Any

@@ -170,10 +170,8 @@ class _Writer:
             model.opset_import.add(domain=domain, version=self._op.domains[domain])
         # Another domain's operators may take a type that came with a later IR version than the opset.
         codes = {value.packed for value in self.names if value.packed}
-        opsets = [
-            *model.opset_import,
-            *(onnx.helper.make_opsetid("", schemas.first_opset_with(x)) for x in codes),
-        ]
+        opsets = [*model.opset_import]
+        opsets += [onnx.helper.make_opsetid("", schemas.first_opset_with(code)) for code in codes]
         # Before version 4, every initializer had to be an input too.
         model.ir_version = max(4, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
 

@@ -8,7 +8,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules import interpolation_filters
+from roundtrip.exporters.rules.interpolation_filters import CUBIC, LINEAR, Filter
 from roundtrip.exporters.rules.spatial import trailing
 
 # Moves coordinates on an axis of the given size.
@@ -38,10 +38,8 @@ def grid_sample(
         points.append(op.Div(op.Mul(unit, size - 1) if align_corners else op.Sub(op.Mul(unit, size), 1), 2))
     inward = partial(_inward, op, padding_mode, bool(align_corners))
     if mode == "bicubic":
-        return sample(op, x, points, interpolation_filters.CUBIC, inward)
-    return sample(
-        op, x, list(map(inward, points, sizes)), interpolation_filters.LINEAR if mode == "bilinear" else None
-    )
+        return sample(op, x, points, CUBIC, inward)
+    return sample(op, x, list(map(inward, points, sizes)), LINEAR if mode == "bilinear" else None)
 
 
 @exports("F.affine_grid")
@@ -60,7 +58,7 @@ def sample(
     op: Builder,
     x: Value,
     points: list[Value],
-    kernel: interpolation_filters.Filter | None,
+    kernel: Filter | None,
     inward: Mapping | None = None,
 ) -> Value:
     """`x` at pixel coordinates, given for each spatial axis as (batch, ...). It is 0 beyond its edges."""
@@ -79,7 +77,7 @@ def sample(
 
 
 def _taps(
-    op: Builder, point: Value, size: Size, kernel: interpolation_filters.Filter | None, inward: Mapping | None
+    op: Builder, point: Value, size: Size, kernel: Filter | None, inward: Mapping | None
 ) -> list[tuple[Value, Value]]:
     """The pixels that count along one axis, with their weights."""
     offsets = range(1 - kernel.radius, 1 + kernel.radius) if kernel else [0]

@@ -51,11 +51,8 @@ def unfold(
     x = op.Pad(x, ([0] * (x.rank - 2) + pads) * 2) if any(pads) else x
     first = x.rank - 2
     for axis in (1, 0):
-        x = op.Gather(
-            x,
-            window_pixels(op, counts[axis], kernel[axis], dilations[axis], strides[axis]),
-            axis=first + axis,
-        )
+        pixels = window_pixels(op, counts[axis], kernel[axis], dilations[axis], strides[axis])
+        x = op.Gather(x, pixels, axis=first + axis)
     return op.reshape(op.transpose(x, -3, -2), [*outer, channels * op.product(kernel), op.product(counts)])
 
 

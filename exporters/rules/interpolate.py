@@ -8,8 +8,8 @@ import torch
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules import interpolation_filters
 from roundtrip.exporters.rules.adaptive_pooling import adaptive_avg_pool
+from roundtrip.exporters.rules.interpolation_filters import CUBIC, LANCZOS, LINEAR, SMOOTH_CUBIC
 from roundtrip.exporters.rules.spatial import per_axis, trailing, whole
 
 
@@ -126,10 +126,8 @@ def _resize(
 def _filtered(
     op: Builder, x: Value, axis: ResizedAxis, mode: str, align_corners: bool, antialias: bool
 ) -> Value:
-    cubic = interpolation_filters.SMOOTH_CUBIC if antialias else interpolation_filters.CUBIC
-    radius, weight = {"bicubic": cubic, "lanczos": interpolation_filters.LANCZOS}.get(
-        mode, interpolation_filters.LINEAR
-    )
+    cubic = SMOOTH_CUBIC if antialias else CUBIC
+    radius, weight = {"bicubic": cubic, "lanczos": LANCZOS}.get(mode, LINEAR)
     dtype = torch.promote_types(x.dtype, torch.float32)
     if align_corners:
         ratio = (axis.old - 1) * op.least(axis.new - 1, 1) / op.greatest(axis.new - 1, 1)

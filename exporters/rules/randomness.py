@@ -18,11 +18,8 @@ def _draw(kind: str, op: Builder, sizes: Sequence[Size]) -> Value:
 
 
 def _new(kind: str, op: Builder, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
-    return (
-        _below_one(op, _draw(kind, op, listed(sizes, size)))
-        if kind == "Uniform"
-        else _draw(kind, op, listed(sizes, size))
-    )
+    drawn = _draw(kind, op, listed(sizes, size))
+    return _below_one(op, drawn) if kind == "Uniform" else drawn
 
 
 def _below_one(op: Builder, uniform: Value) -> Value:

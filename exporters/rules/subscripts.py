@@ -88,11 +88,8 @@ class Subscript:
         assert places
         moved, first = movedim(op, view, self.axes, self.moved_to), self.moved_to[0]
         sizes, stop = op.sizes(moved), first + len(self.axes)
-        return (
-            op.reshape(moved, [*sizes[:first], op.product(sizes[first:stop]), *sizes[stop:]]),
-            first,
-            places,
-        )
+        merged = op.reshape(moved, [*sizes[:first], op.product(sizes[first:stop]), *sizes[stop:]])
+        return merged, first, places
 
 
 def take(op: Builder, x: Value, axis: int, index: Any) -> Value:
@@ -114,11 +111,8 @@ def from_start(op: Builder, index: Any, size: Size) -> Any:
 def sliced(op: Builder, x: Value, slices: dict[int, slice]) -> Value:
     if op.opset < 10:
         for axis, part in slices.items():
-            if (
-                part.step not in (None, 1)
-                and isinstance(size := x.shape[axis], int)
-                and not leaves(part, Value)
-            ):
+            size = x.shape[axis]
+            if part.step not in (None, 1) and isinstance(size, int) and not leaves(part, Value):
                 rest = {other: item for other, item in slices.items() if other != axis}
                 places = op.constant(list(range(size)[part]), torch.int64)
                 return op.Gather(sliced(op, x, rest), places, axis=axis)

@@ -4,9 +4,9 @@ import torch
 
 from roundtrip.exporters.lower.builder import END, Builder, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
-from roundtrip.exporters.rules import interpolation_filters
 from roundtrip.exporters.rules.grid_sample import sample
 from roundtrip.exporters.rules.image_patches import window_pixels
+from roundtrip.exporters.rules.interpolation_filters import LINEAR
 from roundtrip.exporters.rules.linear import conv
 
 
@@ -60,12 +60,8 @@ def deform_conv2d(
     strides, pads, dilations = rest[0:2], rest[2:4], rest[4:6]
     groups, offset_groups, use_mask = rest[6:]
     if op.has("DeformConv"):
-        settings = {
-            "strides": strides,
-            "pads": pads * 2,
-            "dilations": dilations,
-            "offset_group": offset_groups,
-        }
+        settings: dict[str, object] = {"strides": strides, "pads": pads * 2, "dilations": dilations}
+        settings |= {"offset_group": offset_groups}
         return op.DeformConv(x, weight, offset, bias, mask if use_mask else None, group=groups, **settings)
     # Read the displaced pixels into channels, then mix them with a 1x1 convolution.
     batch, channels, height, width = op.sizes(x)
@@ -79,12 +75,7 @@ def deform_conv2d(
         )
         pixels = op.unsqueeze(op.cast(pixels, offset.dtype), 1 - axis, 3 - axis)
         points.append(op.Add(op.Gather(shifts, axis, axis=3), pixels))
-    read = sample(
-        op,
-        op.reshape(x, [images, channels // offset_groups, height, width]),
-        points,
-        interpolation_filters.LINEAR,
-    )
+    read = sample(op, op.reshape(x, [images, channels // offset_groups, height, width]), points, LINEAR)
     read = op.Mul(read, op.reshape(mask, [images, 1, *kernel, *space])) if use_mask else read
     columns = op.reshape(read, [batch, op.product([channels, *kernel]), *space])
     return conv(

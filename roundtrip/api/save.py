@@ -29,7 +29,6 @@ from roundtrip.tracer import Captured, capture
 from roundtrip.tracer import check as checking
 from roundtrip.tracer.inputs import Dtypes, Shapes
 from roundtrip.tracer.model_state import is_library
-from roundtrip.tracer.run import CHECK_INPUTS
 from roundtrip.tracer.traced_model import as_module
 from roundtrip.tracer.tracer import Refusal
 from roundtrip.tracer.undo import undoes
@@ -163,7 +162,7 @@ def _export(
         fold_fixed_numbers(captured.tape.root.steps)
     opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
     inputs = leaves(interface.inputs, TensorSpec)
-    lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming)
+    lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming, with_vars=False)
     _write_header(lowered.proto, interface.header)
     add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
     if captured.specialised:
@@ -188,8 +187,9 @@ def _captured(
             module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes
         )
     except Refusal as refusal:
-        if check and refusal.advice == CHECK_INPUTS and examples and checking.runs_on(module, examples[0]):
-            refusal.obstacle = refusal.obstacle.replace("fails on the example", "cannot be traced here")
+        error = refusal.input_error
+        if check and error is not None and examples and checking.runs_on(module, examples[0]):
+            refusal.obstacle = f"it cannot be traced here. {error}"
             refusal.advice = "The model itself runs on the example. Write that line with other torch calls."
         raise
     if empty := [name for name, tensor in named_tensors(captured.program.root).items() if tensor.is_meta]:
@@ -246,11 +246,10 @@ def _named(
 ) -> Interface:
     """With the user's names, and with our own made distinct from each other and from the weights'."""
     groups = {"input": leaves(interface.inputs, TensorSpec), "output": list(interface.outputs)}
-    chosen = {"input": list(input_names or ()), "output": list(output_names or ())}
+    given = {"input": input_names, "output": output_names}
+    chosen = {kind: list(names or ()) for kind, names in given.items()}
     for kind, names in chosen.items():
-        if len(names) > len(groups[kind]) or isinstance(
-            input_names if kind == "input" else output_names, str
-        ):
+        if len(names) > len(groups[kind]) or isinstance(given[kind], str):
             raise ExportError(
                 f"`{kind}_names` has to be a list of at most {len(groups[kind])} names, one an {kind}."
             )

@@ -12,7 +12,7 @@ from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
 from roundtrip.tracer.run import Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.symbolic_numbers import Guard
-from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, evaluate, position_of
+from roundtrip.tracer.symbolic_sizes import Hints, Specialisation, SymbolicSizes, evaluate, position_of
 from roundtrip.tracer.tape_comparison import outline
 from roundtrip.tracer.tracer import Refusal
 
@@ -101,10 +101,8 @@ def _pinned_for_uses(run: Run, trace_at: TraceAt) -> bool:
     tracer, sizes = run.tracer, run.tracer.sizes
     before = len(sizes.settled)
     for axis, step in tracer.history.unstable.items():
-        sizes.specialise(
-            axis,
-            Specialisation(f"{_where(step)} writes into a view at some sizes, and into a copy at others"),
-        )
+        write = f"{_where(step)} writes into a view at some sizes, and into a copy at others"
+        sizes.specialise(axis, Specialisation(write))
     for dim, reason in tracer.squeezed.needed.items():
         ones = dict.fromkeys(sizes.axes_of(dim), 1)
         # A model that fails at size 1 can come to no harm there.
@@ -113,13 +111,10 @@ def _pinned_for_uses(run: Run, trace_at: TraceAt) -> bool:
                 trace_at(sizes.fork(sizes.hints | ones))
                 sizes.specialise(dim, reason)
     texts = {place: use for place, use in tracer.numbers.texts.items() if not use[0] <= sizes.settled.keys()}
-    if (
-        texts
-        and len(sizes.settled) == before
-        and (turning := BranchForcer(run, trace_at)).outcome({*texts}) != "same"
-    ):
-        for place, (axes, reason) in texts.items():
-            if len(texts) == 1 or turning.outcome({place}) != "same":
+    if texts and len(sizes.settled) == before:
+        forcer = BranchForcer(run, trace_at)
+        for place, (axes, reason) in texts.items() if forcer.outcome({*texts}) != "same" else ():
+            if len(texts) == 1 or forcer.outcome({place}) != "same":
                 sizes.specialise(sympy.Tuple(*axes), reason)
     return len(sizes.settled) > before
 
@@ -157,12 +152,9 @@ class _Sides(BranchForcer):
                 differs = outline(probe.root, sizes, other) != self.expected
                 if not differs:
                     harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
-                    new = (
-                        g
-                        for g in probe.tracer.numbers.guards
-                        if sympy.Not(g.condition) not in harmless | looked
-                    )
-                    queue += [(g, witness) for g in new]
+                    seen = harmless | looked
+                    new = probe.tracer.numbers.guards
+                    queue += [(g, witness) for g in new if sympy.Not(g.condition) not in seen]
                 break
             if differs and self._restrict(guard, condition, budget < 0):
                 return set()
@@ -208,7 +200,7 @@ def _balances_inputs(condition: Any, sizes: SymbolicSizes) -> bool:
     return sizes.hint(gap) == 0 and all(abs(gap.coeff(symbol)) == 1 for symbol in gap.free_symbols)
 
 
-def _witnesses(condition: Any, hints: dict[sympy.Symbol, int]) -> Iterator[dict[sympy.Symbol, int]]:
+def _witnesses(condition: Any, hints: Hints) -> Iterator[Hints]:
     """Sizes at which the condition fails. Multiples come first: they suit models that need divisibility."""
     bounds = sorted({abs(int(number)) for number in condition.atoms(sympy.Number) if number.is_finite})
     symbols = sorted(condition.free_symbols, key=str)

@@ -30,7 +30,7 @@ from roundtrip.tracer.inputs import Dtypes, Inputs, Shapes, candidates
 from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
 from roundtrip.tracer.model_state import StateChange
 from roundtrip.tracer.patches.gradients import refuse_gradient_hooks
-from roundtrip.tracer.run import CHECK_INPUTS, Mode, Preset, Run
+from roundtrip.tracer.run import Mode, Preset, Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, position_of
@@ -107,30 +107,27 @@ def capture(
         wrapped = None if known else Wrapped.inside(module)
         if wrapped and not examples and shapes is None:
             known = wrapped.as_taken_by(module)
-        for inputs in candidates(module, known, examples, shapes, dtypes, failures):
+
+        def attempt(inputs: Inputs, keeps_fixed: bool = False) -> Captured:
             kept = known or (wrapped.shared() if wrapped else Interface({}))
             kept = replace(kept, keeps_sizes=_has_authors_numbers(module, known))
+            options = kept.training if training is None else training, eval_only, keeps_fixed
+            return _Capture(TracedModel(module), inputs, kept, *options).best().finish(wrapped)
+
+        for inputs in candidates(module, known, examples, shapes, dtypes, failures):
             if keep_sizes and any(type(dim) is int for spec in inputs.specs for dim in spec.shape or ()):
                 # Whatever goes wrong here is reported, if it is a fault, by the trace with plain numbers.
                 with suppress(Exception):
-                    attempt = _Capture(
-                        TracedModel(module), inputs, kept, training, eval_only, keeps_fixed=True
-                    )
-                    found = attempt.best().finish(wrapped)
+                    found = attempt(inputs, keeps_fixed=True)
                     if not any(map(is_fixed, found.tape.outputs)):
                         return found
-            attempt = _Capture(TracedModel(module), inputs, kept, training, eval_only)
             try:
-                return attempt.best().finish(wrapped)
+                return attempt(inputs)
             except NotDynamic:
                 # It may stay dynamic where axes of one name are equal, which the loaded model then checks.
                 if (equal := inputs.with_equal_namesakes()) is None:
                     raise
-                return (
-                    _Capture(TracedModel(module), equal, attempt.known, training, eval_only)
-                    .best()
-                    .finish(wrapped)
-                )
+                return attempt(equal)
             except Refusal as refusal:
                 # Shapes alone do not say which inputs are tokens.
                 tokens = {inputs.specs[position].name: torch.int64 for position in refusal.indices}
@@ -143,7 +140,7 @@ def capture(
                 failures.append(refusal)
                 if refusal.__cause__ is None:
                     break  # No other size would help.
-    if tried and failures[0].advice == CHECK_INPUTS:
+    if tried and failures[0].input_error is not None:
         failures[0].advice = f"Pass an example: these sizes were only guessed, {tried}."
     raise failures[0]
 
@@ -166,21 +163,17 @@ def capture_switches(traced: TracedModel) -> list[ModuleCall]:
     return trace_switches(run)
 
 
+@dataclass(eq=False)
 class _Capture:
-    def __init__(
-        self,
-        traced: TracedModel,
-        inputs: Inputs,
-        known: Interface,
-        training: bool | None,
-        eval_only: bool,
-        keeps_fixed: bool = False,
-    ) -> None:
-        self.keeps_fixed = keeps_fixed
-        self.traced, self.inputs, self.known = traced, inputs, known
-        self.device = _device(traced.model, inputs)
-        self.must_train = self.known.training if training is None else training
-        self.skips_training = eval_only
+    traced: TracedModel
+    inputs: Inputs
+    known: Interface
+    must_train: bool
+    skips_training: bool
+    keeps_fixed: bool
+
+    def __post_init__(self) -> None:
+        self.device = _device(self.traced.model, self.inputs)
         self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
         self.exporting = self.was_asked = False
         self.eval_only: set[str] = set()
@@ -202,9 +195,7 @@ class _Capture:
             if not self.was_asked:
                 raise
             failure = refusal
-        other = _Capture(
-            self.traced, self.inputs, self.known, self.must_train, self.skips_training, self.keeps_fixed
-        )
+        other = replace(self)
         other.exporting, other.namespaces = True, dict(self.namespaces)
         try:
             other._trace_until_settled()
@@ -252,7 +243,9 @@ class _Capture:
             except Refusal as refusal:
                 del self.runs[count:]
                 if self.must_train:
-                    refusal.advice += f"\n{ONLY_TRAINING}" if refusal.paths else ""
+                    if refusal.paths:
+                        # Eval mode has run on these inputs, so they are not to blame.
+                        refusal.advice, refusal.input_error = f"{refusal.advice}\n{ONLY_TRAINING}", None
                     raise
                 open_paths = [path for path in refusal.paths if path not in self.eval_only]
                 self.eval_only.update(open_paths[-1:])

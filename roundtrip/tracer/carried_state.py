@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -71,10 +72,7 @@ def state_refusal(run: Run, change: StateChange, line: str) -> Refusal:
 def as_unknown(counter: StateChange) -> Preset:
     """Have a counter be any number, to find out whether anything depends on it."""
 
-    def number(tracer: Tracer) -> Any:
-        return tracer.numbers.unknown(type(counter.value))
-
-    return counter, number
+    return counter, lambda tracer: tracer.numbers.unknown(type(counter.value))
 
 
 def emptied_caches(inference: Run, training: Run) -> list[Preset]:
@@ -138,7 +136,7 @@ def _changed(before: dict[Any, StateChange], after: dict[Any, StateChange]) -> l
     for key, change in after.items():
         old = before[key].new if key in before else change.old
         if len(old) != len(change.new) or not all(map(alike, old, change.new)):
-            found.append(StateChange(change.origin, change.home, change.key, change.value, old, change.new))
+            found.append(replace(change, old=old))
     return found
 
 

@@ -41,17 +41,16 @@ def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
         return tuple(items) if isinstance(item, tuple) else items
     if kind is slice:
         return slice(*to_tree((item.start, item.stop, item.step), leaf, other))
-    is_record = kind is Output or (dataclasses.is_dataclass(item) and not _is_config(item))
+    # A dataclass that holds no tensors is a configuration.
+    is_record = kind is Output or (
+        dataclasses.is_dataclass(item) and (isinstance(item, Mapping) or holds_tensors(item))
+    )
     if (is_record or isinstance(item, Mapping)) and all(
         type(key) in LITERAL_TYPES for key in fields_of(item)
     ):
         fields = {key: to_tree(part, leaf, other) for key, part in fields_of(item).items()}
         return Struct("output", "Output", fields) if is_record else fields
     return item.item() if isinstance(item, np.generic) else other(item)
-
-
-def _is_config(item: Any) -> bool:
-    return not isinstance(item, Mapping) and not holds_tensors(item)
 
 
 def flattened(item: Any, leaf: Convert) -> Tree:

@@ -8,9 +8,7 @@ import sympy
 
 from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import Dim
-from roundtrip.tracer.symbolic_sizes import evaluate, position_of
-
-Hints = dict[sympy.Symbol, int]
+from roundtrip.tracer.symbolic_sizes import Hints, evaluate, position_of
 
 # The free axes after the first are tried at each of these sizes.
 _GUESSES = (64, 224, 512, 16, 1024)
@@ -89,13 +87,8 @@ def _repair(
         line = (a - b).xreplace({other: sympy.Integer(n) for other, n in hints.items() if other != symbol})
         rest, slope = line.subs(symbol, 0), line.coeff(symbol)
         alone = len(free) == 1 or abs((a - b).coeff(symbol)) == 1
-        if (
-            alone
-            and slope
-            and line == slope * symbol + rest
-            and (size := -rest / slope).is_Integer
-            and size > 0
-        ):
+        is_linear = slope and line == slope * symbol + rest
+        if alone and is_linear and (size := -rest / slope).is_Integer and size > 0:
             return {symbol: int(size)}
     # The rest are mostly square images cut into patches. A batch is never what makes the count.
     axes = [symbol for symbol in free if position_of(symbol)[1]]

@@ -79,7 +79,8 @@ class Inputs:
                 # A size of 0 takes other paths everywhere, and says nothing about the rest.
                 shape.append(size if isinstance(dim, int) or size == 0 else symbol)
                 if shape[-1] is symbol and hints.setdefault(symbol, size) != size:
-                    raise _unequal(dim, hints[symbol], size)
+                    sizes = f"{hints[symbol]} and {size}"
+                    raise ExportError(f"the axis {dim!r} has the sizes {sizes} in the example.")
             shapes.append(tuple(shape))
         return shapes, hints
 
@@ -102,10 +103,6 @@ class Inputs:
                         dim, Specialisation(f"the example's `{name}` holds that size as a plain number")
                     )
         return objects, values
-
-
-def _unequal(name: Any, first: int, second: int) -> ExportError:
-    return ExportError(f"the axis {name!r} has the sizes {first} and {second} in the example.")
 
 
 def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -145,7 +142,10 @@ def candidates(
     for position, shape in _with_namesakes(given, specs).items():
         specs[position] = _declare(specs[position], shape, has_example=bool(examples))
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
-    _check_names([specs[position] for position in given] if examples else [])
+    if examples:
+        # One name for axes of two sizes is most likely a mistake, and `dims` raises on it.
+        tied = [replace(specs[at], enforced=tuple(range(len(shape)))) for at, shape in given.items()]
+        Inputs({"": tied}).dims()
     if unknown := [spec.name for spec in specs if spec.shape is None]:
         raise ExportError(f"the rank of `{unknown[0]}` is not known. Pass an example, or `shapes`.")
     yield from map(inputs.with_specs, guesses(specs, lambda sized: inputs.with_specs(sized).dims(), failures))
@@ -196,16 +196,9 @@ def _inherit(inputs: Inputs, known: dict[str, Tree], axes_too: bool) -> Inputs:
         return inputs
     for position, (was, spec) in enumerate(zip(old, specs)):
         specs[position] = spec = replace(spec, name=was.name, wrappers=was.wrappers)
-        if (
-            axes_too
-            and was.shape is not None
-            and spec.example is not None
-            and len(was.shape) == len(spec.example)
-        ):
-            shape = [
-                None if type(dim) is int and dim != size else dim
-                for dim, size in zip(was.shape, spec.example)
-            ]
+        sizes = spec.example or ()
+        if axes_too and was.shape is not None and len(was.shape) == len(sizes):
+            shape = [None if type(dim) is int and dim != n else dim for dim, n in zip(was.shape, sizes)]
             specs[position] = replace(spec, shape=tuple(shape), enforced=was.enforced)
     return inputs.with_specs(specs)
 
@@ -253,15 +246,6 @@ def _with_namesakes(given: dict[int, Shape], specs: list[TensorSpec]) -> dict[in
         if spec.shape and not fixed.keys().isdisjoint(spec.shape)
     }
     return others | given
-
-
-def _check_names(specs: list[TensorSpec]) -> None:
-    """A name that the user gives to axes of two sizes is most likely a slip."""
-    sizes: dict[str, int] = {}
-    for spec in specs:
-        for dim, size in zip(spec.shape or (), spec.example or ()):
-            if isinstance(dim, str) and size and sizes.setdefault(dim, size) != size:
-                raise _unequal(dim, sizes[dim], size)
 
 
 def _declare(spec: TensorSpec, shape: Shape, has_example: bool) -> TensorSpec:

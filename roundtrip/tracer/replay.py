@@ -57,10 +57,8 @@ class History:
         is_view = torch_state.share_memory(self.layout(value), self.layout(base))
         # A tensor that is scattered in memory may not be so once an axis has a size of 1, or the reverse.
         for axis in self._axes(base) if self._has_ones(base) or not self.layout(base).is_contiguous() else ():
-            if self._is_view_at(value, {axis: 2 if self.sizes.hints[axis] == 1 else 1}) not in (
-                is_view,
-                None,
-            ):
+            other_size = 2 if self.sizes.hints[axis] == 1 else 1
+            if self._is_view_at(value, {axis: other_size}) not in (is_view, None):
                 self.unstable.setdefault(axis, write)
         value.base = base if is_view else None
 
@@ -116,7 +114,7 @@ class History:
     def is_idempotent(self, weight: Var) -> bool:
         """Whether making the run's writes to a weight a second time changes nothing, as with a mask."""
         steps, starts = self.sources(weight, with_writes=True)
-        if any(x.tensor is None or x.tensor.is_meta for x in starts) or self._draws(steps):
+        if any(x.tensor is None or x.tensor.is_meta for x in starts) or _is_random(steps):
             return False
         with torch_state.without_modes(), torch.no_grad():
             known: dict[Var, Any] = {x: x.tensor.cpu().clone() for x in starts if x.tensor is not None}
@@ -128,9 +126,6 @@ class History:
             # Normalising a weight again moves it by rounding.
             slack = 1e-6 if isinstance(weight.tensor, torch.nn.Parameter) else 0
             return torch.allclose(results[0], results[1], rtol=slack, atol=0, equal_nan=True)
-
-    def _draws(self, steps: list[Step]) -> bool:
-        return any(RANDOM.search(step.target) for step in steps)
 
     def writes(self, value: Var) -> int:
         return len(self._writes.get(root_of(value), ()))
@@ -162,7 +157,7 @@ class History:
         """Whether it depends on the data in the inputs, or on chance."""
         steps, starts = self.sources(value)
         from_inputs = any(start.shape is not None and start.tensor is None for start in starts)
-        return from_inputs or self._draws(steps)
+        return from_inputs or _is_random(steps)
 
     def constant(self, value: Var) -> tuple[torch.Tensor, set[Any]] | None:
         """A tensor that no input, weight or chance bears on, and the symbols that it depends on."""
@@ -217,6 +212,10 @@ class History:
     def _run(self, step: Step, known: dict[Var, Any], device: str) -> None:
         with torch.device(device):
             _AtSizes(known, self.sizes.hint, torch.device(device)).step(step)
+
+
+def _is_random(steps: list[Step]) -> bool:
+    return any(RANDOM.search(step.target) for step in steps)
 
 
 class _AtSizes(Interpreter):

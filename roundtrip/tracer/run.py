@@ -38,8 +38,6 @@ from roundtrip.tracer.undo import on_exit, redirect
 # Functions of the tracer that redirect parts of libraries for the length of a run.
 EXTRA_PATCHES: list[Callable[[Tracer], Any]] = []
 
-CHECK_INPUTS = "Check that the model itself runs on these inputs."
-
 # An attribute, and what to put there before the run.
 Preset = tuple[StateChange, Callable[[Tracer], Any]]
 
@@ -218,15 +216,12 @@ class Run:
         if self._frames_at_error:
             self.tracer.frames = self._frames_at_error[1]
         own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_own(frame)]
-        cause = (
-            str(error)
-            if isinstance(error, RoundtripError | KernelError)
-            else f"{type(error).__name__}: {error}"
-        )
-        cause = without_symbols(cause, self.tracer.sizes.hints).rstrip(".")
-        return self.tracer.refusal(
-            f"it fails on the example. {cause}", CHECK_INPUTS, own[-1] if own else None
-        )
+        kind = "" if isinstance(error, RoundtripError | KernelError) else f"{type(error).__name__}: "
+        cause = without_symbols(f"{kind}{error}", self.tracer.sizes.hints).rstrip(".")
+        advice = "Check that the model itself runs on these inputs."
+        refusal = self.tracer.refusal(f"it fails on the example. {cause}", advice, own[-1] if own else None)
+        refusal.input_error = cause
+        return refusal
 
     def _check_seed(self) -> None:
         if self.generators.was_seeded():

@@ -167,7 +167,7 @@ class SymbolicNumbers:
         if (traced := getattr(node, "traced", None)) is not None:
             return self.branch(traced) if traced.kind is bool else self.force(traced)
         if not isinstance(node.hint, bool) or self.sizes.environment.proves(node.expr) is None:
-            self.sizes.specialise(node.expr, Specialisation(f"{self.tracer.where()} depends on its value"))
+            self.tracer.specialise([node.expr], "depends on its value")
         return node.hint
 
     def force(self, number: TracedNumber) -> Any:
@@ -187,13 +187,11 @@ class SymbolicNumbers:
             )
         if self.sizes.axes_of(expression):
             self.note_forcing()
-            self.sizes.specialise(
-                expression, Specialisation(f"{self.tracer.where()} needs it as a plain number")
-            )
+            self.tracer.specialise([expression], "needs it as a plain number")
         elif is_fixed(number.value) and number.value not in self._forced and self._is_kept((number,)):
             self._forced.add(number.value)
             self.note_forcing()
-            self._guard_fixed(self.number(bool, True, "operator.eq", number, hint))
+            self.guard(self.number(bool, True, "operator.eq", number, hint).value)
         return number.kind(hint)
 
     def text(self, number: TracedNumber, style: str) -> str:
@@ -226,7 +224,7 @@ class SymbolicNumbers:
                     if test.shape is not None
                     else self._opposite(item)
                 )
-            tracer.add("require", (test,), {}, None)
+            self.guard(test)
             return switch[0]
         # Asked twice about a tensor that nothing has written to, it has to say the same.
         about = object() if test is None else (test, tracer.history.writes(test))
@@ -236,7 +234,7 @@ class SymbolicNumbers:
             answer = self._answers[about] = self._new_guess(obstacle, place)
             if test is not None:
                 holds = test if answer else self.flag("operator.not_", test)
-                self.assertions.setdefault(place, []).append(tracer.add("require", (holds,), {}, None))
+                self.assertions.setdefault(place, []).append(self.guard(holds))
         return self._answers[about]
 
     def flag(self, target: str, *args: Any, **kwargs: Any) -> Var:
@@ -284,7 +282,8 @@ class SymbolicNumbers:
         if is_fixed(test.value):
             if self._is_kept((test,)) and not is_assertion(asking_frame()):
                 self._note_extremes()
-                self._guard_fixed(test if test.value.expr else self._opposite(test))
+                # The other side is not traced, so a later change of sizes has to know of the branch.
+                self.guard((test if test.value.expr else self._opposite(test)).value)
             return bool(test.value.expr)
         condition = sympy.sympify(self.sizes.simplify(test.value.expr))
         if (proven := self.sizes.environment.proves(condition)) is not None:
@@ -308,27 +307,24 @@ class SymbolicNumbers:
             if isinstance(condition, sympy.Eq):
                 self.sizes.equate(condition.lhs, condition.rhs, self.tracer.need())
         elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
-            self.sizes.specialise(
-                condition, Specialisation(f"{self.tracer.where()} tests for that very size")
-            )
+            self.tracer.specialise([condition], "tests for that very size")
         else:
             self._note_extremes()
             holds = test if taken else self._opposite(test)
-            step = self.tracer.add("require", (self.tracer.tree(holds),), {}, None)
-            self.guards.append(Guard(condition, step, place))
+            self.guards.append(Guard(condition, self.guard(self.tracer.tree(holds)), place))
         return bool(taken)
 
-    def _guard_fixed(self, holds: TracedBool) -> None:
-        """The other side is not traced, so a later change of sizes has to know of the branch."""
-        self.tracer.add("require", (holds.value,), {}, None)
+    def guard(self, condition: Any) -> Step:
+        """Record a check, which makes a loaded model raise where the condition is false."""
+        return self.tracer.add("require", (condition,), {}, None)
 
     def require(self, condition: Any) -> None:
         """Record a check that a loaded model already has."""
         if isinstance(condition, torch.Tensor):
-            self.tracer.add("require", (self.tracer.value(condition),), {}, None)
+            self.guard(self.tracer.value(condition))
             return
         if isinstance(condition, TracedNumber):
-            self.tracer.add("require", (condition.value,), {}, None)
+            self.guard(condition.value)
             condition = self.sizes.hint(condition.value.expr) is not False
         if not condition:
             raise CallError("the model does not take inputs of this size")

@@ -15,6 +15,8 @@ from roundtrip.ir.tape import Dim
 from roundtrip.tracer.introspection.frames import Place
 from roundtrip.tracer.introspection.torch_state import Environment
 
+# The size of each symbol in an example.
+Hints = dict[sympy.Symbol, int]
 _LONGEST_TERM = 14
 SYM_TYPES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
@@ -30,7 +32,7 @@ class Specialisation:
 
 
 class SymbolicSizes:
-    def __init__(self, hints: dict[sympy.Symbol, int], keeps_fixed: bool = False) -> None:
+    def __init__(self, hints: Hints, keeps_fixed: bool = False) -> None:
         self.hints = dict(hints)
         # Whether fixed sizes are proxies too, so that the arithmetic on them is recorded.
         self.keeps_fixed = keeps_fixed
@@ -65,7 +67,7 @@ class SymbolicSizes:
         for symbol, hint in hints.items():
             self.environment.declare(symbol, hint)
 
-    def fork(self, hints: dict[sympy.Symbol, int] | None = None) -> "SymbolicSizes":
+    def fork(self, hints: Hints | None = None) -> "SymbolicSizes":
         """For a trial trace, at the same sizes or at others, whose findings stay apart."""
         other = SymbolicSizes(
             self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"}
@@ -94,7 +96,7 @@ class SymbolicSizes:
         self.terms[symbol] = term
         return symbol
 
-    def hints_at(self, axes: dict[sympy.Symbol, int]) -> dict[sympy.Symbol, int]:
+    def hints_at(self, axes: Hints) -> Hints:
         """The values of the input axes and of the abbreviations, if some axes had other sizes."""
         hints = {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived} | axes
         for symbol, term in self.terms.items():
@@ -189,7 +191,7 @@ def position_of(symbol: sympy.Symbol) -> tuple[int, int]:
     return int(symbol.name[1:5]), int(symbol.name[5:])
 
 
-def evaluate(expression: Any, hints: dict[sympy.Symbol, int]) -> Any:
+def evaluate(expression: Any, hints: Hints) -> Any:
     if not expression.free_symbols <= hints.keys():
         return None
     try:

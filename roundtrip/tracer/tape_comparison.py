@@ -43,11 +43,8 @@ def _entries(
         if leaf.shape is None:
             return _UNKNOWN.sub("?", str(sizes.simplify(leaf.expr)))
         if leaf.tensor is not None and leaf not in names:
-            names[leaf] = leaf.name or (
-                leaf.dtype,
-                leaf.shape,
-                leaf.tensor.detach().flatten()[:4096].tolist(),
-            )
+            values = None if leaf.name else leaf.tensor.detach().flatten()[:4096].tolist()
+            names[leaf] = leaf.name or (leaf.dtype, leaf.shape, values)
         if leaf not in names:
             is_alias = leaf.step is not None and leaf.step.target == ALIAS
             names[leaf] = name(leaf.base) if is_alias else len(names)

@@ -18,7 +18,6 @@ from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.bytecode import is_unpacked
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
 from roundtrip.tracer.proxy import TracedTensor
-from roundtrip.tracer.symbolic_sizes import Specialisation
 
 if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
@@ -98,8 +97,7 @@ def is_contiguous(tracer: Tracer, function: Any, x: torch.Tensor, **kwargs: Any)
 
 @answers("stride storage_offset")
 def strides(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any) -> Any:
-    for dim in tracer.sized(x).shape or ():
-        tracer.sizes.specialise(dim, Specialisation(f"{tracer.where()} reads strides"))
+    tracer.specialise(tracer.sized(x).shape or (), "reads strides")
     return function(tracer.history.layout(tracer.tree(x)), *args)
 
 
@@ -162,9 +160,7 @@ def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs
     shape = tracer.value(x).shape or (1,)
     for axis in leaves((args, kwargs), int):
         if -len(shape) <= axis < len(shape) and tracer.sizes.hint(shape[axis]) not in (1, None):
-            tracer.sizes.specialise(
-                shape[axis], Specialisation(f"{tracer.where()} would squeeze it away at size 1")
-            )
+            tracer.specialise([shape[axis]], "would squeeze it away at size 1")
     return tracer.call(function, (x, *args), kwargs)
 
 
@@ -176,10 +172,8 @@ def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     length = tracer.sizes.simplify(shape[given.get("dim", given.get("axis", 0))])
     is_even = type(chunks) is int and sympy.sympify(length / chunks).is_integer
     if not (is_even or is_unpacked(asking_frame()) or tracer.frame.call.stock):
-        for size in (length, *(count.expr for count in leaves(tracer.tree(chunks), Var))):
-            tracer.sizes.specialise(
-                size, Specialisation(f"{tracer.where()} gets another number of chunks at other sizes")
-            )
+        counts = [count.expr for count in leaves(tracer.tree(chunks), Var)]
+        tracer.specialise([length, *counts], "gets another number of chunks at other sizes")
     return pieces
 
 
@@ -233,10 +227,7 @@ def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(arg, torch.Tensor):
             if (known := tracer.history.constant(tracer.tree(arg))) is None:
                 return _unknown(tracer, function, tracer.value(arg), *tracer.tree((args, kwargs)))
-            for symbol in known[1]:
-                tracer.sizes.specialise(
-                    symbol, Specialisation(f"{tracer.where()} reads a tensor that is computed from it")
-                )
+            tracer.specialise(known[1], "reads a tensor that is computed from it")
             arg = known[0]
         real.append(arg)
     return function(*real, **kwargs)

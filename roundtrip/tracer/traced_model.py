@@ -22,9 +22,14 @@ from roundtrip.tracer.introspection.unwrapping import originals_of, unwrapped
 from roundtrip.tracer.model_state import ModelState
 
 # A subclass that overrides only these still computes what its stock base does.
-_HARMLESS = frozenset(
-    {"reset_parameters", "extra_repr", "train", "_apply", "_load_from_state_dict"} | {"_compiled_call_impl"}
-)
+_HARMLESS = {
+    "reset_parameters",
+    "extra_repr",
+    "train",
+    "_apply",
+    "_load_from_state_dict",
+    "_compiled_call_impl",
+}
 
 
 class TracedModel:
@@ -32,7 +37,8 @@ class TracedModel:
         self.model = model
         self.modules = dict(model.named_modules())
         for path, module in self.modules.items():
-            _check(path or type(module).__name__, module)
+            if reason := _why_unsupported(module):
+                raise ExportError(f"cannot save `{path or type(module).__name__}`: {reason}")
         specs: dict[nn.Module, ModuleSpec] = {}
         self.program = describe(model, specs)
         self.specs = {path: specs[module] for path, module in self.modules.items()}
@@ -149,22 +155,18 @@ def _inherits_all(cls: type, layer: str) -> bool:
     return True
 
 
-def _check(name: str, module: nn.Module) -> None:
+def _why_unsupported(module: nn.Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
-        raise ExportError(f"cannot save `{name}`: it is TorchScript. Save the module that it was made from.")
+        return "it is TorchScript. Save the module that it was made from."
     if isinstance(module, torch.fx.GraphModule) and "train" in vars(module):
-        raise ExportError(
-            f"cannot save `{name}`: it is from `torch.export`. Save the module that it was made from."
-        )
+        return "it is from `torch.export`. Save the module that it was made from."
     if type(module).get_extra_state is not nn.Module.get_extra_state:
-        raise ExportError(f"cannot save `{name}`: it has extra state. Keep that in buffers.")
+        return "it has extra state. Keep that in buffers."
     for key, tensor in (module._parameters | module._buffers).items():
         if tensor is not None and nn.parameter.is_lazy(tensor):
-            raise ExportError(
-                f"cannot save `{name}`: its `{key}` is not initialised. Run the model once first."
-            )
+            return f"its `{key}` is not initialised. Run the model once first."
         if tensor is not None and (tensor.layout != torch.strided or tensor.is_quantized):
-            raise ExportError(f"cannot save `{name}`: its `{key}` is sparse or quantised. Make it dense.")
+            return f"its `{key}` is sparse or quantised. Make it dense."
         if tensor is not None and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            kind = type(tensor).__name__
-            raise ExportError(f"cannot save `{name}`: its `{key}` is a `{kind}`. Make it a plain tensor.")
+            return f"its `{key}` is a `{type(tensor).__name__}`. Make it a plain tensor."
+    return None

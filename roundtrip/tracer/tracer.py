@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -57,6 +57,8 @@ class Refusal(ExportError):
         self.paths = list(paths)
         # The positions of the float inputs that it uses as indices, if that is why.
         self.indices: Sequence[int] = ()
+        # The error that the model's code raised, if the inputs may be to blame for it.
+        self.input_error: str | None = None
 
     def __str__(self) -> str:
         where = f"\n{quote(self.line)}" if self.line else ""
@@ -88,12 +90,8 @@ class CallFrame:
 class Tracer(FunctionMode):
     def __init__(self, result_types: ResultTypes, names: dict[int, str], device: torch.device) -> None:
         """`names` has the path of each parameter and buffer, by identity."""
-        self.result_types, self.sizes, self.names, self.device = (
-            result_types,
-            result_types.sizes,
-            names,
-            device,
-        )
+        self.result_types, self.sizes = result_types, result_types.sizes
+        self.names, self.device = names, device
         self.numbers = SymbolicNumbers(self)
         self.history = History(self.sizes)
         self.squeezed = Squeezed(self)
@@ -122,29 +120,27 @@ class Tracer(FunctionMode):
     def frame(self) -> CallFrame:
         return self.frames[-1]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.is_on:
-            return func(*args, **(kwargs or {}))
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if len(sys.modules) != self._imported:
             # The tensors that a lazy import makes are there for good, and have to be real.
             if is_importing():
-                return func(*args, **(kwargs or {}))
+                return func(*args, **kwargs)
             self._imported = len(sys.modules)
         owner = getattr(func, "__self__", None)
         name = getattr(func, "__name__", "")
         if type(owner) is GetSetDescriptorType and name == "__get__":
             name = owner.__name__
         if func in EXTENSIONS:
-            return EXTENSIONS[func](self, *args, **(kwargs or {}))
+            return EXTENSIONS[func](self, *args, **kwargs)
         if name in QUESTIONS and not isinstance(func, torch_state.OPERATOR_TYPES):
-            return QUESTIONS[name](self, func, *args, **(kwargs or {}))
+            return QUESTIONS[name](self, func, *args, **kwargs)
         if name == "__set__" and getattr(owner, "__name__", "") == "requires_grad":
             return self.call(torch.Tensor.requires_grad_, args, {})
         if name == "__set__" and getattr(owner, "__name__", "") == "data":
             return self._set_data(*args)
         if name.startswith("_record_function_"):
-            return func(*args, **(kwargs or {}))
-        return self.call(func, args, kwargs or {})
+            return func(*args, **kwargs)
+        return self.call(func, args, kwargs)
 
     def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         old, new = self.value(tensor), self.value(data)
@@ -168,7 +164,8 @@ class Tracer(FunctionMode):
         if torch_state.in_custom_function():
             self.untrainable("it runs an `autograd.Function`, whose `backward` cannot be saved")
         trees, keywords = self.tree(args), self.tree(self._keywords(name, function, len(args), kwargs))
-        if any(x.wrappers and is_opaque(x.wrappers) for x in leaves((trees, keywords), Var)):
+        arguments = leaves((trees, keywords), Var)
+        if any(x.wrappers and is_opaque(x.wrappers) for x in arguments):
             raise self.refusal(
                 f"`{name}` is given strings, a map, or a result of an opaque node whose type is not known",
                 "Cut that node off first, or declare the result's type in the file's `value_info`.",
@@ -195,7 +192,7 @@ class Tracer(FunctionMode):
             shapes = self._infer(name, function, trees, keywords)
         else:
             raise self.refusal(f"`{name}` writes into several tensors", "Use its return values.")
-        result = self._values(shapes, leaves((trees, keywords), Var), written)
+        result = self._values(shapes, arguments, written)
         step = self.add(name, trees, keywords, result, written)
         for value in leaves(result, Var):
             value.step = step
@@ -336,6 +333,12 @@ class Tracer(FunctionMode):
     def where(self) -> str:
         return f"{self.frame} at {line_of(own_frame())}"
 
+    def specialise(self, dims: Iterable[Any], reason: str) -> None:
+        """Fix the axes behind these sizes. `reason` says what the running line does with them."""
+        why = Specialisation(f"{self.where()} {reason}")
+        for dim in dims:
+            self.sizes.specialise(dim, why)
+
     def need(self, target: str = "") -> Specialisation:
         by_layer = self.frame.call.stock or _LAYER_CALLS.match(target) is not None
         return Specialisation(f"{self.where()} needs that size", by_layer)
@@ -351,12 +354,10 @@ class Tracer(FunctionMode):
 
     def untrainable(self, obstacle: str) -> None:
         """Refuse something that only training would miss."""
-        if next(
-            (f.call.training for f in reversed(self.frames) if not f.call.stock), self.frame.call.training
-        ):
-            raise self.refusal(
-                obstacle, "Express it in plain torch calls, with `detach` where gradients stop."
-            )
+        custom = next((frame for frame in reversed(self.frames) if not frame.call.stock), self.frame)
+        if custom.call.training:
+            advice = "Express it in plain torch calls, with `detach` where gradients stop."
+            raise self.refusal(obstacle, advice)
 
     def _infer(self, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
         if self.device.type == "cpu" or not (dtype := torch_state.autocast_dtype(self.device.type)):
@@ -367,12 +368,10 @@ class Tracer(FunctionMode):
 
     def _values(self, shapes: Tree, arguments: list[Var], written: Var | None) -> Tree:
         def value(meta: Any) -> Any:
+            if type(meta) is NamedResults:
+                return map_tree(value, tuple(meta.items))
             if type(meta) is not Meta:
-                return (
-                    self._values(tuple(meta.items), arguments, written)
-                    if type(meta) is NamedResults
-                    else meta
-                )
+                return meta
             if meta.shape is None:
                 return Var(meta.dtype, None, meta.expr)
             base = written

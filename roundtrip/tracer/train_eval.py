@@ -1,18 +1,13 @@
 """What a model's own `train` and `eval` do besides setting flags, such as merging LoRA weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import ModuleCall, Step, Var, root_of
+from roundtrip.tracer.run import Run
 from roundtrip.tracer.tape_comparison import outline
 from roundtrip.tracer.tracer import Refusal, module_name
-
-if TYPE_CHECKING:
-    from roundtrip.tracer.run import Run
 
 
 @dataclass

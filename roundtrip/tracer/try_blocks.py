@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-import sympy
 import torch
 
-from roundtrip.ir.graph import Tree, leaves, map_tree
+from roundtrip.ir.graph import Tree, leaves
 from roundtrip.ir.tape import Var
 from roundtrip.tracer.introspection.bytecode import caught_in, is_caught
 from roundtrip.tracer.introspection.frames import own_frame
 from roundtrip.tracer.shapes import KernelError, Meta
-from roundtrip.tracer.symbolic_sizes import Specialisation
 
 if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
@@ -24,6 +22,7 @@ _PARTIAL = re.compile(
     r"linalg\.(inv|solve|chol)|\.(inverse|cholesky|embedding|gather|index_select|one_hot|multinomial|nll_loss"
     r"|cross_entropy|binary_cross_entropy|take)$"
 )
+_REASON = "catches an error that depends on it"
 _RESHAPES = re.compile(r"\.(view|reshape|unflatten|view_as|reshape_as)$")
 
 
@@ -37,14 +36,15 @@ def infer_or_raise(tracer: Tracer, name: str, function: Any, args: Tree, kwargs:
             _check_strides(tracer, args[0], shapes)
     except KernelError as error:
         if is_caught(*_ERRORS):
-            _pin(tracer, [dim for value in leaves((args, kwargs), Var) for dim in value.shape or ()])
+            dims = [dim for value in leaves((args, kwargs), Var) for dim in value.shape or ()]
+            tracer.specialise(dims, _REASON)
         raise error.as_torch_raises_it() from error.__cause__
     # The call works only where these sizes are equal, or divide.
     needs = [*list(sizes.settled.items())[settled:], *list(sizes.equal.items())[equal:]]
     if _RESHAPES.search(name) and type(shapes) is Meta:
         needs += [(dim, 1) for dim in shapes.shape if type(dim) is not int and not dim.is_polynomial()]
     if needs and is_caught(*_ERRORS):
-        _pin(tracer, leaves(needs, object))
+        tracer.specialise(leaves(needs, object), _REASON)
     if _may_fail_on_values(tracer, name, args, kwargs):
         raise tracer.refusal(
             f"it catches an error of `{name}`, which depends on a tensor's values",
@@ -72,8 +72,3 @@ def _may_fail_on_values(tracer: Tracer, name: str, args: Tree, kwargs: Tree) -> 
         return False
     is_tried = not caught_in(own_frame()).isdisjoint((*_ERRORS, "Exception", "BaseException"))
     return is_tried and any(map(tracer.history.varies, leaves((args[is_lookup:], kwargs), Var)))
-
-
-def _pin(tracer: Tracer, dims: list[Any]) -> None:
-    reason = Specialisation(f"{tracer.where()} catches an error that depends on it")
-    tracer.sizes.specialise(sympy.Tuple(*map_tree(sympy.sympify, dims)), reason)

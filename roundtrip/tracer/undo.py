@@ -61,9 +61,15 @@ def _unwind(depth: int) -> None:
 
 
 class FunctionMode(TorchFunctionMode):
-    """Enter it inside an `@undoes` function. If torch still has it after that, it must pass calls on."""
+    """Enter it inside an `@undoes` function. If an interrupt leaves it on torch's stack, it does nothing."""
 
     is_on = False
+
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {}) if self.is_on else func(*args, **(kwargs or {}))
 
     def __enter__(self) -> Self:
         if not self.is_on:

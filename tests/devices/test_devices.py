@@ -20,7 +20,7 @@ def device(request, monkeypatch):
         yield torch.device("cuda", 0)
     else:
         # Its tensors are of a subclass, which saving would refuse.
-        monkeypatch.setattr("roundtrip.tracer.traced_model._check", lambda *_: None)
+        monkeypatch.setattr("roundtrip.tracer.traced_model._why_unsupported", lambda *_: None)
         # `to` cannot put such a tensor's data into a parameter, and would untie weights.
         monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
         with pretend_device() as device:

@@ -75,9 +75,9 @@ class ClosureDropout(nn.Module):
 def on_a_copy(old):
     """Trace a copy of the root module, as if closures did not point at the original."""
 
-    def start(self, kernels, mode):
-        run = old(self, kernels, mode)
-        model = self.subject.model
+    def start(self, result_types, mode):
+        run = old(self, result_types, mode)
+        model = self.traced.model
         if isinstance(model, Features):
             hook = next(iter(model.body[1]._forward_hooks))
             model.body[1]._forward_hooks[hook] = lambda *_: None
@@ -227,13 +227,13 @@ def heads():
 
 
 QUESTIONS = f"{CAPTURE}.tracer.QUESTIONS"
-NO_DRAWS = f"{CAPTURE}.capturing._Capture._find_draws", nothing()
+NO_DRAWS = f"{CAPTURE}.capture._Capture._find_draws", nothing()
 NO_PINS = f"{CAPTURE}.branches._pinned_for_uses", nothing(False)
-NO_CATCHING = f"{CAPTURE}.catching.is_caught", nothing(False)
+NO_CATCHING = f"{CAPTURE}.try_blocks.is_caught", nothing(False)
 
 HARD = {
-    "feature hook": Hard(Features, (f"{CAPTURE}.capturing._Capture._start", on_a_copy)),
-    "closure on the mode": Hard(ClosureDropout, (f"{CAPTURE}.capturing._Capture._start", on_a_copy)),
+    "feature hook": Hard(Features, (f"{CAPTURE}.capture._Capture._start", on_a_copy)),
+    "closure on the mode": Hard(ClosureDropout, (f"{CAPTURE}.capture._Capture._start", on_a_copy)),
     "type": Hard(
         net(lambda m, x: m.a(x) if type(x) is torch.Tensor else m.b(x)),
         (f"{CAPTURE}.run.tests_types", nothing(False)),
@@ -251,7 +251,7 @@ HARD = {
     "try round a view": Hard(net(catches_a_view), NO_CATCHING, warning="catches an error"),
     "try round a mismatch": Hard(
         net(catches_a_mismatch),
-        (f"{CAPTURE}.shapes.rules.KernelError.as_torch_raises_it", lambda old: lambda error: error),
+        (f"{CAPTURE}.shapes.registry.KernelError.as_torch_raises_it", lambda old: lambda error: error),
         warning="catches an error",
     ),
     "try at other sizes": Hard(
@@ -277,27 +277,29 @@ HARD = {
     ),
     "new generator": Hard(
         net(lambda m, x: m.a(x) * np.random.default_rng().random()),
-        (f"{CAPTURE}.stateful.may_vary", nothing(False)),
+        (f"{CAPTURE}.carried_state.may_vary", nothing(False)),
         refusal="another number from outside torch",
     ),
     "dropout that stays on": Hard(
         lambda: nn.Sequential(nn.Linear(4, 4), AlwaysDropout()),
         (
-            f"{CAPTURE}.capturing.Modes",
+            f"{CAPTURE}.capture.Modes",
             lambda old: lambda kept_eval, _, switches: old(kept_eval, [], switches),
         ),
     ),
-    "cached table": Hard(CachedTable, (f"{CAPTURE}.capturing.emptied_caches", nothing([]))),
-    "table made by eval": Hard(PrecomputedTable, (f"{CAPTURE}.capturing.emptied_caches", nothing([]))),
+    "cached table": Hard(CachedTable, (f"{CAPTURE}.capture.emptied_caches", nothing([]))),
+    "table made by eval": Hard(PrecomputedTable, (f"{CAPTURE}.capture.emptied_caches", nothing([]))),
     "step counter": Hard(
         net(warms_up, step=0),
-        (f"{CAPTURE}.capturing._Capture._confirm_counters", nothing()),
+        (f"{CAPTURE}.capture._Capture._confirm_counters", nothing()),
         refusal="attribute `step`",
     ),
-    "patched _conv_forward": Hard(patched_convolution, (f"{CAPTURE}.subject._is_method", nothing(False))),
+    "patched _conv_forward": Hard(
+        patched_convolution, (f"{CAPTURE}.traced_model._is_method", nothing(False))
+    ),
     "hook on a weight": Hard(
         masked_gradient,
-        (f"{CAPTURE}.capturing.refuse_gradient_hooks", nothing()),
+        (f"{CAPTURE}.capture.refuse_gradient_hooks", nothing()),
         refusal="changes its gradient",
     ),
     "hook behind a condition": Hard(
@@ -305,11 +307,11 @@ HARD = {
     ),
     "checkpoint": Hard(
         lambda: recomputing(False),
-        (f"{CAPTURE}.forms.FormWriter._checkpointed", lambda old: lambda s, n, *_: n),
+        (f"{CAPTURE}.to_program.graphs.GraphRecorder._checkpointed", lambda old: lambda s, n, *_: n),
     ),
     "reentrant checkpoint": Hard(
         lambda: recomputing(True),
-        (f"{CAPTURE}.forms.FormWriter._checkpointed", lambda old: lambda s, n, *_: n),
+        (f"{CAPTURE}.to_program.graphs.GraphRecorder._checkpointed", lambda old: lambda s, n, *_: n),
     ),
     "number of chunks": Hard(
         net(lambda m, x: torch.stack([part.mean(1) for part in m.a(x).chunk(3, 1)])),

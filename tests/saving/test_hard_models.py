@@ -263,7 +263,7 @@ def test_a_branch_on_the_device_keeps_the_models_own_side(monkeypatch):
         y = m.a(x) + torch.ones(4, device="lazy") if x.device.type == "lazy" and not x.is_cpu else m.b(x)
         return y + torch.ones(4).to("lazy")
 
-    monkeypatch.setattr("roundtrip.tracer.traced_model._check", lambda *_: None)
+    monkeypatch.setattr("roundtrip.tracer.traced_model._why_unsupported", lambda *_: None)
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     model, x = Net(forward), torch.randn(3, 4)
     expected = model.a(x).detach() + 1 + 1

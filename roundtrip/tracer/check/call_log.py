@@ -3,8 +3,6 @@
 A *term* numbers a call or a tensor. Logs that share their table give equal terms to equal computations.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -131,10 +129,8 @@ class CallLog(RealRun):
                 stack += self.entries[term].parents if term in self.entries else [self._calls.get(term, -1)]
         return found
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        if not self.is_on:
-            return func(*args, **kwargs)
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
         if name in _QUERIES:
             return self.execute(func, name, args, kwargs, []) if self._rebound else func(*args, **kwargs)
         if name == "require":
@@ -322,12 +318,8 @@ def _tensor_like(blank: _Blank, given: list[torch.Tensor]) -> torch.Tensor:
         return given[blank.base]
     if blank.is_base:
         raise NotInLog  # It was reshaped in place.
-    options: dict[str, Any] = {
-        "dtype": blank.dtype,
-        "device": blank.device,
-        "requires_grad": blank.requires_grad,
-    }
-    return torch.empty_strided(blank.shape, [0] * len(blank.shape), **options)
+    empty = torch.empty_strided(blank.shape, [0] * len(blank.shape), dtype=blank.dtype, device=blank.device)
+    return empty.requires_grad_(blank.requires_grad)
 
 
 def spelt(entry: Entry) -> str:

@@ -8,9 +8,7 @@ import torch
 
 from roundtrip.tracer import Captured
 from roundtrip.tracer.check.samples import Values, sample
-from roundtrip.tracer.symbolic_sizes import evaluate
-
-Hints = dict[sympy.Symbol, int]
+from roundtrip.tracer.symbolic_sizes import Hints, evaluate
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from roundtrip.errors import RoundtripWarning
 from roundtrip.ir.dataflow import calls_opaque_node, graphs_of
 from roundtrip.tracer import Captured
 from roundtrip.tracer.check.call_log import Endless, NeedsValues
-from roundtrip.tracer.check.cases import CaseInputs, CheckCase, Hints
+from roundtrip.tracer.check.cases import CaseInputs, CheckCase
 from roundtrip.tracer.check.differences import Difference, difference, makes_same_calls
 from roundtrip.tracer.check.real_run import RealRun
 from roundtrip.tracer.check.runner import Outcome, Runner, Side
@@ -27,6 +27,7 @@ from roundtrip.tracer.introspection.frames import last_own_line
 from roundtrip.tracer.introspection.unwrapping import originals_of, to_eval
 from roundtrip.tracer.model_state import ModelState, is_library
 from roundtrip.tracer.patches.gradients import altering_hook
+from roundtrip.tracer.symbolic_sizes import Hints
 from roundtrip.tracer.tracer import Refusal, module_name
 from roundtrip.tracer.undo import undoes
 
@@ -113,11 +114,8 @@ class _Check:
             case = replace(case, values=values)
             real = self.runner.run("model", case, short=not self.needs_values)
             self.needs_values |= isinstance(real.error, NeedsValues)
-            if (
-                real.error
-                and real.log.has_skipped
-                and (self.needs_values or case.sizes == self.inputs.example)
-            ):
+            needs_real_run = self.needs_values or case.sizes == self.inputs.example
+            if real.error and real.log.has_skipped and needs_real_run:
                 real = self.runner.run("model", case)
             if real.error is None:
                 self._compare(case, real)
@@ -168,10 +166,8 @@ class _Check:
         examples = self.captured.inputs.tensors
         if examples and not any(x.is_meta for x in examples) and not isinstance(error, Warning | Endless):
             advice = "Pass an example that the model runs on, or `check=False` if it cannot run here."
-            traced = module_name("", self.model)
-            raise Refusal(
-                traced, f"it fails on the example. {reason}", last_own_line(error), advice
-            ) from error
+            obstacle = f"it fails on the example. {reason}"
+            raise Refusal(module_name("", self.model), obstacle, last_own_line(error), advice) from error
         _warn_unchecked(self.model, f"the model fails on made-up inputs ({reason}). Pass an example.")
 
 

@@ -14,7 +14,7 @@ from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.nn.control import scan
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.model_state import ModelState
-from roundtrip.tracer.patches.control_flow import without_compiler
+from roundtrip.tracer.patches.control_flow import scan_trees, without_compiler
 from roundtrip.tracer.patches.transformer_encoder import may_drop_padding
 from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.rng import Generators
@@ -47,10 +47,8 @@ class RealRun(FunctionMode):
         for module in state.modules:
             vars(module).pop("_compiled_call_impl", None)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        if not self.is_on:
-            return func(*args, **kwargs)
+    def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
         return self.execute(func, name, args, kwargs, written_by(name, args, kwargs))
 
     def execute(self, func: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
@@ -209,21 +207,9 @@ def _while_loop(test: Callable[..., Any], step: Callable[..., Any], state: Any, 
     return tuple(state)
 
 
-def _scan(combine: Callable[..., Any], state: Any, inputs: Any, extra: Any) -> Any:
-    nestings = []
-
-    def body(*args: Any) -> Any:
-        found, nesting = _torch.tree_flatten(combine(*args, *extra))
-        nestings.append(nesting)
-        return found
-
-    results = scan(body, state, inputs)
-    return _torch.tree_unflatten(list(results), nestings[0])
-
-
 # torch's own versions of these trace their functions.
 _EAGER: dict[Any, Callable[..., Any]] = {
     _torch.cond_op: lambda test, then, otherwise, operands: (then if test else otherwise)(*operands),
     _torch.while_loop_op: _while_loop,
-    _torch.scan_op: _scan,
+    _torch.scan_op: partial(scan_trees, scan),
 }

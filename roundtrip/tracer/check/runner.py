@@ -14,14 +14,14 @@ from roundtrip.ir.interpreter import Interpreter
 from roundtrip.ir.tape import Step, Var, flat_steps
 from roundtrip.tracer import Captured
 from roundtrip.tracer.check.call_log import CallLog, NeedsValues, Replay
-from roundtrip.tracer.check.cases import CaseInputs, CheckCase, Hints
+from roundtrip.tracer.check.cases import CaseInputs, CheckCase
 from roundtrip.tracer.containers import flattened, from_tree
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import call_model
 from roundtrip.tracer.introspection.parameters import as_call
 from roundtrip.tracer.introspection.unwrapping import set_mode, to_eval
 from roundtrip.tracer.model_state import ModelState
-from roundtrip.tracer.symbolic_sizes import evaluate
+from roundtrip.tracer.symbolic_sizes import Hints, evaluate
 from roundtrip.tracer.undo import undoes
 
 Side = Literal["model", "loaded", "tape"]

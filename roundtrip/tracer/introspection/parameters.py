@@ -19,6 +19,11 @@ def parameters_of(module: nn.Module) -> list[_Parameter]:
     return _of_method(forward.__func__)[1:] if inspect.ismethod(forward) else _parameters(forward)
 
 
+def named_parameters_of(module: nn.Module) -> list[_Parameter]:
+    """Those of its `forward` other than `*args` and `**kwargs`."""
+    return [p for p in parameters_of(module) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
 # Only methods are remembered. A closure would keep its model alive.
 @lru_cache(maxsize=1024)
 def _of_method(function: Callable[..., Any]) -> list[_Parameter]:

@@ -77,10 +77,7 @@ def _is_not_silenced(record: logging.LogRecord) -> bool:
 def thread_state_restorer() -> Callable[[], None]:
     """A function that puts back this thread's grad mode, autocast state and stacks of modes."""
     grad, forward_grad, nesting = torch.is_grad_enabled(), _torch.is_fwd_grad_enabled(), autocast_depth()
-    function_modes, dispatch_modes = (
-        _torch.len_torch_function_stack(),
-        _torch.len_torch_dispatch_stack(),
-    )
+    function_modes, dispatch_modes = _torch.len_torch_function_stack(), _torch.len_torch_dispatch_stack()
     hooks, fake = saved_tensor_hooks(), _torch.get_dispatch_mode(_FAKE_KEY)
     dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
 

@@ -52,7 +52,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
                 name: None if child is None else plain(child) for name, child in module._modules.items()
             }
             weights = {name: whole(weight) for name, weight in module._parameters.items()}
-            is_same = all(map(is_, [*children.values(), *weights.values()], _members(module)))
+            members = [*module._modules.values(), *module._parameters.values()]
+            is_same = all(map(is_, [*children.values(), *weights.values()], members))
             is_kept = is_same and _wrapper_of(type(module)) != _SHARDED
             copies[module] = module if is_kept else _copy(module, children, weights)
         return copies[module]
@@ -63,10 +64,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return gathered.get(weight, weight)
 
     return plain(model)
-
-
-def _members(module: nn.Module) -> list[Any]:
-    return [*module._modules.values(), *module._parameters.values()]
 
 
 def _copy(module: nn.Module, children: dict[str, Any], weights: dict[str, Any]) -> nn.Module:

@@ -1,6 +1,7 @@
 """Capturing `cond`, `loop` and `scan`, and torch's own three as calls of those."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -161,9 +162,10 @@ def _torch_while(
     return _loop(tracer, body, None, first, *state)
 
 
-def _torch_scan(
-    tracer: Tracer, combine: Function, state: Sequence[Any], inputs: Sequence[Any], extra: Sequence[Any]
+def scan_trees(
+    flat_scan: Function, combine: Function, state: Sequence[Any], inputs: Sequence[Any], extra: Sequence[Any]
 ) -> Any:
+    """torch's `scan`, whose results are nested, in terms of ours, whose results are flat."""
     nestings = []
 
     def body(*args: Any) -> Any:
@@ -171,7 +173,7 @@ def _torch_scan(
         nestings.append(nesting)
         return found
 
-    return _torch.tree_unflatten(list(_scan(tracer, body, state, inputs)), nestings[0])
+    return _torch.tree_unflatten(list(flat_scan(body, state, inputs)), nestings[0])
 
 
 def without_compiler() -> None:
@@ -191,7 +193,6 @@ def without_compiler() -> None:
 
 
 EXTENSIONS.update({cond: _cond, loop: _loop, scan: _scan})
-EXTENSIONS.update(
-    {_torch.cond_op: _torch_cond, _torch.while_loop_op: _torch_while, _torch.scan_op: _torch_scan}
-)
+EXTENSIONS.update({_torch.cond_op: _torch_cond, _torch.while_loop_op: _torch_while})
+EXTENSIONS[_torch.scan_op] = lambda tracer, *args: scan_trees(partial(_scan, tracer), *args)
 EXTRA_PATCHES.append(lambda tracer: without_compiler())

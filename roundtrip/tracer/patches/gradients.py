@@ -30,7 +30,7 @@ def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     if answer:
         # Freezing the loaded model's weights would make it false.
         flag = tracer.numbers.flag("Tensor.requires_grad", x.value)
-        tracer.grad_checks.append(tracer.add("require", (flag,), {}, None))
+        tracer.grad_checks.append(tracer.numbers.guard(flag))
     elif tracer.history.requires_grad(x.value, inputs_do=True):
         tracer.if_inputs_differ = tracer.if_inputs_differ or tracer.worded(
             "it branches on whether an input requires a gradient, which is up to each caller",

@@ -117,18 +117,6 @@ def conv(
     return Meta(x.dtype, (x.shape[0], weight.shape[0], *sizes))
 
 
-def pool(
-    rank: int, s: Shaper, x: Meta, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
-) -> Any:
-    if per_axis(kernel, rank) == list(x.shape[-rank:]) and not any(per_axis(padding, rank)):
-        return adaptive_pool(rank, s, x, 1)
-    # Any other free kernel size has no ONNX form: the fake kernel pins it.
-    if not all(isinstance(size, int) for size in per_axis(kernel, rank)):
-        return None
-    sizes = _windows(s, x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil)
-    return Meta(x.dtype, (*x.shape[:-rank], *sizes)) if sizes and len(x.shape) - rank in (1, 2) else None
-
-
 def max_pool(
     rank: int,
     s: Shaper,
@@ -139,7 +127,13 @@ def max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Any:
-    return pool(rank, s, x, kernel, stride, padding, dilation, ceil_mode)
+    if per_axis(kernel, rank) == list(x.shape[-rank:]) and not any(per_axis(padding, rank)):
+        return adaptive_pool(rank, s, x, 1)
+    # Any other free kernel size has no ONNX form: the fake kernel pins it.
+    if not all(isinstance(size, int) for size in per_axis(kernel, rank)):
+        return None
+    sizes = _windows(s, x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil_mode)
+    return Meta(x.dtype, (*x.shape[:-rank], *sizes)) if sizes and len(x.shape) - rank in (1, 2) else None
 
 
 def avg_pool(
@@ -153,7 +147,7 @@ def avg_pool(
     *_: Any,
     **__: Any,
 ) -> Any:
-    return pool(rank, s, x, kernel_size, stride, padding, 1, ceil_mode)
+    return max_pool(rank, s, x, kernel_size, stride, padding, 1, ceil_mode)
 
 
 def adaptive_pool(rank: int, s: Shaper, x: Meta, size: Any) -> Meta | None:

@@ -69,11 +69,8 @@ def channel_shuffle(s: Shaper, x: Meta, groups: int) -> Meta | None:
 @shapes("F.grid_sample")
 def grid_sample(s: Shaper, x: Meta, grid: Meta, **settings: Any) -> Meta | None:
     fits = len(x.shape) == len(grid.shape) and x.dtype == grid.dtype and s.match(x.shape[0], grid.shape[0])
-    return (
-        Meta(x.dtype, (*x.shape[:2], *grid.shape[1:-1]))
-        if fits and s.match(grid.shape[-1], len(x.shape) - 2)
-        else None
-    )
+    fits = fits and s.match(grid.shape[-1], len(x.shape) - 2)
+    return Meta(x.dtype, (*x.shape[:2], *grid.shape[1:-1])) if fits else None
 
 
 @shapes("F.ctc_loss")

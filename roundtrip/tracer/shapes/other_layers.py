@@ -81,23 +81,12 @@ def gaussian_nll(s: Shaper, x: Meta, target: Meta, var: Any, reduction: str = "m
 
 @shapes("torch.istft")
 def istft(s: Shaper, z: Meta, n_fft: int, *args: Any, **kwargs: Any) -> Meta | None:
-    names = (
-        "hop_length",
-        "win_length",
-        "window",
-        "center",
-        "normalized",
-        "onesided",
-        "length",
-        "return_complex",
-    )
-    settings = dict(zip(names, args)) | kwargs
+    names = "hop_length win_length window center normalized onesided length return_complex"
+    settings = dict(zip(names.split(), args)) | kwargs
     bins = n_fft if s.hint(z.shape[-2]) == n_fft else n_fft // 2 + 1
     if settings.get("return_complex") or not s.match(z.shape[-2], bins):
         return None
     span = n_fft % 2 if settings.get("center", True) else n_fft
-    length = (
-        dim_of(settings.get("length"))
-        or (settings.get("hop_length") or n_fft // 4) * (z.shape[-1] - 1) + span
-    )
+    hop = settings.get("hop_length") or n_fft // 4
+    length = dim_of(settings.get("length")) or hop * (z.shape[-1] - 1) + span
     return Meta(z.dtype.to_real(), (*z.shape[:-2], length))

@@ -36,6 +36,9 @@ class Meta:
     base: int | None = None
     expr: Dim = None
 
+    def resized(self, axis: int, size: Dim, base: int | None = None) -> "Meta":
+        return Meta(self.dtype, (*self.shape[:axis], size, *self.shape[axis + 1 :]), base)
+
 
 @dataclass
 class NamedResults:

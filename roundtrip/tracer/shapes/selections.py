@@ -32,7 +32,7 @@ def unique(s: Shaper, x: Meta, *, dim: int | None = None, **options: Any) -> Any
     if dim is None:
         return None
     axis, count = range(len(x.shape))[dim], s.unknown()
-    values = Meta(x.dtype, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    values = x.resized(axis, count)
     lengths = {"return_inverse": x.shape[axis], "return_counts": count}
     others = [Meta(torch.int64, (length,)) for name, length in lengths.items() if options.get(name)]
     return (values, *others) if others else values

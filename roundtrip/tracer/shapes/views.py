@@ -46,11 +46,8 @@ def flatten(s: Shaper, x: Meta, start_dim: int = 0, end_dim: int = -1) -> Meta |
 @shapes(*both("permute"))
 def permute(s: Shaper, x: Meta, *axes: Any) -> Meta | None:
     order = [range(len(x.shape))[axis] for axis in dims_of(axes) or ()]
-    return (
-        Meta(x.dtype, tuple(x.shape[i] for i in order), 0)
-        if sorted(order) == [*range(len(x.shape))]
-        else None
-    )
+    is_permutation = sorted(order) == [*range(len(x.shape))]
+    return Meta(x.dtype, tuple(x.shape[i] for i in order), 0) if is_permutation else None
 
 
 @shapes(*both("transpose"))
@@ -82,7 +79,7 @@ def pieces(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Any:
         axis, lengths = range(len(x.shape))[axis], dims_of(args[:1])
         if lengths is None or not s.match(sum(lengths), x.shape[axis]):
             return None
-        return tuple(Meta(x.dtype, (*x.shape[:axis], n, *x.shape[axis + 1 :]), 0) for n in lengths)
+        return tuple(x.resized(axis, n, 0) for n in lengths)
     length = s.hint(x.shape[axis])
     # The number of pieces would follow a free axis, except with `chunk`.
     if leaves((args, kwargs), Meta) or length is None or ("chunk" in s.name and length is not x.shape[axis]):
@@ -112,14 +109,12 @@ def tensor_split(s: Shaper, x: Meta, indices: Any, dim: int = 0) -> Any:
     if type(indices) is int and indices > 0:
         axis = range(len(x.shape))[dim]
         lengths = [floor_div(x.shape[axis] + indices - 1 - at, indices) for at in range(indices)]
-        return tuple(Meta(x.dtype, (*x.shape[:axis], n, *x.shape[axis + 1 :]), 0) for n in lengths)
+        return tuple(x.resized(axis, n, 0) for n in lengths)
     if type(indices) is not Meta or not indices.shape or (count := s.hint(indices.shape[0])) is None:
         return None
     s.match(indices.shape[0], count)
     axis = range(len(x.shape))[dim]
-    return tuple(
-        Meta(x.dtype, (*x.shape[:axis], s.unknown(), *x.shape[axis + 1 :]), 0) for _ in range(count + 1)
-    )
+    return tuple(x.resized(axis, s.unknown(), 0) for _ in range(count + 1))
 
 
 @shapes("torch.cat", "torch.concat")

@@ -100,15 +100,8 @@ def _with_graphs(class_spec: ClassSpec, ownership: Ownership, visits: list[Visit
             defaults[name] = absent[name]
     for visit, graph in zip(visits, graphs):
         arguments = graph.inputs | arguments_of(visit)
-        visit.passed = {
-            name: tree
-            for name, tree in arguments.items()
-            if not (
-                name in defaults
-                and _is_literal(graph.inputs[name])
-                and same(graph.inputs[name], defaults[name])
-            )
-        }
+        omitted = {n for n in defaults if _is_literal(graph.inputs[n]) and same(graph.inputs[n], defaults[n])}
+        visit.passed = {name: tree for name, tree in arguments.items() if name not in omitted}
     return replace(class_spec, graphs=_merged(graphs), defaults=defaults)
 
 

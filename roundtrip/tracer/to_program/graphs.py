@@ -1,7 +1,5 @@
 """One module call as a form."""
 
-from __future__ import annotations
-
 from itertools import groupby
 from typing import Any
 

@@ -8,7 +8,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Interface, TensorSpec, join
 from roundtrip.ir.tape import ALIAS, ModuleCall, Var, flat_steps
-from roundtrip.tracer.introspection.parameters import parameters_of
+from roundtrip.tracer.introspection.parameters import named_parameters_of, parameters_of
 from roundtrip.tracer.to_program.interface import keep_names
 
 # For each of a wrapper's inputs: the inner one that it alone leads to, and whether it arrives unchanged.
@@ -37,10 +37,9 @@ class Wrapped:
 
     def as_taken_by(self, wrapper: nn.Module) -> Interface | None:
         """For want of an example: the same inputs, if the wrapper's `forward` can take them."""
-        inputs, parameters = self.interface.inputs, parameters_of(wrapper)
-        plain = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        inputs, plain = self.interface.inputs, named_parameters_of(wrapper)
         required = [p.name for p in plain if p.default is p.empty]
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters_of(wrapper))
         if not (inputs.keys() >= {*required} and (takes_any or inputs.keys() <= {p.name for p in plain})):
             if len(required) != len(inputs):
                 return None
