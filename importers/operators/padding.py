@@ -40,16 +40,6 @@ def pad(
     return x
 
 
-@imports("CenterCropPad")
-def center_crop_pad(x: Tensor, shape: list[int], *, axes: list[int] | None) -> Tensor:
-    borders = {}
-    for axis, size in zip(axes or range(x.ndim), shape):
-        growth = size - x.shape[axis]
-        before = growth // 2 if growth > 0 else -(-growth // 2)
-        borders[axis % x.ndim - x.ndim] = (before, growth - before)
-    return _pad_with_value(x, borders, None)
-
-
 def _amounts(borders: Borders, axes: int) -> tuple[int, ...]:
     return tuple(amount for axis in range(-1, -axes - 1, -1) for amount in borders.get(axis, (0, 0)))
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from roundtrip.importers.frontend.constants import constant
-from roundtrip.importers.frontend.queries import Weight, scalar
+from roundtrip.importers.frontend.queries import Weight, dims, scalar
 from roundtrip.onnx.graph import Node, Value
 from roundtrip.onnx.schemas import inputs_of
 
@@ -213,8 +213,8 @@ class Product(Term):
     factors: tuple[tuple[Term, int], ...]
 
     def __post_init__(self) -> None:
-        free = [item for item, _ in self.factors if isinstance(item, Variable) and item.kind is float]
-        self._scale = free[0] if free else None
+        scales = [item for item, _ in self.factors if isinstance(item, Variable) and item.kind is float]
+        self._scale = scales[0] if scales else None
         self._terms = tuple(factor for factor in self.factors if factor[0] is not self._scale)
 
     @cached_property
@@ -236,7 +236,7 @@ class Product(Term):
         return self._match_factors(value, found)
 
     def _match_factors(self, value: Value | None, found: Found) -> Iterable[Found]:
-        for number, dtype, factors, further in _spread(((value, 1),), len(self._terms), found):
+        for number, dtype, factors, further in _factorisations(((value, 1),), len(self._terms), found):
             if self._scale:
                 for scaled in further.bind(self._scale.name, number / self.number):
                     yield from _pair(self._terms, factors, scaled)
@@ -261,7 +261,7 @@ def _factor_makers(value: Value | None) -> set[str]:
     return root.makers  # type: ignore[no-any-return]
 
 
-def _spread(
+def _factorisations(
     pending: Factors, count: int, found: Found, nodes: int = _LONGEST_PRODUCT
 ) -> Iterator[tuple[float, torch.dtype, Factors, Found]]:
     """The ways to write a product as a number, of some precision, times `count` factors. Longest first."""
@@ -271,28 +271,26 @@ def _spread(
     (value, power), rest = pending[0], pending[1:]
     tensor = constant(value)
     if tensor is not None and tensor.is_floating_point() and (own := scalar(value)):
-        for number, _, factors, further in _spread(rest, count, found.reading(tensor), nodes):
+        for number, _, factors, further in _factorisations(rest, count, found.reading(tensor), nodes):
             yield number * own if power > 0 else number / own, tensor.dtype, factors, further
     node = value and value.producer
     if node and nodes and (parts := _parts(node)):
         inner = tuple((part, sign * power) for part, sign in parts)
-        yield from _spread(inner + rest, count, found.having(node), nodes - 1)
+        yield from _factorisations(inner + rest, count, found.having(node), nodes - 1)
     if count:
-        for number, dtype, factors, further in _spread(rest, count - 1, found, nodes):
+        for number, dtype, factors, further in _factorisations(rest, count - 1, found, nodes):
             yield number, dtype, (pending[0], *factors), further
 
 
 def _parts(node: Node) -> Factors:
-    if node.domain or node.op_type not in _PRODUCTS:
-        return ()
-    if node.operation.settings:
+    if node.domain or node.op_type not in _PRODUCTS or node.operation.settings:
         return ()
     if node.op_type != "Pow":
         return tuple(zip(node.inputs, {"Mul": (1, 1), "Div": (1, -1), "Reciprocal": (-1,)}[node.op_type]))
-    power, exponent = scalar(node.inputs[1]), constant(node.inputs[1])
-    if power not in (2, 3) or exponent is None or exponent.ndim > len(node.inputs[0].shape or ()):  # type: ignore[union-attr]
+    base, power, exponent = node.inputs[0], scalar(node.inputs[1]), constant(node.inputs[1])
+    if not base or power not in (2, 3) or exponent is None or exponent.ndim > len(dims(base)):
         return ()
-    return ((node.inputs[0], 1),) * int(power)
+    return ((base, 1),) * int(power)
 
 
 def _pair(terms: tuple[tuple[Term, int], ...], factors: Factors, found: Found) -> Iterable[Found]:

@@ -34,20 +34,20 @@ def test_nodes_need_not_be_in_order():
     assert_agrees(proto, roundtrip.load(shuffled), *ROWS[1])
 
 
-@pytest.mark.parametrize("form", ["sparse", "constant node", "input with a default", "external"])
-def test_a_weight_trains_however_it_is_stored(form, tmp_path):
+@pytest.mark.parametrize("storage", ["sparse", "constant node", "input with a default", "external"])
+def test_a_weight_trains_however_it_is_stored(storage, tmp_path):
     dense = np.triu(weight(3, 3))
     plain, proto, source = parse(LAYER, w=dense), parse(LAYER), tmp_path / "model.onnx"
-    if form == "sparse":
+    if storage == "sparse":
         values, places = map(numpy_helper.from_array, (dense[dense != 0], np.flatnonzero(dense)), "wi")
         proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [3, 3]))
-    elif form == "constant node":
+    elif storage == "constant node":
         proto.graph.node.insert(0, helper.make_node("Constant", [], ["w"], value=plain.graph.initializer[0]))
     else:
         proto.graph.initializer.extend(plain.graph.initializer)
-    if form == "input with a default":
+    if storage == "input with a default":
         proto.graph.input.append(helper.make_tensor_value_info("w", 1, [3, 3]))
-    onnx.save(proto, source, save_as_external_data=form == "external", size_threshold=0)
+    onnx.save(proto, source, save_as_external_data=storage == "external", size_threshold=0)
     model = roundtrip.load(source)
     assert_agrees(plain, model, *ROWS[1])
     assert [parameter.shape for parameter in model.parameters()] == [(3, 3)]
@@ -114,9 +114,9 @@ def test_a_file_from_before_opset_7_is_saved_at_opset_7():
     assert_agrees(saved, model, *ROWS[1])
 
 
-def test_a_declared_batch_of_one_is_free_unless_the_graph_needs_it():
-    free = roundtrip.load(parse(LAYER.replace("n,", "1,"), w=weight(3, 3)))
-    assert free(torch.ones(5, 3)).shape == (5, 3)
+def test_a_declared_batch_of_one_is_dynamic_unless_the_graph_needs_it():
+    dynamic = roundtrip.load(parse(LAYER.replace("n,", "1,"), w=weight(3, 3)))
+    assert dynamic(torch.ones(5, 3)).shape == (5, 3)
     needed = roundtrip.load(parse("g (float[1, 3] x) => (float[3] y) { y = Squeeze(x, axes) }", axes=[0]))
     assert needed(torch.ones(1, 3)).shape == (3,)
     with pytest.raises(roundtrip.RoundtripError):
@@ -285,3 +285,8 @@ def test_a_size_is_read_after_the_slice_that_changes_it():
         minus_one=[-1],
     )
     loaded(proto, [torch.randn(2, 5)], [torch.randn(3, 4)])
+
+
+def test_a_power_of_a_tensor_of_unknown_rank_loads():
+    text = "g (float[n, 3] x, int64[k] shape) => (float[] y) { r = Reshape(x, shape) p = Pow(r, two) t = Sigmoid(r) y = Mul(p, t) }"
+    loaded(parse(text, two=np.float32(2)), (torch.randn(2, 3), torch.tensor([3, 2])))
