@@ -1,1 +1,1 @@
-"""From any ONNX graph to a Program: prepare, recognise, translate, nest, fuse."""
+"""From any ONNX graph to a Program: prepare it, recognise layers, translate, build the hierarchy, fuse."""

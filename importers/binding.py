@@ -1,4 +1,4 @@
-"""Fit a node's attributes and inputs to its rule, by the convention in `registry`."""
+"""Binding a node's attributes and inputs to the parameters of its rule, by the convention in `registry`."""
 
 import inspect
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from roundtrip.importers.registry import find_rule, imports
 from roundtrip.onnx.schemas import defaults_of
 
 # Users get `imports` from here, so that their rules come after the built-in ones and replace them.
-__all__ = ["Bound", "as_numbers", "bind", "imports", "signature"]
+__all__ = ["Bound", "as_numbers", "bind", "imports", "schema_defaults", "signature"]
 
 _NUMBER_TYPES = (int, float, bool, list[int], list[float])
 
@@ -63,13 +63,13 @@ def bind(domain: str, operator: str, opset: int, attributes: dict[str, Any], out
             f"the rule for {operator} at opset {opset} does not handle the attribute {', '.join(unknown)}. "
             "Register one that does with `roundtrip.imports`."
         )
-    given = _schema_defaults(domain, operator, opset) | attributes | {"outputs": outputs}
+    given = schema_defaults(domain, operator, opset) | attributes | {"outputs": outputs}
     keywords: dict[str, Any] = {
         name: None for name, parameter in named.items() if parameter.default is parameter.empty
     }
     keywords |= {name: value for name, value in given.items() if name in named or name in positional}
     numbers = _number_types(rule.function)
-    # After an input that an attribute stands for, the omitted ones have to be passed by name too.
+    # After an input that is given as an attribute, the omitted ones have to be passed by name too.
     leading = list(takewhile(lambda name: name not in keywords, positional))
     needed = [name for name, parameter in positional.items() if parameter.default is parameter.empty]
     keywords = {name: None for name in needed if name not in leading} | keywords
@@ -115,7 +115,8 @@ def _number_type(annotation: Any) -> Any:
 
 
 @cache
-def _schema_defaults(domain: str, operator: str, opset: int) -> dict[str, Any]:
+def schema_defaults(domain: str, operator: str, opset: int) -> dict[str, Any]:
+    """The default of each attribute that has one, as a rule takes it."""
     defaults = defaults_of(domain, operator, opset)
     return {item.name: _decoded(onnx.helper.get_attribute_value(item)) for item in defaults}
 

@@ -1,4 +1,4 @@
-"""The way in for other tools' files, stage by stage."""
+"""The import pipeline, which runs the stages that turn another tool's ONNX file into a Program."""
 
 import torch
 

@@ -14,7 +14,7 @@ A rule is an ordinary, eager torch function with the operator's signature:
   It never changes its inputs, and raises `UnsupportedError` for a value that it does not handle.
   It does so before it computes anything: `load` runs every rule as far as it can without data.
 
-Translation runs a rule on stand-ins, to write its torch calls into `forward`. Where that needs something
+Translation runs a rule on proxies, to write its torch calls into `forward`. Where that needs something
 unknown at load (a rank, a size to branch on, a tensor's values), `forward` calls the rule itself.
 """
 
@@ -22,11 +22,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    pass
-
+from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -61,10 +57,7 @@ def imports(*operators: str, since: int = 1, domain: str = "") -> Callable[[Func
 def find_rule(domain: str, operator: str, opset: int) -> ImportRule | None:
     """The newest rule at or below the opset."""
     rules = RULES.get((domain, operator), {})
-    for since in sorted(rules, reverse=True):
-        if since <= opset:
-            return rules[since]
-    return None
+    return next((rules[since] for since in sorted(rules, reverse=True) if since <= opset), None)
 
 
 class Untraceable(Exception):

@@ -1,4 +1,4 @@
-"""Nodes that read only constants are run once, at load."""
+"""Constant folding: nodes that read only constants are run once, at load."""
 
 import math
 from collections.abc import Sequence
@@ -17,38 +17,11 @@ NEVER_FOLDED = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
     | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 )
-# The work of these is in proportion to their tensors. That of others, such as Einsum or Pad, is not.
+# Only these are folded, since their cost is proportional to their tensors' sizes, unlike Einsum's or Pad's.
 _FOLDED = frozenset(
-    {
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Mod",
-        "Pow",
-        "Min",
-        "Max",
-        "Sum",
-        "Mean",
-        "Neg",
-        "Abs",
-        "Sign",
-        "Reciprocal",
-    }
-    | {
-        "Sqrt",
-        "Exp",
-        "Log",
-        "Erf",
-        "Floor",
-        "Ceil",
-        "Round",
-        "Clip",
-        "Cast",
-        "CastLike",
-        "BitCast",
-        "Identity",
-    }
+    {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean"}
+    | {"Neg", "Abs", "Sign", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "Floor", "Ceil", "Round", "Clip"}
+    | {"Cast", "CastLike", "BitCast", "Identity"}
     | {"Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"}
     | {"Relu", "LeakyRelu", "Elu", "Gelu", "Sigmoid", "HardSigmoid", "Softplus", "Softmax", "LogSoftmax"}
     | {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Where"}
@@ -67,10 +40,10 @@ KEEP_WEIGHTS = frozenset(
 )
 # A result may have this many elements even if its inputs have fewer. Larger ones are cheaper to compute
 # than to store.
-_FREE_ELEMENTS = 1024
+_SMALL_ELEMENTS = 1024
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self) -> None:
         self._budget = limits.MAX_CONSTANT_BYTES
 
@@ -93,7 +66,7 @@ class Folder:
         )
         if owner is not None and owner.derived and key in owner.derived:
             return list(owner.derived[key])
-        # The first thing made of a weight takes its place. Anything else is new memory.
+        # The first tensor folded from a weight replaces it in memory, so only later ones use the budget.
         if owner is None or owner.derived is not None:
             self._budget -= sum(_count(kind) * BITS[kind.code] // 8 for kind in types)
         if self._budget < 0:
@@ -119,7 +92,7 @@ def _allowed(operation: Operation, given: list[Value], weights: list[Value], typ
     if not operation.standard or operation.name not in _FOLDED:
         return False
     # An empty tensor can have axes of any length, along which a rule may build indices or masks.
-    if any(_span(kind) > max(_count(kind), _FREE_ELEMENTS) for kind in (*types, *(x.type for x in given))):
+    if any(_span(kind) > max(_count(kind), _SMALL_ELEMENTS) for kind in (*types, *(x.type for x in given))):
         return False
     if not all(kind.is_static() and kind.code in BITS and not kind.wrappers for kind in types):
         return False
@@ -131,7 +104,7 @@ def _allowed(operation: Operation, given: list[Value], weights: list[Value], typ
         return size <= before
     dequantises = types[0].code in FLOATS and given[0].type.code not in FLOATS
     widens = BITS[types[0].code] > max(BITS.get(value.type.code, 0) for value in given)
-    return size <= _FREE_ELEMENTS or (size <= before and not dequantises and not widens)
+    return size <= _SMALL_ELEMENTS or (size <= before and not dequantises and not widens)
 
 
 def _count(kind: Type) -> int:
@@ -139,6 +112,7 @@ def _count(kind: Type) -> int:
 
 
 def _span(kind: Type) -> int:
+    """The number of elements, with empty axes counted as 1."""
     return math.prod(abs(size) or 1 for size in kind.shape or () if type(size) is int)
 
 

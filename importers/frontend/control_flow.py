@@ -38,14 +38,13 @@ def read(
         condition = inputs[0] and shape_inference.known_values(inputs[0])
         if condition is not None:
             taken = "then_branch" if all(condition) else "else_branch"
-            return _enough(reader.body(bodies[taken], frame.inner(frame.nodes)), proto, names)
+            return _check_count(reader.body(bodies[taken], frame.inner(frame.nodes)), proto, names)
         return _add(reader, proto, frame, operation, inputs, names, *_branches(reader, frame, bodies))
     body, types = bodies["body"], [value.type if value else Type() for value in inputs]
     if operation.name == "Scan":
-        return _add(
-            reader, proto, frame, operation, inputs, names, *_scan(reader, frame, body, types, operation)
-        )
-    # Paddle and TensorFlow pass weights round as state. Read from outside, they can become layers.
+        graphs, types = _scan(reader, frame, body, types, operation)
+        return _add(reader, proto, frame, operation, inputs, names, graphs, types)
+    # Paddle and TensorFlow pass weights as loop state. Captured from outside instead, they can become layers.
     fixed = {index: value for index in _unchanged(body, len(inputs)) if (value := inputs[index])}
     inner = frame.inner(frame.nodes)
     inner.values.update({body.input[index].name: value for index, value in fixed.items()})
@@ -93,12 +92,12 @@ def _add(
 ) -> list[Value]:
     names = names + [""] * (len(types) - len(names))
     outputs = [Value(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
-    reader.add(proto, frame, operation, inputs, _enough(outputs, proto, names))
+    reader.add(proto, frame, operation, inputs, _check_count(outputs, proto, names))
     frame.nodes[-1].graphs = graphs
     return outputs
 
 
-def _enough(results: list[Value], proto: onnx.NodeProto, names: list[str]) -> list[Value]:
+def _check_count(results: list[Value], proto: onnx.NodeProto, names: list[str]) -> list[Value]:
     if len(results) < len(names):
         raise FileError(f"the {proto.op_type} node {proto.name!r} has more outputs than its graph.")
     return results
@@ -111,12 +110,11 @@ def _branches(
     first, second = (results for _, results in read.values())
     if len(first) != len(second):
         raise FileError(f"the branches of an If node have {len(first)} and {len(second)} outputs.")
-    return {name: graph for name, (graph, _) in read.items()}, [
-        a.type.either(b.type) for a, b in zip(first, second)
-    ]
+    types = [a.type.either(b.type) for a, b in zip(first, second)]
+    return {name: graph for name, (graph, _) in read.items()}, types
 
 
-def _repeated(
+def _fixed_point(
     reader: Reader,
     frame: NameScope,
     body: onnx.GraphProto,
@@ -124,9 +122,9 @@ def _repeated(
     state: list[Type],
     after: list[Type],
 ) -> tuple[Graph, list[Type], list[Type]]:
-    """A body whose first outputs are its next `state`. Returns their types, then the others'.
+    """Read a body whose first outputs are its next `state`. Returns it, their types, and the others'.
 
-    Sizes that hold on the first round may not on the second: the body is read until its assumptions do.
+    A size may change between iterations, so the body is read again until the state's types stop changing.
     """
     names = [item.name for item in body.input]
     if len(names) != len(before) + len(state) + len(after) or len(body.output) < len(state):
@@ -146,7 +144,7 @@ def _loop(
     reader: Reader, frame: NameScope, body: onnx.GraphProto, types: list[Type]
 ) -> tuple[dict[str, Graph], list[Type]]:
     condition = types[1] if types[1].code else Type(TensorProto.BOOL, ())
-    graph, state, rest = _repeated(reader, frame, body, [_COUNTER], [condition, *types[2:]], [])
+    graph, state, rest = _fixed_point(reader, frame, body, [_COUNTER], [condition, *types[2:]], [])
     return {"body": graph}, [*state[1:], *(_stacked(kind, 0) for kind in rest)]
 
 
@@ -161,7 +159,7 @@ def _scan(
         raise FileError(f"a Scan node with {len(types)} inputs cannot scan {count}.")
     axes = dict(enumerate(operation.attributes.get("scan_input_axes", ())))
     slices = [_sliced(kind, axes.get(index, 0)) for index, kind in enumerate(types[-count:])]
-    graph, state, rest = _repeated(reader, frame, body, [], types[:-count], slices)
+    graph, state, rest = _fixed_point(reader, frame, body, [], types[:-count], slices)
     axes = dict(enumerate(operation.attributes.get("scan_output_axes", ())))
     results = [*state, *(_stacked(kind, axes.get(index, 0)) for index, kind in enumerate(rest))]
     return {"body": graph}, [_stacked(kind, 0) for kind in results] if batched else results
@@ -175,7 +173,7 @@ def _sliced(kind: Type, axis: int) -> Type:
 
 
 def _stacked(kind: Type, axis: int) -> Type:
-    """Only fixed sizes are kept: a name from the body means nothing outside it, nor after no rounds."""
+    """Only fixed sizes are kept: a name from the body means nothing outside it, nor after zero iterations."""
     if kind.shape is None:
         return kind
     sizes = [size if type(size) is int else None for size in kind.shape]

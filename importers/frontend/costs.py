@@ -1,4 +1,4 @@
-"""The steps of `roundtrip.budget` that a node takes, with what later stages will do for it."""
+"""What reading a node is charged to `roundtrip.budget`, including the work that later stages do for it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def of_interface(body: onnx.GraphProto | onnx.FunctionProto) -> int:
 
 
 def of_values(values: Sequence[Value | None]) -> int:
-    """Each has its axes looked at, and a constant may be scanned or copied."""
+    """Later stages visit each value's axes, and a constant may be scanned or copied."""
     steps = len(values)
     for value in values:
         if value is not None:

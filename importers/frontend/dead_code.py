@@ -44,44 +44,43 @@ def eliminate_dead_outputs(graph: Graph) -> None:
         if not node.is_read():
             node.remove()
         elif node.graphs:
-            _drop_unread(node)
+            _drop_dead_outputs(node)
     graph.tidy()
 
 
-def _drop_unread(node: Node) -> None:
+def _drop_dead_outputs(node: Node) -> None:
     body = next(iter(node.graphs.values()))
     # Where the state starts among the node's inputs, the body's inputs and the body's outputs.
     given, taken, returned = (2, 2, 1) if node.op_type == "Loop" else (int(node.version < 9), 0, 0)
     carried = len(body.inputs) - taken - node.attributes.get("num_scan_inputs", 0)
-    unread = {index for index, value in enumerate(node.outputs) if not value.is_read}
-    # State is live if a live result needs it, in any later round.
-    while state := {index for index in unread if index < carried}:
-        live = _sources(_without(body.outputs, unread, returned))
+    dead = {index for index, value in enumerate(node.outputs) if not value.is_read}
+    # State is live if a live result needs it, in any later iteration.
+    while state := {index for index in dead if index < carried}:
+        live = _sources(_without(body.outputs, dead, returned))
         if not (needed := {index for index in state if body.inputs[taken + index] in live}):
             break
-        unread -= needed
+        dead -= needed
     for inner in node.graphs.values():
-        kept = _without(inner.outputs, unread, returned)
+        kept = _without(inner.outputs, dead, returned)
         for value in inner.outputs:
             value.is_output = False
-        for value in kept:
-            value.is_output = True
-        inner.inputs, inner.outputs = _without(inner.inputs, state, taken), kept
+        inner.set_outputs(kept)
+        inner.inputs = _without(inner.inputs, state, taken)
         eliminate_dead_outputs(inner)
     node.set_inputs(_without(node.inputs, state, given))
-    node.outputs = _without(node.outputs, unread)
+    node.outputs = _without(node.outputs, dead)
     for index, value in enumerate(node.outputs):
         value.index = index
     attributes = {
-        name: _without(item, unread, -carried) if name.startswith("scan_output") else item
+        name: _without(item, dead, -carried) if name.startswith("scan_output") else item
         for name, item in node.attributes.items()
     }
     node.operation = operations.make("", node.op_type, node.version, attributes, len(node.outputs))
 
 
-def _without(items: Sequence[Any], dead: set[int], first: int = 0) -> list[Any]:
-    """Positions count from `first`."""
-    return [item for index, item in enumerate(items, -first) if index not in dead]
+def _without(items: Sequence[Any], dropped: set[int], first: int = 0) -> list[Any]:
+    """The items that are not at the dropped positions, which count from `first`."""
+    return [item for index, item in enumerate(items, -first) if index not in dropped]
 
 
 def _sources(values: Sequence[Value]) -> set[Value]:

@@ -23,22 +23,22 @@ def specialise_dependent(graph: Graph, declared: list[Type]) -> None:
         for axis, (size, dim) in enumerate(zip(value.known_shape or (), kind.shape or ()))
         if type(size) is not int
     ]
-    loose = {size: (axis, dim) for axis, size, dim in stated if type(dim) is int}
+    relaxed = {size: (axis, dim) for axis, size, dim in stated if type(dim) is int}
     dynamic = {size for _, size, dim in stated if type(dim) is not int}
-    if not loose:
+    if not relaxed:
         return
-    # By whether it is the batch: the numbers that it would be folded into.
-    sizes = {kind: [dim for axis, dim in loose.values() if (axis == 0) == kind] for kind in (True, False)}
+    # The numbers that an exporter may have folded into constants, for the batch (True) and for other axes.
+    sizes = {kind: [dim for axis, dim in relaxed.values() if (axis == 0) == kind] for kind in (True, False)}
     sizes[False] += [math.prod(sizes[False])] if sizes[False] else []
     found: set[bool] = set()
     for node in graph.all_nodes():
         for axis, size in _dependent_axes(node):
             if size not in dynamic:
-                found.add((loose[size][0] if size in loose else axis) == 0)
+                found.add((relaxed[size][0] if size in relaxed else axis) == 0)
         if node.op_type in _ARITHMETIC:
             numbers = [abs(n) for value in node.inputs for n in _scalars(value) if n]
             found |= {kind for kind, dims in sizes.items() if any(_is_among(n, dims) for n in numbers)}
-    fixed = {size: dim for size, (axis, dim) in loose.items() if (axis == 0) in found}
+    fixed = {size: dim for size, (axis, dim) in relaxed.items() if (axis == 0) in found}
     for value in graph.inputs if fixed else ():
         value.type = value.type.map_sizes(lambda size: fixed.get(size, size))
 
@@ -59,7 +59,7 @@ def _scalars(value: Value | None) -> list[float]:
 
 
 def _entries(node: Node, index: int, attribute: str = "") -> list[Any]:
-    """Those of an input that holds sizes, with None for each that is computed in the call."""
+    """The sizes in an input, or else in an attribute, with None for each that is computed at run time."""
     value = node.inputs[index] if node.inputs[index:] else None
     if value is None or value.numbers is None:
         return list(node.attributes.get(attribute) or ())
@@ -70,7 +70,7 @@ def _dependent_axes(node: Node) -> Iterator[tuple[int, Any]]:
     """The dynamic axes, with their sizes, along which a node has something constant."""
     name, x = node.operation.standard, node.inputs[0] if node.inputs else None
     if name in _ARITHMETIC or name == "Concat":
-        yield from _met_by_constants(node)
+        yield from _axes_along_constants(node)
     if x is None or not (shape := x.known_shape) or all(type(size) is int for size in shape):
         return
     axes: list[int] = []
@@ -110,7 +110,7 @@ def _is_scaling(node: Node) -> bool:
     return node.op_type in ("Mul", "Div") and any(len(_scalars(value)) == 1 for value in node.inputs)
 
 
-def _met_by_constants(node: Node) -> Iterator[tuple[int, Any]]:
+def _axes_along_constants(node: Node) -> Iterator[tuple[int, Any]]:
     """A grid, a mask or a position table has the size of the axis that it lies along."""
     given = [value for value in node.inputs if value and value.known_shape]
     for table in (value.known_shape or () for value in given if value.constant is not None):

@@ -33,12 +33,12 @@ _QUANTISED_LAYERS = re.compile(
 
 def dequantize(prepared: Graph) -> None:
     """In place. Activations are no longer rounded. Its inputs and outputs keep their types."""
-    floats = DequantizedValues()
+    values = DequantizedValues()
     # Inner graphs read the outer ones' values, which have to be final by then.
     graphs = list(prepared.walk())
     for graph in graphs:
         for node in list(graph.nodes):
-            rewrite = Rewrite(node, floats)
+            rewrite = Rewrite(node, values)
             try:
                 results = rewrite.results()
             except UnsupportedError as error:
@@ -77,10 +77,10 @@ def _replace(old: Value, new: Value) -> None:
 
 
 class Rewrite:
-    """One node in float form. A quantised result is quantised again, which its readers then undo."""
+    """Rewrites one node on floats. A result that was quantised gets a QuantizeLinear, which readers undo."""
 
-    def __init__(self, node: Node, floats: DequantizedValues) -> None:
-        self.node, self.floats, self.settings = node, floats, dict(node.operation.settings)
+    def __init__(self, node: Node, values: DequantizedValues) -> None:
+        self.node, self.values, self.settings = node, values, dict(node.operation.settings)
         self.replaced = node.outputs
         # Omitted inputs at the end read as None, too.
         self.inputs: list[Input] = [*node.inputs, *[None] * 18]
@@ -93,20 +93,20 @@ class Rewrite:
         method = _METHODS.get(self.node.op_type)
         return method(self) if method else None
 
-    def _real(self, stored: int, scale: int, zero: int, axis: int = 1) -> Value:
+    def _input(self, stored: int, scale: int, zero: int, axis: int = 1) -> Value:
         """The float for the inputs at these positions."""
-        return self.floats.of(
+        return self.values.of(
             self.node, self.inputs[stored], Scaling(self.inputs[scale], self.inputs[zero], axis)
         )
 
-    def _float(self, operator: str, *inputs: Input) -> Sequence[Value]:
+    def _emit(self, operator: str, *inputs: Input) -> Sequence[Value]:
         given = list(inputs)
         while given[-1] is None:
             given.pop()
         return add(self.node, operator, given, **self.settings)
 
-    def _stored(self, y: Sequence[Value], scale: int, like: int) -> Results:
-        """Quantised by the inputs from `scale` on, or with no zero point to the type of another."""
+    def _requantize(self, y: Sequence[Value], scale: int, like: int) -> Results:
+        """Quantise with the inputs from `scale` on. With no zero point, the type is that of input `like`."""
         zero, other = self.inputs[scale + 1], self.inputs[like]
         dtype = zero.code if zero else other and other.code
         inputs = [y[0], self.inputs[scale], zero]
@@ -129,42 +129,40 @@ class Rewrite:
             if known
             else add(self.node, "Mul", scales, [bias])[0]
         )
-        return self.floats.of(self.node, bias, Scaling(scale, axis=-1))
+        return self.values.of(self.node, bias, Scaling(scale, axis=-1))
 
     def dequantize_linear(self) -> Results:
-        return [
-            self.floats.of(
-                self.node, self.inputs[0], Scaling(self.inputs[1], self.inputs[2], **self.settings)
-            )
-        ]
+        scaling = Scaling(self.inputs[1], self.inputs[2], **self.settings)
+        return [self.values.of(self.node, self.inputs[0], scaling)]
 
     def dequantize_packed(self) -> Results:
         known, packed = tensors(self.node.inputs), self.inputs[0]
         if not known or not packed:
             return None
-        return [
-            weight(packed.name, bind("", self.node.op_type, self.node.version, self.settings, 1)(*known)[0])
-        ]
+        (tensor,) = bind("", self.node.op_type, self.node.version, self.settings, 1)(*known)
+        return [weight(packed.name, tensor)]
 
     def _qlinear(self, operator: str) -> Results:
         first = {"Concat": 2, "Where": 1}.get(operator, 0)
         count = (len(self.node.inputs) - first) // 3
-        operands = [self._real(start, start + 1, start + 2) for start in range(first, first + 3 * count, 3)]
-        y = self._float(operator, *self.inputs[: operator == "Where"], *operands)
-        return self._stored(y, 0 if operator == "Concat" else first + 3 * count, first)
+        operands = [self._input(start, start + 1, start + 2) for start in range(first, first + 3 * count, 3)]
+        y = self._emit(operator, *self.inputs[: operator == "Where"], *operands)
+        return self._requantize(y, 0 if operator == "Concat" else first + 3 * count, first)
 
     def qlinear_conv(self) -> Results:
-        y = self._float("Conv", self._real(0, 1, 2), self._real(3, 4, 5, axis=0), self._bias(8))
-        return self._stored(y, 6, 0)
+        y = self._emit("Conv", self._input(0, 1, 2), self._input(3, 4, 5, axis=0), self._bias(8))
+        return self._requantize(y, 6, 0)
 
     def qlinear_matmul(self) -> Results:
-        return self._stored(self._float("MatMul", self._real(0, 1, 2, -2), self._real(3, 4, 5, -1)), 6, 0)
+        return self._requantize(
+            self._emit("MatMul", self._input(0, 1, 2, -2), self._input(3, 4, 5, -1)), 6, 0
+        )
 
     def qgemm(self) -> Results:
-        b = self._real(3, 4, 5, axis=0 if self.settings.get("transB") else 1)
+        b = self._input(3, 4, 5, axis=0 if self.settings.get("transB") else 1)
         self.settings["beta"] = self.settings.get("alpha", 1.0)
-        y = self._float("Gemm", self._real(0, 1, 2), b, self._bias(6))
-        return y if self.inputs[7] is None else self._stored(y, 7, 0)
+        y = self._emit("Gemm", self._input(0, 1, 2), b, self._bias(6))
+        return y if self.inputs[7] is None else self._requantize(y, 7, 0)
 
     def integer_product(self) -> Results:
         """Dynamic quantisation's `Cast(product) * (a_scale * b_scale)`."""
@@ -181,19 +179,19 @@ class Rewrite:
         if b_scale is None:
             return None
         convolves = self.node.op_type == "ConvInteger"
-        a = self.floats.of(self.node, self.inputs[0], Scaling(a_scale, self.inputs[2]))
-        b = self.floats.of(
+        a = self.values.of(self.node, self.inputs[0], Scaling(a_scale, self.inputs[2]))
+        b = self.values.of(
             self.node, self.inputs[1], Scaling(b_scale, self.inputs[3], 0 if convolves else -1)
         )
         self.replaced = scaled.outputs
-        return self._float("Conv", a, b, bias) if convolves else self._affine(a, b, bias)
+        return self._emit("Conv", a, b, bias) if convolves else self._affine(a, b, bias)
 
     def integer_to_float(self) -> Results:
-        return self._affine(self._real(0, 2, 4, axis=-2), self._real(1, 3, 5, axis=-1), self.inputs[6])
+        return self._affine(self._input(0, 2, 4, axis=-2), self._input(1, 3, 5, axis=-1), self.inputs[6])
 
     def dynamic_matmul(self) -> Results:
         x = self.inputs[0]
-        return None if x is None else self._affine(x, self._real(1, 2, 3, axis=-1), self.inputs[4])
+        return None if x is None else self._affine(x, self._input(1, 2, 3, axis=-1), self.inputs[4])
 
     def matmul_nbits(self) -> Results:
         (x, packed, _, _, groups, bias), known = self.inputs[:6], tensors(self.inputs[1:4])
@@ -217,15 +215,15 @@ class Rewrite:
                 return None
             steps, unit, middle = known[0].mT, *(item.reshape(len(known[0]), -1, 1) for item in known[1:])
             weights.append(weight(stored.name, ((steps.float() - middle) * unit).contiguous()))
-        return self._float("LSTM", self.inputs[0], *weights, *self.inputs[3:8])
+        return self._emit("LSTM", self.inputs[0], *weights, *self.inputs[3:8])
 
     def attention(self) -> Results:
-        operands = self._real(0, 3, 6), self._real(1, 4, 7, axis=-1)
-        return self._float("com.microsoft.Attention", *operands, *(self.inputs[index] for index in (2, 5, 8)))
+        operands = self._input(0, 3, 6), self._input(1, 4, 7, axis=-1)
+        return self._emit("com.microsoft.Attention", *operands, *(self.inputs[index] for index in (2, 5, 8)))
 
     def embed_layer_norm(self) -> Results:
-        weights = [self.inputs[index] and self._real(index, index + 6, index + 11) for index in range(2, 7)]
-        y = self._float("com.microsoft.EmbedLayerNormalization", *self.inputs[:2], *weights, self.inputs[7])
+        weights = [self.inputs[index] and self._input(index, index + 6, index + 11) for index in range(2, 7)]
+        y = self._emit("com.microsoft.EmbedLayerNormalization", *self.inputs[:2], *weights, self.inputs[7])
         for lengths in y[1:]:
             lengths.type = lengths.type._replace(code=TensorProto.INT32)
         return y

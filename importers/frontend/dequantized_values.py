@@ -1,4 +1,4 @@
-"""The float value that a quantised one stands for, in a prepared graph."""
+"""Finding or building the float value behind each quantised value of a prepared graph."""
 
 import math
 import re
@@ -29,7 +29,7 @@ _MOVES = _RESHAPES | {"Gather", "Slice", "Split", "Expand", "Tile", "Pad", "Resi
 _MOVES |= {"DepthToSpace", "SpaceToDepth"}
 _KEEP_RANGE = _MOVES - {"Concat", "Pad"} | {"AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
 _ACTIVATIONS = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "Softmax"}
-# What a quantiser leaves of a Clip is the name of its output, and a range of whole width if that was reached.
+# A Clip that a quantiser removed shows only in its output's name, or in a range whose width is an integer.
 _CLIPS = re.compile(r"(clip|clamp|hardtanh|relu6)[^/.]*$", re.I)
 
 
@@ -111,8 +111,12 @@ class DequantizedValues:
     def _make(self, reader: Node, stored: Value, scaling: Scaling) -> Value:
         check_block_size(scaling.block_size)
         inputs = [stored, scaling.scale, scaling.zero]
-        form = {"axis": scaling.axis, "block_size": scaling.block_size, "output_dtype": scaling.output_dtype}
-        dequantize = bind("", "DequantizeLinear", _OPSET, form, 1)
+        attrs = {
+            "axis": scaling.axis,
+            "block_size": scaling.block_size,
+            "output_dtype": scaling.output_dtype,
+        }
+        dequantize = bind("", "DequantizeLinear", _OPSET, attrs, 1)
         if known := tensors(inputs):
             return weight(stored.name, dequantize(*known)[0])
         node = stored.producer
@@ -128,7 +132,7 @@ class DequantizedValues:
                 return node.inputs[0]
         elif node and node.op_type in _MOVES and not node.domain and scalar(scaling.scale) is not None:
             return self._moved(node, stored, scaling)
-        return add(reader, "DequantizeLinear", inputs, [stored], **form)[0]
+        return add(reader, "DequantizeLinear", inputs, [stored], **attrs)[0]
 
     def _moved(self, node: Node, stored: Value, scaling: Scaling) -> Value:
         """The same node on floats."""
@@ -143,7 +147,7 @@ class DequantizedValues:
         return outputs[stored.index]
 
     def _source(self, node: Node) -> Value:
-        """What a QuantizeLinear reads, behind the activation that a quantiser may have folded into it."""
+        """The input of a QuantizeLinear, with the activation that a quantiser may have folded into it."""
         if node not in self._known:
             self._known[node] = _activated(node)
         return self._known[node]

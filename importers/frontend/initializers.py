@@ -25,8 +25,8 @@ _LISTED = {"int": TensorProto.INT64, "float": TensorProto.FLOAT, "string": Tenso
 class Initializers:
     """Large tensors are read to `device`, and the others to the CPU."""
 
-    def __init__(self, file: OnnxFile, device: torch.device, survey: NameUses) -> None:
-        self._file, self._device, self._survey = file, device, survey
+    def __init__(self, file: OnnxFile, device: torch.device, uses: NameUses) -> None:
+        self._file, self._device, self._uses = file, device, uses
         # Files repeat the same few axes and scalars thousands of times, under a new name each.
         self._repeated: dict[Any, Value] = {}
 
@@ -34,12 +34,12 @@ class Initializers:
         """Unless all are asked for, those that nothing reads are left out."""
         protos: dict[str, AnyTensor] = {item.name: item for item in graph.initializer[:]}
         protos |= {item.values.name: item for item in graph.sparse_initializer}
-        reads = self._survey.reads
+        reads = self._uses.reads
         return self._read({name: item for name, item in protos.items() if all_of_them or name in reads}, True)
 
     def constant(self, name: str, attributes: Sequence[AttributeProto]) -> Value:
-        """That of a Constant node."""
-        proto, weight = _held_by(attributes), not self._survey.has_float_initializers
+        """The value of a Constant node."""
+        proto, weight = _tensor_in(attributes), not self._uses.has_float_initializers
         if type(proto) is not TensorProto or len(dims := proto.dims[:]) > 1 or proto.data_location:
             return self._read({name: proto}, weight)[name]
         dtype = proto.data_type
@@ -60,24 +60,24 @@ class Initializers:
 
     def _read(self, protos: dict[str, AnyTensor], weight: bool) -> dict[str, Value]:
         large = {name: item for name, item in protos.items() if _is_large(item)}
-        turned = {index: (1, 0) for index, pair in enumerate(large.items()) if self._is_turned(*pair)}
-        loaded = self._file.tensors(list(large.values()), self._device, turned) if large else []
-        tensors = {name: loaded[at].T if at in turned else loaded[at] for at, name in enumerate(large)}
+        transposed = {index: (1, 0) for index, pair in enumerate(large.items()) if self._is_transposed(*pair)}
+        loaded = self._file.tensors(list(large.values()), self._device, transposed) if large else []
+        tensors = {name: loaded[at].T if at in transposed else loaded[at] for at, name in enumerate(large)}
         if small := [name for name in protos if name not in large]:
             for name, tensor in zip(small, self._file.tensors([protos[name] for name in small])):
-                tensors[name] = tensor.T.contiguous().T if self._is_turned(name, protos[name]) else tensor
+                tensors[name] = tensor.T.contiguous().T if self._is_transposed(name, protos[name]) else tensor
         values = {}
         for name, tensor in tensors.items():
             proto = protos[name]
             dtype = (proto if type(proto) is TensorProto else proto.values).data_type
             values[name] = make_constant(name, tensor, dtype, weight=weight)
-            values[name].read_at_run_time = name in self._survey.read_at_run_time
+            values[name].read_at_run_time = name in self._uses.read_at_run_time
         return values
 
-    def _is_turned(self, name: str, proto: AnyTensor) -> bool:
-        """Whether it is laid out as `nn.Linear` holds it, which then needs no copy."""
+    def _is_transposed(self, name: str, proto: AnyTensor) -> bool:
+        """Whether to read it straight into the layout of `nn.Linear`, which then needs no copy."""
         is_matrix = type(proto) is TensorProto and len(proto.dims) == 2 and proto.data_type in FLOATS
-        return is_matrix and self._survey.is_linear_weight(name)
+        return is_matrix and self._uses.is_linear_weight(name)
 
 
 def _is_large(proto: AnyTensor) -> bool:
@@ -87,7 +87,7 @@ def _is_large(proto: AnyTensor) -> bool:
     return proto.data_type not in _INDICES or math.prod(proto.dims) > _MOST_INDICES
 
 
-def _held_by(attributes: Sequence[AttributeProto]) -> AnyTensor:
+def _tensor_in(attributes: Sequence[AttributeProto]) -> AnyTensor:
     if len(attributes) != 1:
         raise FileError(f"a Constant node has {len(attributes)} attributes, and must have one.")
     [attribute] = attributes

@@ -1,4 +1,4 @@
-"""One look at who reads each name in a file, before any weight is read."""
+"""A pass over a file's nodes that finds how each name is used, before any weight is read."""
 
 from collections import Counter
 from collections.abc import Container
@@ -11,7 +11,7 @@ from roundtrip.onnx.types import FLOATS
 _WITH_GRAPHS = frozenset({"If", "Loop", "Scan", "SequenceMap", "FlexAttention"})
 # The input that holds a target shape.
 _TARGETS = {"Reshape": 1, "Resize": 3}
-# Their other inputs may come from sizes that turn out to be fixed.
+# These may be folded if their first input is constant, since the others may come from fixed sizes.
 _CUT = frozenset({"Slice", "Split"})
 _STAY = KEEP_WEIGHTS | NEVER_FOLDED | _WITH_GRAPHS
 
@@ -19,9 +19,9 @@ _STAY = KEEP_WEIGHTS | NEVER_FOLDED | _WITH_GRAPHS
 class NameUses:
     def __init__(self, graph: onnx.GraphProto, functions: Container[str]) -> None:
         self.reads: Counter[str] = Counter()
-        # Read by a node that stays in the graph.
+        # The names that a node reads which constant folding will not remove.
         self.read_at_run_time: set[str] = set()
-        # How often as the right-hand side of a product, which `nn.Linear` stores transposed.
+        # How often each is read as the right-hand side of a product, which `nn.Linear` stores transposed.
         self._products: Counter[str] = Counter()
         self._constants = {""}
         self._functions = functions

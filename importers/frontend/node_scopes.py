@@ -1,4 +1,4 @@
-"""What a file says of the module that each node came from."""
+"""Name scopes: what a node's name and metadata say about the module that it came from."""
 
 import re
 import zlib
@@ -35,13 +35,13 @@ def place_of(node: Node) -> NodeScope | None:
     return node.place  # type: ignore[no-any-return]
 
 
-def common_place(nodes: Iterable[Node]) -> NodeScope | None:
-    """The innermost place that holds all the nodes that have one."""
-    places = list(dict.fromkeys(filter(None, map(place_of, nodes))))
-    if len(places) < 2:
-        return places[0] if places else None
-    path = common_path(place.path for place in places)
-    return NodeScope(path, places[0].kind, places[0].classes[: len(path) + 1])
+def common_scope(nodes: Iterable[Node]) -> NodeScope | None:
+    """The innermost scope that holds all the nodes that have one."""
+    scopes = list(dict.fromkeys(filter(None, map(place_of, nodes))))
+    if len(scopes) < 2:
+        return scopes[0] if scopes else None
+    path = common_path(scope.path for scope in scopes)
+    return NodeScope(path, scopes[0].kind, scopes[0].classes[: len(path) + 1])
 
 
 def split_path(text: str) -> Path:

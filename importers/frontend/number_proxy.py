@@ -1,4 +1,4 @@
-"""Stand-ins for the Python ints and bools that `forward` computes from sizes."""
+"""Proxies for the Python ints and bools that `forward` computes from sizes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from roundtrip.ir.graph import Ref
 
 
 class PureCalls(Protocol):
-    """Where arithmetic on proxies is written down."""
+    """Records arithmetic on proxies."""
 
     def pure(self, target: str, *args: Any) -> Ref: ...
 
@@ -20,13 +20,8 @@ class PureCalls(Protocol):
 _KEEP_SIGN = {"operator.add", "operator.mul", "operator.floordiv", "operator.mod", "min", "max", "int"}
 _KEEP_SIGN |= {"operator.truediv", "math.ceil", "math.floor"}
 # The second argument that leaves the first as it is.
-_NEUTRAL = {
-    "operator.add": 0,
-    "operator.sub": 0,
-    "operator.mul": 1,
-    "operator.floordiv": 1,
-    "operator.truediv": 1,
-}
+_NEUTRAL = dict.fromkeys(["operator.add", "operator.sub"], 0)
+_NEUTRAL |= dict.fromkeys(["operator.mul", "operator.floordiv", "operator.truediv"], 1)
 _COMPARISONS = {f"operator.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _TRUTHS = _COMPARISONS | {"operator.and_", "operator.or_", "operator.not_"}
 
@@ -46,11 +41,8 @@ def calculate(target: str, *args: Any) -> Any:
         if settled and target in _COMPARISONS and args[0].natural:
             return function(0, args[1])
     values = [arg.known if type(arg) is NumberProxy else arg for arg in args]
-    if (
-        (target in _COMPARISONS or target == "operator.mod")
-        and type(values[0]) is str
-        and values[0] == values[1]
-    ):
+    is_same_size = type(values[0]) is str and values[1:2] == values[:1]
+    if is_same_size and (target in _COMPARISONS or target == "operator.mod"):
         return function(1, 1)
     static = not any(value is None or type(value) is str for value in values)
     natural = target in _KEEP_SIGN and all(map(is_natural, args))
@@ -83,7 +75,7 @@ def _reflected(name: str) -> Callable[..., Any]:
 class NumberProxy:
     """Arithmetic on it is recorded, if it has a recorder. A branch on it works only if its value is known.
 
-    `known` is that value, or the name that shape inference has for it, or None.
+    `known` is that value, or its symbolic size from shape inference, or None.
     """
 
     __slots__ = ("is_bool", "known", "natural", "recorder", "ref")

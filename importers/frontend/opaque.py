@@ -1,4 +1,4 @@
-"""Nodes that stay as they are: those with no rule, and those that read what is no tensor of a known type."""
+"""Reading opaque nodes: those with no rule, and those with an input that is not a tensor of a known type."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def read(
     inputs: shape_inference.Inputs,
     names: list[str],
 ) -> list[Value]:
-    domain = _domain_of(proto)
+    domain = operations.domain_of(proto)
     operation = operations.make(OPAQUE, "Opaque", frame.opsets.get(domain, 1), {}, len(names))
     operation.settings = {"operator": proto.op_type, "domain": domain}
     captures = opaque_nodes.captured_by(attributes)
@@ -92,7 +92,7 @@ def read(
         operation.settings |= _literals(reader, proto, frame, attributes) | {"captures": captures}
         operation.settings["name"] = proto.name or max(names)
         inferred = _inferred(reader, proto, frame, attributes, inputs, len(names))
-        labels = ChainMap(_labels(frame, proto, inputs), reader.size_labels)
+        labels = ChainMap(_size_labels(frame, proto, inputs), reader.size_labels)
         types = [_declared(frame, name, kind, labels) for name, kind in zip(names, inferred)]
     outputs = [Value(name, reader.inference.named(kind)) for name, kind in zip(names, types)]
     reader.after_opaque.update(outputs)
@@ -138,11 +138,7 @@ def completed(kind: Type, name: str, frame: NameScope) -> Type:
     """A function's result may be declared only by its caller."""
     if kind.shape is None:
         kind = _declared(frame, name, kind, {})
-    return frame.evidence.completed(name, kind)
-
-
-def _domain_of(node: NodeProto) -> str:
-    return "" if node.domain == "ai.onnx" else node.domain
+    return frame.opaque_types.completed(name, kind)
 
 
 def _literals(
@@ -158,7 +154,7 @@ def _literals(
     for tensor in opaque_nodes.tensors_in(copies):
         reader.file.make_inline(tensor)
     budget.spend(sum(item.ByteSize() for item in copies) // _BYTES_ENCODED_PER_STEP)
-    domains = sorted({_domain_of(node) for node in (proto, *inner)})
+    domains = sorted({operations.domain_of(node) for node in (proto, *inner)})
     return {
         "opsets": {domain: frame.opsets.get(domain, 1) for domain in domains},
         "attributes": {item.name: opaque_nodes.attribute_literal(item) for item in copies},
@@ -174,22 +170,22 @@ def _inferred(
     count: int,
 ) -> list[Type]:
     """ONNX has schemas for some operators that have no rule."""
-    domain = _domain_of(proto)
+    domain = operations.domain_of(proto)
     values = {item.name: operations.READERS[item.type](item) for item in attributes if item.type in _PLAIN}
     operation = operations.make(domain, proto.op_type, frame.opsets.get(domain, 1), values, count)
     operation.protos = attributes
     if operation.schema and not any(opaque_nodes.graphs_in(attributes)):
-        # Our own shortcuts take for granted that a node fits its rule.
+        # Our fast paths in shape inference assume that a node fits its rule, and this one may not.
         with suppress(LookupError, TypeError, AttributeError, ValueError):
             return reader.inference.types(operation, inputs)
     return [Type()] * count
 
 
-def _labels(frame: NameScope, proto: NodeProto, inputs: shape_inference.Inputs) -> dict[Any, Dim | None]:
-    """Our name for each size that the file names in the node's inputs."""
+def _size_labels(frame: NameScope, proto: NodeProto, inputs: shape_inference.Inputs) -> dict[Any, Dim | None]:
+    """Our symbol for each size that the file names in the node's inputs."""
     labels: dict[Any, Dim | None] = {}
     for name, value in zip(proto.input, inputs):
-        declared = frame.evidence.declared.get(name, Type()).shape
+        declared = frame.opaque_types.declared.get(name, Type()).shape
         if value and value.known_shape and declared and len(declared) == len(value.known_shape):
             labels |= dict(zip(declared, value.known_shape))
     return labels
@@ -204,7 +200,7 @@ def _declared(frame: NameScope, name: str, inferred: Type, labels: Mapping[Any, 
         # "?" is how some tools write a size with no name.
         return labels.get(size) if any(map(str.isalnum, size)) else None
 
-    declared = frame.evidence.declared.get(name, Type()).map_sizes(own)
+    declared = frame.opaque_types.declared.get(name, Type()).map_sizes(own)
     if declared.wrappers:
         return declared
     if not inferred.code:

@@ -1,4 +1,4 @@
-"""What a graph says of the values that opaque nodes make: it declares their types, or its nodes imply them.
+"""The types of opaque nodes' outputs, as the graph declares them or as its other nodes imply them.
 
 A Conv's input has the dtype and rank of its weight, and so has the input of the Relu before it.
 """
@@ -12,6 +12,7 @@ import onnx
 from onnx import NodeProto, TensorProto
 
 from roundtrip import budget
+from roundtrip.importers.frontend.operations import domain_of
 from roundtrip.onnx import types
 from roundtrip.onnx.graph import Value
 from roundtrip.onnx.schemas import schema_of
@@ -60,7 +61,7 @@ class OpaqueTypes:
     @cached_property
     def _implied(self) -> tuple[dict[str, int], dict[str, int]]:
         budget.spend(sum(budget.NODE_STEPS + len(node.input) + len(node.output) for node in self._nodes))
-        nodes = [node for node in self._nodes if node.domain in ("", "ai.onnx", "ai.onnx.ml") and node.output]
+        nodes = [node for node in self._nodes if domain_of(node) in ("", "ai.onnx.ml") and node.output]
         names = {name for node in nodes for name in (*node.input, *node.output) if name}
         known = {name: self.declared[name] for name in names & self.declared.keys()}
         known |= {name: value.type for name in names if (value := self._values.get(name)) and value.code}
@@ -71,14 +72,14 @@ class OpaqueTypes:
         dtypes = {name: kind.code for name, kind in known.items() if kind.code}
         ranks = {name: len(kind.shape) for name, kind in known.items() if kind.shape is not None}
         return (
-            _spread(dtypes, [group for node in nodes for group in _same_dtype(node, self._opsets)]),
-            _spread(ranks, [group for node in nodes for group in _same_rank(node, ranks)]),
+            _propagate(dtypes, [group for node in nodes for group in _same_dtype(node, self._opsets)]),
+            _propagate(ranks, [group for node in nodes for group in _same_rank(node, ranks)]),
         )
 
 
 def _same_dtype(node: NodeProto, opsets: Mapping[str, int]) -> Iterator[list[str | int]]:
     """Groups of values that share a type variable, with the dtype if only one is allowed."""
-    domain = "" if node.domain == "ai.onnx" else node.domain
+    domain = domain_of(node)
     if (schema := schema_of(domain, node.op_type, opsets.get(domain, 1))) is None:
         return
     allowed = {item.type_param_str: item.allowed_type_strs for item in schema.type_constraints}
@@ -109,7 +110,7 @@ def _same_rank(node: NodeProto, ranks: dict[str, int]) -> Iterator[list[str | in
                 yield [output, one]
 
 
-def _spread(known: dict[str, int], groups: list[list[str | int]]) -> dict[str, int]:
+def _propagate(known: dict[str, int], groups: list[list[str | int]]) -> dict[str, int]:
     """Values that are linked by groups share what is known of them, unless that is contradictory."""
     links: dict[Any, list[Any]] = defaultdict(list)
     for index, group in enumerate(groups):

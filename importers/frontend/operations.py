@@ -1,4 +1,4 @@
-"""From a node's operator and attributes to an `Operation`, and the one refusal for those with no rule."""
+"""From a node's operator and attributes to an `Operation`, and the error for operators with no rule."""
 
 import copy
 from collections import Counter
@@ -11,10 +11,9 @@ from onnx import AttributeProto, helper
 
 from roundtrip import budget
 from roundtrip.errors import FileError, UnsupportedError
-from roundtrip.importers.binding import bind
+from roundtrip.importers.binding import bind, schema_defaults
 from roundtrip.importers.frontend.queries import tidy
 from roundtrip.importers.registry import find_rule
-from roundtrip.onnx.dtypes import PACKED_DTYPES
 from roundtrip.onnx.graph import Operation, Value
 from roundtrip.onnx.io import OnnxFile
 from roundtrip.onnx.schemas import defaults_of
@@ -94,20 +93,14 @@ def _text(data: bytes) -> str:
 
 @cache
 def _default_values(domain: str, name: str, opset: int) -> dict[str, Any]:
-    return {
-        item.name: READERS[item.type](item)
-        for item in defaults_of(domain, name, opset)
-        if item.type in READERS
-    }
+    """The defaults as `READERS` would give them, to compare with a node's own attributes."""
+    defaults = schema_defaults(domain, name, opset).items()
+    return {key: tidy(x) if type(x) is float else tuple(x) if type(x) is list else x for key, x in defaults}
 
 
 def for_packed_types(operator: str, inputs: Sequence[Value | None]) -> list[AttributeProto]:
     """Types of under 8 bits are held in wider ones, so a rule has to be told of them by attributes."""
-    packed = {
-        index: value.type.code
-        for index, value in enumerate(inputs)
-        if value and value.type.code in PACKED_DTYPES
-    }
+    packed = {index: value.packed for index, value in enumerate(inputs) if value and value.packed}
     if operator == "QuantizeLinear" and 2 in packed:
         return [helper.make_attribute("output_dtype", packed[2])]
     if operator == "GatherBlockQuantized" and 0 in packed:
@@ -119,8 +112,13 @@ def for_packed_types(operator: str, inputs: Sequence[Value | None]) -> list[Attr
     return []
 
 
+def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """The standard domain has two spellings. This gives "" for both."""
+    return "" if item.domain == "ai.onnx" else item.domain
+
+
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {"" if item.domain == "ai.onnx" else item.domain: item.version for item in imports}
+    return {domain_of(item): item.version for item in imports}
 
 
 def substituted(

@@ -18,7 +18,7 @@ from roundtrip.onnx.types import Type
 
 
 def prepare(file: OnnxFile, device: str | torch.device = "cpu", keep_unknown: bool = False) -> Graph:
-    """A graph with no functions, dead nodes or foldable ones, and with all that is sure of its types.
+    """A graph with no functions, dead nodes or foldable ones, and with inferred types.
 
     Large constants are on `device`. A size is an int only where it holds for every input that the model
     accepts, and sizes with the same name are equal.
@@ -27,22 +27,21 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu", keep_unknown: bo
     graph = file.proto.graph
     reader = Reader(file, torch.device(device), keep_unknown)
     opsets = operations.opsets_of(file.proto.opset_import)
-    stored = {item.name for item in graph.initializer} | {
-        item.values.name for item in graph.sparse_initializer
-    }
+    stored = {item.name for item in graph.initializer}
+    stored |= {item.values.name for item in graph.sparse_initializer}
     inputs = {item.name: _declared(item, keep_unknown) for item in graph.input if item.name not in stored}
-    prepared, _ = reader.graph(graph, NameScope({}, opsets, []), loose := _loosened(inputs, reader.survey))
+    relaxed = _with_dynamic_axes(inputs, reader.uses)
+    prepared, _ = reader.graph(graph, NameScope({}, opsets, []), relaxed)
     if reader.after_opaque and (unknown := _live_opaque_nodes(prepared)):
         if not keep_unknown:
             raise operations.unsupported(unknown)
-        # Nothing says which sizes such a node depends on.
-        if (exact := _loosened(inputs, None)) != loose:
+        # An opaque node may depend on any declared size, so keep them all.
+        if (exact := _with_dynamic_axes(inputs, None)) != relaxed:
             prepared.take_apart()
-            prepared, _ = Reader(file, torch.device(device), True).graph(
-                graph, NameScope({}, opsets, []), exact
-            )
+            reader = Reader(file, torch.device(device), True)
+            prepared, _ = reader.graph(graph, NameScope({}, opsets, []), exact)
             eliminate_dead_outputs(prepared)
-    _fix_squeezed(prepared, inputs)
+    _specialise_squeezed(prepared, inputs)
     specialise_dependent(prepared, list(inputs.values()))
     for item in graph.output:
         _declared(item, keep_unknown)
@@ -68,21 +67,21 @@ def _declared(item: onnx.ValueInfoProto, keep_unknown: bool) -> Type:
     return kind
 
 
-def _loosened(inputs: dict[str, Type], survey: NameUses | None) -> dict[str, Type]:
+def _with_dynamic_axes(inputs: dict[str, Type], uses: NameUses | None) -> dict[str, Type]:
     """The inputs, with only those of their declared sizes that the model will insist on.
 
     Many files declare a batch of 1 and one image size, though nothing in them depends on either, and people
     want to train them at other sizes. A constant target shape is one sign that a file does depend on them,
     and `specialise_dependent` looks for others once shapes are inferred.
-    With no survey, all of them are kept.
+    Without `uses`, all of them are kept.
     """
     batches = {kind.shape[0] for kind in inputs.values() if kind.shape and len(kind.shape) > 1}
-    free_batch = survey and len(batches) == 1 and survey.first_target_sizes <= {0, -1}
-    images = survey.images if survey and not survey.first_target_sizes and not survey.pads_by_size else ()
+    dynamic_batch = uses and len(batches) == 1 and uses.first_target_sizes <= {0, -1}
+    images = uses.images if uses and not uses.first_target_sizes and not uses.pads_by_size else ()
 
     def kept(name: str, kind: Type) -> Type:
         sizes = [size if type(size) is int and not kind.wrappers else None for size in kind.shape or ()]
-        if free_batch and len(sizes) > 1 and sizes[0] != 0:
+        if dynamic_batch and len(sizes) > 1 and sizes[0] != 0:
             sizes[0] = None
         if name in images:
             sizes[2:] = [None] * len(sizes[2:])
@@ -91,8 +90,8 @@ def _loosened(inputs: dict[str, Type], survey: NameUses | None) -> dict[str, Typ
     return {name: kept(name, kind) for name, kind in inputs.items()}
 
 
-def _fix_squeezed(graph: Graph, declared: dict[str, Type]) -> None:
-    """An axis that is declared as 1 and then dropped is not one that the file leaves free after all."""
+def _specialise_squeezed(graph: Graph, declared: dict[str, Type]) -> None:
+    """Specialise each dynamic axis that is declared as 1 and then squeezed, as it can have no other size."""
     ones = {
         size
         for value, kind in zip(graph.inputs, declared.values())

@@ -1,4 +1,4 @@
-"""What is known of a prepared graph's values and nodes."""
+"""Helpers that look up the sizes, constants and readers of a prepared graph's values."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,7 @@ import torch
 from roundtrip.importers.frontend.constants import constant
 from roundtrip.onnx.graph import Node, Value
 
-# A fixed size, the name of a free one, or None. Equal names are equal sizes.
+# A fixed size, a symbolic size, or None. Equal names are equal sizes.
 Dim = int | str | None
 
 

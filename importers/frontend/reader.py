@@ -17,7 +17,7 @@ from roundtrip.importers.frontend import (
     shape_arithmetic,
     shape_inference,
 )
-from roundtrip.importers.frontend.constant_folding import Folder
+from roundtrip.importers.frontend.constant_folding import ConstantFolder
 from roundtrip.importers.frontend.constants import make_constant
 from roundtrip.importers.frontend.initializers import Initializers
 from roundtrip.importers.frontend.name_uses import NameUses
@@ -47,8 +47,8 @@ class NameScope:
     caller: str = ""
     # How many graphs and calls are around it.
     depth: int = 0
-    # Of the graph or function whose nodes are being read.
-    evidence: OpaqueTypes = field(default_factory=lambda: OpaqueTypes((), (), {}, {}))
+    # The types that this graph or function declares or implies for its opaque nodes' outputs.
+    opaque_types: OpaqueTypes = field(default_factory=lambda: OpaqueTypes((), (), {}, {}))
 
     def inner(self, nodes: list[Node]) -> "NameScope":
         return replace(self, values=ChainMap({}, self.values), nodes=nodes, depth=self.depth + 1)
@@ -58,15 +58,15 @@ class Reader:
     def __init__(self, file: OnnxFile, device: torch.device, keeps_unknown: bool = False) -> None:
         self.file, self.keeps_unknown = file, keeps_unknown
         self.functions = {(item.domain, item.name, item.overload): item for item in file.proto.functions}
-        self.survey = NameUses(file.proto.graph, {name for _, name, _ in self.functions})
+        self.uses = NameUses(file.proto.graph, {name for _, name, _ in self.functions})
         self.inference = ShapeInference()
         self.operations = operations.Operations(file)
         # The values that opaque nodes make, and those that follow from them. They may be dead code.
         self.after_opaque: set[Value] = set()
-        # Our name for each size that the file names in its inputs.
+        # Our symbol for each size that the file names in its inputs.
         self.size_labels: dict[Dim | None, Dim | None] = {}
-        self._stored = Initializers(file, device, self.survey)
-        self._folder = Folder()
+        self._stored = Initializers(file, device, self.uses)
+        self._folder = ConstantFolder()
 
     def graph(
         self, proto: onnx.GraphProto, frame: NameScope, types: Mapping[str, Type]
@@ -128,9 +128,9 @@ class Reader:
         # The file has been checked for each kind of nesting, but not for the two within each other.
         if frame.depth > 2 * limits.MAX_NESTING:
             raise FileError(TOO_DEEP)
-        frame.evidence = OpaqueTypes(protos, declared, frame.values, frame.opsets)
-        values, read_at_run_time, unread = frame.values, self.survey.read_at_run_time, self.survey.reads
-        unread = unread.copy() if release else unread
+        frame.opaque_types = OpaqueTypes(protos, declared, frame.values, frame.opsets)
+        values, read_at_run_time, reads_left = frame.values, self.uses.read_at_run_time, self.uses.reads
+        reads_left = reads_left.copy() if release else reads_left
         for proto in protos:
             outputs = proto.output[:]
             while outputs and not outputs[-1]:
@@ -139,9 +139,9 @@ class Reader:
             for name in proto.input[:]:
                 inputs.append(value := values[name] if name else None)
                 if release and value and value.weight:
-                    # A weight that has been folded into another tensor goes at once, to keep the peak low.
-                    unread[name] -= 1
-                    if not unread[name]:
+                    # Release a weight after its last reader, so that folding does not double its memory.
+                    reads_left[name] -= 1
+                    if not reads_left[name]:
                         del values[name]
             budget.spend(costs.of_reading(proto, frame.caller) + costs.of_values(inputs))
             if outputs:
@@ -157,14 +157,13 @@ class Reader:
     def _node(
         self, proto: onnx.NodeProto, frame: NameScope, inputs: list[Value | None], names: list[str]
     ) -> Sequence[Value | None]:
-        domain, operator, attributes = proto.domain, proto.op_type, proto.attribute[:]
+        domain, operator, attributes = operations.domain_of(proto), proto.op_type, proto.attribute[:]
         if frame.caller:
             attributes = operations.substituted(attributes, frame.attributes)
         node = self, proto, frame, attributes, inputs, names
         # After an opaque node, the others are opaque too until their inputs are tensors of known types.
-        is_blind = self.keeps_unknown and any(map(opaque.is_opaque, inputs))
-        if not domain or domain == "ai.onnx":
-            domain = ""
+        reads_opaque = self.keeps_unknown and any(map(opaque.is_opaque, inputs))
+        if not domain:
             if self.keeps_unknown and opaque.makes_strings(operator, attributes):
                 return opaque.read(*node)
             if operator == "Constant":
@@ -172,13 +171,13 @@ class Reader:
             if operator == "Identity" and len(inputs) == 1 and not attributes:
                 return [self._alias(inputs[0], proto.input[0], names[0])]
             if operator in control_flow.OPERATORS:
-                return opaque.read(*node) if is_blind else opaque.read_control_flow(*node)
+                return opaque.read(*node) if reads_opaque else opaque.read_control_flow(*node)
         opset = frame.opsets.get(domain, 1)
         if operator in operations.SEE_PACKED_TYPES:
             attributes = attributes + operations.for_packed_types(operator, inputs)
         function = self.functions.get((proto.domain, operator, proto.overload)) if self.functions else None
         if function is None or (not domain and find_rule(domain, operator, opset)):
-            if is_blind:
+            if reads_opaque:
                 return opaque.read(*node)
             try:
                 operation = self.operations.of(domain, operator, opset, attributes, len(names))
@@ -244,7 +243,7 @@ class Reader:
 
     def _alias(self, value: Value | None, source: str, name: str) -> Value | None:
         """torch writes weights with equal values once, and reaches the others through Identity."""
-        if value is None or value.constant is None or not value.weight or self.survey.reads[source] <= 1:
+        if value is None or value.constant is None or not value.weight or self.uses.reads[source] <= 1:
             return value
         # It also does that for the second call of one module, and then has no name for the weight.
         tensor = value.constant if name.startswith("onnx::") else budget.copy(value.constant)

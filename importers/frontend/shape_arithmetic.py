@@ -142,11 +142,9 @@ def _divide(a: Any, b: Any) -> Any:
     """ONNX rounds towards zero."""
     if is_natural(a) and is_natural(b):
         return a // b
-    return (
-        calculate("int", a / b)
-        if NumberProxy in (type(a), type(b))
-        else abs(a) // abs(b) * (-1) ** (a * b < 0)
-    )
+    if NumberProxy in (type(a), type(b)):
+        return calculate("int", a / b)
+    return abs(a) // abs(b) * (-1) ** (a * b < 0)
 
 
 def _mod(a: Numbers, b: Numbers, fmod: int = 0) -> Numbers:

@@ -1,7 +1,7 @@
-"""The types of a node's outputs, from ONNX's own rule for each operator.
+"""Shape inference: the types of a node's outputs, from ONNX's own rule for each operator.
 
 It goes node by node, so that it sees folded constants, and never reads the file's `value_info`, which
-is often stale. A transformer repeats the same few questions, so the answers are remembered.
+is often stale. A transformer repeats the same few input types, so the results are cached.
 """
 
 import math
@@ -21,21 +21,15 @@ from roundtrip.onnx.types import Dim, Type
 
 Inputs = Sequence[Value | None]
 
-# Their sizes depend on float inputs.
+# The output sizes of these depend on the values of float inputs.
 _READ_FLOATS = {"Resize", "Upsample", "Range", "OneHot"}
 # ONNX's inference and its runtimes round the sizes of these differently.
 _ROUNDED = {"Resize", "Upsample", "ConvTranspose", "MaxUnpool", "STFT", "DFT"}
 # The input that has the rank of the first output, even if the first input's is not known.
 _RANK_FROM = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
-_RANKS = {
-    "LSTM": (4, 3, 3),
-    "GRU": (4, 3),
-    "RNN": (4, 3),
-    "Gemm": (2,),
-    "Flatten": (2,),
-    "Shape": (1,),
-    "Size": (0,),
-}
+# The ranks of the outputs, for operators that have the same ones whatever their inputs are.
+_RANKS: dict[str, tuple[int, ...]] = {"LSTM": (4, 3, 3), "GRU": (4, 3), "RNN": (4, 3)}
+_RANKS |= {"Gemm": (2,), "Flatten": (2,), "Shape": (1,), "Size": (0,)}
 _KEEP_TYPE = {
     *("Relu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Gelu", "Softmax"),
     *("Sqrt", "Exp", "Neg", "BatchNormalization", "InstanceNormalization", "LayerNormalization"),
@@ -51,67 +45,68 @@ _LIKE_INPUT = {
 class ShapeInference:
     def __init__(self) -> None:
         self._serial = count()
-        self._answers: dict[Any, list[Type]] = {}
+        self._cache: dict[Any, list[Type]] = {}
 
     def named(self, kind: Type) -> Type:
-        """The type, with a new name for each size that has none."""
+        """The type, with a new symbol for each unknown size."""
         if kind.wrappers or None not in (kind.shape or ()):  # The items of a sequence may differ in size.
             return kind
         return kind.map_sizes(lambda size: f"s{next(self._serial)}" if size is None else size)
 
     def types(self, operation: Operation, inputs: Inputs) -> list[Type]:
-        if (plain := _without_asking(operation, inputs)) is not None:
+        if (plain := _fast_path(operation, inputs)) is not None:
             return [plain]
-        floats = operation.standard in _READ_FLOATS
-        key = operation, *[value and _told_apart(value, floats) for value in inputs]
-        if (found := self._answers.get(key)) is None:
-            found = self._answers[key] = self._answer(operation, inputs, floats)
+        reads_floats = operation.standard in _READ_FLOATS
+        key = operation, *[value and _cache_key(value, reads_floats) for value in inputs]
+        if (found := self._cache.get(key)) is None:
+            found = self._cache[key] = self._infer_symbolic(operation, inputs, reads_floats)
         return list(map(self.named, found))
 
-    def _answer(self, operation: Operation, inputs: Inputs, floats: bool) -> list[Type]:
-        # Names of sizes are numbered by first appearance, so that the same question is asked again.
+    def _infer_symbolic(self, operation: Operation, inputs: Inputs, reads_floats: bool) -> list[Type]:
+        # Symbolic sizes are numbered by first appearance, so that more nodes hit the cache.
         names: dict[Any, str] = {}
 
         def number(size: Any) -> Any:
             return names.setdefault(size, str(len(names))) if type(size) is str else size
 
-        question = tuple([value and (value.type.map_sizes(number), _data(value, floats)) for value in inputs])
-        if question not in operation.inferred:
-            operation.inferred[question] = _infer(operation, question)
+        key = tuple(
+            [value and (value.type.map_sizes(number), _data(value, reads_floats)) for value in inputs]
+        )
+        if key not in operation.inferred:
+            operation.inferred[key] = _infer(operation, key)
         back = {number: name for name, number in names.items()}
 
         def rename(size: Any) -> Dim | None:
             return size if type(size) is int else back.get(size)
 
-        results = [kind.map_sizes(rename) for kind in operation.inferred[question]]
-        if operation.standard in ("Reshape", "ConstantOfShape") and len(inputs) > (
-            operation.name == "Reshape"
-        ):
+        results = [kind.map_sizes(rename) for kind in operation.inferred[key]]
+        shape_input = {"Reshape": 1, "ConstantOfShape": 0}.get(operation.standard)
+        if shape_input is not None and len(inputs) > shape_input:
             results[0] = _with_sizes(results[0], inputs, operation)
         if operation.standard == "Expand" and len(inputs) == 2:
             results[0] = _expanded(results[0], *inputs)
-        if operation.standard == "Range" and (length := _counted(inputs)):
+        if operation.standard == "Range" and (length := _range_length(inputs)):
             results[0] = results[0]._replace(shape=(length,))
         return results
 
 
-def _told_apart(value: Value, floats: bool) -> Any:
+def _cache_key(value: Value, reads_floats: bool) -> Any:
     """Equal for two values that inference cannot tell apart."""
     if value.numbers is None:
-        return value if floats and value.constant is not None else value.type
+        return value if reads_floats and value.constant is not None else value.type
     if value.constant is not None:
         return value
     return value.type, *_known_items(value)
 
 
 def _known_items(value: Value) -> list[Any]:
-    """For each of its `numbers`: what it is, the name of the size that it is, or None."""
+    """For each of its `numbers`: its value, its symbolic size, or None."""
     return [
         item.known if type(item) is NumberProxy else item for item in shape_arithmetic.as_list(value.numbers)
     ]
 
 
-def _without_asking(operation: Operation, inputs: Inputs) -> Type | None:
+def _fast_path(operation: Operation, inputs: Inputs) -> Type | None:
     """Half of a model's nodes give a result of their first input's type. Asking ONNX costs far more."""
     first = inputs[0].type if inputs and inputs[0] else Type()
     if operation.outputs != 1 or not first.code or first.shape is None or first.wrappers:
@@ -145,14 +140,11 @@ def numbers(operation: Operation, inputs: Inputs) -> tuple[int, shape_arithmetic
         # Any other size is read in `forward` even where it is known, so that it follows an edit.
         is_fixed = first.constant is not None and not (first.weight and first.is_float)
         given = [[size if is_fixed else NumberProxy(size, True) for size in first.known_shape]]
-    dtype = shape_arithmetic.dtype_of(
-        name, (inputs[-1] or first if name == "Where" else first).code, operation.attributes
-    )
-    found = (
-        shape_arithmetic.evaluate(name, given, operation.attributes)
-        if dtype in shape_arithmetic.DTYPES
-        else None
-    )
+    operand = inputs[-1] or first if name == "Where" else first
+    dtype = shape_arithmetic.dtype_of(name, operand.code, operation.attributes)
+    if dtype not in shape_arithmetic.DTYPES:
+        return None
+    found = shape_arithmetic.evaluate(name, given, operation.attributes)
     return None if found is None else (dtype, found)
 
 
@@ -161,29 +153,27 @@ def known_values(value: Value) -> list[Any] | None:
     if value.numbers is None:
         return None
     items = _known_items(value)
-    if any(item is None or type(item) is str for item in items):
-        return None
-    return items
+    return None if any(item is None or type(item) is str for item in items) else items
 
 
-def _data(value: Value, floats: bool) -> tuple[Any, ...] | None:
+def _data(value: Value, reads_floats: bool) -> tuple[Any, ...] | None:
     if (values := known_values(value)) is not None:
         return tuple(values)
-    if floats and value.constant is not None and value.constant.numel() <= shape_arithmetic.LONGEST:
+    if reads_floats and value.constant is not None and value.constant.numel() <= shape_arithmetic.LONGEST:
         return tuple(value.constant.flatten().tolist())
     return None
 
 
-def _infer(operation: Operation, question: tuple[Any, ...]) -> list[Type]:
-    inputs: list[Type | None] = [item and item[0] for item in question]
+def _infer(operation: Operation, signature: tuple[Any, ...]) -> list[Type]:
+    inputs: list[Type | None] = [item and item[0] for item in signature]
     results = [Type()] * operation.outputs
     if operation.schema is not None and all(kind is None or kind.code for kind in inputs):
         # A node that ONNX finds fault with may still be one that runtimes accept. If not, its rule fails.
         with suppress(InvalidNode, ValueError):
-            results = infer_types(operation, inputs, [item and _tensor_proto(*item) for item in question])
+            results = infer_types(operation, inputs, [item and _tensor_proto(*item) for item in signature])
     first = next(iter(inputs), None) or Type()
     if not all(kind is None or kind.is_static() for kind in inputs):
-        # Some of ONNX's rules calculate with a free size as if it were 0.
+        # Some of ONNX's rules calculate with a symbolic size as if it were 0.
         results = [kind.map_sizes(lambda size: size or None) for kind in results]
     if operation.standard in _ROUNDED or operation.attributes.get("ceil_mode"):
         results = [_only_unchanged(kind, first, operation) for kind in results]
@@ -260,8 +250,8 @@ def _expanded(kind: Type, source: Value | None, target: Value | None) -> Type:
     return kind._replace(shape=tuple(starmap(_broadcast, pairs))[::-1])
 
 
-def _counted(inputs: Inputs) -> str | None:
-    """The name of the size that a Range counts up to, from 0 and by 1."""
+def _range_length(inputs: Inputs) -> str | None:
+    """The symbolic size that a Range counts up to, from 0 and by 1."""
     numbers = [value and value.numbers for value in inputs]
     known = [item.known if type(item) is NumberProxy else item for item in numbers]
     return known[1] if known[::2] == [0, 1] and type(known[1]) is str else None

@@ -1,1 +1,1 @@
-"""The stages that turn a flat Program into a tree of modules. `importers.nest` runs them."""
+"""The stages that turn a flat Program into a tree of modules. `nest` runs them."""

@@ -1,4 +1,4 @@
-"""Each module's `forward`, from its calls."""
+"""Building each module's forward graph from its calls."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -68,7 +68,7 @@ class ForwardWriter:
         """The nodes with their calls filled in. Paths are still from the root."""
         body = self._sizes.merged(self._filled(module, nodes, output), output)
         first, rest = self._sizes.read_first(body, inputs[:1])
-        return Block((), (*first, *views_at_once(rest, {node.out for node in first})), body.output)
+        return Block((), (*first, *_hoist_views(rest, {node.out for node in first})), body.output)
 
     def _filled(self, module: Module, nodes: Iterable[CallNode], output: Tree) -> list[CallNode]:
         def inside(block: Block) -> Block:
@@ -99,7 +99,7 @@ class ForwardWriter:
         """If the last nodes pass one value through all of a list, make them one call of it."""
         last = nodes[-1].target
         owner = self._modules[last.path.rpartition(".")[0]] if isinstance(last, Attr) else caller
-        if owner is caller or owner.has_steps or owner.kind == "ModuleList":
+        if owner is caller or owner.has_groups or owner.kind == "ModuleList":
             return False
         if owner not in self._members:
             fits = owner.spec.layer == "ModuleList" or (owner.kind == "Sequential" and not owner.is_layer)
@@ -121,7 +121,7 @@ class ForwardWriter:
         return True
 
     def _graph(self, module: Module, inputs: list[Ref], body: Block) -> tuple[ForwardGraph, tuple[Any, ...]]:
-        """A form in the module's own terms, and the arguments to call it with."""
+        """The graph with paths relative to the module, and the arguments to call it with."""
         prefix = f"{module.path}."
         needed = {ref for node in body.nodes for ref in reads(node)}
         passed: dict[Any, Ref] = {
@@ -166,16 +166,16 @@ _VIEWS = frozenset(
 )
 
 
-def views_at_once(nodes: list[CallNode], at_hand: set[Ref]) -> list[CallNode]:
+def _hoist_views(nodes: list[CallNode], available: set[Ref]) -> list[CallNode]:
     """Move each view up to the call that makes its tensor. Exporters interleave those of several tensors.
 
-    It may need no other values than the sizes `at_hand`.
+    A view moves only if its other arguments are among the `available` sizes.
     """
     runs: list[list[CallNode]] = []
     ending_in: dict[Ref, list[CallNode]] = {}
     for node in nodes:
         needs = reads(node) if type(node.target) is str and node.target in _VIEWS else []
-        if needs and needs[0] in ending_in and at_hand.issuperset(needs[1:]):
+        if needs and needs[0] in ending_in and available.issuperset(needs[1:]):
             run = ending_in.pop(needs[0])
         else:
             runs.append(run := [])

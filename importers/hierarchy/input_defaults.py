@@ -137,25 +137,25 @@ def _plain_weights(model: onnx.ModelProto, protos: dict[str, TensorProto]) -> se
     """Those that one node reads, beside something that is not constant."""
     if not protos:
         return set()
-    survey = NameUses(model.graph, {function.name for function in model.functions})
+    uses = NameUses(model.graph, {function.name for function in model.functions})
     return {
         name
         for name, item in protos.items()
         if item.data_type in FLOATS and math.prod(item.dims) > 1
-        if survey.reads[name] == 1 and name in survey.read_at_run_time
+        if uses.reads[name] == 1 and name in uses.read_at_run_time
     }
 
 
-def _steps(tensor: torch.Tensor) -> list[tuple[int, int]]:
+def _strides(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return [(size, stride if size > 1 else 0) for size, stride in zip(tensor.shape, tensor.stride())]
 
 
 def _memory(tensor: torch.Tensor) -> Any:
     """Equal for two views that differ at most in the order of their axes."""
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.dtype, *sorted(_steps(tensor))
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.dtype, *sorted(_strides(tensor))
 
 
 def _axes(tensor: torch.Tensor, original: torch.Tensor) -> tuple[int, ...] | None:
     """The permutation of `tensor` that gives `original`, if it needs one."""
-    ours, theirs = (sorted(range(x.ndim), key=_steps(x).__getitem__) for x in (tensor, original))
+    ours, theirs = (sorted(range(x.ndim), key=_strides(x).__getitem__) for x in (tensor, original))
     return None if ours == theirs else tuple(axis for _, axis in sorted(zip(theirs, ours)))

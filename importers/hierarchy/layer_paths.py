@@ -15,30 +15,30 @@ from roundtrip.ir.program import ModuleSpec
 _LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Pad", "Identity"})
 
 
-def find_addresses(steps: list[NodeGroup], flat: Flat) -> dict[str, Path]:
-    """Give each step that has a place its path, and return the paths of the layers that the file names."""
-    for step in steps:
-        step.path = step.place.path if step.place else step.path
-    _rejoin_copies(steps, flat)
-    _drop_call_numbers([step for step in steps if step.place and step.place.kind == "calls"], flat)
-    scoped = [step for step in steps if step.place and step.place.kind == "scopes"]
-    addresses = _by_weight_name(steps, flat)
+def find_addresses(groups: list[NodeGroup], flat: Flat) -> dict[str, Path]:
+    """Give each group that has a name scope its path. Returns the paths of the named layers."""
+    for group in groups:
+        group.path = group.scope.path if group.scope else group.path
+    _rejoin_copies(groups, flat)
+    _drop_call_numbers([group for group in groups if group.scope and group.scope.kind == "calls"], flat)
+    scoped = [group for group in groups if group.scope and group.scope.kind == "scopes"]
+    addresses = _by_weight_name(groups, flat)
     if addresses:
-        _align(steps, addresses)
+        _align(groups, addresses)
     else:
         _drop_outer_scopes(scoped)
-    addresses |= _by_scope(steps, addresses)
+    addresses |= _by_scope(groups, addresses)
     _drop_empty_scopes(scoped)
     return addresses
 
 
-def _rejoin_copies(steps: list[NodeGroup], flat: Flat) -> None:
+def _rejoin_copies(groups: list[NodeGroup], flat: Flat) -> None:
     """Exporters transpose a layer's weight anew for each of its calls."""
     firsts: dict[Any, ModuleSpec] = {}
-    for step in steps:
-        for name, spec in step.layers.items() if step.place and step.place.kind != "scopes" else ():
+    for group in groups:
+        for name, spec in group.layers.items() if group.scope and group.scope.kind != "scopes" else ():
             names = flat.layers[name].file_names.values() if name in flat.layers else ()
-            path = re.sub(r"_\d+$", "", ".".join(step.path or ()))
+            path = re.sub(r"_\d+$", "", ".".join(group.path or ()))
             key = (path, spec.layer, repr(spec.settings), *("" if is_numbered(t) else t for t in names))
             first = firsts.setdefault(key, spec)
             pairs = list(zip(first.tensors().values(), spec.tensors().values()))
@@ -50,46 +50,48 @@ def _rejoin_copies(steps: list[NodeGroup], flat: Flat) -> None:
                 spec.parameters = dict(first.parameters)
 
 
-def _drop_call_numbers(steps: list[NodeGroup], flat: Flat) -> None:
+def _drop_call_numbers(groups: list[NodeGroup], flat: Flat) -> None:
     """The second call of `relu` is in the scope `relu_1`, which could also be a module of that name."""
     contents: defaultdict[Path, set[Any]] = defaultdict(set)
-    for step in steps:
-        held = contents[step.path or ()]
-        for spec in step.layers.values():
+    for group in groups:
+        held = contents[group.path or ()]
+        for spec in group.layers.values():
             held |= {spec.layer, *(memory(item) for item in spec.parameters.values() if item is not None)}
-        held |= {name for name in step.tensors if name in flat.program.root.parameters}
+        held |= {name for name in group.tensors if name in flat.program.root.parameters}
     parents = {path[:depth] for path in contents for depth in range(len(path))}
-    for step in steps:
-        if step.path and step.path not in parents and (found := re.fullmatch(r"(.+)_\d+", step.path[-1])):
-            first = (*step.path[:-1], found[1])
-            if found[1].isdigit() or contents.get(first) == contents[step.path]:
-                step.path = first
+    for group in groups:
+        if group.path and group.path not in parents and (found := re.fullmatch(r"(.+)_\d+", group.path[-1])):
+            first = (*group.path[:-1], found[1])
+            if found[1].isdigit() or contents.get(first) == contents[group.path]:
+                group.path = first
 
 
-def _drop_outer_scopes(steps: list[NodeGroup]) -> None:
+def _drop_outer_scopes(groups: list[NodeGroup]) -> None:
     """Converters wrap the whole model in scopes of their own."""
-    paths = [step.path or () for step in steps if step.weighted]
+    paths = [group.path or () for group in groups if group.weighted]
     outer = min(paths, key=len, default=())[:-1]
     while any(path[: len(outer)] != outer for path in paths):
         outer = outer[:-1]
-    for step in steps:
-        path = step.path or ()
-        step.path = path[len(outer) :] if path[: len(outer)] == outer else ()
+    for group in groups:
+        path = group.path or ()
+        group.path = path[len(outer) :] if path[: len(outer)] == outer else ()
 
 
-def _drop_empty_scopes(steps: list[NodeGroup]) -> None:
+def _drop_empty_scopes(groups: list[NodeGroup]) -> None:
     """A name scope with no layer in it is an operation's, not a module's."""
-    paths = [step.path or () for step in steps if step.weighted]
+    paths = [group.path or () for group in groups if group.weighted]
     modules = {path[:depth] for path in paths for depth in range(len(path) + 1)}
-    for step in steps:
-        while step.path and step.path not in modules:
-            step.path = step.path[:-1]
+    for group in groups:
+        while group.path and group.path not in modules:
+            group.path = group.path[:-1]
 
 
-def _by_weight_name(steps: list[NodeGroup], flat: Flat) -> dict[str, Path]:
-    calls = [(step, name, flat.layers[name]) for step in steps for name in step.layers if name in flat.layers]
-    # A name that several modules read is only the first one's.
-    readers = {(text, step.path) for step, _, layer in calls for text in layer.file_names.values()}
+def _by_weight_name(groups: list[NodeGroup], flat: Flat) -> dict[str, Path]:
+    calls = [
+        (group, name, flat.layers[name]) for group in groups for name in group.layers if name in flat.layers
+    ]
+    # A weight that several modules read is named after only one of them, so its name is no evidence.
+    readers = {(text, group.path) for group, _, layer in calls for text in layer.file_names.values()}
     counts = Counter(text for text, _ in readers)
     found = {name: _named_path(layer, counts) for _, name, layer in calls}
     return {name: path for name, path in found.items() if path}
@@ -102,18 +104,18 @@ def _named_path(layer: RecognisedLayer, counts: Counter[str]) -> Path:
     return ()
 
 
-def _align(steps: list[NodeGroup], addresses: dict[str, Path]) -> None:
-    """Scopes leave out the modules that were reached into and not called. Weights' names have them."""
+def _align(groups: list[NodeGroup], addresses: dict[str, Path]) -> None:
+    """Name scopes leave out containers that were indexed and not called. Restore those from weight names."""
     longer: dict[Path, Path] = {}
-    for step in steps:
-        for address in filter(None, map(addresses.get, step.layers)):
-            if step.path and step.place and step.place.kind != "modules":
-                for depth, length in enumerate(_subsequence(step.path, address), 1):
-                    longer.setdefault(step.path[:depth], address[:length])
-    for step in steps:
-        path = step.path or ()
+    for group in groups:
+        for address in filter(None, map(addresses.get, group.layers)):
+            if group.path and group.scope and group.scope.kind != "modules":
+                for depth, length in enumerate(_subsequence(group.path, address), 1):
+                    longer.setdefault(group.path[:depth], address[:length])
+    for group in groups:
+        path = group.path or ()
         if depth := next((depth for depth in range(len(path), 0, -1) if path[:depth] in longer), 0):
-            step.path = longer[path[:depth]] + path[depth:]
+            group.path = longer[path[:depth]] + path[depth:]
 
 
 def _subsequence(short: Path, long: Path) -> list[int]:
@@ -125,28 +127,28 @@ def _subsequence(short: Path, long: Path) -> list[int]:
     return lengths[::-1] if len(lengths) == len(short) and lengths[0] == len(long) else []
 
 
-def _by_scope(steps: list[NodeGroup], named: dict[str, Path]) -> dict[str, Path]:
-    """A layer is its scope if nothing else of substance happens there."""
+def _by_scope(groups: list[NodeGroup], named: dict[str, Path]) -> dict[str, Path]:
+    """A layer takes its name scope as its path, if the other nodes there only change layout."""
     here: defaultdict[Path, list[NodeGroup]] = defaultdict(list)
-    for step in steps:
-        if step.path and step.place:
-            here[step.path].append(step)
+    for group in groups:
+        if group.path and group.scope:
+            here[group.path].append(group)
     parents = {path[:depth] for path in here for depth in range(len(path))}
-    weighted = {path for path, own in here.items() if any(step.weighted for step in own)}
+    weighted = {path for path, own in here.items() if any(group.weighted for group in own)}
     above_weights = {path[:depth] for path in [*weighted, *named.values()] for depth in range(len(path))}
     found: dict[str, Path] = {}
     for path, own in here.items():
-        if own[0].place and own[0].place.kind == "scopes":
+        if own[0].scope and own[0].scope.kind == "scopes":
             # A Keras layer's scope has its activation in it too.
-            own = [step for step in own if step.weighted or not step.layers] if path in weighted else own
-        layers = {name: spec for step in own for name, spec in step.layers.items()}
+            own = [group for group in own if group.weighted or not group.layers] if path in weighted else own
+        layers = {name: spec for group in own for name, spec in group.layers.items()}
         if not layers or not named.keys().isdisjoint(layers):
             continue
         if len(layers) > 1 and len({identity(spec) for spec in layers.values()}) > 1:
             continue
-        others = [step for step in own if not step.layers]
+        others = [group for group in own if not group.layers]
         if path in weighted:
-            alone = path not in above_weights and all(step.operator in _LAYOUT for step in others)
+            alone = path not in above_weights and all(group.operator in _LAYOUT for group in others)
         else:
             alone = path not in parents and not others
         found |= dict.fromkeys(layers if alone else (), path)

@@ -16,7 +16,7 @@ from roundtrip.ir.graph import Block, CallNode, Ref, Tree, leaves, reads
 
 @dataclass(eq=False, slots=True)
 class ChildCall:
-    """One call of a module. It stands in its caller as the target of a node, until it has a form."""
+    """One call of a module. It is the target of a node in its caller, until the module has a graph."""
 
     module: Module
     inputs: list[Ref]
@@ -28,9 +28,9 @@ class ChildCall:
 
 @dataclass(eq=False, slots=True)
 class _Atom:
-    """One step's nodes, and the modules being called when they run, outermost first."""
+    """One group's nodes, and the modules being called when they run, outermost first."""
 
-    step: NodeGroup
+    group: NodeGroup
     nodes: list[CallNode]
     reads: list[Ref]
     makes: list[Ref]
@@ -44,21 +44,23 @@ class Cutter:
         self._stacks: dict[Any, list[Module]] = {}
 
     def cut(self, nodes: Iterable[CallNode], output: Tree, depth: int = 0) -> list[CallNode]:
-        """The nodes of a form or block that runs inside `depth` calls."""
+        """The nodes of a graph or block that runs inside `depth` calls."""
         atoms = []
-        for step, run in groupby(nodes, lambda node: node.origin):
+        for group, run in groupby(nodes, lambda node: node.origin):
             own = list(run)
             needs = [ref for node in own for ref in reads(node)]
-            atoms.append(_Atom(step, own, needs, leaves([node.out for node in own], Ref), self._stack(step)))
+            atoms.append(
+                _Atom(group, own, needs, leaves([node.out for node in own], Ref), self._stack(group))
+            )
         uses = Counter([ref for atom in atoms for ref in atom.reads] + leaves(output, Ref))
         return self._cut(atoms, uses, depth)
 
-    def _stack(self, step: NodeGroup) -> list[Module]:
-        if step.path not in self._stacks:
-            path = step.path or ()
+    def _stack(self, group: NodeGroup) -> list[Module]:
+        if group.path not in self._stacks:
+            path = group.path or ()
             modules = [self._root.at(path[: depth + 1]) for depth in range(len(path))]
-            self._stacks[step.path] = list(filter(_is_called, modules))
-        return self._stacks[step.path]
+            self._stacks[group.path] = list(filter(_is_called, modules))
+        return self._stacks[group.path]
 
     def _cut(self, atoms: list[_Atom], uses: Counter[Ref], depth: int) -> list[CallNode]:
         def inside(block: Block) -> Block:
@@ -69,7 +71,7 @@ class Cutter:
             if len(run[0].stack) <= depth:
                 nodes += [with_blocks(node, inside) for node in run[0].nodes]
                 continue
-            for part in _rounds(run):
+            for part in _split_repeats(run):
                 made = {ref: None for atom in part for ref in atom.makes}
                 needed = Counter([ref for atom in part for ref in atom.reads])
                 inputs = [ref for ref in needed if ref not in made]
@@ -81,9 +83,9 @@ class Cutter:
 
 
 def _is_called(module: Module) -> bool:
-    """Lists and other containers are reached into. A chain over one becomes its call afterwards."""
+    """Lists and other containers are indexed, not called. A chain through one becomes a call of it later."""
     container = module.is_list or module.kind in ("Sequential", "ModuleList", "ModuleDict")
-    return not module.is_layer and (module.has_steps or not container)
+    return not module.is_layer and (module.has_groups or not container)
 
 
 def _schedule(atoms: list[_Atom], depth: int) -> Iterator[list[_Atom]]:
@@ -96,24 +98,24 @@ def _schedule(atoms: list[_Atom], depth: int) -> Iterator[list[_Atom]]:
     if len(starts) == len(set(keys)):
         yield from [atoms[start:end] for start, end in pairwise([*starts, len(atoms)])]
         return
-    groups: dict[Any, deque[int]] = defaultdict(deque)
+    queues: dict[Any, deque[int]] = defaultdict(deque)
     makers = {ref: at for at, atom in enumerate(atoms) for ref in atom.makes}
     waiting: Counter[Any] = Counter()
     readers: defaultdict[int, list[Any]] = defaultdict(list)
     for at, (atom, key) in enumerate(zip(atoms, keys)):
-        groups[key].append(at)
+        queues[key].append(at)
         for maker in {makers[ref] for ref in atom.reads if ref in makers}:
             if keys[maker] is not key:
                 waiting[key] += 1
                 readers[maker].append(key)
-    ready = [members[0] for key, members in groups.items() if not waiting[key]]
+    ready = [members[0] for key, members in queues.items() if not waiting[key]]
     done, first = [False] * len(atoms), 0
     while first < len(atoms):
         if ready:
-            members = groups[keys[heapq.heappop(ready)]]
+            members = queues[keys[heapq.heappop(ready)]]
             run = [members.popleft() for _ in range(len(members))]
         else:
-            members = groups[keys[first]]
+            members = queues[keys[first]]
             run = [members.popleft()]
             while members and all(done[at] for at in range(run[-1] + 1, members[0])):
                 run.append(members.popleft())
@@ -122,20 +124,20 @@ def _schedule(atoms: list[_Atom], depth: int) -> Iterator[list[_Atom]]:
             done[at] = True
             for key in readers[at]:
                 waiting[key] -= 1
-                if not waiting[key] and groups[key]:
-                    heapq.heappush(ready, groups[key][0])
+                if not waiting[key] and queues[key]:
+                    heapq.heappush(ready, queues[key][0])
         while first < len(atoms) and done[first]:
             first += 1
 
 
-def _rounds(run: list[_Atom]) -> list[list[_Atom]]:
+def _split_repeats(run: list[_Atom]) -> list[list[_Atom]]:
     """A run that goes through the same layers several times over is several calls."""
-    layers = [atom.nodes[-1].target for atom in run if atom.step.weighted]
+    layers = [atom.nodes[-1].target for atom in run if atom.group.weighted]
     count = layers.count(layers[0]) if len(set(layers)) > 1 else 1
     if count == 1:
         return [run]
     length = len(run) // count
-    outline = [(atom.step.path, atom.step.operator, atom.nodes[-1].target) for atom in run]
-    if outline != outline[:length] * count:
+    signature = [(atom.group.path, atom.group.operator, atom.nodes[-1].target) for atom in run]
+    if signature != signature[:length] * count:
         return [run]
     return [run[at : at + length] for at in range(0, len(run), length)]

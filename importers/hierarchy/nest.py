@@ -9,12 +9,12 @@ from roundtrip.importers.hierarchy.layer_paths import find_addresses
 from roundtrip.importers.hierarchy.module_calls import Cutter
 from roundtrip.importers.hierarchy.node_groups import (
     NodeGroup,
-    give_steps,
-    list_steps,
+    assign_groups,
+    list_groups,
     size_nodes,
     with_blocks,
 )
-from roundtrip.importers.hierarchy.placement import place_steps
+from roundtrip.importers.hierarchy.placement import place_groups
 from roundtrip.importers.hierarchy.repeated_blocks import find_blocks
 from roundtrip.importers.hierarchy.size_reads import SizeReads
 from roundtrip.importers.hierarchy.tree import Module
@@ -29,20 +29,20 @@ def nest(flat: Flat) -> Program:
     class_spec = flat.program.root.class_spec
     assert class_spec is not None
     [graph] = class_spec.graphs
-    give_steps(nodes := graph.nodes)
+    assign_groups(nodes := graph.nodes)
     of_sizes = size_nodes(nodes)
-    steps = list_steps(nodes, of_sizes, flat)
+    groups = list_groups(nodes, of_sizes, flat)
 
-    addresses = find_addresses(steps, flat)
-    place_steps(steps, addresses)
-    if _is_nameless(steps, addresses):
-        unnamed = [step for step in steps if addresses.keys().isdisjoint(step.layers)]
+    addresses = find_addresses(groups, flat)
+    place_groups(groups, addresses)
+    if _is_nameless(groups, addresses):
+        unnamed = [group for group in groups if addresses.keys().isdisjoint(group.layers)]
         find_blocks(unnamed, {path[0] for path in addresses.values()})
 
-    root = _outline(steps, addresses)
-    layers = add_layers(root, steps, addresses, flat)
-    tie_and_untie(steps, layers, flat)
-    tensors = Tensors(root, flat, steps, named=bool(addresses))
+    root = _named_modules(groups, addresses)
+    layers = add_layers(root, groups, addresses, flat)
+    tie_and_untie(groups, layers, flat)
+    tensors = Tensors(root, flat, groups, named=bool(addresses))
     for name in flat.program.root.tensors():
         root.at(tensors.home(name) or ())
     root.sort()
@@ -53,7 +53,7 @@ def nest(flat: Flat) -> Program:
     body = _with_paths(body, (), layers, tensors)
     cutter = Cutter(root)
     own = cutter.cut(body.nodes, body.output)
-    writer = ForwardWriter(root, sizes, _roles(steps, graph))
+    writer = ForwardWriter(root, sizes, _roles(groups, graph))
     for module in reversed(list(root.walk())):
         if module in cutter.calls:
             writer.write(module, cutter.calls[module])
@@ -62,31 +62,31 @@ def nest(flat: Flat) -> Program:
     root.spec.class_spec = replace(
         class_spec, name=name, graphs=(replace(graph, nodes=body.nodes, output=body.output),)
     )
-    # Alike layers in one place have become one.
+    # Identical layers at one path were merged, so point each flat layer at the merged spec.
     for name in flat.layers.keys() & layers.keys():
         flat.layers[name].spec = layers[name].spec
     root.spec.layer = "Sequential" if root.is_list else "Module"
     return Program(root.spec, flat.program.interface)
 
 
-def _is_nameless(steps: list[NodeGroup], addresses: dict[str, Path]) -> bool:
-    weighted = [step for step in steps if step.weighted]
-    named = [step for step in weighted if not addresses.keys().isdisjoint(step.layers)]
-    flat = not any(step.path or step.inner for step in steps)
+def _is_nameless(groups: list[NodeGroup], addresses: dict[str, Path]) -> bool:
+    weighted = [group for group in groups if group.weighted]
+    named = [group for group in weighted if not addresses.keys().isdisjoint(group.layers)]
+    flat = not any(group.path or group.inner for group in groups)
     return flat and len(named) * 2 < len(weighted)
 
 
-def _outline(steps: list[NodeGroup], addresses: dict[str, Path]) -> Module:
-    """The modules that the file speaks of."""
+def _named_modules(groups: list[NodeGroup], addresses: dict[str, Path]) -> Module:
+    """The tree of the modules that the file names."""
     root = Module()
-    for step in steps:
-        module = root.at(step.path or ())
-        module.first = min(module.first, step.position)
-        named = [root.at(addresses[name]) for name in step.layers if name in addresses]
-        module.has_steps |= bool(step.targets) or not named
-    for place in dict.fromkeys(step.place for step in steps if step.place):
-        for depth, kind in enumerate(place.classes):
-            if found := root.get(place.path[:depth]):
+    for group in groups:
+        module = root.at(group.path or ())
+        module.first = min(module.first, group.position)
+        named = [root.at(addresses[name]) for name in group.layers if name in addresses]
+        module.has_groups |= bool(group.targets) or not named
+    for scope in dict.fromkeys(group.scope for group in groups if group.scope):
+        for depth, kind in enumerate(scope.classes):
+            if found := root.get(scope.path[:depth]):
                 found.kind = kind
     return root
 
@@ -114,12 +114,12 @@ def _with_paths(block: Block, path: Path, layers: dict[str, Module], tensors: Te
     return Block(block.inputs, tuple(map(convert, block.nodes)), renamed(block.output, path))
 
 
-def _roles(steps: list[NodeGroup], graph: ForwardGraph) -> dict[Ref, str]:
-    """Names for the values that go beside the main one."""
+def _roles(groups: list[NodeGroup], graph: ForwardGraph) -> dict[Ref, str]:
+    """Parameter names for the values that are passed beside the main input, such as masks."""
     roles = {ref: name for name, item in graph.inputs.items() for ref in leaves(item, Ref)}
-    for step in steps:
-        if step.aside:
-            masks = any("mask" in roles.get(ref, "") for ref in step.reads)
-            roles |= dict.fromkeys(step.makes, "mask" if masks else "extra")
-    main = next((step.reads[0] for step in steps if step.weighted and step.reads), None)
+    for group in groups:
+        if group.auxiliary:
+            masks = any("mask" in roles.get(ref, "") for ref in group.reads)
+            roles |= dict.fromkeys(group.makes, "mask" if masks else "extra")
+    main = next((group.reads[0] for group in groups if group.weighted and group.reads), None)
     return {ref: role for ref, role in roles.items() if ref != main}

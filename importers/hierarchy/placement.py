@@ -1,66 +1,66 @@
-"""The module that each step runs in, where the file does not say or says too little."""
+"""The module that each group runs in, where the file does not say or says too little."""
 
 from roundtrip.importers.frontend.node_scopes import Path, common_path
 from roundtrip.importers.hierarchy.node_groups import NodeGroup
 from roundtrip.ir.graph import Ref
 
 
-def place_steps(steps: list[NodeGroup], addresses: dict[str, Path]) -> None:
-    """Give every step a path. A layer is called by its parent."""
+def place_groups(groups: list[NodeGroup], addresses: dict[str, Path]) -> None:
+    """Give every group a path. A layer is called by its parent."""
     layers = set(addresses.values())
-    for step in steps:
-        if paths := [addresses[name][:-1] for name in step.layers if name in addresses]:
-            step.path = common_path(paths)
-        while step.path and step.path in layers:
-            step.path = step.path[:-1]
-    if any(step.path is None for step in steps):
-        _follow_inputs(steps)
-    readers = readers_of(steps)
+    for group in groups:
+        if paths := [addresses[name][:-1] for name in group.layers if name in addresses]:
+            group.path = common_path(paths)
+        while group.path and group.path in layers:
+            group.path = group.path[:-1]
+    if any(group.path is None for group in groups):
+        _follow_inputs(groups)
+    readers = readers_of(groups)
     hoisted: set[NodeGroup] = set()
-    for step in reversed(steps):
-        own = readers[step]
-        if step.path is None:
-            step.path = common_path(reader.path or () for reader in own)
+    for group in reversed(groups):
+        own = readers[group]
+        if group.path is None:
+            group.path = common_path(reader.path or () for reader in own)
         elif (
-            step.aside
-            and not step.layers
-            and (path := _shared_by_blocks(step.path, own, hoisted)) != step.path
+            group.auxiliary
+            and not group.layers
+            and (path := _shared_by_blocks(group.path, own, hoisted)) != group.path
         ):
-            step.path = path
-            hoisted.add(step)
-    for step in steps:
-        if step.inner:
-            inside = (item for item in (step, *step.inner) if item.targets or item.layers)
-            step.path = common_path(item.path or () for item in inside)
+            group.path = path
+            hoisted.add(group)
+    for group in groups:
+        if group.inner:
+            inside = (item for item in (group, *group.inner) if item.targets or item.layers)
+            group.path = common_path(item.path or () for item in inside)
 
 
-def readers_of(steps: list[NodeGroup]) -> dict[NodeGroup, list[NodeGroup]]:
-    """The steps that read what each one makes."""
-    makers = {ref: step for step in steps for ref in step.makes}
-    readers: dict[NodeGroup, list[NodeGroup]] = {step: [] for step in steps}
-    for step in steps:
-        for ref in step.reads:
+def readers_of(groups: list[NodeGroup]) -> dict[NodeGroup, list[NodeGroup]]:
+    """The groups that read what each one makes."""
+    makers = {ref: group for group in groups for ref in group.makes}
+    readers: dict[NodeGroup, list[NodeGroup]] = {group: [] for group in groups}
+    for group in groups:
+        for ref in group.reads:
             if ref in makers:
-                readers[makers[ref]].append(step)
+                readers[makers[ref]].append(group)
     return readers
 
 
-def _follow_inputs(steps: list[NodeGroup]) -> None:
-    """A step with no place goes in the innermost module that has all of its inputs at hand."""
+def _follow_inputs(groups: list[NodeGroup]) -> None:
+    """A group with no path goes in the innermost module that has all of its inputs."""
     makers: dict[Ref, tuple[int, NodeGroup]] = {}
-    at_hand: set[tuple[Ref, Path]] = set()
-    for position, step in enumerate(steps):
-        inputs = [ref for ref in step.reads if ref in makers]
-        if step.path is None and not step.aside:
+    available: set[tuple[Ref, Path]] = set()
+    for position, group in enumerate(groups):
+        inputs = [ref for ref in group.reads if ref in makers]
+        if group.path is None and not group.auxiliary:
             path = max((makers[ref] for ref in inputs), key=lambda m: m[0])[1].path or () if inputs else ()
-            while not all((ref, path) in at_hand for ref in inputs):
+            while not all((ref, path) in available for ref in inputs):
                 path = path[:-1]
-            step.path = path
-        if not step.aside:
-            makers |= dict.fromkeys(step.makes, (position, step))
-            path = step.path or ()
-            at_hand.update(
-                (ref, path[:depth]) for ref in (*inputs, *step.makes) for depth in range(len(path) + 1)
+            group.path = path
+        if not group.auxiliary:
+            makers |= dict.fromkeys(group.makes, (position, group))
+            path = group.path or ()
+            available.update(
+                (ref, path[:depth]) for ref in (*inputs, *group.makes) for depth in range(len(path) + 1)
             )
 
 

@@ -1,4 +1,4 @@
-"""Blocks in a file with no names, from what recurs in it."""
+"""Finding the blocks of a model whose file has no names, from the layer sequences that repeat."""
 
 from collections import Counter
 from collections.abc import Container, Iterator
@@ -16,9 +16,9 @@ _LONGEST_PERIOD = 4
 _MOST_UNITS = 6
 
 
-def find_blocks(steps: list[NodeGroup], taken: Container[str]) -> None:
-    """Move the steps of blocks into lists, and those of a lone block that recurs into a module."""
-    regions = Regions(steps)
+def find_blocks(groups: list[NodeGroup], taken: Container[str]) -> None:
+    """Move the groups of blocks into lists, and those of a lone block that recurs into a module."""
+    regions = Regions(groups)
     chains = [_with_followers(units) for units in regions.chains()]
     runs = [_merge_periods(blocks) for blocks in _blocks(chains, regions)]
     counts = Counter(_layers(block) for blocks in runs for block in blocks)
@@ -30,20 +30,20 @@ def find_blocks(steps: list[NodeGroup], taken: Container[str]) -> None:
     lone = [blocks[0] for blocks in runs if len(blocks) == 1 and counts[_layers(blocks[0])] > 1]
     for number, block in enumerate(sorted(lone, key=lambda block: block[0].position), 1):
         _move(block, fresh_name(f"block{number}", taken))
-    readers = readers_of(steps)
-    for step in reversed(steps):
-        if step.aside and len(path := common_path(r.path or () for r in readers[step])) > 1:
-            step.path = path
+    readers = readers_of(groups)
+    for group in reversed(groups):
+        if group.auxiliary and len(path := common_path(r.path or () for r in readers[group])) > 1:
+            group.path = path
 
 
 def _move(block: Unit, *path: str) -> None:
-    for step in block:
-        step.path = path
+    for group in block:
+        group.path = path
 
 
 def _layers(*units: Unit) -> tuple[Any, ...]:
     """The weighted layers, less their sizes."""
-    specs = [spec for unit in units for step in unit if step.weighted for spec in step.layers.values()]
+    specs = [spec for unit in units for group in unit if group.weighted for spec in group.layers.values()]
     return tuple((s.layer, max(s.settings.get("kernel_size", [1])) > 1) for s in specs)
 
 
@@ -70,7 +70,7 @@ def _blocks(chains: list[list[Unit]], regions: Regions) -> Iterator[list[Unit]]:
 
     def branches(unit: Unit) -> bool:
         # A product only gates: it is a part of a block.
-        joins = any(regions.is_join(step) and step.operator != "Mul" for step in unit)
+        joins = any(regions.is_join(group) and group.operator != "Mul" for group in unit)
         return (
             joins
             and len(unit) > 1
@@ -110,16 +110,16 @@ def _cores(units: list[Unit], branching: list[bool], known: set[Any]) -> Iterato
         at += size or 1
 
 
-def _outline(block: Unit) -> frozenset[str]:
-    """Blocks count as alike though one has a layer more, on its shortcut for instance."""
-    attends = {target for step in block for target in step.targets if "attention" in target}
-    return frozenset({spec.layer for step in block for spec in step.layers.values()} | attends)
+def _layer_kinds(block: Unit) -> frozenset[str]:
+    """The kinds of layer in a block. Two blocks match even if one has a layer more, as on a shortcut."""
+    attends = {target for group in block for target in group.targets if "attention" in target}
+    return frozenset({spec.layer for group in block for spec in group.layers.values()} | attends)
 
 
 def _merge_periods(blocks: list[Unit]) -> list[Unit]:
-    """Join blocks that take turns throughout, such as attention and its feed-forward part."""
-    outlines = [_outline(block) for block in blocks]
+    """Join blocks that alternate throughout, such as attention and its feed-forward part."""
+    kinds = [_layer_kinds(block) for block in blocks]
     for length in range(1, min(_LONGEST_PERIOD, len(blocks) // 2) + 1):
-        if len(blocks) % length == 0 and outlines[length:] == outlines[:-length]:
+        if len(blocks) % length == 0 and kinds[length:] == kinds[:-length]:
             return [[*joined(*blocks[at : at + length])] for at in range(0, len(blocks), length)]
     return blocks

@@ -1,4 +1,4 @@
-"""Sizes are read again wherever they are needed, so that no block is handed one."""
+"""Rematerialising sizes: each is read again where needed, so that no module takes one as an argument."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from roundtrip.importers.hierarchy.node_groups import NodeGroup, with_blocks
 from roundtrip.ir.graph import Block, CallNode, Ref, Tree, blocks_of, leaves, map_node, map_tree, reads
 
 Shapes = dict[Ref, tuple[int | str | None, ...]]
-# For a module's path and a free size: the latest tensor there that has it, and on which axis.
+# For a module's path and a symbolic size: the latest tensor there that has it, and on which axis.
 Latest = dict[tuple[Any, str], tuple[Ref, int]]
 
 
@@ -23,68 +23,68 @@ class SizeReads:
         # What each copy computes. Equal keys are equal numbers.
         self._keys: dict[Ref, Any] = {}
         self._interned: dict[str, int] = {}
-        # The free size that a copy reads.
+        # The symbolic size that a copy reads.
         self._read: dict[Ref, str] = {}
 
     def spread(self, nodes: Iterable[CallNode], output: Tree, owner: NodeGroup, latest: Latest) -> Block:
-        """Give each step copies of the size nodes that it needs, reading tensors that are near it."""
+        """Give each group copies of the size nodes that it needs, reading tensors that are near it."""
         if not self._nodes:
             return Block((), tuple(nodes), output)
         made: list[CallNode] = []
         copies: dict[Ref, Ref] = {}
-        step = owner
+        group = owner
 
         def local(leaf: Any) -> Any:
             if type(leaf) is Block:
-                return replace(self.spread(leaf.nodes, leaf.output, step, dict(latest)), inputs=leaf.inputs)
-            return self._copy(leaf, step, latest, copies, made) if type(leaf) is Ref else leaf
+                return replace(self.spread(leaf.nodes, leaf.output, group, dict(latest)), inputs=leaf.inputs)
+            return self._copy(leaf, group, latest, copies, made) if type(leaf) is Ref else leaf
 
         for node in nodes:
             if type(node.out) is Ref and node.out in self._nodes:
                 continue
-            if node.origin is not step:
-                step, copies = node.origin, {}
+            if node.origin is not group:
+                group, copies = node.origin, {}
             refs = leaves((*node.args, node.kwargs), Ref) if blocks_of(node) else reads(node)
-            self._note(step, refs[::-1], latest)
+            self._note(group, refs[::-1], latest)
             if self._nodes.keys().isdisjoint(refs) and not blocks_of(node):
                 made.append(node)
                 continue
             args, kwargs = map_tree(local, (node.args, node.kwargs))
-            made.append(CallNode(node.out, node.target, args, kwargs, node.region, step))
-        step, copies = NodeGroup(path=owner.path), {}
+            made.append(CallNode(node.out, node.target, args, kwargs, node.region, group))
+        group, copies = NodeGroup(path=owner.path), {}
         output = map_tree(local, output)
         return Block((), tuple(made), output)
 
-    def _note(self, step: NodeGroup, refs: list[Ref], latest: Latest) -> None:
+    def _note(self, group: NodeGroup, refs: list[Ref], latest: Latest) -> None:
         for ref in refs:
             for axis, size in enumerate(self._shapes.get(ref, ())):
                 if type(size) is str:
-                    latest[step.path, size] = ref, axis
+                    latest[group.path, size] = ref, axis
 
     def _copy(
-        self, ref: Ref, step: NodeGroup, latest: Latest, copies: dict[Ref, Ref], made: list[CallNode]
+        self, ref: Ref, group: NodeGroup, latest: Latest, copies: dict[Ref, Ref], made: list[CallNode]
     ) -> Ref:
         if ref not in self._nodes or ref in copies:
             return copies.get(ref, ref)
         budget.spend(budget.CALL_STEPS)
         node, key = self._nodes[ref], None
-        if node.target == "Tensor.size" and step.operator and (size := self._free_size(node)):
-            path = step.path or ()
+        if node.target == "Tensor.size" and group.operator and (size := self._symbolic_size(node)):
+            path = group.path or ()
             near = (latest.get((path[:depth], size)) for depth in range(len(path), -1, -1))
             args, key = next(filter(None, near), node.args), size
         else:
             args = map_tree(
-                lambda a: self._copy(a, step, latest, copies, made) if type(a) is Ref else a, node.args
+                lambda a: self._copy(a, group, latest, copies, made) if type(a) is Ref else a, node.args
             )
         copy = copies[ref] = Ref(f"size {next(self._numbers)}")
         if key:
             self._read[copy] = key
         spelt = repr(key or (node.target, map_tree(lambda a: self._keys.get(a, a), args), node.kwargs))
         self._keys[copy] = Ref(str(self._interned.setdefault(spelt, len(self._interned))) + " key")
-        made.append(CallNode(copy, node.target, args, node.kwargs, origin=step))
+        made.append(CallNode(copy, node.target, args, node.kwargs, origin=group))
         return copy
 
-    def _free_size(self, node: CallNode) -> str | None:
+    def _symbolic_size(self, node: CallNode) -> str | None:
         shape = self._shapes.get(node.args[0], ()) if len(node.args) == 2 else ()
         size = shape[node.args[1]] if shape and type(node.args[1]) is int else None
         return size if isinstance(size, str) else None

@@ -31,8 +31,8 @@ class Module:
     # The class, if the file names it.
     kind: str = ""
     is_layer: bool = False
-    has_steps: bool = False
-    # The position of its first step.
+    has_groups: bool = False
+    # The position of its first group.
     first: float = math.inf
     # These two are known once it is settled.
     is_list: bool = False
@@ -69,7 +69,7 @@ class Module:
         return max(map(int, self.children)) < 2 * len(self.children) + _MOST_GAPS
 
     def settle(self, path: str = "") -> None:
-        """Name the children, and put their scopes in this one."""
+        """Name the children, and add their specs to this module's spec."""
         budget.spend(budget.MODULE_STEPS + len(path) // 8)
         self.path, spec = path, self.spec
         self.is_list = self._is_numbered()

@@ -1,4 +1,4 @@
-"""Where layers and tensors go in the tree, and which of them are one and the same."""
+"""Where layers and tensors go in the module tree, and which weights are tied."""
 
 import re
 from collections import Counter, defaultdict
@@ -19,18 +19,18 @@ _SMALL = 16
 
 
 def add_layers(
-    root: Module, steps: list[NodeGroup], addresses: dict[str, Path], flat: Flat
+    root: Module, groups: list[NodeGroup], addresses: dict[str, Path], flat: Flat
 ) -> dict[str, Module]:
     """Put each layer in the tree, once for all its calls. The result is by the flat root's names."""
     placed: dict[str, Module] = {}
     known: dict[Any, Module] = {}
     numbers: Counter[Any] = Counter()
-    calls = [(step, name, spec) for step in steps for name, spec in step.layers.items()]
-    for step, name, spec in calls:
+    calls = [(group, name, spec) for group in groups for name, spec in group.layers.items()]
+    for group, name, spec in calls:
         if name in placed:
             continue
         own = addresses.get(name)
-        wanted = own or (*(step.path or ()), _suggested_name(name, flat))
+        wanted = own or (*(group.path or ()), _suggested_name(name, flat))
         if (key := (wanted, identity(spec))) not in known:
             parent = root.at(wanted[:-1])
             # A made-up name gives way to any that the file has.
@@ -41,7 +41,7 @@ def add_layers(
                     break
                 numbers[wanted] += 1
             known[key] = module = parent.at((label,))
-            module.spec, module.is_layer, module.first = spec, True, step.position
+            module.spec, module.is_layer, module.first = spec, True, group.position
         placed[name] = known[key]
     return placed
 
@@ -55,10 +55,10 @@ def _suggested_name(name: str, flat: Flat) -> str:
     return layer_name(spec.class_spec.name if spec.class_spec else spec.layer)
 
 
-def tie_and_untie(steps: list[NodeGroup], placed: dict[str, Module], flat: Flat) -> None:
+def tie_and_untie(groups: list[NodeGroup], placed: dict[str, Module], flat: Flat) -> None:
     """Exporters store equal weights once. Only those that were one parameter stay one tensor."""
     users: defaultdict[Any, list[tuple[NodeGroup, str, Any, Any]]] = defaultdict(list)
-    for step, name, module in _each_layer(steps, placed):
+    for group, name, module in _each_layer(groups, placed):
         names = flat.layers[name].file_names if name in flat.layers else {}
         weights = [memory(item) for item in list(module.spec.parameters.values())[:1] if item is not None]
         for held in (module.spec.parameters, module.spec.buffers):
@@ -67,8 +67,8 @@ def tie_and_untie(steps: list[NodeGroup], placed: dict[str, Module], flat: Flat)
                     continue
                 others = users[memory(tensor)]
                 for other, text, shared, other_weights in others[:1] + others[-1:]:
-                    if step.sources and other.sources:
-                        tied = not step.sources.isdisjoint(other.sources)
+                    if group.sources and other.sources:
+                        tied = not group.sources.isdisjoint(other.sources)
                     else:
                         tied = text == names.get(role) and not is_uniform(tensor)
                     if tied and weights == other_weights:
@@ -76,18 +76,20 @@ def tie_and_untie(steps: list[NodeGroup], placed: dict[str, Module], flat: Flat)
                         break
                 else:
                     held[role] = budget.copy(tensor) if others else tensor
-                    others.append((step, names.get(role, ""), held[role], weights))
-    _tie_transposed_tables(steps, placed, flat)
+                    others.append((group, names.get(role, ""), held[role], weights))
+    _tie_transposed_tables(groups, placed, flat)
 
 
-def _each_layer(steps: list[NodeGroup], placed: dict[str, Module]) -> Iterator[tuple[NodeGroup, str, Module]]:
-    first = {placed[name]: (step, name) for step in reversed(steps) for name in step.layers}
-    return ((step, name, module) for module, (step, name) in reversed(first.items()))
+def _each_layer(
+    groups: list[NodeGroup], placed: dict[str, Module]
+) -> Iterator[tuple[NodeGroup, str, Module]]:
+    first = {placed[name]: (group, name) for group in reversed(groups) for name in group.layers}
+    return ((group, name, module) for module, (group, name) in reversed(first.items()))
 
 
-def _tie_transposed_tables(steps: list[NodeGroup], placed: dict[str, Module], flat: Flat) -> None:
+def _tie_transposed_tables(groups: list[NodeGroup], placed: dict[str, Module], flat: Flat) -> None:
     """An output layer tied to the embedding is written as a transposed copy with no name of its own."""
-    layers = [(name, module.spec) for _, name, module in _each_layer(steps, placed)]
+    layers = [(name, module.spec) for _, name, module in _each_layer(groups, placed)]
     texts = Counter(flat.layers[name].file_names.get("weight") for name, _ in layers if name in flat.layers)
     tables = {
         t.shape: t for _, spec in layers[::-1] if spec.layer == "Embedding" for t in spec.tensors().values()
@@ -109,8 +111,8 @@ def _tie_transposed_tables(steps: list[NodeGroup], placed: dict[str, Module], fl
 class Tensors:
     """Puts the flat root's own tensors in the modules that they belong to."""
 
-    def __init__(self, root: Module, flat: Flat, steps: list[NodeGroup], named: bool) -> None:
-        self._added = {name for step in steps if step.operator == "Add" for name in step.tensors}
+    def __init__(self, root: Module, flat: Flat, groups: list[NodeGroup], named: bool) -> None:
+        self._added = {name for group in groups if group.operator == "Add" for name in group.tensors}
         self._root, self._flat, self._named = root, flat, named
         self._all = flat.program.root.tensors()
         self._homes: dict[tuple[str, Module], str] = {}
@@ -143,20 +145,15 @@ class Tensors:
         if not learnt and home is None and tensor.numel() <= _SMALL and not tensor.is_meta:
             # Each reader was given a copy. One for each module will do.
             text = self._flat.file_names.get(name, "")
-            key = (
-                module,
-                "" if is_numbered(text) else text,
-                tensor.dtype,
-                tensor.shape,
-                str(tensor.tolist()),
-            )
+            label = "" if is_numbered(text) else text
+            key = module, label, tensor.dtype, tensor.shape, str(tensor.tolist())
             name = self._equal.setdefault(key, name)
         if (name, module) not in self._homes:
             again = memory(tensor) in self._first or memory(tensor) in self._of_layers
-            twin = self._first.setdefault(memory(tensor), name) != name
-            apart = learnt and again and (twin or is_uniform(tensor))
+            has_other_name = self._first.setdefault(memory(tensor), name) != name
+            needs_copy = learnt and again and (has_other_name or is_uniform(tensor))
             self._homes[name, module] = self._add(
-                module, name, budget.copy(tensor) if apart else tensor, learnt
+                module, name, budget.copy(tensor) if needs_copy else tensor, learnt
             )
         return self._homes[name, module]
 

@@ -99,7 +99,7 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @imports("GeGLU")
 def geglu(gate: Tensor, x: Tensor, *, approximate: str) -> Tensor:
-    # Both forms avoid `1 + erf` and `1 + tanh`, which lose their digits for a negative gate.
+    # Both formulas avoid `1 + erf` and `1 + tanh`, which lose their digits for a negative gate.
     expect("approximate", approximate, ("none", "tanh"))
     real = widened(gate)
     if approximate == "tanh":

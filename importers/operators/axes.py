@@ -1,4 +1,4 @@
-"""Axes and sizes, for rules whose sizes may be stand-ins and whose rank may be unknown."""
+"""Axes and sizes, for rules whose sizes may be proxies and whose rank may be unknown."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ EVERYTHING = slice(None)
 
 
 def is_literal(size: Any, number: int) -> bool:
-    """Whether a size is this number for certain. A stand-in never is."""
+    """Whether a size is this number for certain. A proxy never is."""
     return type(size) is int and size == number
 
 

@@ -1,4 +1,4 @@
-"""What rules share: the refusal of a setting, and changes of precision that cost nothing when not needed."""
+"""Helpers for rules: rejecting unsupported settings, casting only when needed, and opting out of tracing."""
 
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast

@@ -63,9 +63,9 @@ def uniform_like(x: Tensor, *, dtype: int | None, low: float, high: float, seed:
 
 
 @imports("Bernoulli")
-def bernoulli(chances: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
-    wanted = _dtype_or(dtype, chances)
-    return torch.bernoulli(chances, **_seeded(seed, chances)).to(wanted)
+def bernoulli(probabilities: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
+    wanted = _dtype_or(dtype, probabilities)
+    return torch.bernoulli(probabilities, **_seeded(seed, probabilities)).to(wanted)
 
 
 @imports("Multinomial")
@@ -90,7 +90,7 @@ def _like(
     dtype: int | None,
     seed: float | None,
 ) -> Tensor:
-    """In torch 2.9 only the form with sizes takes a generator."""
+    """In torch 2.9 only the overload with sizes takes a generator."""
     if seed is None:
         return like(x, dtype=_dtype_or(dtype, x))
     return sized(x.shape, dtype=_dtype_or(dtype, x), device=x.device, **_seeded(seed, x))

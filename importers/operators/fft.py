@@ -23,9 +23,8 @@ def dft(
 def _transform(x: Tensor, length: int | None, axis: int, inverse: int, onesided: int) -> Tensor:
     expect("the size of the last axis", x.shape[-1], (1,) if onesided and not inverse else (1, 2))
     signal = x[..., 0] if x.shape[-1] == 1 else torch.complex(x[..., 0], x[..., 1])
-    function = [[torch.fft.fft, torch.fft.rfft], [torch.fft.ifft, torch.fft.irfft]][bool(inverse)][
-        bool(onesided)
-    ]
+    functions = [[torch.fft.fft, torch.fft.rfft], [torch.fft.ifft, torch.fft.irfft]]
+    function = functions[bool(inverse)][bool(onesided)]
     # Some FFT libraries refuse an empty batch, and the meta device knows the shape without one.
     y: Tensor = function(signal if x.numel() else signal.to("meta"), length, axis % x.ndim)
     y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y[..., None]

@@ -1,4 +1,4 @@
-"""Reading an image at computed places, and moving its pixels about."""
+"""GridSample, AffineGrid, and the operators that crop an image or move its pixels between axes."""
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +9,8 @@ from roundtrip.importers.operators.sliding_window import pad_sides
 from roundtrip.importers.registry import imports
 
 # Opset 20 renamed the modes.
-_MODES = {"linear": "bilinear", "cubic": "bicubic"} | {
-    name: name for name in ("nearest", "bilinear", "bicubic")
-}
+_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+_MODES |= {name: name for name in ("nearest", "bilinear", "bicubic")}
 
 
 @imports("GridSample")

@@ -54,15 +54,13 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     if reduction == "none" and coordinates:
         return wrapping(torch.index_put)(x, coordinates, updates)
     # Number the addressed slices, and scatter along that one axis.
-    rows = torch.arange(x.shape[: len(coordinates)].numel(), device=x.device).view(
-        x.shape[: len(coordinates)]
-    )
+    addressed = x.shape[: len(coordinates)]
+    rows = torch.arange(addressed.numel(), device=x.device).view(addressed)
     picked = rows[coordinates].expand(indices.shape[:-1]).reshape(-1, 1)
     width = x.shape[len(coordinates) :].numel()
     flat, updates = x.reshape(rows.numel(), width), updates.reshape(picked.shape[0], width)
-    return scatter_elements(flat, picked.expand_as(updates), updates, axis=0, reduction=reduction).reshape_as(
-        x
-    )
+    y = scatter_elements(flat, picked.expand_as(updates), updates, axis=0, reduction=reduction)
+    return y.reshape_as(x)
 
 
 @imports("TensorScatter")

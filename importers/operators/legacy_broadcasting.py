@@ -1,4 +1,4 @@
-"""Before opset 7, only the second operand was broadcast, and only on request."""
+"""Rules for opsets before 7, where only the second operand was broadcast, and only on request."""
 
 from typing import Any
 

@@ -142,9 +142,7 @@ def qembed_layer_norm(
     stored, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
     # Only the rows that are looked up are dequantised, and the ids then count through those.
     stored = (stored[0][ids.flatten()], *stored[1:])
-    weights = [
-        None if item is None else dequantize(item, *form) for item, *form in zip(stored, scales, zeros)
-    ]
+    weights = [None if x is None else dequantize(x, *scaling) for x, *scaling in zip(stored, scales, zeros)]
     rows = torch.arange(ids.numel(), device=ids.device).view_as(ids)
     return embed_layer_norm(rows, segments, *weights, mask, epsilon=epsilon)  # type: ignore[arg-type,misc]
 

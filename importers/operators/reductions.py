@@ -121,15 +121,15 @@ def _in_floats(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 @imports("ArgMax")
 def arg_max(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    return _place_of(torch.argmax, ordered(x), axis, bool(keepdims), select_last_index)
+    return _index_of(torch.argmax, ordered(x), axis, bool(keepdims), select_last_index)
 
 
 @imports("ArgMin")
 def arg_min(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    return _place_of(torch.argmin, ordered(x), axis, bool(keepdims), select_last_index)
+    return _index_of(torch.argmin, ordered(x), axis, bool(keepdims), select_last_index)
 
 
-def _place_of(function: Callable[..., Tensor], x: Tensor, axis: int, keepdim: bool, last: int) -> Tensor:
+def _index_of(function: Callable[..., Tensor], x: Tensor, axis: int, keepdim: bool, last: int) -> Tensor:
     if last:
         return x.shape[axis] - 1 - _over(function, x.flip(axis), [axis], keepdim)
     return _over(function, x, [axis], keepdim)

@@ -12,6 +12,7 @@ from torch import Tensor
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.axes import precompute
 from roundtrip.importers.operators.common import along, as_type, expect, widened
+from roundtrip.importers.operators.sliding_window import compact
 from roundtrip.importers.registry import imports
 
 _HALF_PIXEL = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
@@ -115,7 +116,7 @@ def _interpolation(
         return None
     factors = [float(scales.get(axis, 1)) for axis in spatial]
     lengths = [sizes[axis] if axis in sizes else x.shape[axis] for axis in spatial] if sizes else []
-    target = {"size": tuple(lengths)} if sizes else {"scale_factor": _single(factors)}
+    target = {"size": tuple(lengths)} if sizes else {"scale_factor": compact(factors)}
     if mode == "nearest":
         # At other ratios a source can fall on the edge of two pixels, and torch's rounding errors differ.
         ratios = [size / x.shape[axis] for axis, size in zip(spatial, lengths)] or factors
@@ -137,18 +138,12 @@ def _interpolation(
     return target | {"mode": mode, "align_corners": False} if centred else None
 
 
-def _single(factors: list[float]) -> float | tuple[float, ...]:
-    return factors[0] if len(set(factors)) == 1 else tuple(factors)
-
-
 def _repeats_pixels(method: Method) -> bool:
     """Whether a whole factor makes that many copies of each pixel."""
     if method.transform in _HALF_PIXEL:
         return method.rounding.startswith("round")
-    return method.transform in ("asymmetric", "tf_half_pixel_for_nn") and method.rounding in (
-        "floor",
-        "by_scale",
-    )
+    rounds_down = method.rounding in ("floor", "by_scale")
+    return rounds_down and method.transform in ("asymmetric", "tf_half_pixel_for_nn")
 
 
 def _sources(method: Method, length: int, size: int, scale: float, crop: tuple[float, float]) -> Any:
@@ -192,11 +187,8 @@ def _resample(x: Tensor, axis: int, sources: Any, scale: float, method: Method) 
 def _nearest(sources: Any, rounding: str, scale: float) -> Any:
     if rounding.startswith("round"):
         return np.ceil(sources - 0.5) if rounding == "round_prefer_floor" else np.floor(sources + 0.5)
-    return (
-        np.ceil(sources)
-        if rounding == "ceil" or (rounding == "by_scale" and scale < 1)
-        else np.floor(sources)
-    )
+    rounds_up = rounding == "ceil" or (rounding == "by_scale" and scale < 1)
+    return np.ceil(sources) if rounds_up else np.floor(sources)
 
 
 def _filter(sources: Any, last: int, scale: float, method: Method) -> tuple[Any, Any]:

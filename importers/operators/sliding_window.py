@@ -55,21 +55,11 @@ class Window:
         before, after = split_padding(totals, extra_first=auto_pad != "SAME_UPPER")
         return replace(self, before=before, after=after)
 
-    def counts(self, sizes: Sequence[int], ceil_mode: int = 0) -> list[int]:
-        """How many places the window takes on each axis."""
-        counts = []
-        for size, span, stride, before, after in zip(
-            sizes, self.spans, self.strides, self.before, self.after
-        ):
-            last = (size + before + after - span + (stride - 1 if ceil_mode else 0)) // stride
-            # Rounding up never adds a window that starts beyond the input.
-            counts.append(last + (last * stride < size + before) if ceil_mode else last + 1)
-        return counts
-
     def rounded_up(self, x: Tensor) -> "Window":
         """With the end padded so that rounding down takes the places that `ceil_mode` takes."""
         sizes = x.shape[2:]
-        axes = zip(self.counts(sizes, 1), self.strides, self.spans, sizes, self.before)
+        counts = list(map(_ceil_count, sizes, self.spans, self.strides, self.before, self.after))
+        axes = zip(counts, self.strides, self.spans, sizes, self.before)
         ends = [(count - 1) * stride + span - size - before for count, stride, span, size, before in axes]
         return replace(self, after=ends)
 
@@ -82,6 +72,12 @@ class Window:
             padded = padded.unfold(axis, span, stride)
             padded = padded[..., ::dilation] if dilation > 1 else padded
         return padded
+
+
+def _ceil_count(size: int, span: int, stride: int, before: int, after: int) -> int:
+    """The number of windows with `ceil_mode`, which never adds one that starts beyond the input."""
+    last = (size + before + after - span + (stride - 1)) // stride
+    return last + (last * stride < size + before)
 
 
 def is_same(auto_pad: str) -> bool:
@@ -121,7 +117,8 @@ def for_rank(name: str, rank: int) -> Any:
     return getattr(F, f"{name}{rank}d")
 
 
-def compact(values: list[int]) -> int | tuple[int, ...]:
+def compact(values: Sequence[float]) -> float | tuple[float, ...]:
+    """One number if all axes have the same."""
     return values[0] if len(set(values)) == 1 else tuple(values)
 
 

@@ -1,4 +1,4 @@
-"""torch stores unsigned integers of 16 bits and more, but computes little with them. So use int64."""
+"""Support for uint16, uint32 and uint64, which torch stores but has few kernels for, by way of int64."""
 
 from collections.abc import Callable
 from functools import wraps

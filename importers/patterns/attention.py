@@ -13,7 +13,7 @@ from roundtrip.importers.patterns.formula import Shared, Term, close, op
 from roundtrip.importers.patterns.registry import Replacement, Seen, parts, recognises, require
 from roundtrip.onnx.graph import Value
 
-# Adding a score to this leaves it as it is, so filling with it and adding it are the same.
+# A score added to this is lost in rounding, so masking by filling and by adding give the same result.
 _SWAMPING = -1e30
 
 

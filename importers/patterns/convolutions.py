@@ -50,12 +50,12 @@ def _takes_all(node: Node) -> bool:
 
 
 def _flat_convolution(x: Term, w: Term, the: Any) -> Term:
-    def turned(inner: Term, order: Term) -> Term:
+    def transposed(inner: Term, order: Term) -> Term:
         inner = Behind(inner, _takes_all)
         return Behind(op.Transpose(inner, perm=order), _takes_all) | inner
 
-    product = op.Conv(turned(op.Unsqueeze(x, axes=the.new), the.before), w, the.own, others=the.given)
-    squeezed = op.Squeeze(turned(product, the.after), axes=the.old)
+    product = op.Conv(transposed(op.Unsqueeze(x, axes=the.new), the.before), w, the.own, others=the.given)
+    squeezed = op.Squeeze(transposed(product, the.after), axes=the.old)
     added: Term = the.added
     return squeezed + added | squeezed
 

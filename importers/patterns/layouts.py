@@ -26,7 +26,7 @@ def chain_to(value: Value) -> tuple[Value, list[Value]]:
 
 
 def shapes_along(start: Shape, chain: list[Value], sizes: dict[Dim, int]) -> list[Shape]:
-    """The shape before the chain and after each of its nodes, with `sizes` for the free ones."""
+    """The shape before the chain and after each of its nodes, with `sizes` for the dynamic axes."""
     shapes = [start]
     for value in chain:
         node, before = value.producer, shapes[-1]
@@ -38,7 +38,7 @@ def shapes_along(start: Shape, chain: list[Value], sizes: dict[Dim, int]) -> lis
             rest = prod(before) // max(prod(filter(None, known)), 1)
             require(known.count(None) <= 1, "the new shape is not known")
             known = [rest if size is None else size for size in known]
-            require(prod(known) == prod(before), "the sizes are not free")
+            require(prod(known) == prod(before), "the axes are not dynamic")
         else:
             axis, _ = _cut(value, before)
             known = [*before[:axis], *known[axis : axis + (node.op_type != "Gather")], *before[axis + 1 :]]

@@ -25,8 +25,8 @@ def _table(weight: Weight) -> RecognisedLayer:
 @recognises(lambda ids, table, rows: op.Gather(table, ids).named(rows))
 def embedding(ids: Value, table: Weight, rows: Seen) -> Rule:
     look_up, node = _table(table), rows.producer
-    place = node and place_of(node)
-    was_embedding = place and place.kind != "scopes" and table.name.endswith(".weight")
+    scope = node and place_of(node)
+    was_embedding = scope and scope.kind != "scopes" and table.name.endswith(".weight")
     require(was_embedding or constant(ids) is None, "it picks fixed rows")
     if was_embedding:
         return look_up

@@ -99,8 +99,8 @@ def _check_layouts(
     require(
         all(len(dims(p.x)) == 3 and None not in dims(p.x) for p in projections), "the sizes are not known"
     )
-    free = dict.fromkeys(dim for p in projections for dim in dims(p.x)[:2] if not isinstance(dim, int))
-    sizes: dict[Dim, int] = dict(zip(free, (5, 7, 11, 13, 17, 19)))
+    symbols = dict.fromkeys(dim for p in projections for dim in dims(p.x)[:2] if not isinstance(dim, int))
+    sizes: dict[Dim, int] = dict(zip(symbols, (5, 7, 11, 13, 17, 19)))
     # The older exporter writes the keys' length as a number. Such a file runs at that length only.
     for p in projections:
         baked = (
@@ -189,12 +189,8 @@ def _read_sizes_elsewhere(value: Value, inputs: list[Value]) -> None:
     ]
     for node in [reader for shape in shapes for reader in shape.outputs[0].readers()]:
         index = constant(node.inputs[1]) if node.op_type == "Gather" else None
-        if (
-            index is None
-            or index.ndim
-            or not node.graph
-            or not -len(dims(value)) <= int(index) < len(dims(value))
-        ):
+        rank = len(dims(value))
+        if index is None or index.ndim or not node.graph or not -rank <= int(index) < rank:
             continue
         size = dims(value)[int(index)]
         if isinstance(size, int) and not node.outputs[0].is_output:

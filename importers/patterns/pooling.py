@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from roundtrip.importers.frontend.queries import dims
+from roundtrip.importers.operators.sliding_window import compact
 from roundtrip.importers.patterns.formula import op
 from roundtrip.importers.patterns.registry import Rule, layer, recognises, require
 from roundtrip.importers.patterns.windows import WindowAttributes
@@ -17,30 +18,25 @@ def _window(x: Value, given: dict[str, Any]) -> WindowAttributes:
 
 
 def _pads_itself(window: WindowAttributes) -> bool:
-    return bool(window.padding) and all(
-        pad <= size // 2 for pad, size in zip(window.padding or (), window.kernel)
-    )
+    padding = window.padding or ()
+    return bool(padding) and all(pad <= size // 2 for pad, size in zip(padding, window.kernel))
 
 
 def _pool(kind: str, window: WindowAttributes, given: dict[str, Any], **settings: Any) -> Rule:
     return layer(
         f"{kind}{len(window.kernel)}d",
-        kernel_size=_short(window.kernel),
-        stride=_short(window.stride),
-        padding=_short(window.padding) if window.padding and _pads_itself(window) else 0,
+        kernel_size=compact(window.kernel),
+        stride=compact(window.stride),
+        padding=compact(window.padding) if window.padding and _pads_itself(window) else 0,
         ceil_mode=bool(given.get("ceil_mode")),
         **settings,
     )
 
 
-def _short(sizes: tuple[int, ...]) -> int | tuple[int, ...]:
-    return sizes[0] if len(set(sizes)) == 1 else sizes
-
-
 @recognises(lambda x, given: op.MaxPool(x, others=given))
 def max_pool(x: Value, given: Any) -> Rule:
     window = _window(x, given)
-    made = _pool("MaxPool", window, given, dilation=_short(window.dilation))
+    made = _pool("MaxPool", window, given, dilation=compact(window.dilation))
     require(max(window.dilation) == 1 or not any(window.pads or [1]), "a window may miss the input")
     if _pads_itself(window):
         return made

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from roundtrip.importers.frontend.node_scopes import common_place, restore_names
+from roundtrip.importers.frontend.node_scopes import common_scope, restore_names
 from roundtrip.importers.patterns import PATTERNS
 from roundtrip.importers.patterns.layer import RECOGNISED
 from roundtrip.importers.patterns.multihead import multihead
@@ -39,7 +39,7 @@ def _recognise_in(graph: Graph) -> None:
         with suppress(NoMatch):
             if node.graph is graph and (made := multihead(node)) and made.is_closed():
                 _replace(graph, made.outputs[0].producer or node, made)
-    # Only now, as the layers above are known by their reshapes.
+    # Reshapes are simplified last, because the patterns above match on them.
     for node in reversed(nodes):
         if node.graph is graph and (made := sizeless_reshape(node)):
             _replace(graph, node, made)
@@ -47,19 +47,19 @@ def _recognise_in(graph: Graph) -> None:
 
 
 def _replace(graph: Graph, root: Node, made: Replacement) -> Node:
-    place = common_place([made.home] if made.home else made.nodes)
+    scope = common_scope([made.home] if made.home else made.nodes)
     if list(made.outputs) == root.outputs:
-        node, unread = root, root.inputs
+        node, maybe_dead = root, root.inputs
         node.set_inputs(made.inputs)
     else:
-        outputs, unread = [Value(old.name, old.type) for old in made.outputs], list(made.outputs)
+        outputs, maybe_dead = [Value(old.name, old.type) for old in made.outputs], list(made.outputs)
         graph.add(node := Node(root.operation, made.inputs, outputs, root.name, root.notes), root)
         for old, new in zip(made.outputs, outputs):
             old.replace_with(new)
-    node.domain, node.rule, node.place = RECOGNISED, made.rule, place
-    while unread:
-        value = unread.pop()
+    node.domain, node.rule, node.place = RECOGNISED, made.rule, scope
+    while maybe_dead:
+        value = maybe_dead.pop()
         if (maker := value and value.producer) and maker.graph is graph and not maker.is_read():
-            unread += maker.inputs
+            maybe_dead += maker.inputs
             maker.remove()
     return node

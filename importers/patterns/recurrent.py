@@ -88,21 +88,12 @@ def _merged(level: _Level) -> list[Node]:
 
 def _below(level: _Level) -> _Level | None:
     """The layer of the same torch module that feeds this one."""
-    y, place = parts(level.x, _merging).get("y"), place_of(level.node)
+    y, scope = parts(level.x, _merging).get("y"), place_of(level.node)
     node = y and y.producer
-    if (
-        not node
-        or node.domain
-        or node.op_type != level.node.op_type
-        or node.inputs[1] is level.node.inputs[1]
-    ):
+    if not node or node.domain or node.op_type != level.node.op_type:
         return None
-    if (
-        not place
-        or place.kind == "scopes"
-        or place != place_of(node)
-        or only_reader(level.x) is not level.node
-    ):
+    in_one_module = scope and scope.kind != "scopes" and scope == place_of(node)
+    if not in_one_module or node.inputs[1] is level.node.inputs[1] or only_reader(level.x) is not level.node:
         return None
     try:
         below = _level(node)
@@ -123,7 +114,7 @@ def _is_zeros(value: Value | None) -> bool:
 
 
 def _start(stack: list[_Level], state: int) -> list[Value]:
-    """The values that, one after the other, are a state's start. None if it starts at zero."""
+    """The values whose concatenation is an initial state. Empty if that is all zeros."""
     values, step = [level.starts[state] for level in stack], stack[0].directions
     if all(map(_is_zeros, values)):
         return []
@@ -140,8 +131,8 @@ def _start(stack: list[_Level], state: int) -> list[Value]:
 
 def _is_all_of(whole: Value, part: Value | None, stack: list[_Level]) -> bool:
     """Whether the layers' slices leave nothing over. They cannot if torch's own layer cut them."""
-    place, cutter = place_of(stack[0].node), part and part.producer
-    own = place and place.kind != "scopes" and place.path and cutter and place_of(cutter) == place
+    scope, cutter = place_of(stack[0].node), part and part.producer
+    own = scope and scope.kind != "scopes" and scope.path and cutter and place_of(cutter) == scope
     return bool(own) or dims(whole)[:1] == (stack[0].directions * len(stack),)
 
 

@@ -86,12 +86,12 @@ def extreme(x: Value, axes: Any, kept: int, highest: Seen | None) -> Rule:
     return lambda x: (maximum if highest else minimum)(x, list(axes), bool(kept))
 
 
-def _best_place(x: Term, the: Any) -> Term:
+def _arg_extreme(x: Term, the: Any) -> Term:
     best = Operator("TopK", (op.Neg(x).named(the.negated) | x,), {"K": (1,), "axis": the.axis})
     return op.Squeeze(best[1], axes=the.axes)
 
 
-@recognises(_best_place)
-def best_place(x: Value, axis: int, axes: Any, negated: Seen | None) -> Rule:
+@recognises(_arg_extreme)
+def arg_extreme(x: Value, axis: int, axes: Any, negated: Seen | None) -> Rule:
     require(x.is_float and axes == (axis,), "it is not of floats, or another axis is dropped")
     return lambda x: (torch.argmin if negated else torch.argmax)(x, axis)

@@ -1,4 +1,4 @@
-"""Reshapes that were written without sizes. With sizes in them, no channel could be pruned."""
+"""Replacing a Reshape by `flatten` or `unsqueeze`, since constant sizes would stop channels being pruned."""
 
 from functools import reduce
 from math import prod
@@ -25,21 +25,21 @@ def sizeless_reshape(node: Node) -> Replacement | None:
     return Replacement(rule, [x], [y], [node]) if rule else None
 
 
-def _doubts(one: Dims, other: Dims) -> int:
+def _mismatches(one: Dims, other: Dims) -> int:
     """How many sizes may differ. The number of elements stays, so a single one cannot."""
     return sum(a is None or a != b for a, b in zip(one, other, strict=True))
 
 
 def _flattening(before: Dims, after: Dims) -> Rule | None:
-    def doubts(start: int) -> int:
+    def mismatches(start: int) -> int:
         merged: Any = before[start : start + extra + 1]
         size = prod(merged) if all(isinstance(item, int) for item in merged) else None
         others = before[:start] + before[start + extra + 1 :], after[:start] + after[start + 1 :]
-        return _doubts(*others) + _doubts((size,), after[start : start + 1])
+        return _mismatches(*others) + _mismatches((size,), after[start : start + 1])
 
     extra = len(before) - len(after)
-    start = min(reversed(range(len(after))), key=doubts)
-    if doubts(start) > 1:
+    start = min(reversed(range(len(after))), key=mismatches)
+    if mismatches(start) > 1:
         return None
     axes = (start,) if start == len(after) - 1 else (start, start + extra)
     return lambda x: x.flatten(*axes)
@@ -47,6 +47,6 @@ def _flattening(before: Dims, after: Dims) -> Rule | None:
 
 def _unsqueezing(before: Dims, after: Dims) -> Rule | None:
     added = after[len(before) :]
-    if set(added) - {1} or _doubts(before, after[: len(before)]) > 1:
+    if set(added) - {1} or _mismatches(before, after[: len(before)]) > 1:
         return None
     return lambda x: reduce(lambda x, _: x.unsqueeze(-1), added, x)

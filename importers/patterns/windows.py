@@ -1,4 +1,4 @@
-"""The attributes that convolutions and pools share."""
+"""The window attributes of a Conv or pool node, checked against what torch's layers can express."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -35,13 +35,13 @@ def _loop(translator: Translator, node: Node, inputs: list[Any]) -> None:
     if keep_going is None:
         keep_going = proxy_for(Known(recorder, None, torch.bool, (), numbers=True))
     body = _block(translator, node, "body")
-    keywords = _empty(node, 1 + len(state))
-    # Paddle carries every variable round, whether or not anything reads it.
+    keywords = _empty_outputs(node, 1 + len(state))
+    # Paddle makes every variable loop state, whether or not anything reads it.
     pairs = zip(node.graphs["body"].inputs[2:], node.outputs)
-    unread = {index for index, pair in enumerate(pairs) if not any(v.is_read for v in pair)}
+    dead = {index for index, pair in enumerate(pairs) if not any(v.is_read for v in pair)}
 
     def kept(items: Sequence[Any], first: int) -> tuple[Any, ...]:
-        return tuple(item for index, item in enumerate(items, -first) if index not in unread)
+        return tuple(item for index, item in enumerate(items, -first) if index not in dead)
 
     body = Block(kept(body.inputs, 2), body.nodes, kept(body.output, 1))
     recorder.emit(
@@ -56,7 +56,7 @@ def _scan(translator: Translator, node: Node, inputs: list[Any]) -> None:
         raise UnsupportedError(
             "Scan with `sequence_lens` was removed in opset 9. Convert the file to a newer opset."
         )
-    else:  # At first, everything had a batch axis in front.
+    else:  # Before opset 9, every input and output had a leading batch axis.
         recorder = translator.recorder
         with recorder.block() as nodes:
             rows = [proxy_for(Known(recorder, recorder.ref())) for _ in inputs[1:]]
@@ -81,7 +81,7 @@ def _scan_once(translator: Translator, node: Node, inputs: list[Any]) -> list[Te
     for index, backwards in setting("scan_input_directions", "directions").items():
         scanned[index] = arranged(scanned[index], "Tensor.flip", 0) if backwards else scanned[index]
     body = _block(translator, node, "body")
-    results = _call(translator, "scan", [body, state, scanned], _empty(node, kept), len(node.outputs))
+    results = _call(translator, "scan", [body, state, scanned], _empty_outputs(node, kept), len(node.outputs))
     state, rows = results[:kept], results[kept:]
     for index, backwards in setting("scan_output_directions").items():
         rows[index] = arranged(rows[index], "Tensor.flip", 0) if backwards else rows[index]
@@ -106,8 +106,8 @@ def _block(translator: Translator, node: Node, name: str) -> Block:
     return Block(inputs, tuple(nodes), output)
 
 
-def _empty(node: Node, carried: int) -> dict[str, Any]:
-    """The types of the stacked outputs after no rounds. As in onnxruntime, a size that is not known is 0."""
+def _empty_outputs(node: Node, carried: int) -> dict[str, Any]:
+    """The types of the stacked outputs after zero iterations. As in onnxruntime, an unknown size is 0."""
     rows = node.graphs["body"].outputs[carried:]
     dtypes = [HOLDING_DTYPES.get(value.code, torch.float32) for value in rows]
     shapes = [tuple(size if type(size) is int else 0 for size in value.known_shape or ()) for value in rows]

@@ -1,7 +1,7 @@
 """A translated graph as a Program with one level: its calls, its tensors and its interface."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -28,9 +28,9 @@ class Flat:
     # The file's name for each of the root's own tensors.
     file_names: dict[str, str]
     # The sizes of each tensor whose rank is known. Those that are equal strings are equal.
-    shapes: dict[Ref, tuple[int | str | None, ...]] = field(default_factory=dict)
+    shapes: dict[Ref, tuple[int | str | None, ...]]
     # The file's names for the tensors that it computes.
-    tensors: dict[str, Ref] = field(default_factory=dict)
+    tensors: dict[str, Ref]
 
 
 def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:

@@ -6,32 +6,27 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from roundtrip.importers.frontend.opaque import (
-    held_as,
-    is_opaque,
-)
+from roundtrip.importers.frontend.opaque import held_as, is_opaque
 from roundtrip.onnx.dtypes import HOLDING_DTYPES
 from roundtrip.onnx.graph import Node, Value
 
-if TYPE_CHECKING:
-    from roundtrip.importers.translate.translator import Translator
 if TYPE_CHECKING:
     from roundtrip.importers.translate.translator import Translator
 
 
 def translate(translator: Translator, node: Node, inputs: list[Any]) -> None:
     """A dynamic size of a result is given as the input and axis that have it, if any do."""
-    places: dict[Any, tuple[int, int]] = {}
+    sources: dict[Any, tuple[int, int]] = {}
     takes = []
     for index, value in enumerate(node.inputs):
         sizes = value.known_shape if value and not value.type.wrappers else None
         takes.append(None if sizes is None else tuple(size if type(size) is int else None for size in sizes))
         for axis, size in enumerate(sizes or ()):
-            places.setdefault(size, (index, axis))
+            sources.setdefault(size, (index, axis))
 
     def result(value: Value) -> Any:
         dtype, shape, wrappers = held_as(value.type)
-        sizes = tuple(size if type(size) is int else size and places.get(size) for size in shape)
+        sizes = tuple(size if type(size) is int else size and sources.get(size) for size in shape)
         return (_name_of(dtype), sizes, *wrappers) if value.name else None
 
     def given(value: Value | None, sizes: Any) -> Any:

@@ -1,6 +1,6 @@
-"""What a rule is given in place of tensors, so that its calls can be written into `forward`.
+"""Tensor proxies, which a rule runs on so that its torch calls can be recorded into `forward`.
 
-They hold no data and run no kernel. Whatever they are asked and cannot answer raises `Untraceable`.
+They hold no data and run no kernel. Reading anything that is not known at load raises `Untraceable`.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def _recorded(target: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 class TensorProxy(torch.Tensor):
-    """A tensor. Methods that are not defined here reach the recorder as torch functions."""
+    """A proxy for a tensor. Methods that are not defined here reach the recorder as torch functions."""
 
     known: Known
 

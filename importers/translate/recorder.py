@@ -1,4 +1,4 @@
-"""Writes down the torch calls that rules make on stand-ins, as the nodes of a Program."""
+"""Records the torch calls that rules make on proxies, as the nodes of a Program."""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from roundtrip.ir.graph import LITERAL_TYPES, Attr, Block, CallNode, Ref, Tree
 
 # A rule that makes more calls than this reads better, and saves better, as one call of itself.
 MOST_CALLS = 10
-# With no tensor among their arguments, these still make none.
+# These take no tensor but create none either, so they get no `device` argument.
 _NOT_FACTORIES = {"promote_types", "can_cast", "result_type", "broadcast_shapes"}
 
 
@@ -33,7 +33,6 @@ class Recorder(TorchFunctionMode):
         self.layers: dict[RecognisedLayer, str] = {}
         # By name, in the order of first use.
         self.tensors: dict[str, torch.Tensor] = {}
-        self.templates: set[str] = set()
         self._dtype = dtype
         self._serial = count()
         self._computed: Any = {}
@@ -81,10 +80,10 @@ class Recorder(TorchFunctionMode):
         return self.pure(target, self.lower(tensor), *args)
 
     def device_of(self, known: Known | None) -> Ref:
-        places = [item.ref or item.source for item in ([known] if known else []) + self._inputs]
+        sources = [item.ref or item.source for item in ([known] if known else []) + self._inputs]
         # A constant that the file shares between many nodes would tie their modules together.
-        place = next((item for item in places if type(item) is Ref), None)
-        return self.pure("Tensor.device", place or self._own_template())
+        source = next((item for item in sources if type(item) is Ref), None)
+        return self.pure("Tensor.device", source or self._own_template())
 
     def lower(self, item: Any) -> Tree:
         """An argument as it is written in a node."""
@@ -101,9 +100,6 @@ class Recorder(TorchFunctionMode):
         if isinstance(item, list | tuple):
             budget.spend(budget.ITEM_STEPS * len(item))
             return (list if kind is list else tuple)(map(self.lower, item))
-        if kind is dict:
-            budget.spend(budget.ITEM_STEPS * len(item))
-            return {key: self.lower(part) for key, part in item.items()}
         if kind is dict:
             budget.spend(budget.ITEM_STEPS * len(item))
             return {key: self.lower(part) for key, part in item.items()}
@@ -159,14 +155,14 @@ class Recorder(TorchFunctionMode):
         return self.call(target, args, kwargs)
 
     def _unpacked(self, nesting: Any, target: str | Attr, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = self._made(nesting)
+        result = self._proxies(nesting)
         self.emit(self.lower(result), target, args, kwargs)
         return result
 
-    def _made(self, nesting: Any) -> Any:
+    def _proxies(self, nesting: Any) -> Any:
         if nesting is None:
             return proxy_for(Known(self, self.ref()))
-        return getattr(nesting, "_make", tuple)(map(self._made, nesting))
+        return getattr(nesting, "_make", tuple)(map(self._proxies, nesting))
 
     def _from_numbers(self, known: Known) -> Ref:
         values = self.lower(known.numbers)
@@ -181,7 +177,6 @@ class Recorder(TorchFunctionMode):
         """An empty buffer, there to follow `model.to()` for a node that reads no tensor which does."""
         if self._template is None:
             self._template = self.hold(_TEMPLATE.new_empty(0, dtype=self._dtype))
-            self.templates.add(self._template.path)
         return self._template
 
 

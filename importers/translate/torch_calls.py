@@ -20,32 +20,12 @@ _LARGEST_HALF = 65504
 
 # The result has the first argument's dtype and rank, if that is the only tensor.
 _KEEP_TYPE = {
-    *(
-        "abs",
-        "clone",
-        "contiguous",
-        "flip",
-        "movedim",
-        "narrow",
-        "neg",
-        "pad",
-        "permute",
-        "roll",
-        "transpose",
-    ),
+    *("clone", "contiguous", "flip", "movedim", "narrow", "pad", "permute", "roll", "transpose"),
     *("softmax", "precise_log_softmax", "relu", "floor", "ceil", "round", "tril", "triu", "detach"),
+    *("abs", "neg"),
 }
-_KEEP_DTYPE = {
-    "flatten",
-    "unflatten",
-    "reshape",
-    "view",
-    "squeeze",
-    "unsqueeze",
-    "expand",
-    "getitem",
-    "repeat",
-}
+_KEEP_DTYPE = {"flatten", "unflatten", "reshape", "view", "squeeze", "unsqueeze"}
+_KEEP_DTYPE |= {"expand", "getitem", "repeat"}
 
 _Found = namedtuple("_Found", ["values", "indices"])
 
@@ -113,7 +93,7 @@ def result_type(target: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
 
 
 def results(target: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A nesting of None, if the call returns several tensors."""
+    """For a call that returns several tensors, their structure with None for each. Otherwise None."""
     name = short_name(target)
     second: Any = args[1] if len(args) > 1 else kwargs.get("dim")
     if name in ("topk", "sort", "cummax", "cummin") or (name in ("max", "min") and type(second) is int):

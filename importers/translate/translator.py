@@ -1,4 +1,4 @@
-"""From a prepared graph to a flat Program, by running each node's rule on stand-ins."""
+"""The translator, which runs each node's rule on proxies and records its calls."""
 
 import inspect
 from collections import Counter
@@ -25,16 +25,8 @@ from roundtrip.onnx.graph import Graph, Node, Value
 from roundtrip.onnx.types import FLOATS, Dim
 
 # A saved model needs these very nodes: runtimes fuse quantised ones, and an empty list or None has no type.
-_KEPT = (
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "DynamicQuantizeLinear",
-    "MatMulInteger",
-    "ConvInteger",
-    "QLinear",
-    "SequenceEmpty",
-    "Optional",
-)
+_QUANTISED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger")
+_KEPT = (*_QUANTISED, "QLinear", "SequenceEmpty", "Optional")
 _FIRST_WITH_SEQUENCES = 11
 
 
@@ -73,7 +65,7 @@ class Translator:
         }
 
     def whole(self, item: Any, value: Value | None) -> Any:
-        """A sequence as one value, for where it leaves the rules' sight."""
+        """A list of proxies as one sequence value, for a graph's output or a call that is not traced."""
         if type(item) is not list or value is None or not value.is_sequence:
             return item
         ref = self.recorder.ref()
@@ -118,7 +110,7 @@ class Translator:
         return item
 
     def _marked(self, item: Any, value: Value | None) -> Any:
-        """The tensor with its type, if that has under 8 bits: its dtype shows only what holds it."""
+        """Wrap a tensor of under 8 bits in `as_packed`, since its dtype is a wider one that holds it."""
         if value is None or value.type.code not in PACKED_DTYPES or type(item) is not TensorProxy:
             return item
         known = Known(self.recorder, ref := self.recorder.ref(), item.known.dtype, item.known.shape)
@@ -191,33 +183,30 @@ class Translator:
             node.domain, node.op_type, node.version, operation.settings, operation.outputs
         )
         arguments = [*map(_as_numbers, inputs, node.inputs, bound.numbers), *inputs[len(bound.numbers) :]]
-        if _is_traced(node) and not any(type(item) is Opaque for item in inputs):
-            padded = arguments + [None] * (bound.required - len(arguments))
-            if not any(kind and type(item) is TensorProxy for kind, item in zip(bound.numbers, arguments)):
-                try:
-                    with self.recorder:
-                        results = bound.results(bound.function(*padded, **bound.keywords))
-                    if all(map(_fits, results, node.outputs)):
-                        return results
-                except UnsupportedError:
-                    raise
-                except Exception:  # A stand-in can make a rule fail in any way that a tensor would not.
-                    pass
-        self._check_rule(node, bound, arguments)
+        padded = arguments + [None] * (bound.required - len(arguments))
+        needs_values = any(kind and type(item) is TensorProxy for kind, item in zip(bound.numbers, arguments))
+        if _is_traced(node) and not needs_values and not any(type(item) is Opaque for item in inputs):
+            try:
+                with self.recorder:
+                    results = bound.results(bound.function(*padded, **bound.keywords))
+                if all(map(_fits, results, node.outputs)):
+                    return results
+            except UnsupportedError:
+                raise
+            except Exception:  # A proxy can make a rule fail in any way that a tensor would not.
+                pass
+        self._check_rule(node, bound, padded)
         # With no schema to say what type a number had, it has to stay a tensor.
         given = inputs if node.domain else list(map(_in_its_shape, arguments, inputs))
-        self._call_rule(
-            node, bound, operation.settings, [self.whole(*pair) for pair in zip(given, node.inputs)]
-        )
+        self._call_rule(node, bound, [self.whole(*pair) for pair in zip(given, node.inputs)])
         return None
 
-    def _check_rule(self, node: Node, bound: Bound, arguments: list[Any]) -> None:
+    def _check_rule(self, node: Node, bound: Bound, padded: list[Any]) -> None:
         """Run the start of a rule that `forward` will call, so that what it refuses is refused now."""
         key = node.operation, *[value and value.type for value in node.inputs]
         if key in self._checked and not any(bound.numbers):
             return
         self._checked.add(key)
-        padded = arguments + [None] * (bound.required - len(arguments))
         with self.recorder.block(), self.recorder:
             try:
                 bound.results(inspect.unwrap(bound.function)(*padded, **bound.keywords))
@@ -226,7 +215,8 @@ class Translator:
             except Exception:  # It has come to something that needs real tensors.
                 pass
 
-    def _call_rule(self, node: Node, bound: Bound, settings: dict[str, Any], arguments: list[Any]) -> None:
+    def _call_rule(self, node: Node, bound: Bound, arguments: list[Any]) -> None:
+        settings = node.operation.settings
         try:
             signature(bound.function).bind(*bound.arguments(*[None] * len(arguments)), **bound.keywords)
         except TypeError as error:

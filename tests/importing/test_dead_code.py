@@ -29,7 +29,7 @@ def file_of(name, operator, result="y"):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_an_unread_result_needs_no_rule(name):
+def test_a_dead_result_needs_no_rule(name):
     model = roundtrip.load(file_of(name, "com.microsoft.Inverse"))
     for condition in (True, False)[: 1 + (name == "If")]:
         assert_agrees(file_of(name, "Abs"), model, torch.randn(2, 2), torch.tensor(condition))

@@ -82,7 +82,7 @@ CASES = {
 }
 QUICK = {("GridSample", 11), ("GridSample", 20), ("Resize", 11), ("Upsample", 13), ("Attention", 13)}
 QUICK |= {("RoiAlign", 16), ("DequantizeLinear", 11), ("Pad", 18), ("TopK", 9), ("GatherND", 11)}
-# Their torch forms have no nodes there either, or need the sizes.
+# Their torch spellings have no nodes there either, or need the sizes.
 TOO_OLD = {("RoiAlign", 9), ("Resize-sizes", 9), ("Resize-sizes", 10), ("Resize-down", 9)}
 
 

@@ -96,7 +96,7 @@ class Case:
     def indices(self, shape, size, dtype=np.int64):
         return np.asarray(self.random.integers(-size * (self.opset >= 11), size, shape), dtype)
 
-    def check(self, *inputs, moved=None, outputs=1, judge=run_judge, atol=None, free=True, **attributes):
+    def check(self, *inputs, moved=None, outputs=1, judge=run_judge, atol=None, dynamic=True, **attributes):
         """`moved` has the lists that are attributes in older revisions and the next inputs in newer ones."""
         for name, values in (moved or {}).items():
             if name in self.schema.attributes:
@@ -108,17 +108,17 @@ class Case:
         expected = judge(copy.deepcopy(model), feeds)
         assert_same(run_rule(node, inputs, self.opset), expected, atol=atol)
         assert_inferred_types_hold(model, feeds, expected)
-        self._vary(model.graph, feeds, ["free"] * free + ["constant", "fixed"])
+        self._vary(model.graph, feeds, ["dynamic"] * dynamic + ["constant", "fixed"])
         assert_same(_run_loaded(model, feeds), expected, atol=atol)
 
-    def _vary(self, graph, feeds, forms):
-        """Rules are traced at load, so what is known then matters: make inputs constant, and sizes free."""
+    def _vary(self, graph, feeds, variants):
+        """Rules are traced at load, so what is known then matters: vary constants and dynamic axes."""
         for value in list(graph.input):
-            form = self.pick(*forms) if value.type.HasField("tensor_type") else "fixed"
-            if form == "constant":
+            variant = self.pick(*variants) if value.type.HasField("tensor_type") else "fixed"
+            if variant == "constant":
                 graph.initializer.append(numpy_helper.from_array(feeds.pop(value.name), value.name))
                 graph.input.remove(value)
-            elif form == "free":
+            elif variant == "dynamic":
                 for axis, size in enumerate(value.type.tensor_type.shape.dim):
                     size.dim_param = f"{value.name}_{axis}"
 

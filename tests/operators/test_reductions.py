@@ -35,8 +35,8 @@ def test_reduce(case):
     unrunnable = not is_float(dtype) or dtype.name == "bfloat16"
     judge = formula(by_specification) if case.operator in FORMULAS and unrunnable else run_judge
     # `amax` raises for an empty axis, so the rule has to know of one at load.
-    free = bool(x.size) or case.operator not in ("ReduceMax", "ReduceMin")
-    case.check(x, moved={"axes": axes}, judge=judge, free=free, **flags)
+    dynamic = bool(x.size) or case.operator not in ("ReduceMax", "ReduceMin")
+    case.check(x, moved={"axes": axes}, judge=judge, dynamic=dynamic, **flags)
 
 
 @each_revision("ArgMax", "ArgMin")

@@ -131,8 +131,8 @@ def test_pad(case):
         return x
 
     judge = run_judge if set(pads) <= {0, 1} and min(x.shape) > 1 else formula(by_numpy)
-    # Over a free size, torch's own padding is used, which stops at the size as onnxruntime does.
-    settings = {"mode": mode, "judge": judge, "free": mode == "constant" or max(pads) < min(x.shape)}
+    # Over a dynamic size, torch's own padding is used, which stops at the size as onnxruntime does.
+    settings = {"mode": mode, "judge": judge, "dynamic": mode == "constant" or max(pads) < min(x.shape)}
     if case.opset < 11:
         case.check(x, pads=pads, value=None if value is None else float(value), **settings)
     else:

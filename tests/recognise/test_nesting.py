@@ -55,8 +55,8 @@ def text(batch=2, length=5):
 
 def language_file(model, dynamo):
     if dynamo:
-        free = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
-        return exported(model, *text(), dynamo=True, dynamic_shapes=(free, free))
+        dynamic = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
+        return exported(model, *text(), dynamo=True, dynamic_shapes=(dynamic, dynamic))
     names = ["ids", "mask"]
     return exported(
         model, *text(), input_names=names, dynamic_axes={name: {0: "b", 1: "n"} for name in names}

@@ -104,8 +104,8 @@ def test_a_pretrained_resnet_gets_a_new_head_trains_and_saves(dynamo):
 
     original = timm.create_model("resnet18.a1_in1k", pretrained=True)
     x, labels = torch.randn(4, 3, 64, 64), torch.tensor([0, 1, 2, 1])
-    free = {"dynamic_shapes": [{0: "n"}]} if dynamo else {"dynamic_axes": {"x": {0: "n"}}}
-    model = roundtrip.load(exported(original, x, dynamo=dynamo, input_names=["x"], **free))
+    dynamic = {"dynamic_shapes": [{0: "n"}]} if dynamo else {"dynamic_axes": {"x": {0: "n"}}}
+    model = roundtrip.load(exported(original, x, dynamo=dynamo, input_names=["x"], **dynamic))
     assert [kinds(model)[name] for name in ("Conv2d", "Linear", "Fused")] == [20, 1, 9]
 
     model.fc = nn.Linear(512, 3)

@@ -100,12 +100,12 @@ def _untrained(name):
 
 
 def export(model, example, path, dynamo):
-    """Write a file with a free batch, and a free length where the input is text."""
+    """Write a file with a dynamic batch, and a dynamic length where the input is text."""
     names = ["x", "mask"][: len(example)]
     axes = {0: "batch"} if example[0].is_floating_point() else {0: "batch", 1: "length"}
     if dynamo:
-        free = dict.fromkeys(axes, torch.export.Dim.AUTO)
-        options = {"dynamic_shapes": (free,) * len(example), "external_data": False, "verbose": False}
+        dynamic = dict.fromkeys(axes, torch.export.Dim.AUTO)
+        options = {"dynamic_shapes": (dynamic,) * len(example), "external_data": False, "verbose": False}
     else:
         options = {"dynamic_axes": dict.fromkeys(names, axes), "opset_version": 14}
     with warnings.catch_warnings(action="ignore"):
