@@ -6,7 +6,7 @@ from numbers import Integral
 import roundtrip.exporters.rules  # noqa: F401 - fills the table of rules
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import Builder
-from roundtrip.exporters.lower.engine import Engine, NoOnnxForm
+from roundtrip.exporters.lower.engine import Engine, Unexportable
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.lower.serialise import Lowered, serialise
 from roundtrip.exporters.lower.weight_names import Naming
@@ -32,12 +32,12 @@ def lower(
     """`with_vars` fills `Lowered.traced`, through which edits find tensors by their names in the file."""
     if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ExportError(f"cannot write opset {opset!r}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
-    refusals: list[NoOnnxForm] = []
+    refusals: list[Unexportable] = []
     for version in range(opset, NEWEST_OPSET + 1):
         engine = Engine(Builder(version), with_vars)
         try:
             engine.run_tape(tape, input_specs, output_specs)
-        except NoOnnxForm as refusal:
+        except Unexportable as refusal:
             refusals.append(refusal)
             if isinstance(refusal.reason, TooOld):
                 continue

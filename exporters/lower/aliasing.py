@@ -1,4 +1,4 @@
-"""What each tensor holds now. ONNX values never change, so a write gives every alias a new one."""
+"""Views and in-place writes. ONNX values never change, so a write gives every alias a new one."""
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""What an export rule writes with.
+"""`Builder`, through which an export rule adds ONNX nodes.
 
 `op.Mul(x, 2)` adds a node and returns its `Value`, whose `dtype`, `shape` and `rank` are known.
 `op.multi("Split", 3, x, ...)` returns several. Write the newest form of an operator:
@@ -48,7 +48,7 @@ class Builder(NodeBuilder):
         super().__init__(opset)
         # What torch returns from the call being lowered: a tree of things with a `dtype` and a `shape`.
         self.result: Any = None
-        # The symbols that stand for the inputs' free axes. Any other depends on data.
+        # The symbols that stand for the inputs' dynamic axes. Any other depends on data.
         self.axes: set[Dim] = set()
         # What the sizes of strided layers and views are made of. They fail where those would come to 0.
         self.positive: set[Dim] = set()
@@ -101,8 +101,8 @@ class Builder(NodeBuilder):
 
     def product(self, sizes: Sequence[Size]) -> Size:
         fixed: Size = math.prod(size for size in sizes if isinstance(size, int))
-        free = [size for size in sizes if isinstance(size, Number)]
-        return reduce(lambda a, b: a * b, [*free, fixed]) if fixed else 0
+        dynamic = [size for size in sizes if isinstance(size, Number)]
+        return reduce(lambda a, b: a * b, [*dynamic, fixed]) if fixed else 0
 
     def numel(self, x: Value) -> Size:
         return self.product(self.sizes(x))
@@ -144,7 +144,7 @@ class Builder(NodeBuilder):
         return int(dim.subs(self.hints)) if dim.free_symbols <= self.hints.keys() else None
 
     def declare(self, x: Value, shape: tuple[Dim, ...]) -> Value:
-        """State a value's shape, and offer it as the place to read its free sizes from."""
+        """State a value's shape, and offer it as the place to read its symbolic sizes from."""
         for axis, dim in enumerate(shape):
             if type(dim) is not int and not x.loose:
                 self.memo.setdefault(("size", dim), (x, axis))
@@ -171,15 +171,15 @@ class Builder(NodeBuilder):
             result.loose = False
             return result.declare(dims)
         source = x.producer.inputs[0] if x.producer and x.producer.op_type == "Reshape" else None
-        if source and source.known_shape and not source.loose and _free_axes(source) == _free_axes(x):
+        if source and source.known_shape and not source.loose and _dynamic_axes(source) == _dynamic_axes(x):
             return self.reshape(source, sizes, dims)
-        # A constant target needs no nodes: 0 keeps a free axis where it is, and -1 stands for one more.
+        # A constant target needs no nodes: 0 keeps a dynamic axis where it is, and -1 stands for one more.
         for axis, dim in enumerate(dims[: x.rank]):
             if type(dim) is not int and dim == x.shape[axis]:
                 target[axis] = 0
-        free = [axis for axis, size in enumerate(target) if isinstance(size, Value) or size == -1]
-        if len(free) == 1:
-            target[free[0]] = -1
+        dynamic = [axis for axis, size in enumerate(target) if isinstance(size, Value) or size == -1]
+        if len(dynamic) == 1:
+            target[dynamic[0]] = -1
         return self.Reshape(x, target).declare(dims)
 
     def _reshape_if_empty(self, x: Value, target: list[Any], dims: tuple[Dim, ...]) -> Value:
@@ -286,7 +286,7 @@ def _dim(size: Any) -> Dim:
     return size if isinstance(size, int) and size >= 0 else unknown_size()
 
 
-def _free_axes(x: Value) -> dict[int, Dim]:
+def _dynamic_axes(x: Value) -> dict[int, Dim]:
     return {axis: dim for axis, dim in enumerate(x.shape) if type(dim) is not int}
 
 

@@ -37,8 +37,8 @@ _NOT_FOLDED = re.compile(
 
 
 @dataclass
-class NoOnnxForm(Exception):
-    """A step has no ONNX form."""
+class Unexportable(Exception):
+    """A step cannot be expressed in ONNX."""
 
     step: tape.Step
     reason: Exception
@@ -55,11 +55,11 @@ class NoOnnxForm(Exception):
 
 
 @contextmanager
-def _blaming(step: tape.Step | None) -> Iterator[None]:
+def _attributed_to(step: tape.Step | None) -> Iterator[None]:
     try:
         yield
     except (TooOld, NotImplementedError) as reason:
-        raise NoOnnxForm(step or tape.Step("return", (), {}), reason) from reason
+        raise Unexportable(step or tape.Step("return", (), {}), reason) from reason
 
 
 def _size_functions(values: list[Var]) -> set[tape.Dim]:
@@ -78,7 +78,7 @@ class Engine:
         # The tape's `Var` for each value that a step makes, if `with_vars` asks for it.
         self.traced: dict[Value, Var] = {}
         self._memory = Aliasing(op)
-        self._refusals: dict[Node, NoOnnxForm] = {}
+        self._refusals: dict[Node, Unexportable] = {}
 
     def run_tape(self, run: tape.Tape, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
         op = self.op
@@ -87,7 +87,7 @@ class Engine:
             if spec.dtype.is_complex:
                 raise ExportError(f"the input `{spec.name}` is complex. Pass `torch.view_as_real` of it.")
             if can_cast(spec.dtype, NEWEST_OPSET) and not can_cast(spec.dtype, op.opset):
-                raise NoOnnxForm(tape.Step(spec.name, (), {}), TooOld(f"there is no {spec.dtype}"))
+                raise Unexportable(tape.Step(spec.name, (), {}), TooOld(f"there is no {spec.dtype}"))
             value = Value.of(traced.dtype, traced.shape or (), spec.wrappers)
             op.graph.inputs.append(op.packing.add_source(value))
             op.axes.update(*[dim.free_symbols for dim in value.shape if type(dim) is not int])
@@ -99,10 +99,10 @@ class Engine:
                 raise ExportError(f"the output `{spec.name}` is complex. Return `torch.view_as_real` of it.")
         results = []
         for traced, spec in zip(run.outputs, outputs, strict=True):
-            with _blaming(traced.step):
+            with _attributed_to(traced.step):
                 results.append(packed_form(op.cast(self._read(traced), spec.dtype)))
         for old, new in run.state.items():
-            with _blaming(new.step):
+            with _attributed_to(new.step):
                 results.append(self._read(new))
             self.state.append(
                 TensorSpec(old.name, new.dtype, tuple(d if type(d) is int else None for d in new.shape or ()))
@@ -111,7 +111,7 @@ class Engine:
         op.graph.inputs = list(map(op.packing.declared, op.graph.inputs))
         self.weights = {name: (op.packing.declared(x), data) for name, (x, data) in self.weights.items()}
         op.graph.remove_dead_nodes()
-        with _blaming(tape.Step("as_packed", (), {})):
+        with _attributed_to(tape.Step("as_packed", (), {})):
             op.packing.check_casts()
         for node, refusal in self._refusals.items():
             if node.graph is not None:
@@ -127,7 +127,7 @@ class Engine:
                 self._memory.alias(result, step.args[0])
                 continue
             self.op.path = step.path
-            with _blaming(step):
+            with _attributed_to(step):
                 self._step(step)
 
     def _step(self, step: tape.Step) -> None:
@@ -153,13 +153,13 @@ class Engine:
                 self._memory.view(traced, value, partial(self._view_again, step, arguments, index), subscript)
 
     def _refused(self, step: tape.Step, arguments: Tree, reason: Exception) -> list[Value]:
-        """Stand-ins for a step's results. It is an error only if an output depends on them."""
+        """Placeholders for a step's results. It is an error only if an output depends on them."""
         expected = leaves(step.writes if step.result is None else step.result, Var)
         if any(x.shape is None or x.wrappers for x in expected):
             raise reason
         outputs = [Value.of(*stored_type(x)) for x in expected]
         node = self.op.append(self.op.operation("", len(outputs)), leaves(arguments, Value), outputs)
-        self._refusals[node] = NoOnnxForm(step, reason)
+        self._refusals[node] = Unexportable(step, reason)
         return outputs
 
     def _view_again(self, step: tape.Step, arguments: Tree, index: int, base: Value) -> Value:
@@ -206,7 +206,7 @@ class Engine:
         return self.op.cast(leaf, dtype) if type(leaf) is Value and leaf.dtype.is_floating_point else leaf
 
     def _fold(self, step: tape.Step, arguments: Tree, expected: list[Var]) -> list[Value]:
-        """Run a call that reads only constants."""
+        """Constant folding: run a call that reads only constants."""
         if any(x.constant is None for x in leaves(arguments, Value)) or _NOT_FOLDED.search(step.target):
             return []
         function = functions.resolve(step.target)
@@ -227,7 +227,7 @@ class Engine:
             with torch.autocast("cpu", enabled=False):
                 result = function(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError):
-            return []  # Its rule has the last word.
+            return []  # Leave the call to its rule.
         result = args[0] if result is None else result
         tensors = result if isinstance(result, tuple | list) else [result]
         return [self.op.constant(tensor.detach()) for tensor in tensors if isinstance(tensor, torch.Tensor)]
@@ -296,7 +296,7 @@ class Engine:
         state = op.result, op.path, op.memo
         try:
             output = self._run_body(body, *arguments)
-        except NoOnnxForm as error:
+        except Unexportable as error:
             raise error.reason from None
         finally:
             op.result, op.path, op.memo = state

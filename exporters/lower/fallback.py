@@ -51,8 +51,8 @@ def _describe(hints: dict[Any, int], leaf: Any) -> Any:
         raise NotImplementedError("it has no rule that takes a number computed at run time")
     if leaf.shape is None:
         return torch_exporter.Input(None, (example(leaf.expr),), ())
-    free = tuple(axis for axis, dim in enumerate(leaf.shape) if type(dim) is not int)
-    return torch_exporter.Input(leaf.dtype, tuple(map(example, leaf.shape)), free)
+    dynamic = tuple(axis for axis, dim in enumerate(leaf.shape) if type(dim) is not int)
+    return torch_exporter.Input(leaf.dtype, tuple(map(example, leaf.shape)), dynamic)
 
 
 def _copy(op: Builder, graph: onnx.GraphProto, outer: ChainMap[str, Value], *inputs: Value) -> list[Value]:

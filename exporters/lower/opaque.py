@@ -1,4 +1,4 @@
-"""A node that is written as its file had it."""
+"""Writing an opaque node back exactly as it was in the file that it was loaded from."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -51,4 +51,4 @@ def compute(op: Builder, target: str, *args: Any) -> Any:
     if name in ("lshift", "rshift"):
         power = Number(op, op.vector([apply("Pow", 2, args[1], dtype=torch.float64)]), natural=True)
         return args[0] * power if name == "lshift" else args[0] // power
-    raise NotImplementedError(f"`{target}` of a free size has no ONNX form")
+    raise NotImplementedError(f"`{target}` of a symbolic size has no ONNX form")

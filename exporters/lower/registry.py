@@ -1,7 +1,7 @@
 """The table of export rules: which ONNX nodes a torch call becomes.
 
-A rule takes a `Builder`, then the call's arguments with `Value`s in place of tensors and free sizes. It
-returns the call's result in the same form, and the engine casts that to the dtype that torch gave.
+A rule takes a `Builder`, then the call's arguments with `Value`s in place of tensors and symbolic sizes.
+It returns the call's result in the same form, and the engine casts that to the dtype that torch gave.
 
 - Parameters bind as in the call, so name them as torch does. `input=` and `self=` bind to the first one,
   and NumPy's spellings (`axis=`, `keepdims=`) to torch's.

@@ -50,11 +50,11 @@ def serialise(
     """`state` are the weights that a call changes. Each is a further output, and an input with a default."""
     changing = {spec.name for spec in state}
     outputs = outputs + [replace(spec, name=f"{NEXT}{naming.of(spec.name)}") for spec in state]
-    unread = {name: (Value.of(x.dtype, tuple(x.shape)), x) for name, (x, _) in naming.defaults.items()}
+    defaults = {name: (Value.of(x.dtype, tuple(x.shape)), x) for name, (x, _) in naming.defaults.items()}
     writer = _Writer(op, inputs, outputs)
     lowered = Lowered(onnx.ModelProto(), {}, {}, writer.names)
     with_defaults = {}
-    for path, (value, tensor) in (unread | weights).items():
+    for path, (value, tensor) in (defaults | weights).items():
         is_input, name = path in changing or path in naming.defaults, naming.of(path)
         if not value.is_read and path not in naming.defaults:
             continue
@@ -103,7 +103,7 @@ def _only_transpose(weight: Value) -> Node | None:
 
 
 def _residual_branches(graph: Graph) -> set[Value]:
-    """Values whose free sizes are to have names of their own.
+    """Values whose symbolic sizes are to have names of their own.
 
     Where the two sides of a sum name theirs alike, onnxruntime fuses it with the LayerNorm that follows.
     On the CPU that kernel is slower than the two apart, by 8% of BERT's whole run.

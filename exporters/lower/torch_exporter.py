@@ -25,16 +25,16 @@ import torch
 from roundtrip.ir import functions
 from roundtrip.ir.graph import Tree, leaves, map_tree
 
-_TURN = threading.Lock()
+_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor with its example's sizes and its free axes or, with no dtype, a free size."""
+    """A tensor with its example's sizes and its dynamic axes or, with no dtype, a symbolic size."""
 
     dtype: torch.dtype | None
     sizes: tuple[int, ...]
-    free: tuple[int, ...]
+    dynamic: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ExportRequest:
 @lru_cache(256)
 def export(call: ExportRequest) -> onnx.ModelProto | str:
     """The model, or why there is none."""
-    with _TURN:
+    with _LOCK:
         if threading.active_count() > 1 and sys.executable and not getattr(sys, "frozen", False):
             with contextlib.suppress(OSError, EOFError):
                 return _ask_helper(call)
@@ -116,10 +116,10 @@ def _export_here(call: ExportRequest) -> onnx.ModelProto | str:
     inputs = leaves(call.arguments, Input)
     example = [torch.empty(x.sizes, dtype=x.dtype, device="cpu") if x.dtype else x.sizes[0] for x in inputs]
     dynamic = torch.export.Dim.DYNAMIC
-    free = [dict.fromkeys(x.free, dynamic) if x.dtype else dynamic for x in inputs]
+    shapes = [dict.fromkeys(x.dynamic, dynamic) if x.dtype else dynamic for x in inputs]
     try:
         with _quiet():
-            exported = torch.export.export(Alone(), (example,), dynamic_shapes=(free,), strict=False)
+            exported = torch.export.export(Alone(), (example,), dynamic_shapes=(shapes,), strict=False)
             program = torch.onnx.export(exported, dynamo=True, opset_version=call.opset, verbose=False)
     except Exception as error:
         cause: BaseException = error

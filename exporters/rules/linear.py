@@ -75,7 +75,7 @@ def conv_transpose(
     axes = weight.rank - 2
     wanted = per_axis(output_padding, axes)
     strides, pads = per_axis(stride, axes), per_axis(padding, axes)
-    # `output_size=` makes the padding depend on free sizes: add the most there can be, then cut.
+    # `output_size=` makes the padding depend on symbolic sizes: add the most there can be, then cut.
     most = [max(pair) - 1 for pair in zip(strides, per_axis(dilation, axes))]
     added = [limit if isinstance(size, Number) else size for size, limit in zip(wanted, most)]
     # onnxruntime adds less than a stride. More is had by cutting less off, and past that there is only bias.

@@ -79,8 +79,8 @@ def _early_resize(op: Builder, operator: str, inputs: Tree, opset: int, settings
     if is_same and op.opset >= 11:
         return "Resize", _resize_inputs(op, x, None, op.tensor(scales, torch.float32)), modern
     if opset >= 11:
-        unread = ("cubic_coeff_a", "nearest_mode") if mode == "linear" else ("cubic_coeff_a",)
-        given = {"mode": mode} | {key: item for key, item in settings.items() if key not in unread}
+        ignored = ("cubic_coeff_a", "nearest_mode") if mode == "linear" else ("cubic_coeff_a",)
+        given = {"mode": mode} | {key: item for key, item in settings.items() if key not in ignored}
         is_same = is_same and is_fixed and given == modern and not rest[2:]
     if op.opset < 11 and (opset < 11 or is_same) and (grows or op.opset == 10):
         return "Resize" if op.opset == 10 else "Upsample", (x,), {"mode": mode, "scales": scales}

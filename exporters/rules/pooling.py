@@ -45,7 +45,7 @@ class PoolWindow:
         return [min(p + s - 1, d * (k - 1)) for k, s, p, d in axes] if self.ceil_mode else self.before
 
     def covers(self, x: Value) -> bool:
-        """Whether it is the whole input, as in `avg_pool2d(x, x.shape[2:])`, whose kernel may be free."""
+        """Whether it is the whole input, as in `avg_pool2d(x, x.shape[2:])`, whose kernel may be symbolic."""
         kernel = tuple(size.expr if isinstance(size, Number) else size for size in self.kernel)
         return kernel == x.shape[-len(kernel) :] and not any(self.before) and max(self.dilation) == 1
 

@@ -232,7 +232,7 @@ def unfold(op: Builder, x: Value, dimension: int, size: Size, step: Size) -> Val
 def as_strided(
     op: Builder, x: Value, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None = None
 ) -> Value:
-    """Capture has made sure that `x` is contiguous, and all that its memory holds."""
+    """The tracer has made sure that `x` is contiguous and fills its storage."""
     places = op.cast(storage_offset or 0, torch.int64)
     for count, step in zip(size, stride):
         places = op.Add(op.unsqueeze(places, -1), op.Mul(op.arange(count), step))

@@ -1,4 +1,4 @@
-"""What stands between the brackets of `x[...]`.
+"""Parsing the index of `x[...]`, for both reading and writing.
 
 torch first applies the slices, integers and Nones, which gives a view. Then the tensors pick from that view.
 """

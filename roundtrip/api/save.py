@@ -1,4 +1,4 @@
-"""`save` and `to_onnx`."""
+"""`save` and `to_onnx`: trace a model, check the trace, and write it as ONNX."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,9 +59,9 @@ def save(
     Args:
         path: A path or a binary file.
         example: A tensor, a tuple of arguments or a dict of keywords. A loaded model needs none.
-        examples: Several of those. The axes that differ among them are free, and the rest are fixed.
+        examples: Several of those. The axes that differ among them are dynamic, and the rest fixed.
         shapes: For each input tensor, in order or by name: an int for a fixed axis, a name or None for
-            a free one. By default all are free that can be, and a warning tells of those that cannot.
+            a dynamic one. By default all are dynamic that can be, and a warning names the others.
         dtypes: The inputs' types, in order or by name, where there is no example to show them.
         opset: By default a loaded model's own, or else one that current runtimes load.
         input_names: Names for the graph's inputs, in order.
@@ -203,7 +203,7 @@ def _captured(
             checking.check(captured)
     except checking.CheckFailed as failure:
         if captured.sizes.keeps_fixed:
-            # The code may tell a proxy from a plain number.
+            # The code may treat a proxy differently from a plain number, so trace with plain ones.
             return _captured(module, examples, shapes, dtypes, training, check, eval_only, keep_sizes=False)
         if not failure.training or training is not False:
             raise
@@ -226,7 +226,7 @@ def _is_text(item: Any) -> bool:
 
 
 def _check_builds(program: Program) -> None:
-    """Whatever `load` could not make is an error now."""
+    """Raise now for any class that `load` could not build."""
     builder = ModuleBuilder()
     for path, spec in program.root.walk():
         try:
@@ -244,7 +244,7 @@ def _named(
     output_names: Sequence[str] | None,
     taken: set[str],
 ) -> Interface:
-    """With the user's names, and with our own made distinct from each other and from the weights'."""
+    """The interface with the user's names. The other names are made unique, also among the weights'."""
     groups = {"input": leaves(interface.inputs, TensorSpec), "output": list(interface.outputs)}
     given = {"input": input_names, "output": output_names}
     chosen = {kind: list(names or ()) for kind, names in given.items()}

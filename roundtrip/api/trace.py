@@ -1,4 +1,4 @@
-"""`trace`."""
+"""`trace`: the shapes that each module sees, and whether it exports."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What lies on the other side of a model's branches on sizes: the same program, an error, or another."""
+"""Traces the other side of a model's branches, to see whether it computes the same, raises or differs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,10 +13,10 @@ from roundtrip.tracer.run import Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.symbolic_numbers import Guard
 from roundtrip.tracer.symbolic_sizes import Hints, Specialisation, SymbolicSizes, evaluate, position_of
-from roundtrip.tracer.tape_comparison import outline
+from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import Refusal
 
-# Each look at another side is a whole trace. Axes with more branches than this are pinned.
+# Each probe of a branch is a whole trace, so an axis with more branches than this is specialised.
 PROBES = 12
 
 
@@ -30,27 +30,27 @@ _DEPTH = 4
 class BranchForcer:
     def __init__(self, run: Run, trace_at: TraceAt) -> None:
         self.sizes, self.trace_at = run.tracer.sizes, trace_at
-        self.expected = outline(run.root, self.sizes)
+        self.expected = fingerprint(run.root, self.sizes)
         self.met = set(run.tracer.numbers.places())
 
     def outcome(self, places: set[Place], depth: int = _DEPTH) -> Outcome:
         other = self.sizes.fork()
-        other.turned = places
+        other.flipped = places
         try:
             probe = self.trace_at(other)
         except Refusal as refusal:
-            # A later test of sizes would be answered by the example's, which do not lead here.
-            at_once = other.tests_since_turning == 0 and not isinstance(refusal.__cause__, KernelError)
+            # A later guard would be decided by the example's sizes, which do not lead here.
+            at_once = other.guards_since_flip == 0 and not isinstance(refusal.__cause__, KernelError)
             if not at_once or not raised_on_purpose(refusal.__cause__):
                 return "unknown"
-            return "unknown" if self._matters(places, list(other.guesses_since_turning), depth) else "raises"
-        if other.settled != self.sizes.settled or outline(probe.root, self.sizes) != self.expected:
+            return "unknown" if self._matters(places, list(other.guesses_since_flip), depth) else "raises"
+        if other.settled != self.sizes.settled or fingerprint(probe.root, self.sizes) != self.expected:
             return "unknown"
         new = [place for place in probe.tracer.numbers.places() if place not in self.met | places]
         return "unknown" if self._matters(places, new, depth) else "same"
 
-    def _matters(self, turned: set[Place], behind: list[Place], depth: int) -> bool:
-        return len(behind) > depth or any(self.outcome(turned | {p}, depth - 1) == "unknown" for p in behind)
+    def _matters(self, flipped: set[Place], behind: list[Place], depth: int) -> bool:
+        return len(behind) > depth or any(self.outcome(flipped | {p}, depth - 1) == "unknown" for p in behind)
 
 
 def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
@@ -64,40 +64,42 @@ def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
             raise refusal
     if not (guesses := numbers.guesses):
         return set()
-    turning, idle, dropped = BranchForcer(run, trace_at), set[Place](), set[Step]()
+    forcer, irrelevant, dropped = BranchForcer(run, trace_at), set[Place](), set[Step]()
     for place, refusal in guesses.items():
-        if (outcome := turning.outcome({place})) == "unknown":
+        if (outcome := forcer.outcome({place})) == "unknown":
             raise refusal
-        idle |= {place} if outcome == "same" else set()
+        irrelevant |= {place} if outcome == "same" else set()
         # In `assert a or b`, the second part need hold only if the first does not.
-        if any(code is place[0] for code, _ in idle):
+        if any(code is place[0] for code, _ in irrelevant):
             dropped.update(numbers.assertions.get(place, ()))
-    if len(idle) > 1 and turning.outcome(idle) == "unknown":
-        raise next(refusal for place, refusal in guesses.items() if place in idle)
+    if len(irrelevant) > 1 and forcer.outcome(irrelevant) == "unknown":
+        raise next(refusal for place, refusal in guesses.items() if place in irrelevant)
     return dropped
 
 
 def settle(run: Run, trace_at: TraceAt) -> set[Step]:
-    """Pin the axes that the program depends on. Returns the checks that turn out not to be needed."""
-    if _pinned_for_uses(run, trace_at):
+    """Specialise the axes that the program depends on. Returns the checks that turn out not to be needed."""
+    if _specialise_for_uses(run, trace_at):
         return set()
     guards = [guard for guard in run.tracer.numbers.guards if run.tracer.sizes.axes_of(guard.condition)]
     if not guards:
         return set()
-    sides = _Sides(run, trace_at)
+    prober = _GuardProber(run, trace_at)
     places = dict.fromkeys(guard.place for guard in guards)
-    outcomes = {place: sides.outcome({place}) for place in islice(places, PROBES)}
-    idle = [guard for guard in guards if outcomes.get(guard.place) == "same"]
+    outcomes = {place: prober.outcome({place}) for place in islice(places, PROBES)}
+    irrelevant = [guard for guard in guards if outcomes.get(guard.place) == "same"]
     # In `tall or wide`, neither makes a difference alone.
-    if len(together := {guard.place for guard in idle}) > 1 and sides.outcome(together) == "unknown":
-        sides.specialise(idle[-1], "takes another path at other sizes")
+    if len(together := {guard.place for guard in irrelevant}) > 1 and prober.outcome(together) == "unknown":
+        prober.specialise(irrelevant[-1], "takes another path at other sizes")
         return set()
-    harmless = sides.by_resizing([g for g in guards if outcomes.get(g.place, "unknown") == "unknown"])
-    return {guard.step for guard in idle} | {guard.step for guard in guards if guard.condition in harmless}
+    harmless = prober.by_resizing([g for g in guards if outcomes.get(g.place, "unknown") == "unknown"])
+    return {guard.step for guard in irrelevant} | {
+        guard.step for guard in guards if guard.condition in harmless
+    }
 
 
-def _pinned_for_uses(run: Run, trace_at: TraceAt) -> bool:
-    """Pin the axes that matter other than through a branch. Returns whether there were any."""
+def _specialise_for_uses(run: Run, trace_at: TraceAt) -> bool:
+    """Specialise the axes that matter other than through a branch. Returns whether there were any."""
     tracer, sizes = run.tracer, run.tracer.sizes
     before = len(sizes.settled)
     for axis, step in tracer.history.unstable.items():
@@ -119,7 +121,7 @@ def _pinned_for_uses(run: Run, trace_at: TraceAt) -> bool:
     return len(sizes.settled) > before
 
 
-class _Sides(BranchForcer):
+class _GuardProber(BranchForcer):
     def by_resizing(self, guards: list[Guard]) -> set[Any]:
         """Trace at sizes that take each branch the other way. Returns the conditions that do not matter."""
         sizes, budget = self.sizes, PROBES
@@ -149,7 +151,7 @@ class _Sides(BranchForcer):
                         continue
                     differs = not raised_on_purpose(refusal.__cause__)
                     break
-                differs = outline(probe.root, sizes, other) != self.expected
+                differs = fingerprint(probe.root, sizes, other) != self.expected
                 if not differs:
                     harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
                     seen = harmless | looked

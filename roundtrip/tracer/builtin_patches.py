@@ -1,4 +1,4 @@
-"""Stand-ins for `len`, `int`, `math.sqrt` and their kin, which would turn a free size into a plain number."""
+"""Replacements for `len`, `int`, `math.sqrt` and the like, which would specialise a symbolic size."""
 
 import builtins
 import math
@@ -25,7 +25,7 @@ def _shadows_for(namespace: dict[str, Any]) -> dict[str, Any]:
 
 
 def shadow(namespace: dict[str, Any], names: set[str] | None = None) -> None:
-    """Shadow some names, or all, in one Python module. They work as ever on everything else."""
+    """Shadow some built-ins, or all, in one Python module. They behave differently only on proxies."""
     shadows = _shadows_for(namespace)
     shadows = {name: item for name, item in shadows.items() if names is None or name in names}
     if (shadows.keys() & {"int", "float"} or "type" in (names or ())) and "type" not in namespace:

@@ -1,4 +1,4 @@
-"""Tracing a model in each mode, again and again until its free axes stand."""
+"""`capture`: traces a model in each mode, and retraces it until no more axes are specialised."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -34,7 +34,7 @@ from roundtrip.tracer.run import Mode, Preset, Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, position_of
-from roundtrip.tracer.tape_comparison import first_difference, outline
+from roundtrip.tracer.tape_comparison import fingerprint, first_difference
 from roundtrip.tracer.to_program.class_specs import build_class_specs
 from roundtrip.tracer.to_program.interface import NotDynamic, output_specs, settled_inputs
 from roundtrip.tracer.to_program.wrapped_models import Wrapped, fixed_axes, named_inputs
@@ -55,11 +55,11 @@ class Captured:
     # The run that the graph is made from, and the others. The last is in train mode, if that is kept.
     tape: Tape
     others: list[ModuleCall]
-    # A sentence for each axis that the model's code has pinned.
+    # A sentence for each axis that the model's code has specialised.
     specialised: list[str]
     # Each module, by the path that the tape knows it under.
     modules: dict[str, nn.Module]
-    # What `draw_blueprints` was given beside the runs, for drawing them again after an edit.
+    # The other arguments of `build_class_specs`, which an edit calls again.
     dropped: set[Step]
     modes: Modes
     # Whether custom code asked for any tensor's size.
@@ -110,7 +110,7 @@ def capture(
 
         def attempt(inputs: Inputs, keeps_fixed: bool = False) -> Captured:
             kept = known or (wrapped.shared() if wrapped else Interface({}))
-            kept = replace(kept, keeps_sizes=_has_authors_numbers(module, known))
+            kept = replace(kept, keeps_sizes=_has_no_folded_sizes(module, known))
             options = kept.training if training is None else training, eval_only, keeps_fixed
             return _Capture(TracedModel(module), inputs, kept, *options).best().finish(wrapped)
 
@@ -125,7 +125,7 @@ def capture(
                 return attempt(inputs)
             except NotDynamic:
                 # It may stay dynamic where axes of one name are equal, which the loaded model then checks.
-                if (equal := inputs.with_equal_namesakes()) is None:
+                if (equal := inputs.with_named_axes_tied()) is None:
                     raise
                 return attempt(equal)
             except Refusal as refusal:
@@ -145,7 +145,7 @@ def capture(
     raise failures[0]
 
 
-def _has_authors_numbers(model: nn.Module, known: Interface | None) -> bool:
+def _has_no_folded_sizes(model: nn.Module, known: Interface | None) -> bool:
     """Whether no part of a model comes from a file in which sizes were folded into literals."""
     inner = [found for module in model.modules() if (found := interface_of(module))]
     if known is None and not inner:
@@ -175,9 +175,9 @@ class _Capture:
     def __post_init__(self) -> None:
         self.device = _device(self.traced.model, self.inputs)
         self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
-        self.exporting = self.was_asked = False
+        self.exporting = self.reads_is_exporting = False
         self.eval_only: set[str] = set()
-        self.holding: set[Place] = set()
+        self.guessed_true: set[Place] = set()
         self.emptied: tuple[Preset, ...] = ()
         self.runs: list[Run] = []
         self.switches: list[ModuleCall] = []
@@ -185,14 +185,14 @@ class _Capture:
         self.dropped: set[Step] = set()
 
     def best(self) -> "_Capture":
-        """The model's plain path if that keeps its axes free, and else its path for exporters."""
+        """Trace the model's usual code, or its code for `is_exporting()` if that keeps more axes dynamic."""
         try:
             self._trace_until_settled()
-            if not self.was_asked or not any(specialise.by_branch for specialise in self._pins()):
+            if not self.reads_is_exporting or not any(why.by_branch for why in self._specialisations()):
                 return self
             failure = None
         except Refusal as refusal:
-            if not self.was_asked:
+            if not self.reads_is_exporting:
                 raise
             failure = refusal
         other = replace(self)
@@ -203,9 +203,9 @@ class _Capture:
             if failure:
                 raise failure from failure.__cause__
             return self
-        return other if failure or len(other._pins()) < len(self._pins()) else self
+        return other if failure or len(other._specialisations()) < len(self._specialisations()) else self
 
-    def _pins(self) -> list[Specialisation]:
+    def _specialisations(self) -> list[Specialisation]:
         return list(self.runs[0].tracer.sizes.specialised.values())
 
     def _trace_until_settled(self) -> None:
@@ -218,14 +218,14 @@ class _Capture:
                 if self._trace_eval(result_types) and self._trace_training(result_types):
                     return
             except Refusal as refusal:
-                if len(self.namespaces) == namespaces and not _pinned_for(refusal, result_types.sizes):
+                if len(self.namespaces) == namespaces and not _specialise_after(refusal, result_types.sizes):
                     raise
             if len(self.namespaces) > namespaces:
-                # A size that was forced to a number may stay free, now that `len` and `int` are shadowed.
+                # A size that was forced to a number may stay dynamic, now that `len` and `int` are shadowed.
                 result_types = ResultTypes(SymbolicSizes(self.inputs.dims()[1], self.keeps_fixed))
 
     def _trace_eval(self, result_types: ResultTypes) -> bool:
-        """Like the methods below, it returns whether the runs so far stand."""
+        """Like the methods below, it returns False if the model has to be traced again."""
         if not self._trace_mode(result_types, Mode(False, presets=self.emptied)):
             return False
         before = len(result_types.sizes.settled)
@@ -272,13 +272,13 @@ class _Capture:
         sizes = result_types.sizes
         if refusal := run.tracer.if_inputs_differ:
             probe = self._probe(result_types.at(sizes.fork()), replace(mode, inputs_require_grad=True))
-            if outline(probe.root, sizes) != outline(run.root, sizes):
+            if fingerprint(probe.root, sizes) != fingerprint(run.root, sizes):
                 raise refusal
         other = self._run(result_types, replace(mode, grad=False))
         self.runs.insert(-1, other)
         if not self._settle(result_types, other):
             return False
-        if outline(other.root, sizes, grad=False) == outline(run.root, sizes, grad=False):
+        if fingerprint(other.root, sizes, grad=False) == fingerprint(run.root, sizes, grad=False):
             self.runs.remove(other)
             self.dropped.update(run.tracer.grad_checks)
         return True
@@ -301,23 +301,23 @@ class _Capture:
                 self.dropped |= confirm_guesses(run, self._prober(result_types, mode))
                 self._confirm_counters(result_types, run, counters)
             return run
-        untried = [place for place in numbers.guesses if place not in self.holding]
+        untried = [place for place in numbers.guesses if place not in self.guessed_true]
         if not untried or not raised_on_purpose(failure.__cause__):
-            # An accident may come of a wrong guess too.
+            # An unintended error may also be caused by a wrong guess.
             raise numbers.guesses[untried[-1]] if untried and failure.__cause__ else failure
         # The side that was guessed leads to a `raise`, as in an assertion.
-        self.holding.add(untried[-1])
+        self.guessed_true.add(untried[-1])
         return self._run(result_types, mode, repeat)
 
     def _confirm_counters(self, result_types: ResultTypes, run: Run, counters: list[StateChange]) -> None:
-        """Two calls do not show that `if self.step < 3` matters. A trace with any value there does."""
+        """Two calls do not show that `if self.step < 3` matters, so trace with the counters symbolic."""
         if not counters:
             return
         sizes, line = result_types.sizes, ""
         mode = replace(run.mode, presets=(*run.mode.presets, *map(as_unknown, counters)))
         try:
             probe = self._run(result_types.at(sizes.fork()), mode, repeat=False)
-            if outline(probe.root, sizes) == outline(run.root, sizes):
+            if fingerprint(probe.root, sizes) == fingerprint(run.root, sizes):
                 return
             line = first_difference(run.root, probe.root, sizes)
         except Refusal as refusal:
@@ -326,7 +326,7 @@ class _Capture:
 
     def _start(self, result_types: ResultTypes, mode: Mode) -> Run:
         run = Run(self.traced, result_types, mode, self.device)
-        run.tracer.numbers.holding = self.holding
+        run.tracer.numbers.guessed_true = self.guessed_true
         for (_, name), namespace in self.namespaces.items():
             shadow(namespace, {name})
         # Libraries keep paths for torch's own exporter, and ask whether to take them.
@@ -364,7 +364,7 @@ class _Capture:
         return lambda sizes: self._probe(result_types.at(sizes), mode)
 
     def _is_exporting(self) -> bool:
-        self.was_asked = True
+        self.reads_is_exporting = True
         return self.exporting
 
     def finish(self, wrapped: Wrapped | None) -> Captured:
@@ -407,15 +407,17 @@ class _Capture:
                 value.shape = tuple(map(sizes.simplify, value.shape))
 
 
-def _pinned_for(refusal: Refusal, sizes: SymbolicSizes) -> bool:
-    """Code that stumbles may only want plain numbers for sizes. Fix more axes, if any are left."""
+def _specialise_after(refusal: Refusal, sizes: SymbolicSizes) -> bool:
+    """Code that fails by accident may only need plain sizes. Specialise more axes, if any are left."""
     cause = refusal.__cause__
     if cause is None or isinstance(cause, KernelError) or raised_on_purpose(cause):
         return False
-    free = sizes.axes_of(sympy.Tuple(*sizes.hints))
+    dynamic = sizes.axes_of(sympy.Tuple(*sizes.hints))
     # The batch goes last.
-    chosen = {symbol for symbol in free if position_of(symbol)[1] > 0} or free
-    sizes.specialise(sympy.Tuple(*chosen), Specialisation(f"the code at {refusal.line} fails on a free size"))
+    chosen = {symbol for symbol in dynamic if position_of(symbol)[1] > 0} or dynamic
+    sizes.specialise(
+        sympy.Tuple(*chosen), Specialisation(f"the code at {refusal.line} fails on a symbolic size")
+    )
     return bool(chosen)
 
 

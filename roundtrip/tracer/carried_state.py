@@ -16,7 +16,7 @@ from roundtrip.tracer.proxy import TracedTensor
 from roundtrip.tracer.rng import may_vary
 from roundtrip.tracer.run import Preset, Run
 from roundtrip.tracer.symbolic_sizes import Specialisation
-from roundtrip.tracer.tape_comparison import first_difference, outline
+from roundtrip.tracer.tape_comparison import fingerprint, first_difference
 from roundtrip.tracer.tracer import Refusal, Tracer, module_name
 
 _ADVICE = "Keep that state in a buffer, or pass it in and return it."
@@ -50,7 +50,7 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
         for line, value in stale:
             if value in kept or tracer.history.varies(value):
                 raise state_refusal(run, kept.get(value) or (moving or touched)[0], line)
-    elif outline(first, tracer.sizes) != outline(second, tracer.sizes):
+    elif fingerprint(first, tracer.sizes) != fingerprint(second, tracer.sizes):
         line = first_difference(first, second, tracer.sizes)
         if touched:
             # A tensor that is replaced in each call and never read is not to blame.
@@ -64,13 +64,13 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
 def state_refusal(run: Run, change: StateChange, line: str) -> Refusal:
     origin = change.origin
     place = f"{'the global' if origin.is_global else 'its attribute'} `{origin.name}`"
-    traced = f"`{origin.path or type(run.traced.model).__name__}`"
+    module = f"`{origin.path or type(run.traced.model).__name__}`"
     obstacle = f"each call depends on what the last one left in {place}"
-    return Refusal(traced, obstacle, line, _ADVICE, [origin.path])
+    return Refusal(module, obstacle, line, _ADVICE, [origin.path])
 
 
 def as_unknown(counter: StateChange) -> Preset:
-    """Have a counter be any number, to find out whether anything depends on it."""
+    """Replace a counter with a symbolic number, to find out whether anything depends on it."""
 
     return counter, lambda tracer: tracer.numbers.unknown(type(counter.value))
 

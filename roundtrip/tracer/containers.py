@@ -1,4 +1,4 @@
-"""The objects that models take and return, as trees."""
+"""Converting the containers and objects that models take and return to trees, and back."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ _SEALED = (nn.Module, TracedNumber, type, types.ModuleType, types.FunctionType, 
 
 
 def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
-    """`leaf` converts tensors and free sizes, and `other` whatever is no container or literal."""
+    """`leaf` converts tensors and symbolic sizes, and `other` whatever is no container or literal."""
     kind = type(item)
     if kind in LITERAL_TYPES or kind is Var or kind is Body:
         return item
@@ -55,16 +55,18 @@ def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
 
 def flattened(item: Any, leaf: Convert) -> Tree:
     """Like `to_tree`. Any other object, such as a cache, becomes nested tuples of the tensors in it."""
-    return to_tree(item, leaf, partial(_dug, leaf, set()))
+    return to_tree(item, leaf, partial(_tensors_inside, leaf, set()))
 
 
-def _dug(leaf: Convert, seen: set[int], item: Any) -> Tree:
+def _tensors_inside(leaf: Convert, seen: set[int], item: Any) -> Tree:
     if isinstance(item, torch.Tensor):
         return leaf(item)
     if id(item) in seen:
         return None
     seen.add(id(item))
-    found = tuple(inner for part in _contents(item) if (inner := _dug(leaf, seen, part)) is not None)
+    found = tuple(
+        inner for part in _contents(item) if (inner := _tensors_inside(leaf, seen, part)) is not None
+    )
     if len(found) == 1 and not isinstance(item, tuple | list):
         return found[0]
     return found or None

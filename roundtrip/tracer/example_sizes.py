@@ -1,4 +1,4 @@
-"""Sizes to trace at, for a model whose free axes have no example."""
+"""Sizes to trace at, for a model whose dynamic axes have no example."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,9 +10,9 @@ from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import Dim
 from roundtrip.tracer.symbolic_sizes import Hints, evaluate, position_of
 
-# The free axes after the first are tried at each of these sizes.
+# The dynamic axes after the first are tried at each of these sizes.
 _GUESSES = (64, 224, 512, 16, 1024)
-# How often one guess is mended, and up to what size an equation is searched that cannot be solved.
+# How often one guess is repaired, and the largest size to try for an equation that cannot be solved.
 _MOST_REPAIRS = 12
 _LARGEST = 1024
 
@@ -22,17 +22,17 @@ def guesses(
     symbols: Callable[[list[TensorSpec]], tuple[list[tuple[Dim, ...]], Hints]],
     failures: Sequence[Exception],
 ) -> Iterator[list[TensorSpec]]:
-    """The inputs at one size after another. The caller adds to `failures` why each did not do.
+    """The inputs at one size after another. The caller adds to `failures` why each failed.
 
     Many files name every axis, even the channels, or have a mask as long as two other inputs together.
     So where a call fails because two sizes differ, the next try makes them equal.
     """
-    # A batch may be on a later axis too, and some files that declare a free one run only with 1.
+    # A batch may be on a later axis too, and some files that declare a dynamic one run only with 1.
     for guess in [(batch or size, size) for batch in (2, None, 1) for size in _GUESSES]:
         sized = _with_sizes(specs, guess)
         shapes, hints = symbols(sized)
         given = {dim for spec, shape in zip(specs, shapes) if spec.example is not None for dim in shape}
-        firsts = _first_namesakes(specs, shapes, hints)
+        firsts = _first_of_each_name(specs, shapes, hints)
         changeable = hints.keys() - given - {firsts.get(dim) for dim in given}
         for _ in range(_MOST_REPAIRS):
             yield sized
@@ -46,7 +46,9 @@ def guesses(
             return
 
 
-def _first_namesakes(specs: list[TensorSpec], shapes: list[tuple[Dim, ...]], hints: Hints) -> dict[Dim, Dim]:
+def _first_of_each_name(
+    specs: list[TensorSpec], shapes: list[tuple[Dim, ...]], hints: Hints
+) -> dict[Dim, Dim]:
     """For each named axis, the first of its name and size. Those are likely to change together."""
     firsts: dict[Any, Dim] = {}
     return {
@@ -81,17 +83,17 @@ def _repair(
     if not unmet:
         return None
     a, b = (sympy.sympify(size).xreplace(firsts) for size in unmet[-1])
-    free = (a - b).free_symbols & changeable
+    dynamic = (a - b).free_symbols & changeable
     # An axis that stands alone follows the other side. Of two such, the later does.
-    for symbol in sorted(free, key=lambda symbol: (symbol in (a, b), symbol.name), reverse=True):
+    for symbol in sorted(dynamic, key=lambda symbol: (symbol in (a, b), symbol.name), reverse=True):
         line = (a - b).xreplace({other: sympy.Integer(n) for other, n in hints.items() if other != symbol})
         rest, slope = line.subs(symbol, 0), line.coeff(symbol)
-        alone = len(free) == 1 or abs((a - b).coeff(symbol)) == 1
+        alone = len(dynamic) == 1 or abs((a - b).coeff(symbol)) == 1
         is_linear = slope and line == slope * symbol + rest
         if alone and is_linear and (size := -rest / slope).is_Integer and size > 0:
             return {symbol: int(size)}
     # The rest are mostly square images cut into patches. A batch is never what makes the count.
-    axes = [symbol for symbol in free if position_of(symbol)[1]]
+    axes = [symbol for symbol in dynamic if position_of(symbol)[1]]
     tries = (dict.fromkeys(axes, size) for size in _likely_sizes()) if axes else ()
     return next((sizes for sizes in tries if evaluate(a - b, hints | sizes) == 0), None)
 

@@ -32,7 +32,7 @@ class Inputs:
     trees: dict[str, Tree]
     # The example's own objects, if there is one.
     objects: dict[str, Any] | None = None
-    # The (input, axis) pairs that the user has asked to be free.
+    # The (input, axis) pairs that the user has asked to be dynamic.
     promised: set[tuple[int, int]] = field(default_factory=set)
     # The fixed axes that an earlier save has already decided whether to enforce.
     decided: set[tuple[int, int]] = field(default_factory=set)
@@ -52,7 +52,7 @@ class Inputs:
             self, trees=map_tree(lambda x: next(queue) if type(x) is TensorSpec else x, self.trees)
         )
 
-    def with_equal_namesakes(self) -> "Inputs | None":
+    def with_named_axes_tied(self) -> "Inputs | None":
         """With the axes that the user gave one name held to one size, if there are any."""
         specs = self.specs
         names = {(at, axis): (specs[at].shape or ())[axis] for at, axis in self.promised}
@@ -139,7 +139,7 @@ def candidates(
     for position, dtype in _per_input(dtypes, specs, "dtypes"):
         specs[position] = replace(specs[position], dtype=dtype)
     given = dict(_per_input(shapes, specs, "shapes"))
-    for position, shape in _with_namesakes(given, specs).items():
+    for position, shape in _with_shared_names(given, specs).items():
         specs[position] = _declare(specs[position], shape, has_example=bool(examples))
         inputs.promised |= {(position, axis) for axis, dim in enumerate(shape) if type(dim) is not int}
     if examples:
@@ -163,10 +163,10 @@ def _from_examples(model: nn.Module, examples: Sequence[Any]) -> Inputs:
     found = [
         flattened(call, lambda x: TensorSpec("", x.dtype, (None,) * x.ndim, tuple(x.shape))) for call in calls
     ]
-    outlines = [
+    structures = [
         repr(map_tree(lambda x: (x.dtype, x.shape) if type(x) is TensorSpec else x, f)) for f in found
     ]
-    if len(set(outlines)) > 1:
+    if len(set(structures)) > 1:
         raise ExportError(
             "the examples differ in more than their sizes. Give each the same arguments and ranks."
         )
@@ -175,9 +175,9 @@ def _from_examples(model: nn.Module, examples: Sequence[Any]) -> Inputs:
     if len(examples) > 1:
         # Axes that vary together share a name.
         names: dict[tuple[int, ...], str] = {}
-        for position, twins in enumerate(zip(*(leaves(tree, TensorSpec) for tree in found))):
+        for position, same_input in enumerate(zip(*(leaves(tree, TensorSpec) for tree in found))):
             shape: list[int | str] = []
-            for axis, sizes in enumerate(zip(*(twin.example for twin in twins))):
+            for axis, sizes in enumerate(zip(*(other.example for other in same_input))):
                 name = axis_name(specs[position].name, axis, names.values())
                 shape.append(names.setdefault(sizes, name) if len(set(sizes)) > 1 else sizes[0])
             specs[position] = replace(specs[position], shape=tuple(shape))
@@ -232,7 +232,7 @@ def _per_input(given: Any, specs: list[TensorSpec], what: str) -> list[tuple[int
     return [(position, item) for position, item in enumerate(given or ()) if item is not None]
 
 
-def _with_namesakes(given: dict[int, Shape], specs: list[TensorSpec]) -> dict[int, Shape]:
+def _with_shared_names(given: dict[int, Shape], specs: list[TensorSpec]) -> dict[int, Shape]:
     """An axis that is fixed in one input is fixed in the others that have its name."""
     for position, shape in given.items():
         if not isinstance(shape, tuple | list) or not all(d is None or type(d) in (int, str) for d in shape):

@@ -297,7 +297,7 @@ def _refill(home: Any, before: Any, is_global: bool) -> None:
 
 
 def _is_data(item: Any) -> bool:
-    """A global that gains a function or an object is a registry or a lazy import, and has to keep it."""
+    """Only data is undone in globals. A new function or object there is a registration or a lazy import."""
     kinds = torch.Tensor, np.ndarray, int, float, torch.Size
     return item is MISSING or any(isinstance(leaf, kinds) for leaf in leaves(item, object))
 

@@ -1,4 +1,4 @@
-"""What the model's code holds in place of tensors and free sizes while it is traced."""
+"""The proxies that the model's code gets in place of tensors and symbolic sizes while it is traced."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class TracedTensor(torch.Tensor):
-    """It has no data, and the tracer answers every question about it."""
+    """A proxy for a tensor. It has no data, and the tracer handles every call on it."""
 
     value: Var
     tracer: Tracer
@@ -42,7 +42,7 @@ class TracedTensor(torch.Tensor):
 
 
 class TracedNumber:
-    """A free size, or a number computed from one. Its arithmetic goes on the tape."""
+    """A symbolic size, or a number computed from one. Its arithmetic goes on the tape."""
 
     kind: type
 
@@ -58,7 +58,7 @@ class TracedNumber:
 
     @property
     def has_expired(self) -> bool:
-        """One that outlives its trace, in somebody's cache, is from then on the example's plain number."""
+        """A proxy that outlives its trace, in a cache, behaves from then on as the example's number."""
         return not self.tracer.frames and self.node.hint is not None
 
     def __bool__(self) -> bool:

@@ -1,4 +1,4 @@
-"""Running part of the tape again, to answer what shapes alone cannot: values of constants, and strides."""
+"""Running part of the tape again, to find what shapes alone do not say: constants' values, and strides."""
 
 import re
 from collections import defaultdict
@@ -154,13 +154,13 @@ class History:
         return sorted(steps, key=self._order.__getitem__), starts
 
     def varies(self, value: Var) -> bool:
-        """Whether it depends on the data in the inputs, or on chance."""
+        """Whether it depends on the data in the inputs, or on random numbers."""
         steps, starts = self.sources(value)
         from_inputs = any(start.shape is not None and start.tensor is None for start in starts)
         return from_inputs or _is_random(steps)
 
     def constant(self, value: Var) -> tuple[torch.Tensor, set[Any]] | None:
-        """A tensor that no input, weight or chance bears on, and the symbols that it depends on."""
+        """The tensor and the symbols behind it, if it depends on no input, weight or random number."""
         starts = self.sources(value)[1]
         if self.varies(value) or any(start.name for start in starts):
             return None

@@ -16,7 +16,7 @@ from roundtrip.progress import is_alone
 from roundtrip.tracer.model_state import GENERATORS, ModelState, is_library, names_in
 from roundtrip.tracer.undo import on_exit, redirect
 
-# Each module is its own global generator.
+# These Python modules act as global generators themselves.
 _SHARED: tuple[Any, ...] = (random, np.random)
 # Code that mentions one of these may get other numbers in each call, with no state for us to watch.
 _FRESH_SOURCES = frozenset(

@@ -41,7 +41,7 @@ EXTRA_PATCHES: list[Callable[[Tracer], Any]] = []
 # An attribute, and what to put there before the run.
 Preset = tuple[StateChange, Callable[[Tracer], Any]]
 
-_WATCHERS = frozenset({"forward", "train", "training", "_compiled_call_impl", "_buffers"})
+_WRAPPED_ATTRIBUTES = frozenset({"forward", "train", "training", "_compiled_call_impl", "_buffers"})
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Run:
         return calls
 
     def trace(self, arguments: Callable[[Tracer], tuple[dict[str, Any], list[Var]]]) -> ModuleCall:
-        """Call the model once, on the stand-ins that `arguments` makes."""
+        """Call the model once, on the proxies that `arguments` makes."""
         tracer, root = self.tracer, self.traced.model
         if not self._start:
             self._watch_modules()
@@ -152,7 +152,7 @@ class Run:
         return self.root
 
     def changes(self) -> dict[Any, StateChange]:
-        return self.traced.state.changes(_WATCHERS) | self._filled
+        return self.traced.state.changes(_WRAPPED_ATTRIBUTES) | self._filled
 
     def restore_buffers(self) -> None:
         """Undo the assignments to buffers, which are on the tape. Those that started empty stay filled."""
@@ -201,12 +201,12 @@ class Run:
         return bool(self.tracer.frames) and threading.get_ident() == self._thread
 
     def _release(self) -> None:
-        """Disarm the watchers, and undo cycles, which are slow to collect."""
+        """Switch the wrappers off, and break reference cycles, which are slow to collect."""
         self.tracer.frames, self.tracer.on_draw = [], lambda: None
         self._forwards, self._inner, self._start = {}, {}, {}
 
     def is_outdated(self) -> bool:
-        """Whether sizes have been settled since it began, other than by layers and unread by the code."""
+        """Whether the run has specialised a size, unless by a layer and never read by the code."""
         sizes = self.tracer.sizes
         new = sizes.settled.keys() - self._settled
         by_layers = all(sizes.specialised[symbol].by_layer for symbol in new & sizes.specialised.keys())
@@ -289,7 +289,7 @@ class Run:
         for part in parts:
             if id(part) not in self._start:
                 return True
-            # A custom module answers for its own children.
+            # A custom module's children are checked when it calls them.
             if self.traced.is_stock(self._paths[id(part)]):
                 parts += part.children()
             state, parameters = self._start[id(part)]
@@ -318,7 +318,7 @@ class Run:
             return self._inline(module, run, args, kwargs)
         with torch_state.without_modes():
             if not stock:
-                args, kwargs = self._told_apart(module, args, kwargs)
+                args, kwargs = self._with_distinct_proxies(module, args, kwargs)
             call = ModuleCall(path, module.training, {}, tracer.state(), stock=stock and not hooked)
             # A stock caller passes objects on as they are. A custom one passes just the tensors needed.
             trees = tuple(self._tree(arg, is_root or caller.call.stock) for arg in args)
@@ -337,7 +337,7 @@ class Run:
             with torch_state.without_modes():
                 call.hooked = hooked and not self._hooks_only_watch(call, module, args, kwargs, result)
                 call.stock = stock and not call.hooked
-                result = self._renamed(result, set(leaves(call.arguments, Var)))
+                result = self._aliased(result, set(leaves(call.arguments, Var)))
                 call.result = self._result(result, is_root)
             return result
         except Exception as error:
@@ -370,22 +370,22 @@ class Run:
             to_tree(result, self.tracer.value, unknown)
         return flattened(result, self.tracer.value)
 
-    def _told_apart(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _with_distinct_proxies(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """In `attend(x, x)` each parameter has to keep its own uses, for a later `attend(x, y)`."""
         if _compares_identity(type(module).forward):
             return args, kwargs
         seen: set[Var] = set()
-        return self._renamed(args, seen), {name: self._renamed(item, seen) for name, item in kwargs.items()}
+        return self._aliased(args, seen), {name: self._aliased(item, seen) for name, item in kwargs.items()}
 
-    def _renamed(self, item: Any, seen: set[Var]) -> Any:
-        """With a new stand-in for each value that has been seen before."""
+    def _aliased(self, item: Any, seen: set[Var]) -> Any:
+        """With a new proxy for each value that has been seen before."""
         if type(item) is TracedTensor or isinstance(item, TracedNumber):
             if item.value in seen and item.tracer is self.tracer:
                 return self.tracer.alias(item)
             seen.add(item.value)
         elif type(item) is tuple:
             # Lists and dicts have to stay the same objects: somebody may add to them.
-            return tuple(self._renamed(part, seen) for part in item)
+            return tuple(self._aliased(part, seen) for part in item)
         return item
 
     def _hooks_only_watch(

@@ -30,7 +30,7 @@ class Squeezed(dict[Var, frozenset[Any]]):
 
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
-        # The sizes that something needs to stay, each with the reason to fix it if the model runs at 1.
+        # The sizes that must not be squeezed away, each with the reason to specialise it if it can be 1.
         self.needed: dict[Any, Specialisation] = {}
 
     def note(self, step: Step) -> None:

@@ -1,4 +1,4 @@
-"""Arithmetic on free sizes, and the branches that a model takes on them."""
+"""Arithmetic on symbolic sizes, and the guards that record a model's branches on them."""
 
 from __future__ import annotations
 
@@ -71,12 +71,12 @@ class SymbolicNumbers:
         self.tracer = tracer
         self.sizes = tracer.sizes
         self.guards: list[Guard] = []
-        self._turned: set[Any] = set()
+        self._flipped: set[Any] = set()
         self._forced: set[Var] = set()
         # The branches on a tensor's values, each with its refusal, and those that are guessed to hold.
         self.guesses: dict[Place, Refusal] = {}
         self.switches: dict[Var, Refusal] = {}
-        self.holding: set[Place] = set()
+        self.guessed_true: set[Place] = set()
         # The checks that hold a loaded model to each guess. Only those of assertions are kept.
         self.assertions: dict[Place, list[Step]] = {}
         # Where sizes are made text, with their symbols and the reason to fix those if the text matters.
@@ -85,7 +85,7 @@ class SymbolicNumbers:
         self._first_steps: dict[Place, int] = {}
         # The symbols of the sizes that the model's code has read.
         self.mentioned: set[sympy.Symbol] = set()
-        # The global namespaces of the code that turned a size into a plain number, by identity and by
+        # The global namespaces of the code that flipped a size into a plain number, by identity and by
         # each name in that code that may have done it.
         self.forced_in: dict[tuple[int, str], dict[str, Any]] = {}
 
@@ -161,7 +161,7 @@ class SymbolicNumbers:
         return self.sizes.symbolic(plain(self.sizes.simplify(leaf.expr)), KINDS[leaf.dtype])
 
     def decide(self, node: SymNode) -> Any:
-        """Answer a question that reached torch's symbolic machinery from outside a kernel."""
+        """Decide a guard that reached torch's symbolic machinery from outside a kernel."""
         if node.hint is None:
             return None
         if (traced := getattr(node, "traced", None)) is not None:
@@ -195,7 +195,7 @@ class SymbolicNumbers:
         return number.kind(hint)
 
     def text(self, number: TracedNumber, style: str) -> str:
-        """Most text is a message. Where the branch at this place is turned, it is that of another size."""
+        """Format a size. A probe that flips this place gets another size, to see whether the text matters."""
         if (hint := number.node.hint) is None:
             return "?"
         axes = self.sizes.axes_of(number.value.expr) if self.tracer.frames else ()
@@ -203,7 +203,7 @@ class SymbolicNumbers:
             place = source.f_code, source.f_lasti
             reason = Specialisation(f"{self.tracer.where()} makes text of it, and depends on that text")
             self.texts.setdefault(place, (set(), reason))[0].update(axes)
-            hint += place in self.sizes.turned
+            hint += place in self.sizes.flipped
         return format(hint, style)
 
     def note_forcing(self, source: FrameType | None = None) -> None:
@@ -216,7 +216,7 @@ class SymbolicNumbers:
         tracer = self.tracer
         if test is not None and (switch := tracer.history.switch(test)):
             # The file has the buffers' present values. A loaded model checks that they have not changed.
-            self.switches |= dict.fromkeys(switch[1], tracer.worded(obstacle, BRANCH_ADVICE))
+            self.switches |= dict.fromkeys(switch[1], tracer.make_refusal(obstacle, BRANCH_ADVICE))
             if not switch[0]:
                 item = tracer.proxy_for(test)
                 test = tracer.value(
@@ -254,18 +254,18 @@ class SymbolicNumbers:
 
     def _new_guess(self, obstacle: str, place: Place) -> bool:
         if place not in self.guesses:
-            self.guesses[place] = self.tracer.worded(obstacle, BRANCH_ADVICE)
+            self.guesses[place] = self.tracer.make_refusal(obstacle, BRANCH_ADVICE)
             self._first_steps[place] = len(self.tracer.history)
         is_long = len(self.tracer.history) - self._first_steps[place] > _MOST_STEPS_IN_WHILE
         if len(self._answers) > _MOST_GUESSES or (is_long and is_in_while_loop()):
             # With a guess that never changes, the loop would never end.
             advice = "Save one round of the loop, or write it with `torch.while_loop`."
             raise self.tracer.refusal("it loops on a tensor's values", advice)
-        if place in self.sizes.turned:
-            self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
-        elif self.sizes.tests_since_turning is not None:
-            self.sizes.guesses_since_turning[place] = None
-        return (place in self.holding) != (place in self.sizes.turned)
+        if place in self.sizes.flipped:
+            self.sizes.guards_since_flip = self.sizes.guards_since_flip or 0
+        elif self.sizes.guards_since_flip is not None:
+            self.sizes.guesses_since_flip[place] = None
+        return (place in self.guessed_true) != (place in self.sizes.flipped)
 
     def places(self) -> list[Place]:
         """Where this run has branched."""
@@ -296,12 +296,12 @@ class SymbolicNumbers:
         condition = condition if taken else sympy.Not(condition)
         source = own_frame()
         place = source.f_code, source.f_lasti
-        if not self.tracer.frame.call.stock and (place in self.sizes.turned or condition in self._turned):
-            self._turned.add(condition)
-            self.sizes.tests_since_turning = self.sizes.tests_since_turning or 0
+        if not self.tracer.frame.call.stock and (place in self.sizes.flipped or condition in self._flipped):
+            self._flipped.add(condition)
+            self.sizes.guards_since_flip = self.sizes.guards_since_flip or 0
             return not taken
-        if self.sizes.tests_since_turning is not None:
-            self.sizes.tests_since_turning += 1
+        if self.sizes.guards_since_flip is not None:
+            self.sizes.guards_since_flip += 1
         if self.tracer.frame.call.stock:
             # A stock layer comes back with its own checks.
             if isinstance(condition, sympy.Eq):

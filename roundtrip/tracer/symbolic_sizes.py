@@ -1,4 +1,4 @@
-"""The free axes of one example: their symbols, and what tracing has learnt about them."""
+"""The symbols of the dynamic axes, their sizes in the example, and what tracing has learnt of them."""
 
 import weakref
 from collections.abc import Callable
@@ -23,10 +23,10 @@ SYM_TYPES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: to
 
 @dataclass(frozen=True)
 class Specialisation:
-    """Why an axis cannot be free."""
+    """Why an axis cannot be dynamic."""
 
     reason: str
-    # A layer's weights fix it, as they do an image's channels. That is no news to anybody.
+    # A layer's weights fix it, as they do an image's channels. That needs no warning.
     by_layer: bool = False
     by_branch: bool = False
 
@@ -36,7 +36,7 @@ class SymbolicSizes:
         self.hints = dict(hints)
         # Whether fixed sizes are proxies too, so that the arithmetic on them is recorded.
         self.keeps_fixed = keeps_fixed
-        # A pinned symbol's size, or the earlier symbol that it has to equal.
+        # A specialised symbol's size, or the earlier symbol that it has to equal.
         self.settled: dict[sympy.Symbol, Dim] = {}
         self.specialised: dict[sympy.Symbol, Specialisation] = {}
         # Axes that a branch in the model's code needs to be equal.
@@ -44,9 +44,9 @@ class SymbolicSizes:
         # Relations among several inputs' axes that such a branch needs, and where it stands.
         self.assumed: dict[Any, str] = {}
         # The branches that this trace takes the other way, and those on sizes and on values that follow.
-        self.turned: set[Place] = set()
-        self.tests_since_turning: int | None = None
-        self.guesses_since_turning: dict[Place, None] = {}
+        self.flipped: set[Place] = set()
+        self.guards_since_flip: int | None = None
+        self.guesses_since_flip: dict[Place, None] = {}
         # Expressions that this trace has found equal to simpler ones.
         self.equal: dict[Dim, Dim] = {}
         # Each pair of sizes that some call has needed to be equal.
@@ -57,7 +57,7 @@ class SymbolicSizes:
         self.naturals: set[Dim] = set()
         # The term that each abbreviation stands for.
         self.terms: dict[sympy.Symbol, Dim] = {}
-        # Answers torch's questions about sizes. Kernels and the model's own code get different answers.
+        # Decides torch's guards on sizes. Kernels and the model's own code each have their own function.
         self.decide: Callable[[SymNode], Any] = lambda node: None
         # Weakly, since caches in torch 2.9 outlive the trace and hold the environment.
         own = weakref.ref(self)
@@ -68,7 +68,7 @@ class SymbolicSizes:
             self.environment.declare(symbol, hint)
 
     def fork(self, hints: Hints | None = None) -> "SymbolicSizes":
-        """For a trial trace, at the same sizes or at others, whose findings stay apart."""
+        """A copy for a trial trace, at the same sizes or at others, which leaves this one unchanged."""
         other = SymbolicSizes(
             self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"}
         )
@@ -138,7 +138,7 @@ class SymbolicSizes:
         return self.derived.get(symbol, {symbol} & self.hints.keys())
 
     def axes_of(self, dim: Dim) -> set[sympy.Symbol]:
-        """The input axes, still free, that a size depends on."""
+        """The input axes, still dynamic, that a size depends on."""
         found: set[sympy.Symbol] = set()
         for symbol in getattr(dim, "free_symbols", ()):
             for source in self.sources_of(symbol):
@@ -164,7 +164,7 @@ class SymbolicSizes:
             # `4 * batch` against `4 * other_batch`.
             self.equate(ratio[0], ratio[1], why)
         elif isinstance(a, int):
-            # `x[:, :4]` has 4 columns at any larger size too, and so pins nothing.
+            # `x[:, :4]` has 4 columns at any larger size too, and so specialises nothing.
             for symbol in self.axes_of(b):
                 if evaluate(b, self.hints_at({symbol: 4 * self.hints[symbol] + 7})) != a:
                     self.specialise(symbol, why)

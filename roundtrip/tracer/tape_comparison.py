@@ -11,10 +11,10 @@ from roundtrip.tracer.symbolic_sizes import SymbolicSizes
 _UNKNOWN = re.compile(r"\bz?uf?\d+")
 
 
-def outline(
+def fingerprint(
     call: ModuleCall, sizes: SymbolicSizes, at: SymbolicSizes | None = None, grad: bool = True
 ) -> list[Any]:
-    """What a run computes, in a form that is equal for equal programs.
+    """A summary of what a run computes, which is equal for equal programs.
 
     `at` has the run's own sizes. Without `grad`, it does not count where gradients are on.
     """

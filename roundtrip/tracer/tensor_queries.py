@@ -1,4 +1,4 @@
-"""The calls that ask about a tensor rather than compute one."""
+"""Handlers for the calls that query a tensor, such as `size` and `item`, rather than compute one."""
 
 from __future__ import annotations
 
@@ -23,33 +23,33 @@ if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
 
 # By the function's or property's own name. Each gets the tracer, the function and its arguments.
-QUESTIONS: dict[str, Callable[..., Any]] = {}
+QUERY_HANDLERS: dict[str, Callable[..., Any]] = {}
 
 
-def answers(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def handles(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(answer: Callable[..., Any]) -> Callable[..., Any]:
-        QUESTIONS.update(dict.fromkeys(names.split(), answer))
+        QUERY_HANDLERS.update(dict.fromkeys(names.split(), answer))
         return answer
 
     return register
 
 
-@answers("is_floating_point is_complex is_signed element_size itemsize layout is_nested")
-@answers("is_sparse is_sparse_csr is_quantized is_mkldnn is_leaf grad _version __hash__")
-@answers("_set_grad_enabled result_type promote_types can_cast is_inference __dir__ retain_grad _base")
-@answers("is_conj is_neg _is_view _has_symbolic_sizes_strides")
-def as_it_is(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+@handles("is_floating_point is_complex is_signed element_size itemsize layout is_nested")
+@handles("is_sparse is_sparse_csr is_quantized is_mkldnn is_leaf grad _version __hash__")
+@handles("_set_grad_enabled result_type promote_types can_cast is_inference __dir__ retain_grad _base")
+@handles("is_conj is_neg _is_view _has_symbolic_sizes_strides")
+def pass_through(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-@answers("dim ndim ndimension")
+@handles("dim ndim ndimension")
 def rank(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     if tracer.squeezed and type(x) is TracedTensor and is_own(asking_frame()):
         tracer.squeezed.needs_rank(x.value)
     return function(x)
 
 
-@answers("data_ptr")
+@handles("data_ptr")
 def address(tracer: Tracer, function: Any, x: torch.Tensor) -> int:
     """A made-up address, which is equal where the real ones would be."""
     value = tracer.value(x)
@@ -63,12 +63,12 @@ def address(tracer: Tracer, function: Any, x: torch.Tensor) -> int:
     return start + int(layout.storage_offset()) * layout.itemsize
 
 
-@answers("dtype")
+@handles("dtype")
 def dtype(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     return tracer.lend(x.dtype, x)
 
 
-@answers("shape size")
+@handles("shape size")
 def size(tracer: Tracer, function: Any, x: torch.Tensor, dim: int | None = None) -> Any:
     value = tracer.sized(x)
     assert value.shape is not None
@@ -79,45 +79,45 @@ def size(tracer: Tracer, function: Any, x: torch.Tensor, dim: int | None = None)
     return tracer.numbers.number(int, value.shape[dim], "Tensor.size", value, dim % len(value.shape))
 
 
-@answers("__len__")
+@handles("__len__")
 def length(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     return size(tracer, function, x, 0) if x.ndim else function(x)
 
 
-@answers("numel nelement")
+@handles("numel nelement")
 def numel(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     value = tracer.sized(x)
     return tracer.numbers.number(int, math.prod(value.shape or ()), "Tensor.numel", value)
 
 
-@answers("is_contiguous")
+@handles("is_contiguous")
 def is_contiguous(tracer: Tracer, function: Any, x: torch.Tensor, **kwargs: Any) -> Any:
     return function(tracer.history.layout(tracer.tree(x)), **kwargs)
 
 
-@answers("stride storage_offset")
+@handles("stride storage_offset")
 def strides(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any) -> Any:
     tracer.specialise(tracer.sized(x).shape or (), "reads strides")
     return function(tracer.history.layout(tracer.tree(x)), *args)
 
 
-@answers("__repr__ __str__ __format__")
+@handles("__repr__ __str__ __format__")
 def text(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
     return f"tensor(shape={tuple(x.shape)}, dtype={x.dtype})"
 
 
-@answers("__deepcopy__")
+@handles("__deepcopy__")
 def deep_copy(tracer: Tracer, function: Any, x: torch.Tensor, memo: Any) -> Any:
     return tracer.call(torch.Tensor.clone, (tracer.call(torch.Tensor.detach, (x,), {}),), {})
 
 
-@answers("type")
+@handles("type")
 def cast(tracer: Tracer, function: Any, x: torch.Tensor, dtype: Any = None, **kwargs: Any) -> Any:
     sample = function(torch.empty(0, dtype=x.dtype), *([] if dtype is None else [dtype]))
     return sample if dtype is None else tracer.call(torch.Tensor.to, (x, sample.dtype), {})
 
 
-@answers("tensor as_tensor asarray new_tensor")
+@handles("tensor as_tensor asarray new_tensor")
 def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(args[-1], np.ndarray):
         return tracer.call(function, args, kwargs)
@@ -125,7 +125,7 @@ def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*like, args[-1], **kwargs)
 
 
-@answers("new")
+@handles("new")
 def legacy_new(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """A `torch.Size` is a shape to it and a tuple is data. A tape has only tuples."""
     if len(args) == 1 and isinstance(args[0], torch.Tensor):
@@ -136,7 +136,7 @@ def legacy_new(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwa
     return tracer.call(torch.Tensor.new_empty, (x, shape), kwargs)
 
 
-@answers("_assert")
+@handles("_assert")
 def assertion(tracer: Tracer, function: Any, condition: Any, message: str) -> None:
     if isinstance(condition, torch.Tensor):
         tracer.numbers.require(condition)
@@ -144,19 +144,19 @@ def assertion(tracer: Tracer, function: Any, condition: Any, message: str) -> No
         raise AssertionError(message)
 
 
-@answers("_assert_async _assert_scalar")
+@handles("_assert_async _assert_scalar")
 def check_of_values(tracer: Tracer, function: Any, condition: Any, *args: Any, **kwargs: Any) -> None:
     tracer.numbers.require(condition)
 
 
-@answers("_is_all_true _is_any_true")
+@handles("_is_all_true _is_any_true")
 def all_or_any(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     return tracer.call(torch.Tensor.all if "all" in function.__name__ else torch.Tensor.any, (x,), {})
 
 
-@answers("squeeze")
+@handles("squeeze")
 def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Squeezing a free axis would change the rank at size 1, which no file can follow."""
+    """Squeezing a dynamic axis would change the rank at size 1, which no file can follow."""
     shape = tracer.value(x).shape or (1,)
     for axis in leaves((args, kwargs), int):
         if -len(shape) <= axis < len(shape) and tracer.sizes.hint(shape[axis]) not in (1, None):
@@ -164,7 +164,7 @@ def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs
     return tracer.call(function, (x, *args), kwargs)
 
 
-@answers("chunk unsafe_chunk")
+@handles("chunk unsafe_chunk")
 def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     """torch gives fewer pieces at some sizes. Code that unpacks them fails there, and other code adapts."""
     pieces, given = tracer.call(function, args, kwargs), dict(zip(("input", "chunks", "dim"), args)) | kwargs
@@ -177,18 +177,18 @@ def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return pieces
 
 
-@answers("require")
+@handles("require")
 def require(tracer: Tracer, function: Any, condition: Any) -> None:
     tracer.numbers.require(condition)
 
 
-@answers("sym_max sym_min sym_int sym_float sym_sqrt sym_not")
+@handles("sym_max sym_min sym_int sym_float sym_sqrt sym_not")
 def symbolic_helper(tracer: Tracer, function: Any, *args: Any) -> Any:
     name = function.__name__.removeprefix("sym_")
     return tracer.numbers.apply({"sqrt": "math.sqrt", "not": "operator.not_"}.get(name, name), *args)
 
 
-@answers("item")
+@handles("item")
 def item(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     value = tracer.tree(x)
     kind = bool if x.dtype == torch.bool else float if x.dtype.is_floating_point else int
@@ -202,7 +202,7 @@ def item(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     return tracer.numbers.number(kind, tracer.numbers.unknown_symbol(kind), "Tensor.item", value)
 
 
-@answers("tolist")
+@handles("tolist")
 def to_list(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     known = tracer.history.constant(tracer.tree(x))
     if known and not known[1]:
@@ -213,14 +213,14 @@ def to_list(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     return [to_list(tracer, function, row) for row in rows]
 
 
-@answers(
+@handles(
     "__bool__ __int__ __index__ __float__ __complex__ __array__ numpy is_nonzero equal allclose __contains__"
 )
 def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     """A plain Python value can be given only for tensors that are the same in every run."""
     if function.__name__ == "__bool__" and _never_holds(tracer.tree(args[0])):
         return False
-    if function.__name__ == "__bool__" and tracer.frame.call.stock and _looks_for_a_shortcut():
+    if function.__name__ == "__bool__" and tracer.frame.call.stock and _is_detecting_causal_mask():
         return False
     real = []
     for arg in args:
@@ -237,13 +237,11 @@ def _never_holds(value: Var) -> bool:
     """`torch.rand([]) < 0.0`: layer drop that is switched off."""
     if value.step is None or value.step.target != "Tensor.lt":
         return False
-    draw, chance = value.step.args
-    return bool(
-        draw.step and draw.step.target == "torch.rand" and type(chance) in (int, float) and chance <= 0
-    )
+    draw, rate = value.step.args
+    return bool(draw.step and draw.step.target == "torch.rand" and type(rate) in (int, float) and rate <= 0)
 
 
-def _looks_for_a_shortcut() -> bool:
+def _is_detecting_causal_mask() -> bool:
     """torch's transformer layers test whether a mask is causal, and give the same result if it is not."""
     return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in traceback.walk_stack(None))
 

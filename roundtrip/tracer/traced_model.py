@@ -50,7 +50,7 @@ class TracedModel:
         bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
         self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
         self._below: dict[ModuleSpec, dict[int, str]] = {}
-        # A run puts watchers on the modules, so this is settled first.
+        # A run wraps the modules' methods, so this has to be found before any run.
         inherits_all: Callable[[type, str], bool] = cache(_inherits_all)
         self.stock = {
             path
@@ -68,7 +68,7 @@ class TracedModel:
         return ModelState(self.model, *originals_of(self.model))
 
     def below(self, spec: ModuleSpec) -> dict[int, str]:
-        """The path from a scope to each scope, parameter and buffer under it, by identity."""
+        """The path from a module spec to each module spec, parameter and buffer under it, by identity."""
         if spec not in self._below:
             found = self._below[spec] = {}
             for path, inner in spec.walk():

@@ -31,7 +31,7 @@ from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.squeeze import Squeezed
 from roundtrip.tracer.symbolic_numbers import DTYPES, SymbolicNumbers
 from roundtrip.tracer.symbolic_sizes import Specialisation
-from roundtrip.tracer.tensor_queries import QUESTIONS
+from roundtrip.tracer.tensor_queries import QUERY_HANDLERS
 from roundtrip.tracer.try_blocks import infer_or_raise
 from roundtrip.tracer.undo import FunctionMode
 
@@ -41,7 +41,7 @@ EXTENSIONS: dict[Any, Callable[..., Any]] = {}
 IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert|nt_|ndex|ter)\w+|setitem)__$")
 _LAYER_CALLS = re.compile(r"F\.(linear|conv|\w+_norm)|\w+\.(matmul|mm|addmm)")
 _RESHAPES_IN_PLACE = ("Tensor.squeeze_", "Tensor.unsqueeze_", "Tensor.transpose_", "Tensor.t_")
-# A tape has a few states, at many steps.
+# A tape has few distinct regions, so its steps share them.
 _region = cache(Region)
 
 
@@ -110,7 +110,7 @@ class Tracer(FunctionMode):
         self.precomputed: set[Step] = set()
         self.on_draw: Callable[[], None] = lambda: None
         self._imported = len(sys.modules)
-        # Kept apart too, since the model may catch the exception.
+        # The first refusal is stored, since the model may catch the exception.
         self.refused: Refusal | None = None
         self._real: dict[int, tuple[Any, Var]] = {}
         self.sizes.equal = {}
@@ -132,8 +132,8 @@ class Tracer(FunctionMode):
             name = owner.__name__
         if func in EXTENSIONS:
             return EXTENSIONS[func](self, *args, **kwargs)
-        if name in QUESTIONS and not isinstance(func, torch_state.OPERATOR_TYPES):
-            return QUESTIONS[name](self, func, *args, **kwargs)
+        if name in QUERY_HANDLERS and not isinstance(func, torch_state.OPERATOR_TYPES):
+            return QUERY_HANDLERS[name](self, func, *args, **kwargs)
         if name == "__set__" and getattr(owner, "__name__", "") == "requires_grad":
             return self.call(torch.Tensor.requires_grad_, args, {})
         if name == "__set__" and getattr(owner, "__name__", "") == "data":
@@ -152,7 +152,7 @@ class Tracer(FunctionMode):
             self.call(torch.Tensor.copy_, tuple(parts), {})
 
     def call(self, function: Any, args: Tree, kwargs: dict[str, Any]) -> Any:
-        """Record one torch call, and return stand-ins for its results."""
+        """Record one torch call, and return proxies for its results."""
         name = functions.name_of(function)
         if name is None:
             called = getattr(function, "__self__", function) if function.__name__ == "__set__" else function
@@ -222,7 +222,7 @@ class Tracer(FunctionMode):
         return step
 
     def tree(self, item: Any) -> Tree:
-        """A call's arguments, with `Var`s for tensors and free sizes."""
+        """A call's arguments, with `Var`s for tensors and symbolic sizes."""
         return to_tree(item, self.value, self._other)
 
     def value(self, item: Any) -> Var:
@@ -277,7 +277,7 @@ class Tracer(FunctionMode):
         return tensor
 
     def alias(self, item: Any) -> Any:
-        """A new stand-in for the same tensor, so that each of its names can be told apart."""
+        """A new proxy for the same tensor, so that each of its names can be told apart."""
         old = self.value(item)
         new = Var(
             old.dtype, old.shape, old.expr, base=None if old.shape is None else old, wrappers=old.wrappers
@@ -300,9 +300,10 @@ class Tracer(FunctionMode):
         self.reads_sizes |= not self.frame.call.stock
         return self.value(tensor)
 
-    def lend(self, quality: Any, tensor: torch.Tensor) -> Any:
-        self.frame.lenders[quality] = self.value(tensor)
-        return quality
+    def lend(self, option: Any, tensor: torch.Tensor) -> Any:
+        """Note where a dtype or device was read, so that later uses of it follow that tensor's `.to()`."""
+        self.frame.lenders[option] = self.value(tensor)
+        return option
 
     def borrowed(self, tree: Tree, source: FrameType) -> dict[Any, Var | None]:
         return {
@@ -320,7 +321,7 @@ class Tracer(FunctionMode):
         return _region(torch_state.is_grad_enabled(), autocast, others)
 
     def escaped(self, tensor: TracedTensor) -> torch.Tensor:
-        """The real tensor for a stand-in that got past the tracer, or outlived it in somebody's cache."""
+        """The real tensor for a proxy that got past the tracer, or outlived it in somebody's cache."""
         if self.frames:
             raise self.refusal(
                 "it passes a tensor to code that cannot be traced, such as TorchScript or an extension",
@@ -344,11 +345,11 @@ class Tracer(FunctionMode):
         return Specialisation(f"{self.where()} needs that size", by_layer)
 
     def refusal(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
-        error = self.worded(obstacle, advice, source)
+        error = self.make_refusal(obstacle, advice, source)
         self.refused = self.refused or error
         return error
 
-    def worded(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
+    def make_refusal(self, obstacle: str, advice: str, source: FrameType | None = None) -> Refusal:
         paths = [frame.call.path for frame in self.frames if not frame.call.stock]
         return Refusal(str(self.frame), obstacle, line_of(source or own_frame()), advice, paths)
 

@@ -6,7 +6,7 @@ from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import ModuleCall, Step, Var, root_of
 from roundtrip.tracer.run import Run
-from roundtrip.tracer.tape_comparison import outline
+from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import Refusal, module_name
 
 
@@ -25,7 +25,9 @@ def trace_switches(run: Run) -> list[ModuleCall]:
         [found for call in run.switch(training) if (found := _writes_alone(run, call))]
         for training in (True, True, False, False, True)
     )
-    if [outline(call, run.tracer.sizes) for call in first] != [outline(c, run.tracer.sizes) for c in again]:
+    if [fingerprint(call, run.tracer.sizes) for call in first] != [
+        fingerprint(c, run.tracer.sizes) for c in again
+    ]:
         raise _stateful(run, (first or again)[0], "")
     return [call for calls in (first, *others) for call in calls]
 

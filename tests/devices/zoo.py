@@ -78,12 +78,12 @@ def file_and_input(name, producer):
     torch.manual_seed(0)
     model, x = MODELS[name][0]().eval(), MODELS[name][1]()
     if producer == "torch at opset 14":
-        free = {
+        dynamic = {
             "input_names": ["x"],
             "dynamic_axes": {"x": {0: "rows", 1: "columns"} if name != "vision" else [0]},
         }
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(model, (x,), buffer := io.BytesIO(), dynamo=False, opset_version=14, **free)
+            torch.onnx.export(model, (x,), buffer := io.BytesIO(), dynamo=False, opset_version=14, **dynamic)
         return onnx.load_from_string(buffer.getvalue()), x
     with warnings.catch_warnings(action="ignore", category=roundtrip.RoundtripWarning):
         file = roundtrip.to_onnx(model, x)

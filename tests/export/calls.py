@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 EXAMPLE = (7, 9)
-# The free axes, by their sizes in the example.
+# The dynamic axes, by their sizes in the example.
 LABELS = {7: "rows", 9: "columns", 15: "length"}
 
 
@@ -58,7 +58,7 @@ def fill(*sizes):
 
 
 def about(draws, mean):
-    """Whether many random numbers have that mean. Chance alone is ten deviations short of failing this."""
+    """Whether many random numbers have that mean. The tolerance is ten standard deviations."""
     return (draws.float().mean() - mean).abs() < 0.1
 
 

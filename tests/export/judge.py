@@ -52,7 +52,7 @@ def rules_only():
 
 
 def export(model, *inputs, opset=DEFAULT_OPSET, fallback=False, **options):
-    """The file from the public `to_onnx`. By default every axis is free that can be."""
+    """The file from the public `to_onnx`. By default every axis is dynamic that can be."""
     rules = contextlib.nullcontext() if fallback else rules_only()
     with rules, warnings.catch_warnings(action="ignore", category=roundtrip.RoundtripWarning):
         proto = roundtrip.to_onnx(model, inputs, opset=opset, **options)
@@ -69,7 +69,7 @@ def lowered(captured, opset):
     return assemble(made.proto, weights)
 
 
-def forms(captured, since):
+def distinct_files(captured, since):
     """The graph at each opset where its nodes change, or the version of one of their operators.
 
     Every opset from `since` on has to work. The first one that does not has to name the last that did.
@@ -104,7 +104,7 @@ def assert_clean(graph):
     assert [tensor.name for tensor in graph.initializer if tensor.name not in read] == []
     assert len({node.name for node in graph.node}) == len(graph.node)
     shaped = {x.name for x in [*graph.value_info, *graph.output] if x.type.tensor_type.HasField("shape")}
-    # The rank after a `squeeze()` depends on the free sizes.
+    # The rank after a `squeeze()` depends on the symbolic sizes.
     if not any(
         node.op_type == "Squeeze" and len(node.input) + len(node.attribute) == 1 for node in graph.node
     ):
@@ -155,7 +155,7 @@ def agree(files, model, inputs, tolerance=2e-5):
 
 
 def agrees(model, examples, since=7, tolerance=2e-5):
-    """Check each form of the graph on each example. The axes that differ among the examples are free.
+    """Check each distinct graph on each example. The axes that differ among the examples are dynamic.
 
     Returns the operators at each opset.
     """
@@ -163,11 +163,11 @@ def agrees(model, examples, since=7, tolerance=2e-5):
     shapes = [
         [
             sizes[0] if len(set(sizes)) == 1 else "_".join(["n", *map(str, sizes)])
-            for sizes in zip(*[x.shape for x in twins])
+            for sizes in zip(*[x.shape for x in same_input])
         ]
-        for twins in zip(*map(tensors, calls))
+        for same_input in zip(*map(tensors, calls))
     ]
-    protos = forms(capture(model, calls[:1], shapes), since)
+    protos = distinct_files(capture(model, calls[:1], shapes), since)
     runners = {opset: session(proto) for opset, proto in protos.items()}
     for call in calls:
         agree(runners, model, call, tolerance)

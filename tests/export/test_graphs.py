@@ -42,7 +42,7 @@ def resnet():
 
 
 @pytest.mark.parametrize("opset", [7, 8, 9, 10, 11, 12, 21])
-def test_resnet_18_with_free_batch_height_and_width(resnet, opset):
+def test_resnet_18_with_dynamic_batch_height_and_width(resnet, opset):
     proto = export(resnet, torch.randn(1, 3, 224, 224), opset=opset, shapes=[("batch", 3, "height", "width")])
     assert [(item.domain, item.version) for item in proto.opset_import] == [("", opset)]
     assert_clean(proto.graph)
@@ -91,7 +91,7 @@ def test_fixed_shapes_leave_no_arithmetic_on_sizes():
     assert found == ["Mul", "Reshape", "Transpose", "Reshape"]
 
 
-def test_a_free_batch_needs_no_shape_node():
+def test_a_dynamic_batch_needs_no_shape_node():
     found = operators(
         export(lambda x: x.view(x.size(0), 2, 6).flatten(1), torch.randn(2, 3, 4), shapes=[("n", 3, 4)])
     )

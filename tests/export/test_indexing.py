@@ -102,7 +102,7 @@ def test_reading(index):
 def test_writing(index, assignment):
     function = compiled("y = x.cos()", f"y[{index}] {assignment.format(index)}", "return y")
     examples = runnable(function, SIZES)
-    # An example that selects nothing does not show which axes are free.
+    # An example that selects nothing does not show which axes are dynamic.
     assume(compiled(f"return x[{index}]")(examples[0]).numel())
     agrees(function, examples, since=11)
 

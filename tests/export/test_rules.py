@@ -23,7 +23,7 @@ from roundtrip.exporters.pipeline import DEFAULT_OPSET
 from roundtrip.nn.functional import onnx_op, precise_log_softmax
 from roundtrip.tracer import capture
 from tests.export.calls import EXAMPLE, FAMILIES, HELPERS, LABELS, arguments
-from tests.export.judge import agree, export, forms, lowered, session
+from tests.export.judge import agree, distinct_files, export, lowered, session
 
 CASES = {
     f"{family}-{number}": line.strip()
@@ -46,27 +46,31 @@ def returning_tensors(function):
 
 
 @cache
-def prepared(case, free):
+def prepared(case, dynamic):
     """The function that a line spells, the letters that it takes, and its trace."""
     case = re.sub(r"\bz\b", "torch.complex(x, y)", case)
     example = arguments(*EXAMPLE, seed=0)
     names = sorted(set(re.findall(r"(?<![\w.\"])[a-z](?![\w(\"=])", case)) & set(example))
-    labels = LABELS if free else {}
+    labels = LABELS if dynamic else {}
     shapes = [[labels.get(size, size) for size in example[name].shape] for name in names]
     function = eval(f"lambda {', '.join(names)}: ({case},)", NAMES)
-    function = function if free else returning_tensors(function)
+    function = function if dynamic else returning_tensors(function)
     return function, names, capture(function, [tuple(example[name] for name in names)], shapes)
 
 
-@pytest.mark.parametrize("free", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["free", "fixed"])
+@pytest.mark.parametrize(
+    "dynamic", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["dynamic", "fixed"]
+)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_agrees_with_onnxruntime(case, free):
-    function, names, captured = prepared(case, free)
-    protos = forms(captured, since=DEFAULT_OPSET)
+def test_agrees_with_onnxruntime(case, dynamic):
+    function, names, captured = prepared(case, dynamic)
+    protos = distinct_files(captured, since=DEFAULT_OPSET)
     runners = {opset: session(proto) for opset, proto in protos.items()}
 
     @settings(max_examples=settings().max_examples * 2 // 3)
-    @given(st.tuples(st.integers(1, 6), st.integers(1, 6)) if free else st.just(EXAMPLE), st.integers(0, 999))
+    @given(
+        st.tuples(st.integers(1, 6), st.integers(1, 6)) if dynamic else st.just(EXAMPLE), st.integers(0, 999)
+    )
     def check(sizes, seed):
         drawn = arguments(*sizes, seed)
         agree(runners, function, [drawn[name] for name in names], tolerance=1e-4)

@@ -20,7 +20,7 @@ from tests.export.refusals import REFUSALS, assert_refused_as_listed, matches
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SAMPLES = int(os.environ.get("SAMPLES", 3))
-# Their results are left to chance, or to what was in memory.
+# Their results are random, or uninitialised memory.
 UNDEFINED = re.compile(
     r"rand|^normal$|uniform|bernoulli|nomial|dropout|exponential|geometric|cauchy|log_normal|rrelu|empty"
     r"|fractional|jiterator|lowrank"
@@ -45,7 +45,7 @@ def real(tree):
 
 
 def resized(proto, inputs):
-    """Float inputs with every free axis longer."""
+    """Float inputs with every dynamic axis longer."""
     shapes = [
         [dim.dim_value or size + 1 for dim, size in zip(spec.type.tensor_type.shape.dim, x.shape)]
         for spec, x in zip(proto.graph.input, inputs)
@@ -58,13 +58,13 @@ def resized(proto, inputs):
 
 def check(name, function, args, kwargs):
     """Returns the error's text if the call is refused."""
-    items, outline = tree_flatten((args, kwargs))
+    items, structure = tree_flatten((args, kwargs))
     places = [at for at, item in enumerate(items) if isinstance(item, torch.Tensor)]
     inputs = [items[at].detach().clone() for at in places]
 
     def call(*tensors):
         given = dict(zip(places, tensors))
-        args, kwargs = tree_unflatten([given.get(at, item) for at, item in enumerate(items)], outline)
+        args, kwargs = tree_unflatten([given.get(at, item) for at, item in enumerate(items)], structure)
         result = function(*args, **kwargs)
         return real(result[0] if TIED.match(name) and isinstance(result, tuple) else result)
 

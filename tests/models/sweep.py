@@ -14,7 +14,7 @@ from tests.models.zoo import SWEEP
 
 
 def check(name):
-    """Every promise, also at the newest size that the file takes. Returns which axes are free."""
+    """Every promise, also at the newest size that the file takes. Returns which axes are dynamic."""
     family = SWEEP[name]
     model, example = family.model(), family.inputs(2, 0)
     with warnings.catch_warnings():
@@ -30,9 +30,11 @@ def check(name):
         resized = family.inputs(2, 1)
         tries = {"batch and size": family.inputs(3, 1) if is_new(resized) else example}
         tries |= {"batch": family.inputs(3, 0), "size": resized}
-        free = next((free for free, inputs in tries.items() if is_new(inputs)), "none")
-        assert_roundtrip(model, example, others=[tries[free]] if free in tries else [], **family.options)
-    return free
+        dynamic = next((dynamic for dynamic, inputs in tries.items() if is_new(inputs)), "none")
+        assert_roundtrip(
+            model, example, others=[tries[dynamic]] if dynamic in tries else [], **family.options
+        )
+    return dynamic
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ QUICK = ("torchvision/squeezenet1_1", "transformers/bert", "transformers/gpt2", 
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_a_common_family_keeps_its_axes_free(name):
+def test_a_common_family_keeps_its_axes_dynamic(name):
     assert check(name) == "batch and size"
 
 

@@ -44,7 +44,7 @@ def without_patch(name):
     return f"{CAPTURE}.run.EXTRA_PATCHES", lambda old: [patch for patch in old if patch.__name__ != name]
 
 
-def as_it_is(tracer, function, *args):
+def pass_through(tracer, function, *args):
     return function(*args)
 
 
@@ -226,9 +226,9 @@ def heads():
     return Net(lambda m, x: m.heads[str(x.shape[1])](x), heads=layers)
 
 
-QUESTIONS = f"{CAPTURE}.tracer.QUESTIONS"
+QUERY_HANDLERS = f"{CAPTURE}.tracer.QUERY_HANDLERS"
 NO_DRAWS = f"{CAPTURE}.capture._Capture._find_draws", nothing()
-NO_PINS = f"{CAPTURE}.branches._pinned_for_uses", nothing(False)
+NO_SPECIALISING = f"{CAPTURE}.branches._specialise_for_uses", nothing(False)
 NO_CATCHING = f"{CAPTURE}.try_blocks.is_caught", nothing(False)
 
 HARD = {
@@ -240,14 +240,14 @@ HARD = {
     ),
     "requires_grad": Hard(
         net(lambda m, x: (y := m.a(x)) * (2 if y.requires_grad else 3)),
-        (QUESTIONS, replacing(requires_grad=as_it_is)),
+        (QUERY_HANDLERS, replacing(requires_grad=pass_through)),
     ),
     "an input's requires_grad": Hard(
         net(lambda m, x: m.a(x) if x.requires_grad else m.b(x)),
-        (QUESTIONS, replacing(requires_grad=as_it_is)),
+        (QUERY_HANDLERS, replacing(requires_grad=pass_through)),
         refusal="whether an input requires a gradient",
     ),
-    "data_ptr": Hard(net(same_memory), (QUESTIONS, replacing(data_ptr=lambda *_: 0))),
+    "data_ptr": Hard(net(same_memory), (QUERY_HANDLERS, replacing(data_ptr=lambda *_: 0))),
     "try round a view": Hard(net(catches_a_view), NO_CATCHING, warning="catches an error"),
     "try round a mismatch": Hard(
         net(catches_a_mismatch),
@@ -257,9 +257,9 @@ HARD = {
     "try at other sizes": Hard(
         net(catches_at_other_sizes), NO_CATCHING, warning="catches an error", shape=(2, 6, 4)
     ),
-    "size as a key": Hard(heads, NO_PINS, warning="makes text of it"),
+    "size as a key": Hard(heads, NO_SPECIALISING, warning="makes text of it"),
     "rank after squeeze": Hard(
-        net(lambda m, x: (y := m.a(x)) * y.squeeze().dim()), NO_PINS, warning="how many axes"
+        net(lambda m, x: (y := m.a(x)) * y.squeeze().dim()), NO_SPECIALISING, warning="how many axes"
     ),
     "slice from either end": Hard(
         net(last_five), (f"{CAPTURE}.shapes.indexing._slice_length", clamped_by_sign), shape=(2, 4, 4)
@@ -303,7 +303,9 @@ HARD = {
         refusal="changes its gradient",
     ),
     "hook behind a condition": Hard(
-        net(hook_if_training), (QUESTIONS, replacing(requires_grad=as_it_is)), refusal="hook on a gradient"
+        net(hook_if_training),
+        (QUERY_HANDLERS, replacing(requires_grad=pass_through)),
+        refusal="hook on a gradient",
     ),
     "checkpoint": Hard(
         lambda: recomputing(False),
@@ -315,7 +317,7 @@ HARD = {
     ),
     "number of chunks": Hard(
         net(lambda m, x: torch.stack([part.mean(1) for part in m.a(x).chunk(3, 1)])),
-        (QUESTIONS, without("chunk")),
+        (QUERY_HANDLERS, without("chunk")),
         warning="another number of chunks",
     ),
     "write through reshape": Hard(net(writes_through_reshape), None, warning="into a view at some sizes"),

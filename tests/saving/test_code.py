@@ -120,7 +120,7 @@ def test_forward_is_kept_at_every_size(name):
 
 
 @pytest.mark.parametrize("name", ["len", "sqrt", "harmless_branch", "size arithmetic", "masked"])
-def test_an_example_of_size_one_leaves_the_axis_free(name):
+def test_an_example_of_size_one_leaves_the_axis_dynamic(name):
     check(Net(FORWARDS[name]), [(1, 1, 4), (3, 7, 4)])
 
 
@@ -141,7 +141,7 @@ def test_the_models_own_check_comes_back():
         lambda m, x: torch.cat([part.flip(0) for part in m.a(x).sum((0, 2)).split(2)]),
     ],
 )
-def test_an_axis_that_the_code_depends_on_is_pinned_and_enforced(forward):
+def test_an_axis_that_the_code_depends_on_is_specialised_and_enforced(forward):
     model, x = Net(forward), torch.randn(2, 5, 4)
     with pytest.warns(roundtrip.RoundtripWarning, match=r"axis 1 of `x` is fixed at 5.*test_code.py:\d+"):
         back = check(model, [(2, 5, 4), (1, 5, 4)])
@@ -281,10 +281,10 @@ def test_a_hook_that_only_watches_leaves_a_stock_layer():
 def test_ties_views_formats_and_flags():
     model = Net(lambda m, x: m.b(m.a(x)), unused=nn.Conv2d(2, 3, 3).to(memory_format=torch.channels_last))
     model.b.weight = model.a.weight
-    model.twin = model.a
+    model.alias = model.a
     model.part = nn.Parameter(model.unused.bias.data[1:], requires_grad=False)
     back = check(model)
-    assert back.twin is back.a
+    assert back.alias is back.a
     assert back.b.weight is back.a.weight
     assert back.part.data_ptr() == back.unused.bias[1:].data_ptr()
     assert back.unused.weight.stride() == model.unused.weight.stride()
@@ -312,7 +312,7 @@ def test_a_decoder_layer_keeps_the_activation_that_it_really_runs():
     check(Net(lambda m, x: m.decoder(x, x), decoder=nn.TransformerDecoder(layer, 1)))
 
 
-def test_a_cell_leaves_a_batch_of_one_free():
+def test_a_cell_leaves_a_batch_of_one_dynamic():
     model = Net(lambda m, x: m.cell(x[:, 0], m.cell(x[:, 0])), cell=nn.RNNCell(4, 4))
     check(model, [(1, 5, 4), (3, 2, 4)])
 
@@ -328,7 +328,7 @@ def test_a_subclass_that_never_ran_keeps_its_settings_and_raises():
         back.unused(torch.ones(2).long())
 
 
-def test_branches_that_matter_only_together_pin_an_axis():
+def test_branches_that_matter_only_together_specialise_an_axis():
     def forward(m, x):
         many, long = x.shape[0] > 1, x.shape[1] > 1
         return m.a(x) if many or long else m.b(x)
@@ -362,7 +362,7 @@ def test_assertions_and_older_idioms(forward):
     check(Net(forward))
 
 
-def test_tests_of_type_hold_while_sizes_are_kept_free():
+def test_tests_of_type_hold_while_sizes_are_kept_dynamic():
     def forward(m, x):
         scale = 2 if type(m.a.in_features) is int and issubclass(bool, int) else 3
         return m.a(x)[:, : int(x.shape[1] / 2) + 1] * scale * len(x) + torch.ones(4, dtype=float)

@@ -81,10 +81,16 @@ def test_it_is_refused_with_its_line(name):
         saved(HARD[name], training=False)
 
 
+def undo_the_fix(hard, monkeypatch):
+    target, change = hard.undo
+    # pytest would resolve `roundtrip.tracer.capture` to the function, not the module.
+    owner, _, name = target.rpartition(".")
+    monkeypatch.setattr(pkgutil.resolve_name(owner), name, change(pkgutil.resolve_name(target)))
+
+
 @pytest.mark.parametrize("name", [name for name, hard in HARD.items() if hard.undo])
 def test_without_the_tracers_fix_the_check_refuses_it(name, monkeypatch):
-    target, change = HARD[name].undo
-    monkeypatch.setattr(target, change(pkgutil.resolve_name(target)))
+    undo_the_fix(HARD[name], monkeypatch)
     model, x = HARD[name].make(), torch.randn(HARD[name].shape)
     with warnings.catch_warnings(action="ignore"):
         roundtrip.to_onnx(model, x, check=False)
@@ -305,7 +311,7 @@ def test_verify_finds_what_the_example_hides(name, monkeypatch):
     model, x = hard.make(), torch.randn(hard.shape)
     model(x)
     with monkeypatch.context() as patch:
-        patch.setattr(hard.undo[0], hard.undo[1](pkgutil.resolve_name(hard.undo[0])))
+        undo_the_fix(hard, patch)
         proto = roundtrip.to_onnx(model, x, check=False, training=False)
     report = roundtrip.verify(model, proto, x)
     assert not report

@@ -48,11 +48,11 @@ def pair():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_are_identical_and_independent(pair, clone):
     model, back = pair
-    twin = clone(back)
-    assert roundtrip.to_onnx(twin) == roundtrip.to_onnx(back)
+    copied = clone(back)
+    assert roundtrip.to_onnx(copied) == roundtrip.to_onnx(back)
     nn.init.zeros_(back.head[1].weight)
-    assert roundtrip.compare(twin, model) == []
-    assert torch.equal(twin(X), model(X))
+    assert roundtrip.compare(copied, model) == []
+    assert torch.equal(copied(X), model(X))
 
 
 def test_a_pickle_opens_in_another_process(pair, tmp_path):

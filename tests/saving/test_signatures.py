@@ -36,7 +36,7 @@ def test_a_closure_saves_from_shapes_alone():
     assert roundtrip.to_onnx(back) == file
 
 
-def test_axes_that_differ_among_examples_are_free():
+def test_axes_that_differ_among_examples_are_dynamic():
     file = roundtrip.to_onnx(torch.relu, examples=[(torch.ones(5, 6),), (torch.ones(6, 6),)])
     assert list(shapes_of(file.graph.input).values()) == [["batch", 6]]
 

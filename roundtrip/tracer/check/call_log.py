@@ -20,7 +20,7 @@ from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import is_importing, line_of, own_frame
 from roundtrip.tracer.model_state import ModelState
 
-# What these answer follows from the calls that made the tensor.
+# These are not logged, since their results follow from the calls that made the tensor.
 _QUERIES = frozenset(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_floating_point is_complex "  # noqa: SIM905
     "element_size itemsize is_nested is_sparse is_quantized is_cuda is_cpu is_meta is_mps is_xpu is_leaf "
@@ -53,7 +53,7 @@ class _Source:
 
 
 @dataclass(slots=True)
-class _Blank:
+class _ResultMeta:
     """A result without its values, or which of the call's tensors it is."""
 
     shape: Any
@@ -169,7 +169,7 @@ class CallLog(RealRun):
             source.is_from_input |= is_from_input
             source.is_uncomputed |= is_uncomputed
         for index, (item, blank) in enumerate(zip(found, entry.results)):
-            if type(blank) is _Blank and not blank.is_base:
+            if type(blank) is _ResultMeta and not blank.is_base:
                 self._calls[own := self._term((term, index))] = term
                 memory = [-1] if blank.base is None else sources[blank.base].memory
                 self._note(item, _Source(own, memory, is_from_input, is_uncomputed))
@@ -203,7 +203,7 @@ class CallLog(RealRun):
         entry.results = [self._blank(x, tensors) if isinstance(x, torch.Tensor) else x for x in found]
         return result, found
 
-    def _blank(self, result: torch.Tensor, given: list[torch.Tensor]) -> _Blank:
+    def _blank(self, result: torch.Tensor, given: list[torch.Tensor]) -> _ResultMeta:
         self.dtypes.add(result.dtype)
         same = next((at for at, x in enumerate(given) if x is result), None)
         views = (
@@ -212,7 +212,9 @@ class CallLog(RealRun):
             if torch_state.share_memory(result, x) or self._is_in_copy(result, x)
         )
         base = next(views, None) if same is None else same
-        return _Blank(result.shape, result.dtype, result.device, result.requires_grad, base, same is not None)
+        return _ResultMeta(
+            result.shape, result.dtype, result.device, result.requires_grad, base, same is not None
+        )
 
     def _is_in_copy(self, result: torch.Tensor, given: torch.Tensor) -> bool:
         return self.has_copies and torch_state.share_memory(result, self.current(given))
@@ -277,7 +279,7 @@ class CallLog(RealRun):
 
 
 def _is_float_or_none(result: Any) -> bool:
-    return result is None or (type(result) is _Blank and result.dtype.is_floating_point)
+    return result is None or (type(result) is _ResultMeta and result.dtype.is_floating_point)
 
 
 def _layout_of(tensor: torch.Tensor) -> Any:
@@ -309,11 +311,13 @@ class Replay(CallLog):
         self.draws.count += logged.draws
         if "requires_grad" in entry.name:
             func(*args, **kwargs)
-        found = [_tensor_like(item, tensors) if type(item) is _Blank else item for item in logged.results]
+        found = [
+            _tensor_like(item, tensors) if type(item) is _ResultMeta else item for item in logged.results
+        ]
         return _torch.tree_unflatten(found, logged.nesting) if logged.nesting else found[0], found
 
 
-def _tensor_like(blank: _Blank, given: list[torch.Tensor]) -> torch.Tensor:
+def _tensor_like(blank: _ResultMeta, given: list[torch.Tensor]) -> torch.Tensor:
     if blank.is_base and blank.base is not None and given[blank.base].shape == blank.shape:
         return given[blank.base]
     if blank.is_base:
@@ -322,7 +326,7 @@ def _tensor_like(blank: _Blank, given: list[torch.Tensor]) -> torch.Tensor:
     return empty.requires_grad_(blank.requires_grad)
 
 
-def spelt(entry: Entry) -> str:
+def call_text(entry: Entry) -> str:
     """The call, for a message."""
 
     def text(key: Any) -> str:

@@ -108,7 +108,7 @@ class _Check:
     def _try(self, case: CheckCase, choices: tuple[Values, ...]) -> BaseException | None:
         """Compare on the first of these values that the model runs on. If there are none, returns why."""
         errors = []
-        # Whether a model runs at some size is seldom a matter of its floats.
+        # Whether a model runs at some size seldom depends on the values of float inputs.
         is_float = all(spec.dtype.is_floating_point for spec in self.inputs.specs)
         for values in choices[:1] if is_float and case.sizes != self.inputs.example else choices:
             case = replace(case, values=values)

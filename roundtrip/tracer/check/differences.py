@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from roundtrip import closeness
-from roundtrip.tracer.check.call_log import STOP, CallLog, Entry, spelt
+from roundtrip.tracer.check.call_log import STOP, CallLog, Entry, call_text
 from roundtrip.tracer.check.runner import Outcome, Runner, WrongShape
 
 
@@ -21,12 +21,12 @@ def makes_same_calls(real: Outcome, replay: Outcome) -> bool:
         return False
     # The tape has no weights of its own to change.
     terms = {name: real.terms.get(name) for name in replay.terms} if replay.side == "tape" else real.terms
-    ours, theirs = ((side.outline, side.log.draws.count, _hooks(side.log)) for side in (real, replay))
+    ours, theirs = ((side.structure, side.log.draws.count, _hooks(side.log)) for side in (real, replay))
     return terms == replay.terms and ours == theirs
 
 
 def difference(runner: Runner, real: Outcome, ours: Outcome) -> Difference | None:
-    """For outcomes of other calls. They still agree if the numbers do, and what happens to gradients."""
+    """Compare runs whose calls differ. They still agree if their results and effects on gradients do."""
     if isinstance(ours.error, WrongShape):
         return Difference(*ours.error.args)
     live = real.live_terms()
@@ -61,8 +61,8 @@ def _in_results(runner: Runner, real: Outcome, ours: Outcome) -> str | None:
     if ours.error:
         reason = str(ours.error).partition("\n")[0].rstrip(".")
         return f"the saved model fails there ({reason})"
-    if real.outline != ours.outline:
-        return f"it returns {real.outline:.120}, and the saved model {ours.outline:.120}"
+    if real.structure != ours.structure:
+        return f"it returns {real.structure:.120}, and the saved model {ours.structure:.120}"
     tolerance = closeness.default_tolerance(real.log.dtypes)
     for name in ours.tensors if ours.side == "tape" else real.tensors | ours.tensors:
         # A weight that one side has left alone still has the model's values.
@@ -96,6 +96,8 @@ def _effects(log: CallLog, terms: set[int]) -> set[tuple[str, str]]:
 
 
 def _contrast(entry: Entry, real: CallLog, ours: CallLog) -> str:
-    other = next((spelt(e) for term, e in ours.entries.items() if term not in real.entries), spelt(entry))
-    instead = "does not make it on the same tensors" if other == spelt(entry) else f"makes {other}"
-    return f". The first call that differs is {spelt(entry)}, where the saved model {instead}"
+    other = next(
+        (call_text(e) for term, e in ours.entries.items() if term not in real.entries), call_text(entry)
+    )
+    instead = "does not make it on the same tensors" if other == call_text(entry) else f"makes {other}"
+    return f". The first call that differs is {call_text(entry)}, where the saved model {instead}"

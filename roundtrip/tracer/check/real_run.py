@@ -1,4 +1,4 @@
-"""Running a model with real tensors and leaving no mark: not on its weights, its attributes or the RNGs."""
+"""Running a model with real tensors without changing its weights, its attributes or the RNGs."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -21,7 +21,7 @@ from roundtrip.tracer.rng import Generators
 from roundtrip.tracer.tracer import IN_PLACE
 from roundtrip.tracer.undo import FunctionMode, on_exit, redirect
 
-# Random numbers may come of these too.
+# Calls with these in their names may draw random numbers too.
 _MAY_DRAW = ("attention", "lstm", "gru", "rnn_", "fractional", "onnx_op", "binomial", "cauchy", "geometric")
 _UPDATES_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")
 _GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
@@ -179,7 +179,7 @@ def _with_generator(operator: Any) -> Any:
 
 
 def _seed_for_now(device: torch.device) -> None:
-    """An accelerator's fused kernels take no generator."""
+    """Seed an accelerator's global generator for this run, since its fused kernels take no other."""
     home = torch.get_device_module(device)
     on_exit(partial(home.set_rng_state, home.get_rng_state(device), device))
     home.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)

@@ -34,7 +34,7 @@ class Outcome:
     log: CallLog
     error: BaseException | None = None
     # What was returned, with a description for each tensor.
-    outline: str = ""
+    structure: str = ""
     # By name: the results, and the weights and inputs that have changed.
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     terms: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Runner:
         return Outcome(
             side,
             log,
-            outline=repr(map_tree(_described, outputs[0] if case.calls == 1 else outputs)),
+            structure=repr(map_tree(_described, outputs[0] if case.calls == 1 else outputs)),
             tensors={name: log.current(x).detach() for name, x in results.items()},
             terms={name: log.state_of(x) for name, x in results.items()},
             is_stateful=side == "model"
@@ -110,7 +110,7 @@ class Runner:
                 hints = self.captured.sizes.hints_at(sizes)
                 # Sizes that a call needs to be equal can differ only where one is 1, and is broadcast.
                 gaps = (evaluate(sympy.sympify(a - b), hints) for a, b in self.captured.sizes.required)
-                audit = Interpreter() if any(gaps) else _Audit(hints)
+                audit = Interpreter() if any(gaps) else _ShapeChecker(hints)
                 return from_tree(audit.run(self.captured.tape, tensors), lambda leaf: leaf)
             # A loaded model takes plain containers in place of the example's objects.
             inputs = (
@@ -122,8 +122,8 @@ class Runner:
         return call
 
 
-class _Audit(Interpreter):
-    """The graph relies on the shapes that the tracer has worked out, so hold those against the real ones."""
+class _ShapeChecker(Interpreter):
+    """The graph relies on the shapes that the tracer has inferred, so compare those with the real ones."""
 
     def __init__(self, hints: Hints) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ def sample(
 
 
 def _is_mask(example: torch.Tensor) -> bool:
-    """Or labels, or anything else whose values mean something by being exact."""
+    """Whether the exact values matter, as in a mask or in labels."""
     values = example.real.float()
     return not bool(values.isfinite().all()) or bool(
         (values == values.round()).all() and values.min() < values.max()

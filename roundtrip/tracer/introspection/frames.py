@@ -1,4 +1,4 @@
-"""Where in the model's own code tracing has got to."""
+"""Stack inspection: which frame, line and instruction of the model's own code is running."""
 
 import contextlib
 import dis

@@ -1,4 +1,4 @@
-"""The state of torch that capture reads and restores, and its reasoning about symbolic sizes."""
+"""The thread state of torch that tracing reads and restores, and a `ShapeEnv` for symbolic sizes."""
 
 import logging
 import threading
@@ -26,7 +26,7 @@ OPERATOR_TYPES = (_torch.OpOverload, _torch.OpOverloadPacket)
 
 
 class Environment(ShapeEnv):
-    """Lets `decide` answer each question about the example's sizes, and so learns nothing from them."""
+    """Passes each guard to `decide`, so that torch itself never specialises a size."""
 
     def __init__(self, decide: Callable[[SymNode], Any]) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False)
@@ -57,7 +57,7 @@ class Environment(ShapeEnv):
 
     def faking(self, function: Callable[[], Any]) -> Any:
         """Call a function whose new tensors are fake."""
-        # A kernel that fails is an answer here, and no cause for a traceback in the log.
+        # Kernels are expected to fail here at times, so keep their tracebacks out of the log.
         _silenced.add(threading.get_ident())
         logging.getLogger(_torch.FakeTensor.__module__).addFilter(_is_not_silenced)
         try:

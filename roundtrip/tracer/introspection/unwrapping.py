@@ -75,7 +75,7 @@ def _copy(module: nn.Module, children: dict[str, Any], weights: dict[str, Any]) 
         state[name] = MethodType(item.__func__, copy) if is_own_method else item
     state.update(_modules=children, _parameters=weights, _buffers=dict(module._buffers))
     for name in ("_forward_pre_hooks", "_forward_hooks"):
-        state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not _is_fsdps(hook))
+        state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not _is_fsdp_hook(hook))
     if isinstance(copy, nn.RNNBase):
         copy._flat_weights = [getattr(copy, name, None) for name in copy._flat_weights_names]
     _originals[copy] = module
@@ -118,6 +118,6 @@ def _wrapper_of(cls: type) -> str | None:
     return next((name for name in names if name in _KNOWN), None)
 
 
-def _is_fsdps(hook: Any) -> bool:
+def _is_fsdp_hook(hook: Any) -> bool:
     function = hook.func if isinstance(hook, functools.partial) else hook
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")

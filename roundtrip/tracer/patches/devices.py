@@ -1,4 +1,4 @@
-"""A model is traced as on its own device, and recorded in a form that runs on any."""
+"""Device queries and autocast: a model is traced as on its own device, and recorded to run on any."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.run import EXTRA_PATCHES
-from roundtrip.tracer.tensor_queries import answers
+from roundtrip.tracer.tensor_queries import handles
 from roundtrip.tracer.tracer import Tracer
 from roundtrip.tracer.undo import redirect
 
@@ -16,25 +16,25 @@ def _device_of(tracer: Tracer, x: torch.Tensor) -> torch.device:
     return tracer.device if real is None or real.is_meta else real.device
 
 
-@answers("is_cuda is_mps is_xpu is_xla is_meta is_cpu")
+@handles("is_cuda is_mps is_xpu is_xla is_meta is_cpu")
 def on_device(tracer: Tracer, function: Any, x: torch.Tensor) -> bool:
     return bool(function.__self__.__name__ == f"is_{_device_of(tracer, x).type}")
 
 
-@answers("get_device")
+@handles("get_device")
 def device_index(tracer: Tracer, function: Any, x: torch.Tensor) -> int:
     index = _device_of(tracer, x).index
     return -1 if index is None else index
 
 
-@answers("device")
+@handles("device")
 def device(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     if function is torch.device:
         return function(*args, **kwargs)
     return tracer.lend(_device_of(tracer, args[0]), args[0])
 
 
-@answers("cuda xpu")
+@handles("cuda xpu")
 def moved(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     if function.__name__ == tracer.device.type:
         return tracer.call(torch.Tensor.to, (x, tracer.device), {})

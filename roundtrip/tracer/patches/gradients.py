@@ -1,4 +1,4 @@
-"""What the model's code can learn about gradients, and what it can do to them."""
+"""Tracing of `requires_grad`, grad mode, gradient hooks and checkpointing."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -15,13 +15,13 @@ from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
 from roundtrip.tracer.proxy import TracedTensor
 from roundtrip.tracer.run import EXTRA_PATCHES
-from roundtrip.tracer.tensor_queries import answers
+from roundtrip.tracer.tensor_queries import handles
 from roundtrip.tracer.traced_model import TracedModel
 from roundtrip.tracer.tracer import Refusal, Tracer
 from roundtrip.tracer.undo import on_exit, redirect, undoes
 
 
-@answers("requires_grad grad_fn")
+@handles("requires_grad grad_fn")
 def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     if type(x) is not TracedTensor or not is_own(asking_frame()):
         return function(x)
@@ -32,7 +32,7 @@ def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
         flag = tracer.numbers.flag("Tensor.requires_grad", x.value)
         tracer.grad_checks.append(tracer.numbers.guard(flag))
     elif tracer.history.requires_grad(x.value, inputs_do=True):
-        tracer.if_inputs_differ = tracer.if_inputs_differ or tracer.worded(
+        tracer.if_inputs_differ = tracer.if_inputs_differ or tracer.make_refusal(
             "it branches on whether an input requires a gradient, which is up to each caller",
             "Test `torch.is_grad_enabled()` or `self.training` instead.",
         )
@@ -41,7 +41,7 @@ def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
     return object() if answer and x.value.step else None
 
 
-@answers("register_hook register_post_accumulate_grad_hook")
+@handles("register_hook register_post_accumulate_grad_hook")
 def gradient_hook(tracer: Tracer, function: Any, *args: Any) -> Any:
     tracer.untrainable("it puts a hook on a gradient")
     return torch.utils.hooks.RemovableHandle(nn.Module()._forward_hooks)

@@ -53,7 +53,7 @@ def _one_hot(tracer: Tracer, tensor: torch.Tensor, num_classes: Any = -1) -> Any
 
 
 def _l1_loss(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    # torch forgets to hand over `weight`, which is still in its frame.
+    # torch does not pass `weight` to a function mode, so read it from torch's frame.
     caller = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is F.l1_loss.__code__)
     return tracer.call(F.l1_loss, args, kwargs | {"weight": caller.f_locals["weight"]})
 
@@ -78,7 +78,7 @@ def _from_within(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> An
 
 
 def _cross_map_norm(tracer: Tracer, x: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> Any:
-    """torch's own version resizes tensors in place. Its window never lets go of the first channel."""
+    """torch's own version resizes tensors in place. Its window always includes the first channel."""
     if not tracer.frame.call.stock:
         raise tracer.refusal("it calls the function behind `nn.CrossMapLRN2d`", "Use the layer itself.")
     channels = torch.arange(x.shape[1])

@@ -98,7 +98,7 @@ def _is_complete(values: Sequence[Value]) -> bool:
 def _by_rule(
     tracer: Tracer, args: Tree, keywords: Tree, failures: list[KernelError], may_specialise: bool = False
 ) -> list[Var] | None:
-    """The types from running the rule on fake tensors, unless that needs a free size as a plain number."""
+    """The types from running the rule on fake tensors, unless that specialises a size."""
     if any(value.wrappers for value in leaves(args, Var)):
         return None
     sizes = tracer.sizes
@@ -116,7 +116,7 @@ def _by_rule(
 
 
 def _by_rule_at_a_guess(tracer: Tracer, args: Tree, keywords: Tree) -> list[Var] | None:
-    """The same, with the sizes that depend on data taken for free axes, of which kernels may ask anything."""
+    """The same, with the sizes that depend on data treated as dynamic axes, so kernels can guard on them."""
     values = leaves(args, Var)
     dims = [dim for value in values for dim in value.shape or () if tracer.sizes.hint(dim) is None]
     if not dims or any(value.wrappers for value in values):
@@ -184,7 +184,7 @@ def _of_unknown_sizes(tracer: Tracer, x: torch.Tensor | Value | Var) -> Var:
 
 
 def _resized(arguments: Tree, attributes: Tree, inferred: list[Dim]) -> list[Dim]:
-    """ONNX's inference does not multiply a free size, nor pass on one that is asked for."""
+    """ONNX's inference does not multiply a symbolic size, nor pass on one that is asked for."""
     x, *rest = arguments
     # The scales were an attribute at first, then the second input, and are now the third.
     scales = [attributes.get("scales"), *rest[:2]][-1]
@@ -223,7 +223,7 @@ def _as_traced(tracer: Tracer, operator: str, arguments: Tree, attributes: Tree,
 
 
 def microsoft_results(tracer: Tracer, operator: str, inputs: Any, attributes: dict[str, Any]) -> list[Var]:
-    """All the results that the operator can have, or none if its rule can work them out."""
+    """All the results that the operator can have, or none if its rule can infer them."""
     if operator not in ("GroupQueryAttention", "DynamicQuantizeLSTM"):
         return []
     first, second, width = map(tracer.sizes.simplify, inputs[0].shape)

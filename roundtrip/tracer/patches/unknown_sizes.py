@@ -1,4 +1,4 @@
-"""Values whose sizes are settled only when the model runs."""
+"""Helpers for recording results whose sizes are known only when the model runs."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def either(tracer: Tracer, a: Var, b: Var) -> Var | None:
 def record(
     tracer: Tracer, target: str, args: Tree, kwargs: Tree, results: Sequence[Var], single: bool = False
 ) -> Tree:
-    """Add a step with these new values as its results, and return their stand-ins."""
+    """Add a step with these new values as its results, and return their proxies."""
     step = tracer.add(target, args, kwargs, results[0] if single else tuple(results))
     for value in results:
         value.step = step

@@ -1,4 +1,4 @@
-"""The result shapes of the commonest calls. A fake kernel takes up to 100 ms on free sizes; these do not.
+"""The result shapes of the commonest calls. A fake kernel takes up to 100 ms on symbolic sizes; these do not.
 
 A rule returns None where it is not sure, and the fake kernel decides.
 """

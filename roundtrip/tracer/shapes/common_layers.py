@@ -129,7 +129,7 @@ def max_pool(
 ) -> Any:
     if per_axis(kernel, rank) == list(x.shape[-rank:]) and not any(per_axis(padding, rank)):
         return adaptive_pool(rank, s, x, 1)
-    # Any other free kernel size has no ONNX form: the fake kernel pins it.
+    # ONNX cannot express any other symbolic kernel size, and the fake kernel specialises it.
     if not all(isinstance(size, int) for size in per_axis(kernel, rank)):
         return None
     sizes = _windows(s, x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil_mode)

@@ -1,4 +1,4 @@
-"""The dtypes and shapes that a call returns: remembered, worked out directly, or run on fake tensors."""
+"""Shape inference for one call: from a cache, from a shape rule, or by running it on fake tensors."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -22,14 +22,14 @@ class _Outcome:
     result: Tree = None
     # Pairs of sizes that the call needs to be equal.
     equalities: list[tuple[Dim, Dim]] = field(default_factory=list)
-    # The sizes that the kernel found to be 1, among them those that it worked out itself.
+    # The sizes that the kernel found to be 1, including those that it computed itself.
     ones: Sequence[Dim] = ()
 
 
 # Rules know nothing of autocast, which leaves these alone.
 _NEVER_CAST = frozenset({"F.batch_norm"})
-_LASTING: dict[Any, _Outcome] = {}
-_MOST_LASTING = 4096
+_GLOBAL_CACHE: dict[Any, _Outcome] = {}
+_GLOBAL_CACHE_SIZE = 4096
 
 
 class ResultTypes:
@@ -39,7 +39,7 @@ class ResultTypes:
         self._unmet: list[tuple[Dim, Dim]] = []
 
     def at(self, sizes: SymbolicSizes) -> "ResultTypes":
-        """For a trial trace. What is remembered still holds if the example's sizes are the same."""
+        """A copy for a trial trace. The cache still holds if the example's sizes are the same."""
         other = ResultTypes(sizes)
         if sizes.hints == self.sizes.hints:
             other._outcomes = dict(self._outcomes)
@@ -53,7 +53,7 @@ class ResultTypes:
         key = (name, self._key(args), self._key(kwargs), autocast)
         if (outcome := self._outcomes.get(key)) is None:
             args, kwargs = map_tree(self._meta, (args, kwargs))
-            outcome = self._work_out(name, function, args, kwargs, autocast)
+            outcome = self._infer_uncached(name, function, args, kwargs, autocast)
             # A size that the call itself takes from the data is a new one each time.
             if all(
                 self.sizes.hint(s) is not None for s in _symbols(outcome.result) - _symbols((args, kwargs))
@@ -82,14 +82,14 @@ class ResultTypes:
             return Meta(leaf.dtype, None, expr=plain(self.sizes.simplify(leaf.expr)))
         return Meta(leaf.dtype, tuple(map(self.sizes.simplify, leaf.shape)))
 
-    def _work_out(self, name: str, function: Any, args: Tree, kwargs: Tree, autocast: Any) -> _Outcome:
+    def _infer_uncached(self, name: str, function: Any, args: Tree, kwargs: Tree, autocast: Any) -> _Outcome:
         shaper = Shaper(self.sizes, name, function)
-        has_say = not autocast or name in _NEVER_CAST
-        if has_say and (ruled := _apply_rule(name, shaper, args, kwargs)) is not None:
+        rule_applies = not autocast or name in _NEVER_CAST
+        if rule_applies and (ruled := _apply_rule(name, shaper, args, kwargs)) is not None:
             return _Outcome(ruled, shaper.equalities)
         outcome = self._recall_or_run(name, function, args, kwargs, autocast)
         if autocast and outcome.equalities and type(outcome.result) is Meta:
-            # Only the dtype needed the kernel. The rule may leave more sizes free.
+            # Only the dtype needed the kernel. The rule may leave more sizes dynamic.
             with suppress(KernelError):
                 if type(ruled := _apply_rule(name, shaper, args, kwargs)) is Meta:
                     return _Outcome(replace(outcome.result, shape=ruled.shape), shaper.equalities)
@@ -102,12 +102,12 @@ class ResultTypes:
         if not symbols <= axes or name.startswith("torch.ops."):
             return self._run_without_ones(name, function, args, kwargs)
         sizes = frozenset((symbol, self.sizes.hints[symbol]) for symbol in symbols)
-        lasting = name, repr((args, kwargs)), autocast, sizes, torch.get_default_dtype()
-        outcome = _LASTING.pop(lasting, None) or self._run_without_ones(name, function, args, kwargs)
+        key = name, repr((args, kwargs)), autocast, sizes, torch.get_default_dtype()
+        outcome = _GLOBAL_CACHE.pop(key, None) or self._run_without_ones(name, function, args, kwargs)
         if _symbols(outcome.result) <= symbols:
-            _LASTING[lasting] = outcome
-            if len(_LASTING) > _MOST_LASTING:
-                del _LASTING[next(iter(_LASTING))]
+            _GLOBAL_CACHE[key] = outcome
+            if len(_GLOBAL_CACHE) > _GLOBAL_CACHE_SIZE:
+                del _GLOBAL_CACHE[next(iter(_GLOBAL_CACHE))]
         return outcome
 
     def _run_without_ones(self, name: str, function: Any, args: Tree, kwargs: Tree) -> _Outcome:
@@ -152,7 +152,7 @@ class ResultTypes:
             raise KernelError(f"`{name}` {reason}", self._unmet) from error
         # Kernels ask whether sizes are 1, or happen to be equal, mostly to choose strides.
         ones = frozenset(condition for condition in held if 1 in condition.args)
-        on_the_way = [size for condition in ones for size in condition.args if size != 1]
+        sizes_of_one = [size for condition in ones for size in condition.args if size != 1]
         general = self._attempt(function, args, kwargs, ones) if ones else None
         if general and _ranks(general[0]) == _ranks(result):
             result, held, forced = general
@@ -163,7 +163,7 @@ class ResultTypes:
             other = self._attempt(function, args, kwargs, ones | {condition})
             if other is None or other[0] != result:
                 equalities.append(condition.args)
-        return _Outcome(result, equalities, on_the_way)
+        return _Outcome(result, equalities, sizes_of_one)
 
     def _attempt(self, function: Any, args: Tree, kwargs: Tree, denied: frozenset[Any]) -> Any:
         try:
@@ -177,17 +177,17 @@ class ResultTypes:
         forced: dict[Dim, None] = {}
 
         def decide(node: _torch.SymNode) -> Any:
-            question, answer = node.expr, node.hint
-            if answer is not None and question.free_symbols:
+            condition, answer = node.expr, node.hint
+            if answer is not None and condition.free_symbols:
                 if not isinstance(answer, bool):
-                    forced.update(dict.fromkeys(question.free_symbols if node.is_float() else [question]))
-                elif isinstance(question, sympy.Eq if answer else sympy.Ne):
-                    equality = question if answer else question.negated
+                    forced.update(dict.fromkeys(condition.free_symbols if node.is_float() else [condition]))
+                elif isinstance(condition, sympy.Eq if answer else sympy.Ne):
+                    equality = condition if answer else condition.negated
                     if equality in denied:
                         return not answer
                     held[equality] = None
-                elif isinstance(question, sympy.Eq | sympy.Ne):
-                    self._unmet.append(question.args)
+                elif isinstance(condition, sympy.Eq | sympy.Ne):
+                    self._unmet.append(condition.args)
             return answer
 
         def fake(leaf: Any) -> Any:

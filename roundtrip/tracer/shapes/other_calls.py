@@ -1,4 +1,4 @@
-"""The result shapes of rarer calls whose fake kernels fix a free size, need data, or take seconds."""
+"""The result shapes of rarer calls whose fake kernels specialise a size, need data, or take seconds."""
 
 from functools import partial
 from typing import Any

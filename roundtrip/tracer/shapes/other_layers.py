@@ -1,4 +1,4 @@
-"""The result shapes of layers whose fake kernels would fix a free size, or ask for data."""
+"""The result shapes of layers whose fake kernels would specialise a size, or ask for data."""
 
 import math
 from functools import partial

@@ -81,7 +81,7 @@ def pieces(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Any:
             return None
         return tuple(x.resized(axis, n, 0) for n in lengths)
     length = s.hint(x.shape[axis])
-    # The number of pieces would follow a free axis, except with `chunk`.
+    # The number of pieces would follow a dynamic axis, except with `chunk`.
     if leaves((args, kwargs), Meta) or length is None or ("chunk" in s.name and length is not x.shape[axis]):
         return None
     s.match(x.shape[axis], length)

@@ -1,4 +1,4 @@
-"""From the calls of each custom module to its blueprint."""
+"""Builds the class spec of each custom module from its traced calls."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _WITHOUT_FORWARD = frozenset(CONTAINERS) - {"Sequential"}
 def build_class_specs(
     traced: TracedModel, roots: list[ModuleCall], dropped: set[Step], modes: Modes
 ) -> Ownership:
-    """Give every custom scope of the subject's Program its blueprint."""
+    """Give each custom module in the traced model's Program its class spec."""
     ownership = Ownership(traced, roots, dropped, modes.switches)
     visits: dict[ModuleSpec, list[Visit]] = defaultdict(list)
     switches: dict[ModuleSpec, list[ForwardGraph]] = defaultdict(list)
@@ -34,8 +34,8 @@ def build_class_specs(
         if not visit.stock:
             visits[visit.spec].append(visit)
     paths = {spec: path for path, spec in traced.specs.items()}
-    keep_eval, keep_train = (_charged(traced, kept) for kept in (modes.kept_eval, modes.kept_train))
-    # Equal blueprints become one object, and so one class.
+    keep_eval, keep_train = (_by_train_owner(traced, kept) for kept in (modes.kept_eval, modes.kept_train))
+    # Equal class specs become one object, and so one class.
     shared: dict[str, ClassSpec] = {}
     for spec in _children_first(traced.program.root, set()):
         path = paths[spec]
@@ -66,8 +66,8 @@ def _children_first(spec: ModuleSpec, done: set[ModuleSpec]) -> Iterator[ModuleS
     yield spec
 
 
-def _charged(traced: TracedModel, kept: list[str]) -> dict[str, list[str]]:
-    """Charge each module that stays in one mode to the nearest class that overrides `train`."""
+def _by_train_owner(traced: TracedModel, kept: list[str]) -> dict[str, list[str]]:
+    """Group the modules that stay in one mode by their nearest ancestor that overrides `train`."""
     found: dict[str, list[str]] = defaultdict(list)
     for path in kept:
         names = path.split(".") if path else []
@@ -84,13 +84,13 @@ def _with_graphs(class_spec: ClassSpec, ownership: Ownership, visits: list[Visit
     given = dict.fromkeys(name for graph in graphs for name in graph.inputs)
     names = [name for name in declared if name in given] + [name for name in given if name not in declared]
     absent = {name: declared.get(name) if _is_literal(declared.get(name)) else None for name in names}
-    graphs = [renumber(replace(f, inputs={n: f.inputs.get(n, absent[n]) for n in names})) for f in graphs]
+    graphs = [renumber(replace(g, inputs={n: g.inputs.get(n, absent[n]) for n in names})) for g in graphs]
     graphs = _by_grad_mode(graphs, visits)
     variants = _variants(graphs, visits)
     if any(variants):
         names.append(variant := identifier("variant", names))
         absent[variant] = 0
-        graphs = [replace(f, inputs=f.inputs | {variant: number}) for f, number in zip(graphs, variants)]
+        graphs = [replace(g, inputs=g.inputs | {variant: number}) for g, number in zip(graphs, variants)]
     defaults: dict[str, Tree] = {}
     for name in names:
         passed = [graph.inputs[name] for graph in graphs]
@@ -110,7 +110,7 @@ def _is_literal(tree: Tree) -> bool:
 
 
 def _by_grad_mode(graphs: list[ForwardGraph], visits: list[Visit]) -> list[ForwardGraph]:
-    """Where the same call does one thing with gradients on and another without, each form is for its own."""
+    """Where the same call does one thing with gradients on and another without, each gets its own graph."""
     if len({visit.call.state.grad for visit in visits}) == 1:
         return graphs
     bodies: dict[tuple[str, bool | None], dict[bool | None, set[str]]] = defaultdict(lambda: defaultdict(set))
@@ -152,7 +152,7 @@ def _variants(graphs: list[ForwardGraph], visits: list[Visit]) -> list[int]:
 
 
 def _merged(graphs: list[ForwardGraph]) -> tuple[ForwardGraph, ...]:
-    """Each form once. One that is the same in both modes is for both."""
+    """Each graph once. One that is the same in both modes is for both."""
     found: dict[str, ForwardGraph] = {}
     for graph in graphs:
         either = replace(graph, training=None)

@@ -1,4 +1,4 @@
-"""One module call as a form."""
+"""Turns one traced module call into a forward graph."""
 
 from itertools import groupby
 from typing import Any
@@ -25,7 +25,7 @@ from roundtrip.tracer.to_program.ownership import Ownership, Visit, is_number
 
 
 class GraphRecorder:
-    """The blueprints of the modules that the visit calls have to be made first."""
+    """The class specs of the modules that the visit calls have to be made first."""
 
     def __init__(self, ownership: Ownership, visit: Visit) -> None:
         self.ownership, self.visit = ownership, visit
@@ -37,7 +37,7 @@ class GraphRecorder:
     def graph(self) -> ForwardGraph:
         call = self.visit.call
         inputs = {
-            name: self._bind(tree) if _is_quality(tree) else map_tree(self._bind_values, tree)
+            name: self._bind(tree) if _is_dtype_or_device(tree) else map_tree(self._bind_values, tree)
             for name, tree in arguments_of(self.visit).items()
         }
         nodes = self._nodes(call.steps)
@@ -54,14 +54,14 @@ class GraphRecorder:
     def _bind_values(self, leaf: Any) -> Any:
         return self._bind(leaf) if type(leaf) is Var else leaf
 
-    def _read(self, tree: Tree, qualities: dict[Any, Any] | None = None) -> Tree:
+    def _read(self, tree: Tree, options: dict[Any, Any] | None = None) -> Tree:
         def read(leaf: Any) -> Any:
             if type(leaf) is Body:
                 inputs = tuple(map(self._bind, leaf.inputs))
                 return Block(inputs, tuple(self._nodes(leaf.steps)), self._read(leaf.output))
             if type(leaf) is Var:
                 return self.refs.get(leaf) or self.ownership.attrs[self.visit.spec, leaf]
-            return qualities.get(leaf, leaf) if qualities and _is_quality(leaf) else leaf
+            return options.get(leaf, leaf) if options and _is_dtype_or_device(leaf) else leaf
 
         return map_tree(read, tree)
 
@@ -81,15 +81,15 @@ class GraphRecorder:
             else:
                 target, args, kwargs, result = step.target, step.args, step.kwargs, step.result
             region, first = self._region(step.state), len(nodes)
-            qualities = {}
-            for quality, lender in step.borrowed.items():
+            options = {}
+            for option, lender in step.borrowed.items():
                 if lender is not None:
-                    read = "Tensor.dtype" if type(quality) is torch.dtype else "Tensor.device"
-                    qualities[quality] = self._bind(None)
-                    nodes.append(CallNode(qualities[quality], read, (self._read(lender),), {}, region))
-                elif quality in self.refs:
-                    qualities[quality] = self.refs[quality]
-            args, kwargs = self._read((args, kwargs), qualities)
+                    read = "Tensor.dtype" if type(option) is torch.dtype else "Tensor.device"
+                    options[option] = self._bind(None)
+                    nodes.append(CallNode(options[option], read, (self._read(lender),), {}, region))
+                elif option in self.refs:
+                    options[option] = self.refs[option]
+            args, kwargs = self._read((args, kwargs), options)
             out = map_tree(lambda leaf: self._bind(leaf) if type(leaf) is Var else None, result)
             nodes.append(CallNode(out, target, args, kwargs, region))
             if step.checkpoints:
@@ -115,9 +115,9 @@ class GraphRecorder:
         inner, results = {ref: self._bind(None) for ref in given + made}, [r for r in made if r in later]
         body = tuple(map_node(lambda leaf: inner.get(leaf, leaf), node) for node in nodes)
         block = Block(tuple(inner[ref] for ref in given), body, tuple(inner[ref] for ref in results))
-        options = {} if mark.preserve_rng_state else {"preserve_rng_state": False}
+        keywords = {} if mark.preserve_rng_state else {"preserve_rng_state": False}
         return CallNode(
-            tuple(results), CHECKPOINT, (block, *given), {"use_reentrant": mark.use_reentrant, **options}
+            tuple(results), CHECKPOINT, (block, *given), {"use_reentrant": mark.use_reentrant, **keywords}
         )
 
     def _region(self, state: Region) -> Region:
@@ -139,7 +139,7 @@ def results_of(visit: Visit) -> Tree:
     return (visit.call.result, *visit.extra_outputs) if visit.extra_outputs else visit.call.result
 
 
-def _is_quality(leaf: Any) -> bool:
+def _is_dtype_or_device(leaf: Any) -> bool:
     """A dtype or device argument is an input like a tensor, so that it follows `.to()`."""
     return type(leaf) is torch.device or (type(leaf) is torch.dtype and leaf.is_floating_point)
 

@@ -22,7 +22,7 @@ class NotDynamic(ExportError):
 def settled_inputs(
     inputs: Inputs, sizes: SymbolicSizes, reads_sizes: bool, expected: Container[tuple[int, int]]
 ) -> tuple[list[TensorSpec], list[str]]:
-    """The inputs with their axes pinned or named, and a sentence on each pin that is not `expected`."""
+    """The inputs with axes fixed or named, and a sentence on each specialisation that is not `expected`."""
     specs: list[TensorSpec] = []
     specialised: dict[str, list[str]] = defaultdict(list)
     names: dict[sympy.Symbol, str] = {}
@@ -37,7 +37,7 @@ def settled_inputs(
                 enforced |= {axis} if dim in sizes.tied else set()
                 taken.add(names.setdefault(size, str(name)))
                 continue
-            # An axis that had to equal a pinned one is pinned for the same reason.
+            # An axis that had to equal a specialised one is specialised for the same reason.
             why = (
                 sizes.specialised.get(dim) or next(iter(sizes.specialised.values()), None)
                 if dim is not size
@@ -45,7 +45,7 @@ def settled_inputs(
             )
             if why and (position, axis) in inputs.promised:
                 raise NotDynamic(
-                    f"cannot keep axis {axis} of `{spec.name}` free: {why.reason}.\n"
+                    f"cannot keep axis {axis} of `{spec.name}` dynamic: {why.reason}.\n"
                     f"Fix it at {size} in `shapes`, or make that code work at any size."
                 )
             if why and not why.by_layer and (position, axis) not in expected:
@@ -54,11 +54,11 @@ def settled_inputs(
                 enforced.add(axis)
             shape[axis] = size
         specs.append(replace(spec, shape=tuple(shape), enforced=tuple(sorted(enforced))))
-    news = [f"{_some(axes)}: {reason}" for reason, axes in specialised.items()]
+    notices = [f"{_some(axes)}: {reason}" for reason, axes in specialised.items()]
     for condition, where in sizes.assumed.items():
         named = condition.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()})
-        news.append(f"the file holds only where {named}, as in the example: {where} branches on that")
-    return specs, news
+        notices.append(f"the file holds only where {named}, as in the example: {where} branches on that")
+    return specs, notices
 
 
 def _some(items: list[str]) -> str:

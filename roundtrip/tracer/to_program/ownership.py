@@ -15,7 +15,7 @@ from roundtrip.tracer.traced_model import TracedModel
 
 
 class _InStockLayer(Exception):
-    """A tensor has to cross the boundary of a call of this scope, which is taken for a stock layer."""
+    """A tensor has to cross the boundary of a call of this module, so it cannot be a stock layer."""
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class Visit:
     known: set[Var] = field(default_factory=set)
     extra_inputs: list[Var] = field(default_factory=list)
     extra_outputs: list[Var] = field(default_factory=list)
-    # What its caller passes, by parameter, once its scope's blueprint is made.
+    # What its caller passes, by parameter, once its module's class spec is built.
     passed: dict[str, Tree] = field(default_factory=dict)
 
 

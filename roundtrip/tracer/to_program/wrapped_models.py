@@ -30,13 +30,13 @@ class Wrapped:
         return found[0] if len(found) == 1 else None
 
     def shared(self) -> Interface:
-        """What the wrapper has of it, whatever it does with the inputs and outputs."""
+        """The part of the inner interface that holds whatever the wrapper does with inputs and outputs."""
         inner = self.interface
         defaults = {name: replace(d, path=join(self.path, d.path)) for name, d in inner.defaults.items()}
         return Interface({}, (), inner.opset, inner.metadata, inner.training, inner.header, defaults)
 
     def as_taken_by(self, wrapper: nn.Module) -> Interface | None:
-        """For want of an example: the same inputs, if the wrapper's `forward` can take them."""
+        """The inner model's inputs, if the wrapper's `forward` can take them. For use without an example."""
         inputs, plain = self.interface.inputs, named_parameters_of(wrapper)
         required = [p.name for p in plain if p.default is p.empty]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters_of(wrapper))

@@ -57,13 +57,13 @@ def test_transposed_convolution(data):
     agrees(layer, runnable(layer, images(data, axes, low=3, high=5)))
 
 
-def test_transposed_convolution_to_a_free_size():
+def test_transposed_convolution_to_a_dynamic_size():
     down, up = nn.Conv2d(2, 2, 3, 2, 1), nn.ConvTranspose2d(2, 2, 3, 2, 1)
     examples = [torch.randn(2, 2, 8, 7), torch.randn(1, 2, 5, 6), torch.randn(1, 2, 1, 2)]
     agrees(lambda x: up(down(x), output_size=x.shape), examples, since=11)
 
 
-def test_same_padding_with_a_kernel_of_free_size():
+def test_same_padding_with_a_kernel_of_dynamic_size():
     examples = [(torch.randn(1, 2, 9), torch.randn(3, 2, k)) for k in (3, 5, 1)]
     agrees(lambda x, w: F.conv1d(x, w, padding="same"), examples, since=11)
 

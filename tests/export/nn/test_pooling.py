@@ -57,7 +57,7 @@ def test_average_pool(data):
     check(data, getattr(nn, f"AvgPool{axes}d")(**settings), axes)
 
 
-def test_pooling_over_the_whole_of_a_free_size():
+def test_pooling_over_the_whole_of_a_dynamic_size():
     examples = [torch.randn(2, 2, 5, 6), torch.randn(1, 2, 1, 3)]
     found = agrees(lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, x.shape[2:])), examples)
     assert found[7] == ["GlobalAveragePool", "GlobalMaxPool"]

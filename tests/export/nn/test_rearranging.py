@@ -17,7 +17,7 @@ def test_pad(data):
 
 
 @drawn
-def test_pad_by_a_free_amount(data):
+def test_pad_by_a_dynamic_amount(data):
     mode = pick(data, "constant", "reflect", "replicate", "circular")
     examples = [torch.randn(1, 2, n) for n in (6, 8, 11)]
     agrees(lambda x: F.pad(x, (-x.shape[2] % 4, 8 - x.shape[2]), mode), examples, since=11)
