@@ -80,7 +80,7 @@ def __getattr__(name: str) -> Any:
 
 
 def require_all() -> None:
-    """Before a trace, in which a failure would pass for the model's."""
+    """Look them all up before a trace, in which a missing one would seem to be the model's fault."""
     for name in _PATHS.keys() - globals().keys():
         __getattr__(name)
 
@@ -105,7 +105,7 @@ def checkpoint_generator_name() -> str:
 
 
 def operator_schemas(name: str) -> list[Any]:
-    """Those of a native operator on tensors. There are none if this torch does not tell."""
+    """The schemas of a native operator on tensors, or none if this torch does not expose them."""
     with suppress(AttributeError):
         found = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
         return [x for x in found if torch._C._dispatch_has_kernel(f"{x.name}.{x.overload_name}".rstrip("."))]

@@ -22,7 +22,7 @@ ELEMENTS_PER_STEP = 50
 
 
 class Budget:
-    """`external_size` is asked only when the file's own size is not enough, since it may start a download."""
+    """`external_size` is called only if the file's own size is not enough, since it may start a download."""
 
     def __init__(self, size: int, external_size: Callable[[], int]) -> None:
         self.steps = self.bytes = 0

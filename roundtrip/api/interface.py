@@ -1,4 +1,4 @@
-"""`interface`."""
+"""`interface`: the inputs, outputs, opset and metadata of a model's file."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -43,10 +43,9 @@ def interface(model: nn.Module, example: Any = None) -> ModelInterface:
     ([Port(name='output', dtype=torch.float32, shape=('batch', 2))], 17)
     """
     try:
-        # A plain assignment may have changed the outputs.
-        found = capture(
-            model, [] if example is None else [example], training=False, eval_only=True
-        ).program.interface
+        # Trace even a loaded model, since assigning a new layer may have changed its outputs.
+        examples = [] if example is None else [example]
+        found = capture(model, examples, training=False, eval_only=True).program.interface
     except ExportError:
         if example is not None or not isinstance(model, nn.Module) or (found := interface_of(model)) is None:
             raise

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`: a model from its file's record, or else from the nodes."""
 
 import warnings
 from dataclasses import replace
@@ -20,7 +20,7 @@ _MOST_NAMED = 20
 
 
 class _HasOpaqueNodes(Exception):
-    """The file's nodes then say whether it is refused, since the operators may have rules by now."""
+    """The record calls opaque nodes. The file is imported instead, since they may have rules by now."""
 
 
 def load(
@@ -64,7 +64,7 @@ def load(
             except FileError:
                 raise
             except Exception as error:
-                # The nodes are the truth, whatever is wrong with the record.
+                # The nodes define the model, so they can replace a record with any kind of fault.
                 reason = (
                     error if isinstance(error, record.UnusableRecord) else f"cannot be used ({error!r:.200})"
                 )
@@ -104,7 +104,7 @@ def _restored(
 
 
 def _built(program: Program, proto: onnx.ModelProto) -> nn.Module:
-    """The model, which keeps what its file says of itself."""
+    """The model, with the file's header and metadata in its interface."""
     graph = proto.graph
     texts = proto.doc_string, proto.domain, graph.name or Header.graph_name, graph.doc_string
     # Protobuf gives bytes for a string that is not UTF-8, and would not take them back.

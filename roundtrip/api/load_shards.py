@@ -1,4 +1,4 @@
-"""`load_shards`."""
+"""`load_shards`: filling a model on the meta device, a shard at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -98,7 +98,7 @@ def _filled(
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes how each meta tensor came about during a load, so that any one of them can be made for real."""
+    """Records how each meta tensor is computed during a load, so that it can be materialised alone."""
 
     def __init__(self, file: io.OnnxFile) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -119,7 +119,7 @@ class _Recorder(TorchDispatchMode):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
-        self.stored = {entry[0].untyped_storage(): entry for entry in self.file.unread}
+        self.stored = {entry[0].untyped_storage(): entry for entry in self.file.meta_tensors}
 
     def read_part(self, tensor: torch.Tensor, window: Sequence[slice], target: torch.Tensor) -> None:
         if entry := self.stored.get(tensor.untyped_storage()):
@@ -140,9 +140,8 @@ class _Recorder(TorchDispatchMode):
         elif recipe := self.recipes.get(storage):
             func, arguments, index = recipe
             args, kwargs = tree_map_only(torch.Tensor, self.whole, arguments)
-            base = tree_leaves(func(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {})))[
-                index
-            ]
+            kwargs |= {"device": "cpu"} if "device" in kwargs else {}
+            base = tree_leaves(func(*args, **kwargs))[index]
         else:
             raise RoundtripError(
                 f"cannot read {self.file.name} a tensor at a time. Load it whole once, and save it again."

@@ -1,4 +1,4 @@
-"""Opening whatever a user passes to be looked at, and noting each module's calls in a real run."""
+"""Recording each module's calls in a real run, and turning a function or a file into a module."""
 
 from __future__ import annotations
 

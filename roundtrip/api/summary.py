@@ -1,4 +1,4 @@
-"""`summary`."""
+"""`summary`: a table of a model's modules, with their output shapes and parameter counts."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ from roundtrip.tracer.to_program.ownership import calls_in
 class Row:
     path: str
     kind: str
-    # Of the results of its first call. A free axis has its name, or None if it has none.
+    # Of the results of its first call. A dynamic axis has its name, or None if it has none.
     shapes: list[tuple[int | str | None, ...]]
     # Counted over the module and all below it, each tied weight once.
     parameters: int
@@ -37,28 +37,21 @@ class Summary:
     rows: list[Row]
 
     def __repr__(self) -> str:
-        def trains(row: Row) -> str:
-            return "" if not row.parameters else {0: "no", row.parameters: "yes"}.get(row.trainable, "partly")
+        def cells(row: Row) -> list[str]:
+            shapes = " ".join(map(shape_text, row.shapes))
+            trains = {0: "no", row.parameters: "yes"}.get(row.trainable, "partly") if row.parameters else ""
+            return [row.path or "(model)", row.kind, shapes, f"{row.parameters:,}", trains]
 
-        cells = [
-            [
-                row.path or "(model)",
-                row.kind,
-                " ".join(map(shape_text, row.shapes)),
-                f"{row.parameters:,}",
-                trains(row),
-            ]
-            for row in self.rows
-        ]
+        header = ["Layer", "Type", "Output", "Parameters", "Trains"]
         whole = self.rows[0]
         totals = f"{whole.parameters:,} parameters, of which {whole.trainable:,} train"
-        return f"{table(['Layer', 'Type', 'Output', 'Parameters', 'Trains'], cells, right={3})}\n{totals}"
+        return f"{table(header, [cells(row) for row in self.rows], right={3})}\n{totals}"
 
 
 def summary(model: Model | Source, example: Any = None) -> Summary:
     """The layers, their output shapes and parameters. Shapes need an example, a file or a loaded model.
 
-    With an example they are its sizes, apart from a free batch. Without one, a free axis shows its name or ?.
+    With an example they are its sizes, apart from a dynamic batch. Otherwise a dynamic axis is a name or ?.
 
     >>> roundtrip.summary(nn.Sequential(nn.Linear(4, 2)), torch.randn(3, 4))
     Layer    Type        Output      Parameters  Trains
@@ -66,10 +59,10 @@ def summary(model: Model | Source, example: Any = None) -> Summary:
     0        Linear      (batch, 2)          10  yes
     10 parameters, of which 10 train
     """
-    return Summary(survey(opened(model, "meta"), example)[0])
+    return Summary(rows_and_program(opened(model, "meta"), example)[0])
 
 
-def survey(model: nn.Module, example: Any) -> tuple[list[Row], Program | None]:
+def rows_and_program(model: nn.Module, example: Any) -> tuple[list[Row], Program | None]:
     """The rows of a summary, and the traced Program if the model can be traced."""
     shapes: dict[str, list[Any]] = {}
     try:

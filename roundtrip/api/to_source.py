@@ -1,4 +1,4 @@
-"""`to_source`."""
+"""`to_source`: a model as a standalone Python file and its weights."""
 
 import os
 import shutil
@@ -36,9 +36,9 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
 
         program = capture(model, [] if example is None else [example]).program
     tensors = named_tensors(program.root)
-    if hollow := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+    if on_meta := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise RoundtripError(
-            f"cannot write the weights: `{hollow}` is on the meta device. Load the model to another device."
+            f"cannot write the weights: `{on_meta}` is on the meta device. Load the model to another device."
         )
     if wide := next((name for name, tensor in tensors.items() if tensor.dtype == torch.complex128), None):
         raise RoundtripError(

@@ -11,7 +11,6 @@ import roundtrip
 from roundtrip.cli.file_info import opsets_text, read_facts, value_text
 from roundtrip.cli.options import File, Inputs, Json, read_inputs
 from roundtrip.cli.terminal import DIFFERENT, FAILED, finite, say, say_json
-from roundtrip.onnx.runtime import import_onnxruntime
 from roundtrip.progress import progress
 
 if TYPE_CHECKING:
@@ -43,12 +42,14 @@ def check(
 
     Example: roundtrip check model.onnx --inputs batch.npz
     """
+    from roundtrip.onnx.runtime import import_onnxruntime
+
     import_onnxruntime()
     with progress("Loading"):
         model = roundtrip.load(file)
     example = _by_parameter(model, read_inputs(inputs)) if inputs else None
     steps = []
-    for name, (report, was_run) in _steps(model, file, example, tolerance):
+    for name, report, was_run in _steps(model, file, example, tolerance):
         ok, errors = report.ok if was_run else None, {key: finite(x) for key, x in report.errors.items()}
         steps.append({"step": name, **vars(report), "ok": ok, "errors": errors})
         if not as_json:
@@ -77,10 +78,8 @@ def _by_parameter(model: "nn.Module", given: Any) -> Any:
     def tensor(spec: Any) -> Any:
         if type(spec) is not TensorSpec:
             return spec
-        converted = tensors[spec.name].to(spec.dtype)
-        if not converted.is_floating_point() and not converted.to(tensors[spec.name]).equal(
-            tensors[spec.name]
-        ):
+        converted = (original := tensors[spec.name]).to(spec.dtype)
+        if not converted.is_floating_point() and not converted.to(original).equal(original):
             raise typer.BadParameter(f"--inputs has values for {spec.name!r} that {spec.dtype} cannot hold.")
         return converted
 
@@ -89,7 +88,7 @@ def _by_parameter(model: "nn.Module", given: Any) -> Any:
 
 def _steps(
     model: "nn.Module", file: str, example: Any, tolerance: float | None
-) -> Iterator[tuple[str, tuple["Report", bool]]]:
+) -> Iterator[tuple[str, "Report", bool]]:
     """Each step's name, its report, and whether it could be run."""
     from roundtrip.api.verify import Report
 
@@ -100,22 +99,20 @@ def _steps(
         except roundtrip.RoundtripError as error:
             return Report(False, problem=str(error)), False
 
-    yield "import", verified(file)
+    yield "import", *verified(file)
     with tempfile.TemporaryDirectory() as folder:
         again = Path(folder, "again.onnx")
         try:
             with progress("Exporting again"):
                 roundtrip.save(model, again)
         except roundtrip.RoundtripError as error:
-            yield "export", (Report(False, problem=str(error)), True)
+            yield "export", Report(False, problem=str(error)), True
             return
-        yield "export", verified(again)
+        yield "export", *verified(again)
         with progress("Loading the export"):
             differences = roundtrip.compare(model, again)
-        yield (
-            "reload",
-            (Report(not differences, problem="\n".join(differences[:_MOST_DIFFERENCES]) or None), True),
-        )
+        problem = "\n".join(differences[:_MOST_DIFFERENCES]) or None
+        yield "reload", Report(not differences, problem=problem), True
 
 
 def diff(first: File, second: File, as_json: Json = False) -> None:

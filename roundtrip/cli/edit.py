@@ -110,42 +110,42 @@ def edit(
         raise typer.BadParameter("there is nothing to do. Give an edit, such as --head 10.")
     from roundtrip.cli import edit_modules
 
-    edits, accounts = roundtrip.edit, []
+    edits, reports = roundtrip.edit, []
     with progress("Editing"):
         model = roundtrip.load(file, unknown="keep" if keep_unknown else "refuse")
         if start is not None or end:
-            accounts.append(edits.cut(model, start=start, end=end[0] if end and len(end) == 1 else end))
+            reports.append(edits.cut(model, start=start, end=end[0] if end and len(end) == 1 else end))
         if tap:
-            accounts.append(edits.tap(model, tap))
+            reports.append(edits.tap(model, tap))
         for place, module in inserted.items() if isinstance(inserted, dict) else ():
-            accounts.append(edits.insert(model, edit_modules.stage(module), after=place))
+            reports.append(edits.insert(model, edit_modules.stage(module), after=place))
         if isinstance(values, dict):
-            accounts.append(edits.bind(model, values))
+            reports.append(edits.bind(model, values))
         if drop:
-            accounts.append(edits.drop(model, drop))
+            reports.append(edits.drop(model, drop))
         if prune is not None:
-            accounts.append(edits.prune(model, prune))
+            reports.append(edits.prune(model, prune))
         if is_new_head:
-            accounts.append(edits.replace_head(model, head, **head_options))
+            reports.append(edits.replace_head(model, head, **head_options))
         if new_shapes:
-            accounts.append(edits.set_shapes(model, new_shapes, decide=_decisions(decide or [])))
+            reports.append(edits.set_shapes(model, new_shapes, decide=_decisions(decide or [])))
         if prepend is not None:
-            accounts.append(
+            reports.append(
                 edits.prepend(model, edit_modules.stage(prepend), example=inputs and read_inputs(inputs))
             )
         if pixels:
             front, example = edit_modules.pixels(model, mean, std)
-            accounts.append(edits.prepend(model, front, example=example))
-        accounts += [edits.append(model, edit_modules.stage(module)) for module in append or ()]
+            reports.append(edits.prepend(model, front, example=example))
+        reports += [edits.append(model, edit_modules.stage(module)) for module in append or ()]
         # A dry run saves too, since that is where an opset can be refused.
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, output.name) if dry_run else output
             roundtrip.save(model, path, opset=opset, external_data=data)
     if as_json:
-        made = [{"request": item.request, "changes": item.changes, "notes": item.notes} for item in accounts]
+        made = [{"request": item.request, "changes": item.changes, "notes": item.notes} for item in reports]
         say_json({"edits": made, "output": None if dry_run else str(output)})
     else:
-        say("\n".join([*map(str, accounts), "Nothing was written." if dry_run else f"Wrote {output}."]))
+        say("\n".join([*map(str, reports), "Nothing was written." if dry_run else f"Wrote {output}."]))
 
 
 def _parse_range(text: str) -> range:

@@ -1,4 +1,4 @@
-"""What a file says of itself, as data for JSON and as text."""
+"""A file's producer, opsets, signature, operators and metadata, as data for JSON and as text."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -44,7 +44,7 @@ def _resolve(target: str) -> Any:
 
 
 def _run(script: Path) -> ModuleType:
-    """As a module that stays imported, since libraries look a class's module up."""
+    """Run a script as a module that stays imported, since libraries look up a class's module."""
     if not script.is_file():
         raise typer.BadParameter(f"there is no script {script}.")
     name = "exported_script" if script.stem in sys.modules or "." in script.stem else script.stem
@@ -70,7 +70,7 @@ def _keywords(arguments: list[str]) -> dict[str, Any]:
         key, equals, keywords[key] = argument.partition("=")
         if not equals:
             raise typer.BadParameter(f"--arg {argument} has no value. Write KEY=VALUE.")
-        # What is no Python literal is text.
+        # A value that is not a Python literal stays a string.
         with suppress(ValueError, SyntaxError):
             keywords[key] = ast.literal_eval(keywords[key])
     return keywords

@@ -1,4 +1,4 @@
-"""Options that several commands share, and what is typed into them."""
+"""Options that several commands share, and parsing their values."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -36,12 +36,12 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="[NAME=]SIZES",
-        help="Once for each input, such as image=batch,3,224,224. A number is fixed; a name or ? is free.",
+        help="Once for each input, such as image=batch,3,224,224. A number is fixed; a name or ? is dynamic.",
     ),
 ]
 
 
-def _not_something_else(path: Path) -> Path:
+def _check_output(path: Path) -> Path:
     """A slip in the order of the arguments must not cost a script or a checkpoint."""
     if path.is_file() and path.suffix.lower() != ".onnx" and path.stat().st_size:
         raise typer.BadParameter(
@@ -50,7 +50,7 @@ def _not_something_else(path: Path) -> Path:
     return path
 
 
-Output = Annotated[Path, typer.Argument(help="The ONNX file to write.", callback=_not_something_else)]
+Output = Annotated[Path, typer.Argument(help="The ONNX file to write.", callback=_check_output)]
 
 
 def per_input(

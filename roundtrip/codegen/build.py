@@ -20,7 +20,7 @@ def build(program: Program) -> nn.Module:
 
 
 class ModuleBuilder:
-    """Makes each scope, tied weight and class once."""
+    """Makes each module, tied weight and class once."""
 
     def __init__(self) -> None:
         self.modules: dict[ModuleSpec, nn.Module] = {}
@@ -67,7 +67,7 @@ class ModuleBuilder:
         return self._classes[key]
 
     def fill(self, module: nn.Module, spec: ModuleSpec, children: dict[str, Any]) -> None:
-        """Give a module the scope's children, tensors and attributes, in place of those that it has."""
+        """Give a module the spec's children, tensors and attributes, in place of those that it has."""
         state = vars(module)
         # A constructor's `self.norm = None` would hide a child of that name. A function stays:
         # a copied TransformerDecoderLayer has `F.relu` beside its child `activation`, and runs that.

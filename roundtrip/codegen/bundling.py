@@ -145,7 +145,7 @@ class Bundle:
 
 
 def _decorators(definition: ast.AST) -> list[ast.expr]:
-    """Less those that enter it in the table of rules, which the bundle does not need."""
+    """Its decorators, except those that register it as a rule, which the bundle does not need."""
     found = getattr(definition, "decorator_list", [])
     return [item for item in found if not ast.unparse(item).split("(")[0].endswith(("imports", "reduces"))]
 
@@ -157,8 +157,8 @@ def _source(module: str) -> ModuleSource:
         raise _refusal(f"the rules in {module}", "that module has no source file") from error
 
 
-def _refusal(subject: str, reason: str) -> RoundtripError:
+def _refusal(what: str, reason: str) -> RoundtripError:
     return RoundtripError(
-        f"cannot write source for {subject}: {reason}. "
+        f"cannot write source for {what}: {reason}. "
         "Define it at the top level of a file, or keep the model as ONNX with `roundtrip.save`."
     )

@@ -51,11 +51,11 @@ class Recipe:
 
     class_spec: ClassSpec
     layer: str
-    # The length of each list that the blueprint reaches into, by path.
+    # The length of each list that the class spec reaches into, by path.
     lists: dict[str, int]
     constants: list[str]
-    # The plain attributes whose values are written into the code: the positions of each among `floats_in`
-    # the blueprint, or None if it cannot be changed.
+    # The plain attributes whose values are written into the code: the positions of each among the class
+    # spec's `float_literals`, or None if it cannot be changed.
     attributes: dict[str, list[int] | None] = field(default_factory=dict)
 
     @cached_property
@@ -79,7 +79,7 @@ class Recipe:
 
 
 def recipe_for(spec: ModuleSpec) -> Recipe:
-    """The recipe of a custom scope."""
+    """The recipe of a custom module."""
     assert spec.class_spec is not None
     return Recipe(spec.class_spec, spec.layer, resolve_paths(spec), list(spec.constants))
 
@@ -90,7 +90,7 @@ def recipe_of(cls: type) -> Recipe | None:
 
 
 def is_current(module: nn.Module, spec: ModuleSpec) -> bool:
-    """Whether the scope that `describe` gave says all that the module does, with no need to trace it."""
+    """Whether the spec that `describe` gave says all that the module does, with no need to trace it."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     if "forward" in vars(module) or not all(isinstance(hook, checks.OWN_HOOKS) for hook in hooks):
         return False

@@ -24,17 +24,8 @@ from roundtrip.ir.program import ModuleSpec
 _WIDTH = 100
 # What a standalone file defines beside its classes.
 OWN_NAMES = RESERVED | {"Fused", "Path", "load", "load_file", "with_members", "Tensor", "Any", "np"}
-OWN_NAMES |= {
-    "FixedSizes",
-    "OPERATORS",
-    "OrderedDict",
-    "member_at",
-    "model",
-    "name",
-    "replace",
-    "sizes",
-    "tensor",
-}
+OWN_NAMES |= {"FixedSizes", "OPERATORS", "OrderedDict", "member_at", "replace"}
+OWN_NAMES |= {"model", "name", "sizes", "tensor"}
 # These layers turn one number into a tuple by themselves.
 _SPREAD = re.compile(
     r"Conv.*\.(kernel_size|stride|(output_)?padding|dilation)|(Layer|RMS)Norm\.normalized_shape"
@@ -48,7 +39,7 @@ class _Default(str):
 
 
 class _Unlabelled(str):
-    """A keyword that goes without saying. It still names a parameter that stands for its value."""
+    """A keyword that is passed by position. It still names the parameter that stands for its value."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +61,7 @@ class _Class:
     methods: list[str]
     # Each instance, and its number.
     specs: dict[ModuleSpec, int] = field(default_factory=dict)
-    # Each parameter of `__init__`, and what each scope passes for it.
+    # Each parameter of `__init__`, and what each instance passes for it.
     parameters: dict[str, list[Expression]] = field(default_factory=dict)
 
 
@@ -104,7 +95,7 @@ class Constructors:
         }
 
     def _group(self, spec: ModuleSpec) -> int:
-        """Sort scopes into classes. Returns the height, which keeps a class from holding itself."""
+        """Sort modules into classes. Returns the height, which keeps a class from holding itself."""
         below = [self._group(item) for item in self._owned(spec).values() if isinstance(item, ModuleSpec)]
         height = 1 + max(below, default=0)
         if spec.class_spec is not None:
@@ -140,33 +131,22 @@ class Constructors:
         lines = cls.methods[1:] if inherited else [*header, *indent(body), *cls.methods]
         return [f"class {cls.name}({_class_name(cls.layer)}):", *indent(lines)]
 
-    def _merge(self, cls: _Class, hint: str, twins: list[Any]) -> Expression:
-        first = twins[0]
-        if all(twin == first for twin in twins):
+    def _merge(self, cls: _Class, hint: str, values: list[Any]) -> Expression:
+        first = values[0]
+        if all(value == first for value in values):
             return first  # type: ignore[no-any-return]
-        outlines = {
-            isinstance(t, Make) and (t.opening, t.closing, *(key for key, _ in t.arguments)) for t in twins
-        }
-        if len(outlines) == 1 and isinstance(first, Make):
-            columns = zip(first.arguments, zip(*(twin.arguments for twin in twins)))
-            merged = [
-                (
-                    key,
-                    self._merge(
-                        cls,
-                        key if key and key.isidentifier() and key != "layer" else hint,
-                        [item for _, item in column],
-                    ),
-                )
-                for (key, _), column in columns
-            ]
+        kinds = {isinstance(v, Make) and (v.opening, v.closing, *(k for k, _ in v.arguments)) for v in values}
+        if len(kinds) == 1 and isinstance(first, Make):
+            merged = []
+            for at, (key, _) in enumerate(first.arguments):
+                inner = key if key and key.isidentifier() and key != "layer" else hint
+                merged.append((key, self._merge(cls, inner, [value.arguments[at][1] for value in values])))
             return Make(first.opening, tuple(merged), first.closing)
         # Equal settings share a parameter. Equal modules must stay two objects.
-        name = next(
-            (n for n, passed in cls.parameters.items() if passed == twins and _are_plain(twins)), None
-        )
+        is_plain = all(isinstance(value, str) for value in values)
+        name = next((n for n, passed in cls.parameters.items() if is_plain and passed == values), None)
         name = name or identifier(str(hint), {*cls.parameters, *self._taken})
-        cls.parameters[name] = [str(twin) if isinstance(twin, str) else twin for twin in twins]
+        cls.parameters[name] = [str(value) if isinstance(value, str) else value for value in values]
         return name
 
     def _expression(self, item: Any, persistent: bool | None = None) -> Expression:
@@ -195,11 +175,8 @@ class Constructors:
             return ((None, Make("OrderedDict(", ((None, table),)) if spec.layer == "Sequential" else table),)
         declared = layers.parameters_of(spec.layer)
         leading = [name for name, item in declared.items() if item.default is item.empty][:_BY_POSITION]
-        bare = (
-            leading
-            if list(spec.settings)[: len(leading)] == leading == list(declared)[: len(leading)]
-            else []
-        )
+        in_order = list(spec.settings)[: len(leading)] == leading == list(declared)[: len(leading)]
+        bare = leading if in_order else []
         arguments = []
         for name, item in spec.settings.items():
             if type(item) is tuple and len(set(item)) == 1 and _SPREAD.fullmatch(f"{spec.layer}.{name}"):
@@ -214,7 +191,7 @@ class Constructors:
         return tuple(arguments)
 
     def _members(self, spec: ModuleSpec) -> dict[str, Expression]:
-        """What a scope has, beyond what its base's constructor gives it."""
+        """What a module has, beyond what its base's constructor gives it."""
         key = repr((spec.layer, spec.settings))
         if key not in self._fresh:
             made = layers.construct(layers.LAYERS[spec.layer], spec.settings, lambda _: nn.Identity())
@@ -232,11 +209,8 @@ class Constructors:
                 is_buffer = name in spec.buffers
                 if item is None and name in spec.tensors():
                     item = spec.tensors()[name]  # A tie: `load` replaces it.
-                item = (
-                    nn.Parameter(item, False)
-                    if name in spec.parameters and type(item) is torch.Tensor
-                    else item
-                )
+                if name in spec.parameters and type(item) is torch.Tensor:
+                    item = nn.Parameter(item, False)
                 members[name] = self._expression(item, name not in spec.non_persistent if is_buffer else None)
         return members | {name: tree_source(item) for name, item in spec.attributes.items()}
 
@@ -290,7 +264,7 @@ def _class_name(layer: str) -> str:
 
 
 def _tensor(tensor: torch.Tensor, persistent: bool | None) -> Expression:
-    """A place for it. `load` brings the values, and the precision."""
+    """An empty tensor of its shape. `load` brings the values, and the precision."""
     sizes: list[tuple[str | None, Expression]] = [(None, str(size)) for size in tensor.shape or [()]]
     exact = not (tensor.is_floating_point() or isinstance(tensor, nn.Parameter))
     empty = Make("torch.empty(", (*sizes, *[("dtype", str(tensor.dtype))] * exact))
@@ -301,10 +275,6 @@ def _tensor(tensor: torch.Tensor, persistent: bool | None) -> Expression:
 
 def _is_default(item: Any, default: Any) -> bool:
     return type(default) in (bool, int, float, str, type(None)) and same(item, default)
-
-
-def _are_plain(twins: list[Expression]) -> bool:
-    return all(isinstance(twin, str) for twin in twins)
 
 
 def _alike(fresh: ModuleSpec | None, child: ModuleSpec | None) -> bool:

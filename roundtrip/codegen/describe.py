@@ -11,10 +11,10 @@ from roundtrip.ir.program import ClassSpec, ModuleSpec, Program
 
 
 def describe(model: nn.Module, specs: dict[nn.Module, ModuleSpec] | None = None) -> Program:
-    """The model's tree, with its own tensors. `scopes` is filled with each module's scope.
+    """The model's tree, with its own tensors. `specs` is filled with each module's spec.
 
-    A generated class brings the forms that it was made from, which miss later changes to its lists.
-    Other custom classes have no forms. `exporters.capture` traces the forms of both as they are now.
+    A generated class brings the graphs that it was made from, which miss later changes to its lists.
+    Other custom classes have no graphs. `tracer.capture` traces both as they are now.
     """
     specs = {} if specs is None else specs
 

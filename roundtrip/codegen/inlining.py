@@ -27,7 +27,7 @@ class Statement:
     nested: dict[Ref, Statement] = field(default_factory=dict)
     width: int = 0
     # Whether it is a layer whose result only the next statement reads.
-    passing: bool = False
+    feeds_next: bool = False
 
 
 def group(items: list[CallNode | Loop], uses: Counter[Ref]) -> list[Statement]:
@@ -47,8 +47,8 @@ def group(items: list[CallNode | Loop], uses: Counter[Ref]) -> list[Statement]:
                     statement.needs[at : at + 1] = inner.needs
                     statement.width += inner.width - _NAME_WIDTH
         if statements and isinstance(last := statements[-1].item, CallNode) and type(last.out) is Ref:
-            is_next = type(last.target) is not str and last.out in _subjects(statement)
-            statements[-1].passing = is_next and uses[last.out] == statement.needs.count(last.out)
+            is_next = type(last.target) is not str and last.out in _first_operands(statement)
+            statements[-1].feeds_next = is_next and uses[last.out] == statement.needs.count(last.out)
         statements.append(statement)
     return statements
 
@@ -67,9 +67,9 @@ def _calls_layer(statement: Statement) -> bool:
     return is_layer or any(map(_calls_layer, statement.nested.values()))
 
 
-def _subjects(statement: Statement) -> list[Ref]:
-    """What the statement works on first, and so does each call in it."""
-    return statement.needs[:1] + [ref for inner in statement.nested.values() for ref in _subjects(inner)]
+def _first_operands(statement: Statement) -> list[Ref]:
+    """The first value that the statement reads, and that of each call nested in it."""
+    return statement.needs[:1] + [x for inner in statement.nested.values() for x in _first_operands(inner)]
 
 
 def _width(node: CallNode) -> int:

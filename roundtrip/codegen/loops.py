@@ -1,4 +1,4 @@
-"""Finding the `for` loops in a form, so that a loaded model follows `append` and `del` on its lists."""
+"""Finding the `for` loops in a graph, so that a loaded model follows `append` and `del` on its lists."""
 
 from __future__ import annotations
 
@@ -59,11 +59,7 @@ def roll(nodes: list[CallNode], output: Tree, lists: dict[str, int]) -> tuple[li
     for items, first in firsts.items():
         count = lists[items]
         period = first.get(1, 0) - first.get(0, 0)
-        if (
-            0 not in first
-            or period < 1
-            or any(first.get(index) != first[0] + index * period for index in range(count))
-        ):
+        if 0 not in first or period < 1 or any(first.get(i) != first[0] + i * period for i in range(count)):
             continue
         # A round may begin before it first touches its module.
         for start in range(first[0], max(done - 1, first[0] - min(period, 8)), -1):
@@ -158,15 +154,15 @@ def _loop(
     if any(map(blocks_of, rounds[0])):
         return None
     made = [leaves([node.out for node in nodes], Ref) for nodes in rounds]
-    # Each result by its round, and by its twin in the first round.
-    place = {ref: (index, twin) for index, refs in enumerate(made) for ref, twin in zip(refs, made[0])}
+    # Each result by its round, and by the matching result of the first round.
+    place = {ref: (at, original) for at, refs in enumerate(made) for ref, original in zip(refs, made[0])}
     used_lists: dict[str, None] = {}
 
     def template(index: int) -> list[CallNode]:
         def generalise(leaf: Any) -> Any:
             if type(leaf) is Ref and leaf in place and index - place[leaf][0] in (0, 1):
-                age, twin = place[leaf]
-                return twin if age == index else Ref(f"{twin.name} before")
+                age, original = place[leaf]
+                return original if age == index else Ref(f"{original.name} before")
             if type(leaf) is Attr and (found := _member(leaf.path, lists)) and found[1] == index:
                 used_lists[found[0]] = None
                 return Member(found[0], found[2])
@@ -179,14 +175,12 @@ def _loop(
     if any(repr(template(index)) != text for index in range(2, len(rounds))):
         return None
     # The first round differs from the others only in where its carried values come from.
-    results = {Ref(f"{twin.name} before"): twin for twin in made[0]}
+    results = {Ref(f"{original.name} before"): original for original in made[0]}
     first = template(0)
     pairs = zip(*(leaves([(n.args, n.kwargs) for n in nodes], object) for nodes in (body, first)))
     starts = {inner: start for inner, start in pairs if type(inner) is Ref and inner in results}
     unrolled = [map_node(lambda leaf: starts.get(leaf, leaf) if type(leaf) is Ref else leaf, n) for n in body]
-    if repr(unrolled) != repr(first) or any(
-        type(start) is Ref and start in place for start in starts.values()
-    ):
+    if repr(unrolled) != repr(first) or any(type(x) is Ref and x in place for x in starts.values()):
         return None
     if any(lists[items] != len(rounds) for items in used_lists):
         return None
@@ -204,9 +198,7 @@ def _loop(
     def collect(tree: Tree) -> Tree:
         for at, item in enumerate(tree if isinstance(tree, tuple | list) else ()):
             run, model = tree[at : at + len(rounds)], in_round(item, 0)
-            if model is not None and [in_round(*pair) for pair in zip(run, range(len(run)))] == [model] * len(
-                rounds
-            ):
+            if model is not None and list(map(in_round, run, range(len(run)))) == [model] * len(rounds):
                 name = Ref(f"{made[0][0].name} collected {len(loop.collected)}")
                 loop.collected[name] = model
                 return type(tree)([*collect(tree[:at]), Starred(name), *collect(tree[at + len(run) :])])

@@ -21,11 +21,8 @@ def method_lines(class_spec: ClassSpec, layer: str, lists: dict[str, int], const
         lines += ["", "def train(self, mode=True):", *indent(_train(class_spec, lists))]
     if constants:
         moves = [assignment("self", name, f"fn({path_source('self', name)})") for name in constants]
-        lines += [
-            "",
-            "def _apply(self, fn, recurse=True):",
-            *indent([*moves, "return super()._apply(fn, recurse)"]),
-        ]
+        lines += ["", "def _apply(self, fn, recurse=True):"]
+        lines += indent([*moves, "return super()._apply(fn, recurse)"])
     return lines
 
 
@@ -38,13 +35,8 @@ def _train(class_spec: ClassSpec, lists: dict[str, int]) -> list[str]:
         lines += [f"if {' and '.join(conditions)}:", *indent(body_lines(graph, lists, ending=""))]
     lines.append("super().train(mode)")
     for path in dict.fromkeys((*class_spec.keep_eval, *class_spec.keep_train)):
-        mode = (
-            "False"
-            if path not in class_spec.keep_train
-            else "not mode"
-            if path in class_spec.keep_eval
-            else "True"
-        )
+        mode = "not mode" if path in class_spec.keep_eval else "True"
+        mode = mode if path in class_spec.keep_train else "False"
         lines.append(f"{path_source('self', path, lists)}.training = {mode}")
     return [*lines, "return self"]
 
@@ -61,18 +53,18 @@ def _forward(class_spec: ClassSpec, lists: dict[str, int]) -> list[str]:
             raise ValueError(f"{name!r} cannot be the name of a parameter")
         optional = name in class_spec.defaults or "=" in parameters[-1]
         parameters.append(f"{name}={tree_source(class_spec.defaults.get(name))}" if optional else name)
-    # A `Ref` takes anything but None, so forms that spell more out get their turn first.
+    # A `Ref` takes anything but None, so graphs that spell more out get their turn first.
     graphs = sorted(
         class_spec.graphs, key=lambda graph: sum(type(item) is Ref for item in graph.inputs.values())
     )
-    twins: dict[str, list[ForwardGraph]] = defaultdict(list)
+    variants: dict[str, list[ForwardGraph]] = defaultdict(list)
     for graph in class_spec.graphs:
-        twins[repr(graph.inputs)].append(graph)
+        variants[repr(graph.inputs)].append(graph)
     lines = []
     for graph in graphs:
         if list(graph.inputs) != list(graphs[0].inputs):
-            raise ValueError(f"the forms of {class_spec.name!r} have different parameters")
-        conditions = _conditions(graph, twins[repr(graph.inputs)], class_spec.defaults)
+            raise ValueError(f"the graphs of {class_spec.name!r} have different parameters")
+        conditions = _conditions(graph, variants[repr(graph.inputs)], class_spec.defaults)
         test, body = " and ".join(conditions), body_lines(graph, lists)
         if not conditions:
             lines += body
@@ -85,21 +77,21 @@ def _forward(class_spec: ClassSpec, lists: dict[str, int]) -> list[str]:
     return [f"def forward({', '.join(parameters)}):", *indent(lines)]
 
 
-def _conditions(graph: ForwardGraph, twins: list[ForwardGraph], defaults: dict[str, Tree]) -> list[str]:
-    """`twins` are the forms with the same inputs."""
+def _conditions(graph: ForwardGraph, variants: list[ForwardGraph], defaults: dict[str, Tree]) -> list[str]:
+    """`variants` are the graphs with the same inputs."""
     conditions = _modes(graph)
     read = (
         {ref for node in graph.nodes for ref in reads(node)} | {*leaves(graph.output, Ref)}
         if defaults
         else ()
     )
-    if graph is twins[-1] and sum(0.5 ** len(_modes(other)) for other in twins) == 1:
+    if graph is variants[-1] and sum(0.5 ** len(_modes(other)) for other in variants) == 1:
         conditions = []  # Every other mode has had its turn.
     for name, pattern in graph.inputs.items():
         if pattern is None or type(pattern) is bool:
             conditions.append(f"{name} is {pattern}")
         elif type(pattern) is not Ref:
-            conditions.append(f"matches({name}, {tree_source(_outline(pattern))})")
+            conditions.append(f"matches({name}, {tree_source(_to_match(pattern))})")
         elif defaults.get(name, ...) is None and pattern in read:
             conditions.append(f"{name} is not None")
     return conditions
@@ -114,20 +106,20 @@ def _negated(condition: str) -> str:
     return f"{words[0]} is {'' if words[2] == 'not' else 'not '}{words[-1]}"
 
 
-def _outline(pattern: Tree) -> Any:
+def _to_match(pattern: Tree) -> Any:
     """A pattern as `matches` takes it."""
     if isinstance(pattern, Struct):
         pattern = tuple(pattern.fields.values()) if pattern.kind == "namedtuple" else pattern.fields
     if isinstance(pattern, dict):
-        return {key: _outline(item) for key, item in pattern.items()}
+        return {key: _to_match(item) for key, item in pattern.items()}
     if isinstance(pattern, tuple | list):
-        return tuple(map(_outline, pattern))
+        return tuple(map(_to_match, pattern))
     return map_tree(lambda leaf: ... if type(leaf) is Ref else leaf, pattern)
 
 
 def _describe(graph: ForwardGraph) -> str:
     parts = [
-        n if type(item) is Ref else f"{n}={tree_source(_outline(item))}" for n, item in graph.inputs.items()
+        n if type(item) is Ref else f"{n}={tree_source(_to_match(item))}" for n, item in graph.inputs.items()
     ]
     mode = {None: "", True: " in train mode", False: " in eval mode"}[graph.training]
     grad = {None: "", True: " with gradients", False: " without gradients"}[graph.grad]

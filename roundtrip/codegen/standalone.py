@@ -1,4 +1,4 @@
-"""A whole `model.py`."""
+"""The source of the standalone `model.py` that `to_source` writes."""
 
 import ast
 import sys
@@ -12,6 +12,7 @@ from roundtrip.codegen.classes import RUNTIME
 from roundtrip.codegen.constructors import OWN_NAMES, Constructors, Make, lines_of
 from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.statements import indent
+from roundtrip.ir.dataflow import graphs_of
 from roundtrip.ir.functions import CHECKPOINT
 from roundtrip.ir.graph import CallNode, walk
 from roundtrip.ir.interface import fixed_sizes
@@ -55,12 +56,9 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
     bundle.imports |= {line for name, line in IMPORTS.items() if name in used}
     for name in sorted(used & helpers.keys() - {"onnx_op"}):
         bundle.add(helpers[name])
-    nodes = [
-        n for _, s in program.root.walk() if s.class_spec for f in s.class_spec.graphs for n in walk(f.nodes)
-    ]
-    if foreign := {
-        n.target for n in nodes if isinstance(n.target, str) and n.target.startswith("torch.ops.torchvision")
-    }:
+    graphs = [graph for _, spec in program.root.walk() for graph in graphs_of(spec)]
+    nodes = [node for graph in graphs for node in walk(graph.nodes)]
+    if foreign := {str(n.target) for n in nodes if str(n.target).startswith("torch.ops.torchvision")}:
         bundle.imports.add(f"import torchvision  # noqa: F401 - registers {min(foreign)}")
     if any(node.target == CHECKPOINT for node in nodes):
         bundle.imports.add("import torch.utils.checkpoint")
@@ -97,11 +95,8 @@ def _load_lines(program: Program, constructors: Constructors, tensors: dict[str,
             lines += [f"tensor = {_at(name)}", f"tensor.data = {laid_out}"]
     for name, outer in overlaps(tensors).items():
         tensor = tensors[name]
-        geometry = (
-            tuple(tensor.shape),
-            tensor.stride(),
-            tensor.storage_offset() - tensors[outer].storage_offset(),
-        )
+        offset = tensor.storage_offset() - tensors[outer].storage_offset()
+        geometry = tuple(tensor.shape), tensor.stride(), offset
         lines.append(f"{_at(name)}.data = {_at(outer)}.data.as_strided{geometry}")
     if program.interface and (rules := fixed_sizes(program.interface)):
         table = Make("[", tuple((None, tree_source(rule)) for rule in rules), "]")
@@ -120,11 +115,8 @@ def _operator_table(nodes: list[CallNode], bundle: Bundle) -> str:
     rows = {}
     for node in nodes:
         attributes = dict(node.kwargs)
-        domain, opset, outputs = (
-            attributes.pop("domain", ""),
-            attributes.pop("opset"),
-            attributes.pop("outputs", 1),
-        )
+        domain, opset = attributes.pop("domain", ""), attributes.pop("opset")
+        outputs = attributes.pop("outputs", 1)
         bound = rule_of(domain, node.args[0], opset, attributes, outputs)
         fixed = {name: item for name, item in bound.keywords.items() if name not in attributes}
         kinds = ", ".join(kind.__name__ if isinstance(kind, type) else str(kind) for kind in bound.numbers)

@@ -1,4 +1,4 @@
-"""The body of one form as lines of Python, in the form's own order of evaluation."""
+"""The body of one graph as lines of Python, in the graph's own order of evaluation."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from roundtrip.ir.graph import (
 )
 from roundtrip.ir.names import identifier
 
-# Past this many statements, a few variables take turns: one for each value would keep them all in memory.
+# Past this many statements, variables are reused: one for each value would keep them all in memory.
 _LONG = 24
 
 
@@ -81,7 +81,7 @@ class _Writer:
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
         """Lines for the items, then `ending` around the output. Only `owned` variables may be reused."""
-        self._hints.survey(items)
+        self._hints.analyse(items)
         statements = group([*items, CallNode(None, "return", (output,))] if ending else items, self.uses)
         last_use = {ref: at for at, statement in enumerate(statements) for ref in statement.needs}
         last_use |= dict.fromkeys([] if ending else refs_in(output), len(statements))
@@ -149,9 +149,8 @@ class _Writer:
     def _call(self, statement: Statement) -> str:
         node = statement.item
         assert isinstance(node, CallNode)
-        if self.lists and isinstance(
-            callee := node.args[0] if node.target == CHECKPOINT else node.target, Attr
-        ):
+        callee = node.args[0] if node.target == CHECKPOINT else node.target
+        if self.lists and isinstance(callee, Attr):
             names = callee.path.split(".")
             above = (".".join(names[:depth]) for depth in range(len(names)))
             self.indexed |= dict.fromkeys(path for path in above if path in self.lists)

@@ -1,6 +1,6 @@
 """What the methods of a generated class may contain. Nothing is compiled or written before it passes.
 
-The generator should write nothing else whatever a file says. This holds even if it has a fault.
+The generator should write nothing else, whatever a file says. This check holds even if the generator errs.
 """
 
 import ast

@@ -10,7 +10,7 @@ from roundtrip.codegen.loops import Loop
 from roundtrip.ir.graph import Attr, CallNode, Ref, leaves, reads
 
 _SIZES = ("Tensor.size", "Tensor.numel")
-_QUESTIONS = (*_SIZES, "Tensor.dtype", "Tensor.device")
+_METADATA = (*_SIZES, "Tensor.dtype", "Tensor.device")
 _ARITHMETIC = (*_SIZES, "operator.", "math.", "int", "float", "min", "max")
 # What people call the value that goes from layer to layer.
 STREAM = re.compile(r"(x|y|h|out)\d*|input|hidden_states?|src|tgt")
@@ -32,27 +32,27 @@ class VariableNames:
         self._carried: set[Ref] = set()
         self._layer_reads: Counter[Ref | None] = Counter()
 
-    def survey(self, items: Iterable[CallNode | Loop]) -> None:
-        """Look at a block before asking about its statements."""
+    def analyse(self, items: Iterable[CallNode | Loop]) -> None:
+        """Find a block's numbers, loop-carried values and shared inputs, before its results are named."""
         for item in items:
             if isinstance(item, Loop):
                 self._carried.update(inner for inner, _, _ in item.carried.values())
-            elif (subject := _layer_input(item)) is not None:
-                self._layer_reads[subject] += 1
+            elif (read := _layer_input(item)) is not None:
+                self._layer_reads[read] += 1
             elif item.target in _SIZES or (_is_arithmetic(item) and self._numbers.issuperset(reads(item))):
                 self._numbers.update(leaves(item.out, Ref))
 
-    def of(self, statement: Statement, dying: dict[Ref, str], out_is_free: bool, sparing: bool) -> str:
-        """`dying` has the variables that it is the last to read. If `sparing`, it uses few names."""
+    def of(self, statement: Statement, dying: dict[Ref, str], out_is_free: bool, few_names: bool) -> str:
+        """`dying` has the variables that it is the last to read. `few_names` is for long graphs."""
         whole, node = statement.item, _receiver(statement)
         assert isinstance(whole, CallNode)
         if type(whole.out) is Ref and whole.out in self._numbers:
             return _number_hint(whole)
-        if node.target in _QUESTIONS:
+        if node.target in _METADATA:
             return _named_after(node.target)
         is_layer, is_method = type(node.target) is not str, _is_method(node)
         # Several layers on one input give their names to their results: `value = self.value(x)`.
-        one_of_many = self._layer_reads[_layer_input(node)] > 1 and not statement.passing
+        one_of_many = self._layer_reads[_layer_input(node)] > 1 and not statement.feeds_next
         # Taking over a dying variable reads as `x = self.conv(x)`.
         given = [ref for ref in refs_in(node.args)[:1] if ref in dying] if is_method or is_layer else dying
         for ref in sorted(given, key=lambda ref: dying[ref] not in self._parameters):
@@ -60,13 +60,13 @@ class VariableNames:
             is_all = node.target in BINARY and statement.needs == [ref]
             if is_method or is_all or (is_stream and not one_of_many):
                 return dying[ref]
-        if sparing or statement.passing or (is_layer and out_is_free and not one_of_many):
+        if few_names or statement.feeds_next or (is_layer and out_is_free and not one_of_many):
             return "out"
         return _named_after(node.target)
 
 
 def _is_method(node: CallNode) -> bool:
-    if not isinstance(node.target, str) or node.target in BINARY or node.target in _QUESTIONS:
+    if not isinstance(node.target, str) or node.target in BINARY or node.target in _METADATA:
         return False
     return node.target.startswith("Tensor.")
 

@@ -1,1 +1,1 @@
-"""The one representation between torch modules and ONNX graphs: a tree of scopes and their graphs."""
+"""The intermediate representations between torch and ONNX: the stored Program, and the Tape of one run."""

@@ -1,4 +1,4 @@
-"""Which modules and calls are activations, and each one's other spelling."""
+"""Which modules and calls are activations, and converting between a layer and its function."""
 
 from roundtrip.ir import signatures
 from roundtrip.ir.graph import LITERAL_TYPES, Attr, CallNode, Ref, Tree
@@ -11,7 +11,7 @@ _LAYERS = (
 )
 _FUNCTIONS = {name: name.lower() for name in _LAYERS.split()} | {"LeakyReLU": "leaky_relu"}
 _BY_FUNCTION = {function: name for name, function in _FUNCTIONS.items()}
-_BENDS = frozenset({*_BY_FUNCTION, "erf", "clamp", "where"})
+_NONLINEAR = frozenset({*_BY_FUNCTION, "erf", "clamp", "where"})
 _ARITHMETIC = frozenset(
     {"add", "sub", "rsub", "mul", "div", "truediv", "rtruediv", "neg", "pow", "square", "abs", "exp"}
     | {"gt", "ge", "lt", "le", "or", "sign"}
@@ -30,11 +30,8 @@ def as_layer(node: CallNode) -> ModuleSpec | None:
         return None
     known = parameters_of(layer)
     settings = dict(zip(known, node.args[1:])) | node.kwargs
-    return (
-        ModuleSpec(layer, settings)
-        if len(settings) == len(given) and settings.keys() <= known.keys()
-        else None
-    )
+    fits = len(settings) == len(given) and settings.keys() <= known.keys()
+    return ModuleSpec(layer, settings) if fits else None
 
 
 def as_call(spec: ModuleSpec, x: Ref, out: Tree) -> CallNode | None:
@@ -57,7 +54,7 @@ def is_activation(spec: ModuleSpec) -> bool:
         return False
     for graph in spec.class_spec.graphs:
         others = [node for node in graph.nodes if _function(node) not in _ARITHMETIC]
-        bends = all(type(node.target) is Attr or _function(node) in _BENDS for node in others)
-        if not (others and bends and len(graph.inputs) == 1 and type(graph.output) is Ref):
+        nonlinear = all(type(node.target) is Attr or _function(node) in _NONLINEAR for node in others)
+        if not (others and nonlinear and len(graph.inputs) == 1 and type(graph.output) is Ref):
             return False
     return True

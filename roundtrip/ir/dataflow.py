@@ -1,7 +1,7 @@
-"""Which call hands its result to which, in every `forward` of a Program, and rewriting those calls."""
+"""Dataflow analysis over every `forward` of a Program, and rewriting the calls in them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from roundtrip.ir.graph import (
     blocks_of,
     leaves,
     map_graph,
-    map_tree,
     reads,
     walk,
 )
@@ -25,7 +24,7 @@ from roundtrip.ir.program import ClassSpec, ModuleSpec, Program
 
 @dataclass(eq=False)
 class Site:
-    """A node in one scope's `forward`. A Sequential counts as having a node for each child."""
+    """A node in one module's `forward`. A Sequential counts as having a node for each child."""
 
     spec: ModuleSpec
     node: CallNode
@@ -55,7 +54,7 @@ class Dataflow:
         self.specs = [spec for _, spec in root.walk()]
         self.calls: defaultdict[ModuleSpec, list[Site]] = defaultdict(list)
         self.holders: defaultdict[ModuleSpec, list[tuple[ModuleSpec, str]]] = defaultdict(list)
-        # For a scope with one form: the site that alone reads its input, and the one that gives its output.
+        # For a module with one graph: the site that alone reads its input, and the one that gives its output.
         self.first: dict[ModuleSpec, Site | None] = {}
         self.last: dict[ModuleSpec, Site | None] = {}
         for spec in self.specs:
@@ -67,9 +66,9 @@ class Dataflow:
         for spec in filter(is_chain, self.specs):
             reached_into = any(self.calls[child] for child in spec.children.values() if child)
             if self.calls[spec] or not reached_into or len(self.holders[spec]) != 1:
-                self._follow(spec, _chain_graph(spec), only=True)
+                self._follow(spec, chain_graph(spec.children), only=True)
 
-    def is_in_sight(self, spec: ModuleSpec) -> bool:
+    def has_known_callers(self, spec: ModuleSpec) -> bool:
         """Whether all the calls of a module are known: no stock layer or untraced class holds it."""
         return all(
             graphs_of(holder) or is_chain(holder) or (holder.layer in CONTAINERS and not self.calls[holder])
@@ -111,8 +110,9 @@ def is_chain(spec: ModuleSpec) -> bool:
     return spec.layer == "Sequential" and not graphs_of(spec)
 
 
-def _chain_graph(spec: ModuleSpec) -> ForwardGraph:
-    nodes = [CallNode(Ref(str(at + 1)), Attr(name), (Ref(str(at)),)) for at, name in enumerate(spec.children)]
+def chain_graph(names: Iterable[str]) -> ForwardGraph:
+    """The graph of a Sequential with these children."""
+    nodes = [CallNode(Ref(str(at + 1)), Attr(name), (Ref(str(at)),)) for at, name in enumerate(names)]
     return ForwardGraph({"input": Ref("0")}, tuple(nodes), Ref(str(len(nodes))))
 
 
@@ -133,9 +133,9 @@ Changes = defaultdict[ModuleSpec, dict[int, Sequence[CallNode]]]
 def rewrite(specs: list[ModuleSpec], changes: Changes, move: Callable[[ModuleSpec, str], str]) -> None:
     """Replace the nodes with these ids, and pass every path through `move`.
 
-    A node that is replaced by none hands on its first argument.
+    A node that is replaced by no nodes passes on its first argument.
     """
-    # Blocks share their blueprint, and most often their changes too. Holding the old one keeps its id.
+    # Repeated blocks share a class spec, and usually its changes. Holding the old one keeps its id unique.
     done: dict[Any, tuple[ClassSpec, ClassSpec]] = {}
     made: dict[str, ClassSpec] = {}
     for spec in specs:
@@ -160,23 +160,21 @@ def _rewritten(
 ) -> ForwardGraph:
     same: dict[Ref, Tree] = {}
 
-    def changed(nodes: Sequence[CallNode]) -> tuple[CallNode, ...]:
-        result: list[CallNode] = []
-        for node in nodes:
+    def changed(body: Any) -> Any:
+        nodes: list[CallNode] = []
+        for node in body.nodes:
             if blocks_of(node):
-                result.append(replace(node, args=map_tree(inside, node.args)))
+                args = tuple(changed(item) if type(item) is Block else item for item in node.args)
+                nodes.append(replace(node, args=args))
             elif new := changes.get(id(node), [node]):
-                result += new
+                nodes += new
             else:
                 same[node.out] = same.get(node.args[0], node.args[0])
-        return tuple(result)
-
-    def inside(leaf: Any) -> Any:
-        return replace(leaf, nodes=changed(leaf.nodes)) if type(leaf) is Block else leaf
+        return replace(body, nodes=tuple(nodes))
 
     def rename(leaf: Any) -> Any:
         if type(leaf) is Attr:
             return Attr(paths.get(leaf.path, leaf.path))
         return same.get(leaf, leaf) if type(leaf) is Ref else leaf
 
-    return map_graph(rename, replace(graph, nodes=changed(graph.nodes)))
+    return map_graph(rename, changed(graph))

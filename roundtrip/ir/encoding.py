@@ -1,4 +1,4 @@
-"""Trees, forms and blueprints as JSON, and back. `docs/format.md` specifies the spelling.
+"""Trees, graphs and class specs as JSON, and back. `docs/format.md` specifies the spelling.
 
 Decoding trusts nothing: whatever is not in the closed tables raises `ValueError`.
 """

@@ -1,7 +1,7 @@
 """A file's own names for the tensors and nodes of the model that was loaded from it.
 
 The calls are listed without the tree of modules, so that the list outlives fusing, and fits both modes.
-A call is known again on a tape by what it calls and by where its arguments came from.
+A call is matched to a step of a tape by what it calls and by where its arguments came from.
 """
 
 from __future__ import annotations

@@ -20,9 +20,9 @@ def fuse(program: Program) -> None:
     fused: dict[ModuleSpec, ModuleSpec] = {}
     absorbed: set[Site] = set()
     for layer in flow.specs:
-        if _FUSABLE.fullmatch(layer.layer) and flow.calls[layer] and flow.is_in_sight(layer):
+        if _FUSABLE.fullmatch(layer.layer) and flow.calls[layer] and flow.has_known_callers(layer):
             sites = [_activation_after(site, flow) for site in flow.calls[layer]]
-            kinds = [site and (_activation(site)) for site in sites]
+            kinds = [site and _activation(site) for site in sites]
             if (activation := kinds[0]) and all(kind and _alike(kind, activation) for kind in kinds):
                 own = activation if activation.tensors() or activation.children else replace(activation)
                 parts: dict[str, ModuleSpec | None] = {"layer": layer, "activation": own}
@@ -77,7 +77,7 @@ def _activation_after(site: Site, flow: Dataflow) -> Site | None:
         if (
             (reader := site.reader)
             or flow.last.get(site.spec) is not site
-            or not _is_private(site.spec, flow)
+            or not _has_one_caller(site.spec, flow)
         ):
             break
         if region != NO_REGION:
@@ -88,14 +88,14 @@ def _activation_after(site: Site, flow: Dataflow) -> Site | None:
             return reader if as_layer(reader.node) else None
         if is_activation(reader.callee):
             # A Sequential cannot skip a child that is also called from outside.
-            rivals = flow.calls[reader.callee] if is_chain(reader.spec) else ()
-            return None if sum(other.slot == reader.slot for other in rivals) > 1 else reader
-        reader = flow.first.get(reader.callee) if _is_private(reader.callee, flow) else None
+            callers = flow.calls[reader.callee] if is_chain(reader.spec) else ()
+            return None if sum(other.slot == reader.slot for other in callers) > 1 else reader
+        reader = flow.first.get(reader.callee) if _has_one_caller(reader.callee, flow) else None
     return None
 
 
-def _is_private(spec: ModuleSpec, flow: Dataflow) -> bool:
-    return len(flow.calls[spec]) == 1 and flow.is_in_sight(spec)
+def _has_one_caller(spec: ModuleSpec, flow: Dataflow) -> bool:
+    return len(flow.calls[spec]) == 1 and flow.has_known_callers(spec)
 
 
 def _emptied_slots(flow: Dataflow, absorbed: set[Site]) -> set[tuple[ModuleSpec, str]]:
@@ -116,42 +116,42 @@ def unfuse(program: Program) -> None:
     """Unfuse in place. An activation takes the place of the Identity after it, or is called as a function."""
     flow = Dataflow(program.root)
     changes: Changes = defaultdict(dict)
-    parted: dict[ModuleSpec, ModuleSpec] = {}
+    unfused: dict[ModuleSpec, ModuleSpec] = {}
     for wrapper in flow.specs:
         if wrapper.layer == "Fused" and not wrapper.class_spec:
             layer, activation = wrapper.children["layer"], wrapper.children["activation"]
             assert layer and activation
-            apart = wrapper is not program.root and _set_apart(wrapper, activation, flow, changes)
-            parted[wrapper] = (
+            apart = wrapper is not program.root and _call_separately(wrapper, activation, flow, changes)
+            unfused[wrapper] = (
                 layer if apart else ModuleSpec("Sequential", children={"0": layer, "1": activation})
             )
 
     def move(spec: ModuleSpec, path: str) -> str:
         names: list[str] = []
         for name in path.split("."):
-            if spec not in parted or not names:
+            if spec not in unfused or not names:
                 names.append(name)
-            elif parted[spec] is not spec.children["layer"]:
+            elif unfused[spec] is not spec.children["layer"]:
                 names.append("0" if name == "layer" else "1")
             spec = spec.children.get(name) or spec
         return ".".join(names)
 
     rewrite(flow.specs, changes, move)
-    for _, spec in [*program.root.walk(), *(("", spec) for spec in parted.values())]:
+    for _, spec in [*program.root.walk(), *(("", spec) for spec in unfused.values())]:
         for name, child in spec.children.items():
-            while child in parted:
-                spec.children[name] = child = parted[child]
-    program.root = parted.get(program.root, program.root)
+            while child in unfused:
+                spec.children[name] = child = unfused[child]
+    program.root = unfused.get(program.root, program.root)
 
 
-def _set_apart(wrapper: ModuleSpec, activation: ModuleSpec, flow: Dataflow, changes: Changes) -> bool:
+def _call_separately(wrapper: ModuleSpec, activation: ModuleSpec, flow: Dataflow, changes: Changes) -> bool:
     """Have every caller of a Fused call its activation next. False if one of them cannot."""
     sites = flow.calls[wrapper]
-    if not flow.is_in_sight(wrapper) or flow.calls[activation] or not all(site.is_unary for site in sites):
+    if not flow.has_known_callers(wrapper) or flow.calls[activation] or not all(s.is_unary for s in sites):
         return False
-    spares = [next(identities_after(site), None) for site in sites]
-    if spares and all(spare and spare.callee and flow.calls[spare.callee] == spares for spare in spares):
-        for holder, name in {spare.slot for spare in spares if spare}:
+    identities = [next(identities_after(site), None) for site in sites]
+    if identities and all(s and s.callee and flow.calls[s.callee] == identities for s in identities):
+        for holder, name in {identity.slot for identity in identities if identity}:
             holder.children[name] = activation
         return True
     needs_name = as_call(activation, Ref(""), None) is None

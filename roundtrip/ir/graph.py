@@ -24,7 +24,7 @@ LITERAL_TYPES = frozenset(
 
 
 class Ref:
-    """An input or an earlier node's result. Any text will do as a name, if unique in its form.
+    """An input or an earlier node's result. Any text will do as a name, if unique in its graph.
 
     There is one object for each name, so that hashing and comparing run no Python.
     """
@@ -52,7 +52,7 @@ _REFS: dict[str, Ref] = {}
 
 @dataclass(unsafe_hash=True, slots=True)
 class Attr:
-    """A child, parameter, buffer or constant of the scope, by dotted path: `self.blocks[0].weight`."""
+    """A child, parameter, buffer or constant of the module, by dotted path: `self.blocks[0].weight`."""
 
     path: str
 
@@ -77,7 +77,7 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """What a node changes of the grad and autocast state that its scope was entered in."""
+    """What a node changes of the grad and autocast state that its module was entered in."""
 
     grad: bool | None = None
     autocast: torch.dtype | Literal[False] | None = None
@@ -92,7 +92,7 @@ NO_REGION = Region()
 class CallNode:
     """`out = target(*args, **kwargs)`.
 
-    `target` is a name from `program.functions`, or the `Attr` of a submodule. `out` is a tree of `Ref`s
+    `target` is a name from `ir.functions`, or the `Attr` of a submodule. `out` is a tree of `Ref`s
     that unpacks the result, with None for the parts that are not wanted.
     """
 
@@ -113,10 +113,10 @@ class CallNode:
 
 @dataclass(frozen=True, slots=True)
 class ForwardGraph:
-    """One way to call a scope.
+    """One way to call a module.
 
     `inputs` has a tree for each parameter of `forward`, in order: a `Ref` binds what is passed there,
-    and a literal has to be matched. `training` is the mode that the form is for, or None for both,
+    and a literal has to be matched. `training` is the mode that the graph is for, or None for both,
     and `grad` is the same for gradients being on or off.
     """
 
@@ -230,7 +230,7 @@ def walk(nodes: Iterable[CallNode]) -> Iterator[CallNode]:
 def map_node(function: Callable[[Any], Any], node: CallNode) -> CallNode:
     """Apply `function` to the leaves of a node: its arguments, blocks, target `Attr` and results.
 
-    It has to leave literals as they are, and is spared most of them.
+    It has to leave literals as they are, since it is not called on most of them.
     """
     args = []
     for item in node.args:
@@ -248,14 +248,14 @@ def map_node(function: Callable[[Any], Any], node: CallNode) -> CallNode:
 
 
 def map_graph(function: Callable[[Any], Any], graph: ForwardGraph) -> ForwardGraph:
-    """Apply `function` to each leaf of a form, in the order of execution."""
+    """Apply `function` to each leaf of a graph, in the order of execution."""
     inputs = map_tree(function, graph.inputs)
     nodes = tuple([map_node(function, node) for node in graph.nodes])
     return ForwardGraph(inputs, nodes, map_tree(function, graph.output), graph.training, graph.grad)
 
 
 def renumber(graph: ForwardGraph, attrs: Mapping[Attr, Attr | Ref] | None = None) -> ForwardGraph:
-    """Name the values by order of appearance, so that forms which do the same are equal.
+    """Name the values by order of appearance, so that graphs which do the same are equal.
 
     If `attrs` is given, it has what to put for each `Attr`.
     """
@@ -272,7 +272,7 @@ def renumber(graph: ForwardGraph, attrs: Mapping[Attr, Attr | Ref] | None = None
 
 
 def attrs_in(body: ForwardGraph | Block) -> list[Attr]:
-    """All that it refers to in its scope, in order."""
+    """All the submodules and tensors that it refers to, in order."""
     found = []
     for node in body.nodes:
         for block in blocks_of(node):

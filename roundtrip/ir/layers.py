@@ -37,7 +37,7 @@ _NOT_SETTINGS = frozenset(
 
 
 class NotStock(Exception):
-    """A layer has been given something that its settings cannot say."""
+    """A layer has been given state that its settings cannot express."""
 
 
 def stock_base(cls: type) -> str:
@@ -71,7 +71,7 @@ def construct(cls: type[nn.Module], settings: Settings, child: Callable[[str], A
     keywords: dict[str, Any] = {
         name: child(item.path) if type(item) is Attr else item for name, item in settings.items()
     }
-    with _Hollow():
+    with _NoStorage():
         if not issubclass(cls, nn.RNNBase) or "dropout" not in keywords:
             blank = cls.__new__(cls)
             vars(blank)["reset_parameters"] = lambda: None
@@ -85,7 +85,7 @@ def construct(cls: type[nn.Module], settings: Settings, child: Callable[[str], A
         return recurrent
 
 
-class _Hollow(TorchFunctionMode):
+class _NoStorage(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.empty, torch.zeros, torch.ones):
@@ -127,10 +127,8 @@ def _by_signature(module: nn.Module, layer: str, **known: Tree) -> Settings:
         if name == "bias" and not isinstance(item, bool):
             item = item is not None or getattr(module, "weight", 0) is None
         # Keyword-only settings are torch's newest. Leaving out their defaults suits its older versions too.
-        if (
-            parameter.kind is not parameter.KEYWORD_ONLY
-            or signatures.spelt(item) != _table_defaults(layer)[name]
-        ):
+        is_new = parameter.kind is parameter.KEYWORD_ONLY
+        if not is_new or signatures.spelt(item) != _table_defaults(layer)[name]:
             settings[name] = item
     return settings
 

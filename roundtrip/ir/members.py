@@ -1,4 +1,4 @@
-"""That each name in a scope is its own, and that each path in its code leads to what the scope declares.
+"""Checks that a module's member names are safe, and that each path in its code leads to a member.
 
 Generated code spells a path as `self.a.b`. Python gives a class's own attribute first, so a path through
 such a name would leave the model. Modules are only ever called, and so are never values.
@@ -28,7 +28,7 @@ def check_names(spec: ModuleSpec) -> None:
 
 
 def resolve_paths(spec: ModuleSpec) -> dict[str, int]:
-    """Follow each path of a custom scope. Returns the length of each list on the way, by its path."""
+    """Follow each path of a custom module. Returns the length of each list on the way, by its path."""
     class_spec = spec.class_spec
     assert class_spec is not None
     lists: dict[str, int] = {}

@@ -17,7 +17,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def unusual_strides(tensor: torch.Tensor) -> list[int] | None:
-    """Those of a layout such as channels-last. Kernels choose by them, and so round differently."""
+    """The strides of a layout such as channels-last. They select the kernel, and so affect rounding."""
     usual, step = [], 1
     for size in reversed(tensor.shape):
         usual.append(step)

@@ -15,7 +15,7 @@ from roundtrip.ir.graph import Attr, ForwardGraph, Tree, attrs_in, attrs_of, blo
 
 @dataclass(frozen=True)
 class ClassSpec:
-    """A custom module's class. With no forms it inherits `forward` from its stock base, if any."""
+    """A custom module's class. With no graphs it inherits `forward` from its stock base, if any."""
 
     name: str
     graphs: tuple[ForwardGraph, ...] = ()
@@ -23,7 +23,7 @@ class ClassSpec:
     defaults: dict[str, Tree] = field(default_factory=dict)
     # Paths of the submodules that `train()` leaves in eval mode.
     keep_eval: tuple[str, ...] = ()
-    # False if it has no forms because its own `forward` was never called. Calling it then raises.
+    # False if it has no graphs because its own `forward` was never called. Calling it then raises.
     inherits_forward: bool = True
     # Paths of the submodules that `eval()` leaves in train mode.
     keep_train: tuple[str, ...] = ()
@@ -32,20 +32,20 @@ class ClassSpec:
 
     @cached_property
     def paths(self) -> list[str]:
-        """All that it refers to in its scope."""
+        """The paths of all the submodules and tensors that it refers to."""
         found = [attr.path for graph in (*self.graphs, *self.train_graphs) for attr in attrs_in(graph)]
         return list(dict.fromkeys([*found, *self.keep_eval, *self.keep_train]))
 
     @cached_property
     def module_paths(self) -> set[str]:
-        """Those that it calls, or sets the mode of."""
+        """The paths that it calls, or sets the mode of."""
         nodes = [node for graph in (*self.graphs, *self.train_graphs) for node in walk(graph.nodes)]
         called = {node.target.path for node in nodes if type(node.target) is Attr}
         return called | {*self.keep_eval, *self.keep_train}
 
     @cached_property
     def tensor_paths(self) -> set[str]:
-        """Those that it uses as values."""
+        """The paths that it uses as values."""
         graphs = (*self.graphs, *self.train_graphs)
         found = leaves([graph.output for graph in graphs], Attr)
         for node in (node for graph in graphs for node in walk(graph.nodes)):
@@ -58,8 +58,8 @@ class ClassSpec:
 class ModuleSpec:
     """One module. A shared module is the same `ModuleSpec` twice, and a tied weight the same tensor.
 
-    `layer` names a stock class in `program.layers`, and `settings` are its constructor's keywords.
-    A `blueprint` makes it a custom subclass of that layer; of "Module" in the usual case.
+    `layer` names a stock class in `ir.layers`, and `settings` are its constructor's keywords.
+    A `class_spec` makes it a custom subclass of that layer; of "Module" in the usual case.
     """
 
     layer: str = "Module"
@@ -75,13 +75,17 @@ class ModuleSpec:
     # Attributes of a stock layer that differ from what its constructor sets.
     attributes: dict[str, Tree] = field(default_factory=dict)
 
+    @property
+    def class_name(self) -> str:
+        return self.class_spec.name if self.class_spec else self.layer
+
     def tensors(self) -> dict[str, torch.Tensor]:
-        """This scope's own tensors of all three kinds."""
+        """Its own parameters, buffers and constants."""
         everything = self.parameters | self.buffers | self.constants
         return {name: tensor for name, tensor in everything.items() if tensor is not None}
 
     def walk(self) -> Iterator[tuple[str, ModuleSpec]]:
-        """Each scope once, under its first path, in the order of `named_modules()`."""
+        """Each module spec once, under its first path, in the order of `named_modules()`."""
         seen: set[ModuleSpec] = set()
         stack = [("", self)]
         while stack:
@@ -93,7 +97,7 @@ class ModuleSpec:
                     stack += [(join(path, name), kid) for name, kid in reversed(spec.children.items()) if kid]
 
     def find(self, path: str) -> Any:
-        """The scope or tensor at a dotted path, or None."""
+        """The module spec or tensor at a dotted path, or None."""
         found: Any = self
         for name in path.split(".") if path else ():
             if not isinstance(found, ModuleSpec):
@@ -112,13 +116,13 @@ class TensorSpec:
 
     name: str
     dtype: torch.dtype
-    # An int is fixed, a string is named and free, None is free. No shape at all: the rank is unknown.
+    # An int is a fixed axis, and a name or None a dynamic one. With no shape, the rank is unknown.
     shape: tuple[int | str | None, ...] | None
     # Sizes that the model is known to run at, if any are.
     example: tuple[int, ...] | None = None
     # Axes that `forward` relies on to be of their fixed size, or equal to the others of their name.
     enforced: tuple[int, ...] = ()
-    # What holds the tensor, outermost first: "sequence", "optional", or one from `onnxfile.opaque`.
+    # What holds the tensor, outermost first: "sequence", "optional", or one from `onnx.opaque_nodes`.
     wrappers: tuple[str, ...] = ()
 
 

@@ -30,6 +30,7 @@ TABLE = {
 }
 # The native operators of this release are known to have the table's signatures.
 TABLE_TORCH = "2.14."
+_LITERAL = r"None|True|False|'.*'|[-+\de.,\[\]]+(?<!\.\.\.)"
 # torch's argument parser takes these beside the names in an operator's schema.
 PARSER_KEYWORDS = frozenset(
     {"out", "dtype", "layout", "device", "requires_grad", "pin_memory", "generator", "memory_format", "names"}
@@ -50,12 +51,12 @@ def check_keywords(name: str, keywords: Keywords) -> None:
 
 def for_torch(name: str, function: Any, count: int, keywords: Keywords) -> Keywords:
     """The keywords with which `function` does what a record means. `count` arguments go by position."""
-    return _carried(name, overloads(name), installed(name, function), count, keywords)
+    return _translated(name, overloads(name), installed(name, function), count, keywords)
 
 
 def for_format(name: str, function: Any, count: int, keywords: Keywords) -> Keywords:
     """The keywords with which a record means what a call of `function` does."""
-    return _carried(name, installed(name, function), overloads(name), count, keywords)
+    return _translated(name, installed(name, function), overloads(name), count, keywords)
 
 
 def without_defaults(name: str, function: Any, keywords: Keywords) -> Keywords:
@@ -99,9 +100,8 @@ def native_signatures(name: str) -> tuple[Signature, ...]:
     home, _, member = name.rpartition(".")
     prefix = f"{home.removeprefix('torch.')}_" if home.count(".") == 1 else ""
     found = []
-    for schema in (
-        _torch.operator_schemas(prefix + member) if home.startswith(("torch", "F", "Tensor")) else ()
-    ):
+    is_torch = home.startswith(("torch", "F", "Tensor"))
+    for schema in _torch.operator_schemas(prefix + member) if is_torch else ():
         parts = []
         for argument in schema.arguments:
             parts += ["*"] if argument.kwarg_only and "*" not in parts else []
@@ -139,7 +139,7 @@ def _takes(name: str, key: str) -> bool:
 
 @cache
 def _shared_defaults(table: tuple[Signature, ...], found: tuple[Signature, ...]) -> dict[str, str]:
-    """Those that mean the same in both. A parameter that the table lacks has torch's."""
+    """The defaults on which the table and torch agree. A parameter that the table lacks has torch's."""
     fixed = {name: default for signature in table for name, default in parameters(signature).items()}
     return {
         name: default
@@ -148,7 +148,7 @@ def _shared_defaults(table: tuple[Signature, ...], found: tuple[Signature, ...])
     }
 
 
-def _carried(
+def _translated(
     name: str, source: tuple[Signature, ...], target: tuple[Signature, ...], count: int, keywords: Keywords
 ) -> Keywords:
     if source == target or not source or not target:
@@ -201,19 +201,14 @@ def _between(
         return None
     if any(renamed.get(a, a) != b for a, b in zip(places[:count], new_places)):
         return None
-    dropped, added = [], []
+    passed, dropped, added = {*given, *places[:count]}, [], []
     for name, default in old.items():
         if name in given and name not in new and not any("**" in other for other in new):
             if given[name] != default or name in renamed:
                 return None
             dropped.append(name)
-        elif name not in (*given, *places[:count]) and default not in (
-            None,
-            new.get(renamed.get(name, name), default),
-        ):
-            if name in renamed or not re.fullmatch(
-                r"None|True|False|'.*'|[-+\de.,\[\]]+(?<!\.\.\.)", default
-            ):
+        elif name not in passed and default not in (None, new.get(renamed.get(name, name), default)):
+            if name in renamed or not re.fullmatch(_LITERAL, default):
                 return None
             added.append((name, default))
     supplied = {*new_places[:count], *old, *given}

@@ -1,4 +1,4 @@
-"""What capture saw a model do, in order. Both its Program and its ONNX graph are made from this."""
+"""The Tape: the calls of one traced run, in order. The Program and the ONNX graph are both made from it."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import torch
 
 from roundtrip.ir.graph import Region, Tree, map_tree
 
-# A fixed size, or a sympy expression over the free axes. Equal expressions are equal sizes.
+# A fixed size, or a sympy expression over the dynamic axes. Equal expressions are equal sizes.
 Dim = Any
 
 
 @dataclass(eq=False, slots=True)
 class Var:
-    """A tensor or, if `shape` is None, a Python number computed from free sizes or from `item()`.
+    """A tensor or, if `shape` is None, a Python number computed from symbolic sizes or from `item()`.
 
     A number's dtype is int64, float64 or bool. Numbers that are the same at every size are plain
     literals in a step's arguments, unless capture was asked to keep the arithmetic on fixed sizes.
@@ -48,7 +48,7 @@ class Checkpoint:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One call, as its author wrote it, of a function named in `program.functions`.
+    """One call, as its author wrote it, of a function named in `ir.functions`.
 
     Stock layers appear as the functional calls that they make. Sizes are read by `Tensor.size(x, axis)`
     and `Tensor.numel(x)`, and combined by `operator.*`, `math.*`, `int`, `float`, `min` and so on.

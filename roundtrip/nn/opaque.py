@@ -1,4 +1,4 @@
-"""A node that has no rule, and stands in a model only to be cut off or saved again."""
+"""The call for an ONNX node that has no rule. It cannot run, but can be cut off or saved again."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Stand-ins for the classes that a saved model returned its results in."""
+"""Replacements for the classes that a saved model returned its results in."""
 
 from collections import OrderedDict, namedtuple
 from functools import cache

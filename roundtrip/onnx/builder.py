@@ -1,4 +1,4 @@
-"""Adds nodes to a graph, in the form that the target opset wants."""
+"""Adds nodes to a graph, with the inputs, attributes and dtypes that the target opset takes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _FOLDS: dict[str, Callable[..., torch.Tensor]] = {
 class NodeBuilder:
     # For an operator that old opsets lack: the same thing from the operators that they have.
     substitutes: ClassVar[dict[str, Callable[..., Any]]] = {}
-    # For an operator that would round large integers: an exact form, or None if these inputs need none.
+    # For an operator that would round large integers: an exact version, or None if these inputs need none.
     for_integers: ClassVar[dict[str, Callable[..., Value | None]]] = {}
 
     def __init__(self, opset: int) -> None:

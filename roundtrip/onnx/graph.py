@@ -52,7 +52,7 @@ class Value:
     numbers: Any = None
     # Its contents, if they are fixed. It then has no producer.
     constant: torch.Tensor | None = None
-    # Whether it is stored the way that the file stores what it learnt, so that it may become a parameter.
+    # Whether it is stored as the file's trained weights are, so that it may become a parameter.
     weight: bool = False
     producer: Node | None = field(default=None, repr=False)
     # Which of its producer's outputs it is.
@@ -128,7 +128,7 @@ class Value:
         return self.is_output or bool(self.uses)
 
     def declare(self, shape: Shape | None, dtype: torch.dtype | None = None) -> Value:
-        """State what ONNX's inference cannot work out."""
+        """State what ONNX's inference cannot infer."""
         self.type = Type(code_of(dtype) if dtype and not self.packed else self.code, shape, self.wrappers)
         return self
 
@@ -183,7 +183,7 @@ class Node:
         self.graphs = _NO_GRAPHS
         # The function of its inputs that it stands for, if it has been recognised.
         self.rule: Any = None
-        # What `places.place_of` and the matcher have worked out, or `...` until they do.
+        # Caches of `node_scopes.place_of` and of the matcher, or `...` until they are filled.
         self.place: Any = ...
         self.makers: Any = ...
         for index, value in enumerate(inputs):
@@ -281,7 +281,7 @@ class Graph:
         self.tidy()
 
     def take_apart(self) -> None:
-        """Undo its cycles, so that its memory and the tensors that were replaced are freed at once."""
+        """Break its reference cycles, so that its memory and any replaced tensors are freed at once."""
         for node in self.all_nodes():
             node.inputs, node.outputs, node.graph = [], [], None
 

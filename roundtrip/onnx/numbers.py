@@ -1,4 +1,4 @@
-"""Python numbers that are known only when the model runs: free sizes, and what is computed from them."""
+"""Python numbers that are known only when the model runs: dynamic sizes, and what is computed from them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Number(Value):
-    """Takes part in Python's arithmetic, so a rule is written once for fixed and free sizes.
+    """Takes part in Python's arithmetic, so a rule is written once for fixed and dynamic sizes.
 
     It is computed as a vector of one element, which is what shapes are joined from. An operator that is
     given the number itself gets a scalar.
@@ -87,7 +87,7 @@ class Number(Value):
         return result
 
 
-# A fixed or free size, index or count.
+# A fixed or dynamic size, index or count.
 Size = int | Number
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
-# Wrappers for what is no torch tensor. Each of these three comes after any sequence, optional or map.
+# Wrappers for values that are not torch tensors. These three come after any sequence, optional or map.
 STRING, UNRANKED, UNTYPED = "string", "unranked", "untyped"
 MAPS = {f"map({name.lower()})": code for name, code in TensorProto.DataType.items()}
 # A longer list is cheaper to parse as bytes.
@@ -35,7 +35,7 @@ def wrapped_type(code: int, shape: Sequence[Any] | None, wrappers: Sequence[str]
 
 
 def attribute_literal(attribute: AttributeProto) -> Any:
-    """A number, a text or a list of those, where that says all of it."""
+    """A number, a string or a list of those if that loses nothing, and else the serialised attribute."""
     with suppress(UnicodeDecodeError, ValueError):
         value = helper.get_attribute_value(attribute)
         items = value if isinstance(value, list) else [value]
@@ -56,13 +56,15 @@ def attribute_from(name: str, literal: Any) -> AttributeProto:
     return attribute
 
 
+def _own_graphs(attributes: Iterable[AttributeProto]) -> list[GraphProto]:
+    return [graph for item in attributes for graph in ([item.g] if item.HasField("g") else item.graphs)]
+
+
 def graphs_in(attributes: Iterable[AttributeProto]) -> Iterator[GraphProto]:
-    """At any depth."""
-    for attribute in attributes:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield graph
-            for node in graph.node:
-                yield from graphs_in(node.attribute)
+    """The graphs in these attributes, at any depth."""
+    for graph in _own_graphs(attributes):
+        yield graph
+        yield from graphs_in(item for node in graph.node for item in node.attribute)
 
 
 def nodes_in(attributes: Iterable[AttributeProto]) -> list[NodeProto]:
@@ -89,9 +91,8 @@ def defined_in(graph: GraphProto) -> list[str]:
 def captured_by(attributes: Iterable[AttributeProto]) -> list[str]:
     """The values that a node's graphs read from outside."""
     found: dict[str, None] = {}
-    for attribute in attributes:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            read = [name for node in graph.node for name in (*node.input, *captured_by(node.attribute))]
-            own = {"", *defined_in(graph)}
-            found |= {name: None for name in (*read, *(x.name for x in graph.output)) if name not in own}
+    for graph in _own_graphs(attributes):
+        read = [name for node in graph.node for name in (*node.input, *captured_by(node.attribute))]
+        own = {"", *defined_in(graph)}
+        found |= {name: None for name in (*read, *(x.name for x in graph.output)) if name not in own}
     return list(found)

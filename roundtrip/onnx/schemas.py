@@ -42,7 +42,7 @@ _NO_KERNEL = {
 
 
 class TooOld(Exception):
-    """The target opset cannot say this. The engine finds one that can, and tells the user."""
+    """The target opset cannot say this. The exporter finds one that can, and tells the user."""
 
 
 @cache
@@ -78,7 +78,7 @@ class Signature:
     homogeneous: bool
 
     def variable(self, position: int) -> str | None:
-        """The type variable of an input, or None if its type is free."""
+        """The type variable of an input, or None if it may have any type."""
         last = len(self.inputs) - 1
         return self.input_types[min(position, last)] if self.homogeneous or position < last else None
 

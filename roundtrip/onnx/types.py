@@ -57,7 +57,7 @@ def from_proto(proto: onnx.TypeProto) -> Type:
 
 
 def _size(dim: onnx.TensorShapeProto.Dimension) -> Dim | None:
-    # Paddle writes -1 for a free size.
+    # Paddle writes -1 for a dynamic size.
     return dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
 
 

@@ -56,7 +56,7 @@ class Layer:
 class _Drawn:
     # The arguments of `forward`, or the graph's inputs.
     inputs: tuple[torch.Tensor, ...]
-    # The same at other sizes of the free axes.
+    # The same at other sizes of the dynamic axes.
     others: list[tuple[torch.Tensor, ...]]
     # Defines all the other fields.
     source: str

@@ -1,4 +1,4 @@
-"""The differences between a model and its loaded twin, found through torch's own interface.
+"""The differences between a model and its loaded copy, found through torch's own interface.
 
 None of this uses `compare` or the Program, so that a fault there cannot hide itself.
 """
@@ -69,11 +69,11 @@ def weight_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
 
 
 def run_differences(ours: SeededRun, theirs: SeededRun, tolerance: float = 0) -> Iterator[str]:
-    outlines = [
+    structures = [
         map_tree(lambda x: "tensor" if isinstance(x, Tensor) else x, r.output) for r in (ours, theirs)
     ]
-    if repr(outlines[0]) != repr(outlines[1]):
-        yield f"it returns {outlines[1]}, not {outlines[0]}"
+    if repr(structures[0]) != repr(structures[1]):
+        yield f"it returns {structures[1]}, not {structures[0]}"
         return
     yield from _unequal(
         "result {}", dict(enumerate(ours.tensors)), dict(enumerate(theirs.tensors)), tolerance

@@ -64,12 +64,13 @@ def spelt_activation(op: "GraphWriter", x: str) -> str:
 def linear(op: "GraphWriter", x: str) -> str:
     width, outputs = op.shape[-1], op.pick([3, op.shape[-1], 1])
     if len(op.shape) == 2 and op.pick([True, False]):
-        turned = op.pick([1, 0])
-        weight = op.weight(*(outputs, width)[:: 1 if turned else -1])
+        transposed = op.pick([1, 0])
+        weight = op.weight(*(outputs, width)[:: 1 if transposed else -1])
         bias = [op.weight(*op.pick([(outputs,), (1, outputs), (1,)]), role="bias")] * op.pick([1, 0])
-        return op.Gemm(x, weight, *bias, transB=turned, alpha=op.pick([None, 0.5]), beta=op.pick([None, 2.0]))
-    turned = op.pick([False, True])
-    y = op.MatMul(x, op.Transpose(op.weight(outputs, width)) if turned else op.weight(width, outputs))
+        alpha, beta = op.pick([None, 0.5]), op.pick([None, 2.0])
+        return op.Gemm(x, weight, *bias, transB=transposed, alpha=alpha, beta=beta)
+    transposed = op.pick([False, True])
+    y = op.MatMul(x, op.Transpose(op.weight(outputs, width)) if transposed else op.weight(width, outputs))
     return op.Add(y, op.weight(*op.pick([(outputs,), (1,)]), role="bias")) if op.pick([True, False]) else y
 
 

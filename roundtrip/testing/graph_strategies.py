@@ -64,15 +64,15 @@ class GraphWriter:
         self.scoped, self.constant_nodes = draw(st.booleans()), draw(st.integers(0, 3)) == 3
         self.random = np.random.default_rng(draw(st.integers(0, 99)))
         shape = (2, *(self.pick([4, 3, 2, 5, 1]) for _ in range(self.pick([1, 2, 3, 3]))))
-        free = self.pick([[0], [], [0, *range(2, len(shape))], [0, 1]])
-        sizes = [[size + step * (axis in free) for axis, size in enumerate(shape)] for step in (1, -1)]
-        others = ", ".join(f"(torch.randn({size}),)" for size in sizes if free and all(size))
+        dynamic = self.pick([[0], [], [0, *range(2, len(shape))], [0, 1]])
+        sizes = [[size + step * (axis in dynamic) for axis, size in enumerate(shape)] for step in (1, -1)]
+        others = ", ".join(f"(torch.randn({size}),)" for size in sizes if dynamic and all(size))
         self.examples = ["torch.manual_seed(0)", f"inputs = (torch.randn({shape}),)", f"others = [{others}]"]
         names = execute(["import torch", *self.examples], {})
         self.feeds = [names["inputs"], *names["others"]]
-        # An axis that works only at a few sizes close to each other is not free.
-        self.large = [torch.ones([size * (5 if axis in free else 1) for axis, size in enumerate(shape)])]
-        dims = [f"axis{axis}" if axis in free else size for axis, size in enumerate(shape)]
+        # An axis that works only at a few sizes close to each other is not dynamic.
+        self.large = [torch.ones([size * (5 if axis in dynamic else 1) for axis, size in enumerate(shape)])]
+        dims = [f"axis{axis}" if axis in dynamic else size for axis, size in enumerate(shape)]
         self.input = helper.make_tensor_value_info("x", TensorProto.FLOAT, dims)
         self.nodes: list[onnx.NodeProto] = []
         self.tensors: list[TensorProto] = []

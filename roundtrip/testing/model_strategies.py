@@ -11,12 +11,13 @@ from hypothesis import reject
 from hypothesis import strategies as st
 from torch import nn
 
+from roundtrip.codegen.statements import indent
 from roundtrip.exporters.pipeline import DEFAULT_OPSET
 from roundtrip.onnx.schemas import OLDEST_OPSET
 from roundtrip.testing import idioms
 from roundtrip.testing.cases import IMPORTS, Case, Layer, execute
 from roundtrip.testing.layer_strategies import STOCK, Draw, LayerMaker, ranks_of, stock_layer
-from roundtrip.testing.module_drafts import DraftStep, ModuleDraft, indent
+from roundtrip.testing.module_drafts import DraftStep, ModuleDraft
 from roundtrip.testing.runtime import newest_opset
 from roundtrip.testing.seeded_run import run
 
@@ -66,13 +67,13 @@ def models(
     def cases(draw: Draw) -> Case:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return _Author(draw, pools, max_steps, {}).case(dtypes)
+            return _ModelWriter(draw, pools, max_steps, {}).case(dtypes)
 
     return cases()
 
 
 @dataclass
-class _Author:
+class _ModelWriter:
     """Writes one model."""
 
     draw: Draw
@@ -115,16 +116,16 @@ class _Author:
         return case
 
     def shapes(self) -> tuple[list[tuple[int, ...]], tuple[int | str, ...]]:
-        """The example's shape, then others that differ along the free axes; and those axes by name."""
+        """The example's shape, then others that differ along the dynamic axes; and those axes by name."""
         rank = self.pick([2, 3, 4, 4, 3, 5])
         sizes = [4, 3, 2, 6, 5, 1] if rank < 5 else [3, 2, 1]
         shape = (self.pick([2, 1, 3]), *(self.pick(sizes) for _ in range(rank - 1)))
-        free = self.pick([[0], [], [0], [0, 1], [0, *range(2, rank)], [rank - 1]])
-        larger = tuple(size + (axis in free) for axis, size in enumerate(shape))
+        dynamic = self.pick([[0], [], [0], [0, 1], [0, *range(2, rank)], [rank - 1]])
+        larger = tuple(size + (axis in dynamic) for axis, size in enumerate(shape))
         # Sizes of 1 are where traced code most often takes another path.
-        ones = free[: self.pick([1, 1, rank])]
+        ones = dynamic[: self.pick([1, 1, rank])]
         single = tuple(1 if axis in ones else size for axis, size in enumerate(shape))
-        declared = tuple(f"axis{axis}" if axis in free else size for axis, size in enumerate(shape))
+        declared = tuple(f"axis{axis}" if axis in dynamic else size for axis, size in enumerate(shape))
         return list(dict.fromkeys([shape, larger, single])), declared
 
     def root(self, draft: ModuleDraft) -> tuple[list[str], str, list[str]]:
@@ -299,11 +300,11 @@ class _Author:
         return draft.attempt(DraftStep([head, *indent(step.forward), *after], step.init))
 
 
-def _works(case: Case, free: list[int]) -> bool:
+def _works(case: Case, dynamic: list[int]) -> bool:
     """Steps were tried one by one, in float32, without gradients, and at sizes close to each other."""
     try:
         run(case.model, case.inputs, training=True)
-        for axis in free:
+        for axis in dynamic:
             run(case.model, tuple(x.repeat_interleave(7, axis) for x in case.inputs))
         results = [run(case.model, inputs).tensors for inputs in (case.inputs, *case.others)]
     except (RuntimeError, ValueError, LookupError, AssertionError):

@@ -1,12 +1,14 @@
 """A custom module in the making. Each step is tried on real tensors, and kept only if torch accepts it."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from roundtrip.codegen.statements import indent
 
 _MOST_ELEMENTS = 1500
 _LARGEST_VALUE = 1e3
@@ -86,10 +88,6 @@ class ModuleDraft:
         names = self.names | {name: item.clone() for name, item in variables.items()} | {"self": self.module}
         exec(code, names)
         return {name: item for name, item in names.items() if isinstance(item, Tensor)}
-
-
-def indent(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" if line else "" for line in lines]
 
 
 def is_modest(x: Tensor) -> bool:

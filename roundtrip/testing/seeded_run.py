@@ -75,7 +75,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def restoring(model: nn.Module) -> Iterator[None]:
-    """A deep copy would not do: it parts overlapping tensors, and a function still sees the original."""
+    """A deep copy would not do: it separates overlapping tensors, and closures still see the original."""
     modules = [(module, copy.copy(vars(module)), dict(module._buffers)) for module in model.modules()]
     values = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
     try:

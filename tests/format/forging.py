@@ -146,9 +146,9 @@ def signed(record, compress=False):
     return proto
 
 
-def record_of(nodes, output=("ref", "x"), members=(), class_spec=None, scope=None):
+def record_of(nodes, output=("ref", "x"), members=(), class_spec=None, root_spec=None):
     """A root with that `forward`, which declares each path in `members` as the leaf that comes with it."""
-    scopes, tree = [], {}
+    specs, tree = [], {}
     for path, leaf in members:
         *above, last = path
         place = tree
@@ -162,14 +162,14 @@ def record_of(nodes, output=("ref", "x"), members=(), class_spec=None, scope=Non
             if item == ["tensor"]:
                 made["parameters"][name] = "weight"
             else:
-                scopes.append(entry(item) if isinstance(item, dict) else item[0])
-                made["children"][name] = len(scopes) - 1
+                specs.append(entry(item) if isinstance(item, dict) else item[0])
+                made["children"][name] = len(specs) - 1
         return made
 
-    root = entry(tree) | {"blueprint": 0} | (scope or {})
-    form = {"training": None, "inputs": {"input": ["ref", "x"]}, "nodes": nodes, "output": output}
-    plain = {"name": "Net", "forms": [form], "defaults": {}, "keep_eval": [], "inherits_forward": True}
-    return {"scopes": [*scopes, root], "blueprints": [plain | (class_spec or {})]}
+    root = entry(tree) | {"blueprint": 0} | (root_spec or {})
+    graph = {"training": None, "inputs": {"input": ["ref", "x"]}, "nodes": nodes, "output": output}
+    plain = {"name": "Net", "forms": [graph], "defaults": {}, "keep_eval": [], "inherits_forward": True}
+    return {"scopes": [*specs, root], "blueprints": [plain | (class_spec or {})]}
 
 
 @st.composite

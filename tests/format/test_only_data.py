@@ -48,7 +48,7 @@ FORGED = {
     "`Tensor.new` has no argument 'cdata'": record_of([call("Tensor.new", REF, cdata=8)]),
     "does not say which operator": record_of([call("onnx_op", "Relu", REF, opset=14, outputs="open")]),
     "is not a setting": record_of([], members=[(["a"], IDENTITY | {"settings": {"open(": 1}})]),
-    "'_call_impl' cannot be the name": record_of([], scope={"attributes": {"_call_impl": None}}),
+    "'_call_impl' cannot be the name": record_of([], root_spec={"attributes": {"_call_impl": None}}),
     "takes more than a mode": record_of(
         [],
         class_spec={
@@ -129,7 +129,7 @@ def test_a_name_that_load_would_refuse_is_refused_at_save():
 
 
 def many_classes():
-    """One long blueprint, compiled anew for each of many scopes."""
+    """One long class spec, compiled anew for each of many modules."""
     record = record_of([call("F.relu", REF, out=str(at)) for at in range(2000)])
     record["scopes"] = [
         {"layer": "Module", "blueprint": 0, "constants": {f"c{at}": "bias"}} for at in range(500)

@@ -93,7 +93,7 @@ MODELS = {
     "CTCLoss": lambda: (Using(nn.CTCLoss(), ctc), (2, 3, 4), 20),
     "CrossMapLRN2d": lambda: (nn.CrossMapLRN2d(2), (1, 3, 3, 3), 20),
     "FractionalMaxPool2d": lambda: (nn.FractionalMaxPool2d(2, output_size=1), (1, 2, 3, 6), 20),
-    "fractional pooling by a ratio, along a free axis": lambda: (
+    "fractional pooling by a ratio, along a dynamic axis": lambda: (
         Using(nn.FractionalMaxPool2d((2, 1), output_ratio=0.5), lambda f, x: f(x[None])),
         (4, 3),
         20,
@@ -139,7 +139,7 @@ def test_resizing_a_layer_whose_weight_is_read_again():
     assert tied.layer.weight.shape == (8, 4)
 
 
-# The nodes from `x` to `y`. The first and last axes of `x` are free.
+# The nodes from `x` to `y`. The first and last axes of `x` are dynamic.
 GRAPHS = {
     "an instance norm of one value": """
         ones = Constant<value = float[2] {1, 2}>()
@@ -170,7 +170,7 @@ def test_a_group_norm_with_one_channel_a_group(affine):
     assert_roundtrip(nn.GroupNorm(3, 3, 0.1, affine), torch.randn(2, 3, 6), others=[torch.randn(2, 3, 1)])
 
 
-def test_fractional_pooling_under_autocast_leaves_its_axes_free():
+def test_fractional_pooling_under_autocast_leaves_its_axes_dynamic():
     pool = nn.FractionalMaxPool3d(1, output_ratio=0.5)
 
     def forward(x):
@@ -182,7 +182,7 @@ def test_fractional_pooling_under_autocast_leaves_its_axes_free():
 
 
 @pytest.mark.parametrize("padding", ["SAME_UPPER", "SAME_LOWER"])
-def test_same_padding_of_free_sizes_keeps_an_old_opset(padding):
+def test_same_padding_of_dynamic_sizes_keeps_an_old_opset(padding):
     proto = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : 9]> g (float[n, 1, h, w] x) => (float[?, ?, ?, ?] y)
         <float[1, 1, 2, 3] weight = {{1, 2, 3, 4, 5, 6}}>
@@ -190,12 +190,12 @@ def test_same_padding_of_free_sizes_keeps_an_old_opset(padding):
     assert_imports(proto, [torch.randn(2, 1, 3, 5)], others=[[torch.randn(1, 1, 4, 6)]])
 
 
-def test_free_axes_of_size_one_beside_one_that_has_to_be():
+def test_dynamic_axes_of_size_one_beside_one_that_has_to_be():
     layer = nn.Bilinear(1, 1, 3)
     assert_roundtrip(lambda x: layer(x, x.cos()), torch.randn(2, 1, 1), others=[torch.randn(3, 2, 1)])
 
 
-def test_channel_shuffle_leaves_an_axis_that_pooling_made_one_free():
+def test_channel_shuffle_leaves_an_axis_that_pooling_made_one_dynamic():
     model = nn.Sequential(nn.AvgPool2d(2), nn.ChannelShuffle(1))
     assert_roundtrip(model, torch.randn(3, 2, 3, 3), others=[torch.randn(1, 2, 4, 6)])
 
@@ -236,7 +236,7 @@ def test_half_precision_in_place_is_no_false_alarm():
     assert_roundtrip(lambda x: layer(x.clone()).float(), torch.randn(5, 3).half())
 
 
-def test_a_group_norm_of_free_channels():
+def test_a_group_norm_of_dynamic_channels():
     examples = [torch.randn(2, 1), torch.randn(2, 2)]
     layer = nn.GroupNorm(1, 1, 0.1, affine=False)
     assert_roundtrip(layer, examples[0], others=examples[1:], examples=examples[1:])
@@ -247,7 +247,7 @@ def test_broadcasting_fixes_only_the_axis_that_it_stretches():
     assert_roundtrip(lambda x: x[:, -1] * x, torch.randn(3, 1, 1), others=[torch.randn(4, 1, 2)])
 
 
-def test_a_size_that_is_one_only_inside_a_kernel_stays_free():
+def test_a_size_that_is_one_only_inside_a_kernel_stays_dynamic():
     def patches(x):
         return torch.nn.functional.unfold(x, (3, 1)).flip(-1)
 

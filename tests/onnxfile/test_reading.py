@@ -227,7 +227,7 @@ def test_documentation_may_be_in_any_encoding():
 
 MEMORY_SCRIPT = """
 import re, sys, torch
-from roundtrip.onnxfile import read, write
+from roundtrip.onnx.io import read, write
 from tests.onnxfile.models import skeleton_of
 
 def peak():

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""`compare`: the differences between two models or files."""
 
 from collections.abc import Iterator
 from itertools import starmap
@@ -55,7 +55,7 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
 
 
 def _strictest(models: list[nn.Module]) -> Interface | None:
-    """The signature to trace both on. Saving can have pinned axes, and has found sizes that work."""
+    """The signature to trace both on. Saving can have specialised axes, and has found sizes that work."""
 
     def strictness(interface: Interface) -> tuple[int, int]:
         specs = leaves(interface.inputs, TensorSpec)

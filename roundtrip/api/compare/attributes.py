@@ -1,6 +1,6 @@
 """How two models differ in what only running them would show: their code, hooks and plain attributes.
 
-This is for models that know no inputs to be traced on.
+This is for models that cannot be traced, since their inputs are not known.
 """
 
 import functools
@@ -25,19 +25,19 @@ _ABSENT = object()
 
 
 def differences(a: nn.Module, b: nn.Module, specs: dict[nn.Module, ModuleSpec]) -> Iterator[str]:
-    others, likeness = dict(b.named_modules()), _Likeness(a, b)
+    others, comparer = dict(b.named_modules()), _Comparer(a, b)
     for path, x in a.named_modules():
         if (y := others.get(path)) is None:
             continue
-        if specs[x].layer != specs[y].layer or not likeness.alike(_methods(type(x)), _methods(type(y))):
+        if specs[x].layer != specs[y].layer or not comparer.alike(_methods(type(x)), _methods(type(y))):
             yield f"{label(path)}: the code of its class differs"
-        if not likeness.alike(_hooks(x), _hooks(y)):
+        if not comparer.alike(_hooks(x), _hooks(y)):
             yield f"{label(path)}: hooks differ"
-        settled = {*MODULE_STATE, *specs[x].settings, *specs[x].attributes, *specs[y].attributes}
+        compared = {*MODULE_STATE, *specs[x].settings, *specs[x].attributes, *specs[y].attributes}
         for name in vars(x) | vars(y):
-            if name not in settled and not name.startswith(_BOOKKEEPING):
+            if name not in compared and not name.startswith(_BOOKKEEPING):
                 pair = [vars(side).get(name, _ABSENT) for side in (x, y)]
-                if not likeness.alike(*pair):
+                if not comparer.alike(*pair):
                     plain = all(type(item) in LITERAL_TYPES for item in pair)
                     yield f"{label(path)}: {name} " + (
                         "is {!r} against {!r}".format(*pair) if plain else "differs"
@@ -45,23 +45,18 @@ def differences(a: nn.Module, b: nn.Module, specs: dict[nn.Module, ModuleSpec]) 
 
 
 def _hooks(module: nn.Module) -> list[list[Any]]:
-    homes = (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-    )
-    return [list(home.values()) for home in homes]
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [list(getattr(module, f"_{kind}_hooks").values()) for kind in kinds]
 
 
 def _methods(cls: type) -> dict[str, Any]:
-    """Those that the user's classes define."""
+    """The methods that the user's classes define."""
     own = [base for base in reversed(cls.__mro__) if not base.__module__.startswith(("torch.", "builtins"))]
     found = {name: item for base in own for name, item in vars(base).items()}
     return {name: item for name, item in found.items() if callable(item) and name != "__init__"}
 
 
-class _Likeness:
+class _Comparer:
     """Equality of any two objects, in which the two models' modules stand for their paths."""
 
     def __init__(self, *models: nn.Module) -> None:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch.nn.parameter import is_lazy
 
+from roundtrip.closeness import largest_difference
 from roundtrip.ir.memory_layout import unusual_strides
 
 _BLOCK_ELEMENTS = 1 << 20
 
 
 def mismatch(path: str, a: torch.Tensor, b: torch.Tensor) -> str | None:
-    """What keeps their values from being compared."""
-    for name, x, y in zip(("shape", "dtype", "layout"), _outline(a), _outline(b)):
+    """A difference in shape, dtype or layout, after which the values cannot be compared."""
+    for name, x, y in zip(("shape", "dtype", "layout"), _properties(a), _properties(b)):
         if x != y:
             return f"{path}: {name} is {x} against {y}"
     return None
@@ -39,7 +40,7 @@ def differences(path: str, a: torch.Tensor, b: torch.Tensor) -> Iterator[str]:
         yield f"{path}: values differ, {_how_much(a, b)}"
 
 
-def _outline(tensor: torch.Tensor) -> tuple[object, ...]:
+def _properties(tensor: torch.Tensor) -> tuple[object, ...]:
     return "not set yet" if is_lazy(tensor) else tuple(tensor.shape), tensor.dtype, tensor.layout
 
 
@@ -49,10 +50,9 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _how_much(a: torch.Tensor, b: torch.Tensor) -> str:
-    wide, largest = torch.complex128 if a.is_complex() else torch.float64, 0.0
-    for blocks in zip(*(x.flatten().split(_BLOCK_ELEMENTS) for x in (a, b))):
-        x, y = (block.cpu().to(wide) for block in blocks)
-        if (x.isnan() != y.isnan()).any():
+    largest = 0.0
+    for x, y in zip(*(x.flatten().split(_BLOCK_ELEMENTS) for x in (a, b))):
+        if not torch.equal(x != x, y != y):
             return "with NaN in only one"
-        largest = max(largest, float((x - y).abs().nan_to_num(0, torch.inf).max()))
+        largest = max(largest, largest_difference(x, y))
     return f"by up to {largest:.3g}" if largest else "in their bits alone, as 0.0 and -0.0 do"

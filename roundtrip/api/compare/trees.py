@@ -1,4 +1,4 @@
-"""How two trees of scopes differ: in their layers, settings, tensors and sharing."""
+"""How two trees of module specs differ: in their layers, settings, tensors and sharing."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,12 +32,12 @@ def same_paths(a: ModuleSpec, b: ModuleSpec) -> Iterator[tuple[str, ModuleSpec, 
 
 class Trees:
     def __init__(self) -> None:
-        # On each side, the first path of every scope and tensor.
+        # On each side, the first path of every module spec and tensor.
         self.first: tuple[dict[int, str], dict[int, str]] = {}, {}
         self.tensors: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def differences(self, a: ModuleSpec, b: ModuleSpec) -> Iterator[str]:
-        yield from self._scopes("", a, b)
+        yield from self._modules("", a, b)
         # Memory that overlaps only in part cannot be saved, and is not told apart here.
         with suppress(ExportError):
             sides = [overlaps({path: pair[side] for path, pair in self.tensors.items()}) for side in (0, 1)]
@@ -46,9 +46,9 @@ class Trees:
                 if x != y:
                     yield f"{path}: memory is {x} against {y}"
 
-    def _scopes(self, path: str, a: ModuleSpec, b: ModuleSpec) -> Iterator[str]:
-        if _kind(a) != _kind(b):
-            yield Structural(f"{label(path)}: is a {_kind(a)} against a {_kind(b)}")
+    def _modules(self, path: str, a: ModuleSpec, b: ModuleSpec) -> Iterator[str]:
+        if a.class_name != b.class_name:
+            yield Structural(f"{label(path)}: is a {a.class_name} against a {b.class_name}")
             return
         # A subclass's settings may be in the code of its `forward` on the other side.
         if a.layer == b.layer:
@@ -76,7 +76,7 @@ class Trees:
             x, y = ("its own" if first == path else f"shared with {first}" for first in firsts)
             yield f"{path}: is {x} against {y}"
         elif firsts[0] == path and isinstance(a, ModuleSpec):
-            yield from self._scopes(path, a, b)
+            yield from self._modules(path, a, b)
         elif firsts[0] == path:
             if mismatch := tensors.mismatch(path, a, b):
                 yield Structural(mismatch)
@@ -88,7 +88,3 @@ class Trees:
 
 def _show(setting: Any) -> str:
     return "the default" if setting is ... else tree_source(setting, lambda attr: str(attr.path))
-
-
-def _kind(spec: ModuleSpec) -> str:
-    return spec.class_spec.name if spec.class_spec else spec.layer

@@ -22,7 +22,7 @@ __all__ = ["load_weights"]
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # How many runs in a row may fail without getting any further.
-_PATIENCE = 40
+_RETRIES = 40
 
 
 def load_weights(existing: nn.Module, source: io.Source, example: Any) -> list[str]:
@@ -63,8 +63,8 @@ def load_weights(existing: nn.Module, source: io.Source, example: Any) -> list[s
     for name in own.keys() - assigned.keys():
         if name in file.tensors and file.tensors[name].shape == own[name].shape and _is_unused(name, file):
             assigned[name] = file.tensors[name]
-    if hollow := next((name for name in assigned if own[name].is_meta), None):
-        raise _refusal(f"`{hollow}` is on the meta device, so call `to_empty` first")
+    if on_meta := next((name for name in assigned if own[name].is_meta), None):
+        raise _refusal(f"`{on_meta}` is on the meta device, so call `to_empty` first")
     with torch.no_grad():
         for name, tensor in assigned.items():
             own[name].copy_(tensor)
@@ -93,7 +93,7 @@ def _for_file(loaded: nn.Module, existing: nn.Module, arguments: Arguments) -> A
 def _search(
     model: nn.Module, arguments: Arguments, file: WeightSource, expected: list[Tensor]
 ) -> dict[str, Tensor]:
-    guesses, furthest, patience, reason = Guesses(), -1, _PATIENCE, ""
+    guesses, furthest, retries, reason = Guesses(), -1, _RETRIES, ""
     while True:
         attempt = Attempt(model, file, guesses)
         outputs = Watcher(model, attempt.handle).run(*_copy(arguments))
@@ -101,9 +101,9 @@ def _search(
             return attempt.assigned
         reached, why = attempt.obstacle or (len(attempt.assigned), "its layers fit, but the outputs differ")
         if reached > furthest:
-            furthest, patience, reason = reached, _PATIENCE, why
-        patience -= 1
-        if not patience or not guesses.advance():
+            furthest, retries, reason = reached, _RETRIES, why
+        retries -= 1
+        if not retries or not guesses.advance():
             raise _refusal(reason)
 
 

@@ -24,7 +24,7 @@ class WeightMismatch(Exception):
 
 @dataclass
 class WeightSource:
-    """What the file's model holds, and did with it."""
+    """The tensors of the file's model, and the calls that used them."""
 
     tensors: dict[str, Tensor]
     uses: list[Use]
@@ -70,10 +70,10 @@ class Attempt:
         self._given: dict[str, Tensor] = {}
         self._model, self._source, self._guesses = model, source, guesses
         self._own = state_of(model)
-        self._free_uses = list(source.uses)
-        self._free = dict.fromkeys(name for use in source.uses for name in use.weights.values())
+        self._unmatched_uses = list(source.uses)
+        self._unassigned = dict.fromkeys(name for use in source.uses for name in use.weights.values())
         # The bias that the file's last layer had beyond the model's.
-        self._spare: str | None = None
+        self._extra_bias: str | None = None
 
     def handle(self, use: Use) -> dict[str, Tensor]:
         wanted = {key: name for key, name in use.weights.items() if name not in self._given}
@@ -91,17 +91,17 @@ class Attempt:
 
     def _match(self, wanted: dict[Any, str], use: Use) -> None:
         first = next(iter(wanted.values()))
-        if use.input and use.input.marks.isnan().any():
+        if use.input and use.input.magnitudes.isnan().any():
             raise WeightMismatch(f"`{first}` is given NaN")
-        alike = [other for other in self._free_uses if self._fits(use, other)]
+        alike = [other for other in self._unmatched_uses if self._fits(use, other)]
         # Exporters compute some inputs beforehand.
         same = [other for other in alike if _same_input(use, other)] or [u for u in alike if not u.input]
-        spare, self._spare = self._spare, None
+        extra_bias, self._extra_bias = self._extra_bias, None
         if same:
-            same.sort(key=lambda other: -max(_likeness(first, name) for name in other.weights.values()))
+            same.sort(key=lambda other: -max(_similarity(first, name) for name in other.weights.values()))
             self._take_layer(wanted, self._guesses.choose(same), use)
         elif use.function == "batch_norm":
-            self._pass_through(wanted, spare)
+            self._pass_through(wanted, extra_bias)
         elif use.function == "_weight_norm" and len(wanted) == 2:
             self._split_weight(first, list(wanted.values())[1], use)
         elif alike and use.input and use.function not in ("add", "sub", "mul", "div", "cat"):
@@ -121,26 +121,27 @@ class Attempt:
         return use.function == other.function and bool(shared) and all(shapes) and all(missing)
 
     def _take_layer(self, wanted: dict[Any, str], other: Use, use: Use) -> None:
-        self._free_uses.remove(other)
+        self._unmatched_uses.remove(other)
         for key, name in wanted.items():
             if key in other.weights:
-                self._free.pop(other.weights[key], None)
+                self._unassigned.pop(other.weights[key], None)
                 self._assign(name, self._source.tensors[other.weights[key]])
             else:
                 self._assign(name, torch.full_like(self._own[name], name.endswith(("weight", "gamma"))))
-        self._spare = next((name for key, name in other.weights.items() if key not in use.weights), None)
+        self._extra_bias = next((name for key, name in other.weights.items() if key not in use.weights), None)
 
-    def _pass_through(self, wanted: dict[Any, str], spare: str | None) -> None:
+    def _pass_through(self, wanted: dict[Any, str], extra_bias: str | None) -> None:
         """The exporter folded this BatchNorm into the layer before. All that it can still add is the bias."""
         names = {name.rpartition(".")[2]: name for name in wanted.values()}
+        mismatch = WeightMismatch(f"the file has no norm that fits `{next(iter(wanted.values()))}`")
         if not {"running_mean", "running_var"} <= names.keys():
-            raise WeightMismatch(f"the file has no norm that fits {_listed(wanted)}")
+            raise mismatch
         norm = self._model.get_submodule(names["running_var"].rpartition(".")[0])
         ones = torch.ones_like(self._own[names["running_var"]])
-        bias = self._source.tensors[spare].to(ones) if spare else ones * 0
+        bias = self._source.tensors[extra_bias].to(ones) if extra_bias else ones * 0
         if bias.shape != ones.shape:
-            raise WeightMismatch(f"the file has no norm that fits {_listed(wanted)}")
-        self._free.pop(spare or "", None)
+            raise mismatch
+        self._unassigned.pop(extra_bias or "", None)
         values = {"weight": ones, "bias": bias, "running_var": ones - getattr(norm, "eps", 1e-5)}
         values["running_mean"] = ones * 0 if "bias" in names else -bias
         for role, name in names.items():
@@ -159,16 +160,12 @@ class Attempt:
             raise WeightMismatch(f"no layer of the file sees the input that `{name}` does")
         beside = {item for other in near for item in other.weights.values()}
         # A Linear's weight is outputs by inputs, and a plain product's is the other way round.
-        linear = {
-            item
-            for other in self._source.uses
-            if other.function == "linear"
-            for item in other.weights.values()
-        }
+        linears = [other for other in self._source.uses if other.function == "linear"]
+        linear = {item for other in linears for item in other.weights.values()}
         options: list[tuple[str, Tensor]] = []
-        for other in sorted(self._free, key=lambda other: (other not in beside, -_likeness(name, other))):
-            turned = use.is_product and (other in linear) != (use.function == "linear")
-            options += [(other, tensor) for tensor in _views(self._source.tensors[other], own, turned)]
+        for other in sorted(self._unassigned, key=lambda x: (x not in beside, -_similarity(name, x))):
+            transposed = use.is_product and (other in linear) != (use.function == "linear")
+            options += [(other, tensor) for tensor in _views(self._source.tensors[other], own, transposed)]
         if not isinstance(own, nn.Parameter):
             # Masks and tables are the model's own to compute, and exporters fold them into other shapes.
             options.insert(sum(other == name for other, _ in options[:1]), ("", own.clone()))
@@ -178,7 +175,7 @@ class Attempt:
                 f"the file has no tensor left that fits `{name}`, of shape {tuple(own.shape)}{hint}"
             )
         other, tensor = self._guesses.choose(options)
-        self._free.pop(other, None)
+        self._unassigned.pop(other, None)
         self._assign(name, tensor)
 
     def _assign(self, name: str, tensor: Tensor) -> None:
@@ -199,11 +196,7 @@ def _views(tensor: Tensor, like: Tensor, transposed_first: bool) -> list[Tensor]
     return [way.reshape(like.shape) for way in ways if way.shape == like.squeeze().shape]
 
 
-def _likeness(one: str, other: str) -> int:
+def _similarity(one: str, other: str) -> int:
     """How many names two paths end in alike, beyond the tensor's own."""
     pairs = zip(one.split(".")[-2::-1], other.split(".")[-2::-1])
     return (one == other) + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
-def _listed(wanted: dict[Any, str]) -> str:
-    return f"`{next(iter(wanted.values()))}`"

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from roundtrip._torch import tree_flatten_with_path
 from roundtrip.tracer.containers import tensors_in
 
-_MARKS = 32
+_LARGEST_KEPT = 32
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
@@ -23,20 +23,21 @@ def tolerance(dtype: torch.dtype) -> float:
 class Fingerprint:
     """Enough of a tensor to know it again, however it was transposed, reshaped or padded with zeros."""
 
-    marks: Tensor
+    magnitudes: Tensor
     tolerance: float
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Fingerprint":
         sizes = tensor.flatten().to(torch.cfloat if tensor.is_complex() else torch.float).abs()
         sizes = sizes.nan_to_num(torch.nan, posinf=0)
-        largest = sizes.topk(min(_MARKS, len(sizes))).values.cpu()
+        largest = sizes.topk(min(_LARGEST_KEPT, len(sizes))).values.cpu()
         total = sizes.square().sum().sqrt().cpu()
-        marks = torch.cat([largest, largest.new_zeros(_MARKS - len(largest)), total[None]])
-        return cls(marks, tolerance(tensor.dtype))
+        magnitudes = torch.cat([largest, largest.new_zeros(_LARGEST_KEPT - len(largest)), total[None]])
+        return cls(magnitudes, tolerance(tensor.dtype))
 
     def matches(self, other: "Fingerprint") -> bool:
-        return self.marks.allclose(other.marks, rtol=max(self.tolerance, other.tolerance), atol=1e-12)
+        rtol = max(self.tolerance, other.tolerance)
+        return self.magnitudes.allclose(other.magnitudes, rtol=rtol, atol=1e-12)
 
 
 @dataclass(eq=False)
@@ -83,14 +84,14 @@ class Watcher(TorchFunctionMode):
         found, structure = tree_flatten_with_path((args, kwargs or {}))
         weights = {path: self._names[id(leaf)] for path, leaf in found if id(leaf) in self._names}
         others = [leaf for _, leaf in found if isinstance(leaf, Tensor) and id(leaf) not in self._names]
-        if not weights or (not others and _only_describes(func)):
+        if not weights or (not others and _reads_metadata(func)):
             return func(*args, **kwargs or {})
         given = self._handle(Use(func.__name__, weights, Fingerprint.of(others[0]) if others else None))
         args, kwargs = structure.unflatten([given.get(weights.get(path, ""), leaf) for path, leaf in found])
         return func(*args, **kwargs)
 
 
-def _only_describes(func: Any) -> bool:
+def _reads_metadata(func: Any) -> bool:
     if func.__name__ == "__get__":
         return func.__self__.__name__ not in ("T", "mT", "data")
     return bool(

@@ -9,7 +9,7 @@ from roundtrip.api.observe import opened
 from roundtrip.api.picture.flow import BoxBuilder
 from roundtrip.api.picture.svg import draw
 from roundtrip.api.save import Model
-from roundtrip.api.summary import survey
+from roundtrip.api.summary import rows_and_program
 from roundtrip.codegen.describe import describe
 from roundtrip.onnx.io import Source
 
@@ -41,5 +41,5 @@ def picture(model: Model | Source, example: Any = None, *, depth: int | None = N
     """
     module = opened(model, "meta")
     # Tracing also sees the edits made since a model was loaded.
-    rows, traced = survey(module, example)
+    rows, traced = rows_and_program(module, example)
     return Picture(draw(BoxBuilder(traced or describe(module), rows, depth).root()))

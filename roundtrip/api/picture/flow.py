@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from roundtrip.api.picture.boxes import Box
-from roundtrip.api.picture.labels import kind_of, operation_name, title_of
+from roundtrip.api.picture.boxes import Box, operation_name, title_of
 from roundtrip.api.picture.simplify import simplify
 from roundtrip.api.summary import Row
 from roundtrip.errors import RoundtripError
+from roundtrip.ir.dataflow import chain_graph, graphs_of
 from roundtrip.ir.graph import Attr, Block, CallNode, ForwardGraph, Ref, Tree, leaves, reads
 from roundtrip.ir.program import ModuleSpec, Program, TensorSpec, join
 from roundtrip.text import shape_text
@@ -15,7 +15,7 @@ from roundtrip.text import shape_text
 # For each value, the boxes that its data comes from. Sizes and constants come from none.
 Origins = dict[Ref, list[Box]]
 
-_ASKS_SIZE = frozenset("shape size dim ndim numel len dtype device zeros_like ones_like full_like".split())  # noqa: SIM905
+_READS_SIZE = frozenset("shape size dim ndim numel len dtype device zeros_like ones_like full_like".split())  # noqa: SIM905
 _REARRANGES = frozenset(
     "view view_as reshape reshape_as transpose permute T mT contiguous squeeze unsqueeze unflatten "  # noqa: SIM905
     "expand expand_as getitem to type_as float long bool clone detach".split()
@@ -47,7 +47,7 @@ class BoxBuilder:
             # A single call can give several of the outputs.
             output.sources = results[index] if len(results) == len(outputs) else _union(results)
         title = f"{self.rows[module_spec].parameters:,} parameters"
-        return Box("module", kind_of(module_spec), detail=title, inside=simplify(inside + outputs))
+        return Box("module", module_spec.class_name, detail=title, inside=simplify(inside + outputs))
 
     def _module(self, spec: ModuleSpec, name: str, sources: list[Box], depth: int) -> Box:
         row, activation = self.rows.get(spec), ""
@@ -56,7 +56,7 @@ class BoxBuilder:
             box.detail = " ".join(map(shape_text, row.shapes))
             box.tooltip = f"{row.path}: {row.parameters:,} parameters"
         if spec.layer == "Fused" and spec.class_spec is None:
-            spec, activation = spec.find("layer"), kind_of(spec.find("activation"))
+            spec, activation = spec.find("layer"), spec.find("activation").class_name
         box.title, box.activation = title_of(spec), activation
         if not activation and (self.depth is None or depth < self.depth) and (graph := _graph(spec)):
             inside, origins = _entries(graph)
@@ -86,7 +86,7 @@ class BoxBuilder:
                 inside = self._boxes(spec, [n for block in blocks for n in block.nodes], inner, depth)
                 inside = _closed([port, *inside], [block.output for block in blocks], inner)
                 box = Box("module", title=name, sources=results, inside=inside)
-            elif name in _ASKS_SIZE or name.startswith("new_"):
+            elif name in _READS_SIZE or name.startswith("new_"):
                 results = []
             elif name in _REARRANGES:
                 # Only `getitem` takes data from its other arguments, and it may be all that it takes.
@@ -105,15 +105,12 @@ class BoxBuilder:
 
 def _graph(spec: ModuleSpec) -> ForwardGraph | None:
     """What the module does in eval mode. None for a stock layer, which is not opened."""
-    graphs = [graph for graph in spec.class_spec.graphs if not graph.training] if spec.class_spec else []
-    if graphs:
+    if graphs := [graph for graph in graphs_of(spec) if not graph.training]:
         return graphs[0]
     if spec.layer == "Sequential":
-        names = [name for name, child in spec.children.items() if child]
-        nodes = (CallNode(Ref(str(at + 1)), Attr(name), (Ref(str(at)),)) for at, name in enumerate(names))
-        return ForwardGraph({"input": Ref("0")}, tuple(nodes), Ref(str(len(names))))
+        return chain_graph(name for name, child in spec.children.items() if child)
     if spec.layer == "Module" and spec.children:
-        raise RoundtripError(f"cannot draw `{kind_of(spec)}` without running it. Pass an example input.")
+        raise RoundtripError(f"cannot draw `{spec.class_name}` without running it. Pass an example input.")
     return None
 
 

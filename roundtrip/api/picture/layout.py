@@ -97,22 +97,22 @@ def _join(upper: Slot, lower: Slot) -> None:
 
 def _pull(row: list[Slot], neighbours: list[list[Slot]]) -> None:
     """Move each slot towards its neighbours of its own sort, which keeps chains and lines straight."""
-    wishes = {}
+    targets = {}
     for slot, others in zip(row, neighbours):
         alike = [other for other in others if (other.box is None) == (slot.box is None)] or others
-        wishes[slot] = fmean(other.x for other in alike) if alike else slot.x
-    row.sort(key=wishes.__getitem__)
-    _spread(row, [wishes[slot] for slot in row])
+        targets[slot] = fmean(other.x for other in alike) if alike else slot.x
+    row.sort(key=targets.__getitem__)
+    _spread(row, [targets[slot] for slot in row])
 
 
-def _spread(row: list[Slot], wishes: list[float]) -> None:
-    """The positions nearest to the wishes at which nothing overlaps, by pooling adjacent violators."""
+def _spread(row: list[Slot], targets: list[float]) -> None:
+    """The positions nearest to the targets at which nothing overlaps, by pooling adjacent violators."""
     steps = [(left.width + right.width) / 2 + COLUMN_GAP for left, right in pairwise(row)]
     offsets = [0.0, *accumulate(steps)]
     pools: list[tuple[float, float, int]] = []
-    for slot, wish, offset in zip(row, wishes, offsets):
+    for slot, target, offset in zip(row, targets, offsets):
         # Lines give way to boxes.
-        mean, weight, count = wish - offset, 1.0 if slot.box else 1e-6, 1
+        mean, weight, count = target - offset, 1.0 if slot.box else 1e-6, 1
         while pools and pools[-1][0] > mean:
             other_mean, other_weight, other_count = pools.pop()
             mean = (mean * weight + other_mean * other_weight) / (weight + other_weight)

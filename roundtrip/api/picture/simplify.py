@@ -1,16 +1,15 @@
-"""Fewer boxes that say the same."""
+"""Simplifying a picture: each formula becomes one box, and so does each run of repeated modules."""
 
 from collections import defaultdict
 from typing import Any
 
-from roundtrip.api.picture.boxes import Box
-from roundtrip.api.picture.labels import operations_title
+from roundtrip.api.picture.boxes import Box, operations_title
 
 
 def simplify(boxes: list[Box]) -> list[Box]:
     boxes = _fold_repeats(_merge_operations(boxes))
     readers = _readers(boxes)
-    # Parameters that carry only sizes, or nothing.
+    # Leave out the parameters that no box reads, such as those that carry only sizes.
     return [box for box in boxes if readers[box] or box.name or box.sources or box.kind != "value"]
 
 
@@ -52,7 +51,7 @@ def _fold_repeats(boxes: list[Box]) -> list[Box]:
         firsts[box] = box
         if previous and box.name and box.kind != "value":
             first = firsts[previous]
-            if set(box.sources) <= {first, *first.sources} and _look(first) == _look(box):
+            if set(box.sources) <= {first, *first.sources} and _appearance(first) == _appearance(box):
                 firsts[box], last_names[first] = first, box.name
                 first.repeats += 1
     for box, name in last_names.items():
@@ -60,7 +59,7 @@ def _fold_repeats(boxes: list[Box]) -> list[Box]:
     return [box for box in boxes if firsts[box] is box]
 
 
-def _look(box: Box) -> Any:
+def _appearance(box: Box) -> Any:
     places = {inner: place for place, inner in enumerate(box.inside)}
-    inside = [(b.name, b.repeats, _look(b), [places[source] for source in b.sources]) for b in box.inside]
+    inside = [(b.name, b.repeats, _appearance(b), [places[x] for x in b.sources]) for b in box.inside]
     return box.kind, box.title, box.detail, box.activation, inside

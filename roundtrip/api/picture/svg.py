@@ -65,17 +65,8 @@ class _Drawing:
         fill, stroke = (_MODULE_FILLS[depth % 2], _MODULE_OUTLINE) if box.inside else _COLOURS[box.kind]
         radius = 12 if box.kind in ("operation", "value") else 5
         for shift in (2 * _STACK, _STACK, 0) if box.repeats > 1 else (0,):
-            _add(
-                group,
-                "rect",
-                x=shift,
-                y=shift / 2,
-                width=width,
-                height=height,
-                rx=radius,
-                fill=fill,
-                stroke=stroke,
-            )
+            rectangle = _add(group, "rect", x=shift, y=shift / 2, width=width, height=height)
+            _set(rectangle, rx=radius, fill=fill, stroke=stroke)
         for index, line in enumerate(_lines(box)):
             _text(group, line, _PAD if box.inside else (width - _width(line)) / 2, (index + 1) * _LINE)
         if box.inside:

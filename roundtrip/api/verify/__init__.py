@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify`: whether a model and a file in onnxruntime compute the same."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -40,9 +40,9 @@ class Report:
     errors: dict[str, float] = field(default_factory=dict)
     # The path of the first module whose result is nowhere in the file's run.
     first_divergence: str | None = None
-    # What is wrong, if it is more than numbers.
+    # What is wrong, if it is not just a difference in values.
     problem: str | None = None
-    # What weakens an agreement.
+    # A caveat on a result that is ok.
     note: str | None = None
 
     def details(self) -> list[str]:

@@ -17,23 +17,23 @@ def first_divergence(run: Observed, values: Iterable[torch.Tensor], tolerance: f
     """The path of that module. The whole model goes by its class's name."""
     is_absent = cache(_Index(values, tolerance).is_absent)
     # A layer may have been folded into the next one, as a convolution is into its BatchNorm.
-    excused: set[torch.Tensor] = set()
+    folded: set[torch.Tensor] = set()
     culprit = run.ended[-1]
     counts = Counter(call.path for call in run.calls)
     for call in reversed(run.ended):
-        # The values inside a loop cannot be seen, so the module around it answers for them.
+        # The values inside a loop cannot be seen, so the module around it is blamed for them.
         if has_loops and counts[call.path] > 1:
             continue
-        verdicts = [x not in excused and is_absent(x) for x in call.outputs]
+        verdicts = [x not in folded and is_absent(x) for x in call.outputs]
         if any(verdicts):
             culprit = call
         elif call.is_leaf and any(verdict is False for verdict in verdicts):
-            excused.update(call.inputs)
-    culprit = _giver(culprit, is_absent)
+            folded.update(call.inputs)
+    culprit = _source_of_input(culprit, is_absent)
     return culprit.path or type(culprit.module).__name__
 
 
-def _giver(call: ObservedCall, is_absent: Callable[[torch.Tensor], bool | None]) -> ObservedCall:
+def _source_of_input(call: ObservedCall, is_absent: Callable[[torch.Tensor], bool | None]) -> ObservedCall:
     """A module that is given wrong data is not to blame, but the one whose own code made that data."""
     while call.caller and any(is_absent(x) for x in call.inputs[:1]):
         call = call.caller
@@ -54,7 +54,7 @@ class _Index:
             group.sort(key=lambda entry: entry[0])
 
     def is_absent(self, ours: torch.Tensor) -> bool | None:
-        """None if the file has nothing of its shape to hold it against."""
+        """None if the file has nothing of its shape to compare it with."""
         if not is_inexact(ours):
             return None
         if any(error_overall(ours, theirs) <= self.tolerance for theirs in self._near(ours, ours.shape)):

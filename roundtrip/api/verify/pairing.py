@@ -21,7 +21,7 @@ Pair = tuple[str, torch.Tensor, torch.Tensor]
 
 
 class PairingError(Exception):
-    """The two cannot be held against each other, for the reason in the message."""
+    """The two cannot be compared, for the reason in the message."""
 
 
 def feeds_for(model: nn.Module, example: Any, inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def made_up_run(model: nn.Module) -> tuple[dict[str, Any], Observed]:
     if interface is None:
         raise RoundtripError(f"this model does not know its inputs. {ADVICE}")
     errors = []
-    for trees in _signatures(model, interface):
+    for trees in _input_trees(model, interface):
         try:
             example = _with_real_ids(model, _sample(model, trees))
             return example, observe(model, example)
@@ -68,7 +68,7 @@ def variations(
     return [(varied(*pair) for pair in product(changes, range(2))) for changes in choices]
 
 
-def _signatures(model: nn.Module, interface: Interface) -> Iterator[dict[str, Any]]:
+def _input_trees(model: nn.Module, interface: Interface) -> Iterator[dict[str, Any]]:
     """Inputs with sizes. If the smallest guess fails, tracing tries the others, which takes no memory."""
     yield next(candidates(model, interface, (), None, None)).trees
     with suppress(ExportError):

@@ -1,4 +1,4 @@
-"""Replacing a file all at once or not at all, and taking turns at the models in a folder."""
+"""Replacing a file atomically, and locking a folder against other saves."""
 
 import os
 import secrets
@@ -41,7 +41,7 @@ class StagedFile:
 
 @contextmanager
 def staged_beside(model: Path) -> Iterator[StagedFile]:
-    """The draft has the permissions of the model that it replaces, and is removed unless published."""
+    """The staged file has the permissions of the model that it replaces, and is removed unless published."""
     path = model.with_name(f".{model.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         with path.open("xb") as file:

@@ -25,11 +25,8 @@ def checksum_name(model: Path, checksum: int) -> str:
 def check_name(name: str, model: Path) -> None:
     """Refuse a name that the user chose, unless the data can go there without harm."""
     # Windows' rules cover both kinds of separator, and drives.
-    if (
-        PureWindowsPath(name).name != name
-        or name in ("", "..", wire_format.SAME_FILE)
-        or not name.isprintable()
-    ):
+    has_folder = PureWindowsPath(name).name != name
+    if has_folder or name in ("", "..", wire_format.SAME_FILE) or not name.isprintable():
         raise FileError(
             f"`external_data` has to be a file's name with no folder, such as '{model.name}_data'."
         )

@@ -26,15 +26,9 @@ TOO_DEEP = f"its graphs or functions are nested more than {limits.MAX_NESTING} d
 # Stands for a function's use of a graph that it is given as an attribute.
 _GRAPH_ARGUMENT = ("", "", "@")
 _TENSOR = AttributeProto.TENSOR
-_HOLDERS = {
-    AttributeProto.TENSOR,
-    AttributeProto.TENSORS,
-    AttributeProto.SPARSE_TENSOR,
-    AttributeProto.SPARSE_TENSORS,
-    AttributeProto.GRAPH,
-    AttributeProto.GRAPHS,
-    AttributeProto.UNDEFINED,
-}
+# The kinds of attribute that may hold tensors or graphs.
+_HOLDERS = {kind for key, kind in AttributeProto.AttributeType.items() if "TENSOR" in key or "GRAPH" in key}
+_HOLDERS.add(AttributeProto.UNDEFINED)
 
 
 def check_structure(model: ModelProto, visit_tensor: Callable[[AnyTensor], None]) -> None:

@@ -1,4 +1,4 @@
-"""A model's skeleton, with its tensors read on request."""
+"""Reading a file: its skeleton, which is the model without large tensors, and each tensor on request."""
 
 import math
 import os
@@ -58,7 +58,7 @@ class OnnxFile:
         self.name = name
         self.path = opened.path
         # Each meta tensor that was handed out, with what it stands for and the order of its axes.
-        self.unread: list[tuple[torch.Tensor, AnyTensor, Sequence[int] | None]] = []
+        self.meta_tensors: list[tuple[torch.Tensor, AnyTensor, Sequence[int] | None]] = []
         self._find_data = opened.find_data
         self._storages: dict[str, Storage] = {wire_format.SAME_FILE: opened.storage}
         self._claimed_bytes: Counter[str] = Counter()
@@ -130,8 +130,8 @@ class OnnxFile:
     ) -> torch.Tensor:
         """The result, which is either complete or left for `transfers` to fill."""
         if device.type == "meta":
-            self.unread.append((_allocate(proto, axes, device)[0], proto, axes))
-            return self.unread[-1][0]
+            self.meta_tensors.append((_allocate(proto, axes, device)[0], proto, axes))
+            return self.meta_tensors[-1][0]
         self.budget.allocate(math.prod(proto.dims[:]) * _dtype(proto).itemsize)
         if isinstance(proto, TensorProto) and _is_plain(proto):
             extent = self._extent(proto)
@@ -231,7 +231,7 @@ def _is_external(proto: TensorProto) -> bool:
 
 
 def _is_plain(proto: TensorProto) -> bool:
-    """Whether its stored bytes are the tensor's own."""
+    """Whether it can be read straight into a tensor, with no decoding."""
     return _is_external(proto) and proto.data_type not in _CODED
 
 

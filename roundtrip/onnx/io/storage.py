@@ -1,4 +1,4 @@
-"""The places that a tensor's bytes can lie in."""
+"""Reading a tensor's bytes from memory, from the model's file or from an external data file."""
 
 import io
 import mmap

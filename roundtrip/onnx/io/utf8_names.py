@@ -1,6 +1,7 @@
 """Names that are not UTF-8. Runtimes accept them, and protobuf hands them over as bytes."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -13,7 +14,7 @@ from onnx import ModelProto
 def is_utf8(serialised: bytes) -> bool:
     """Whether every string in a model is. This is far faster than looking at each."""
     try:
-        _STRICT_MODEL.FromString(serialised)
+        _strict_model().FromString(serialised)
     except DecodeError:
         return False
     return True
@@ -48,12 +49,10 @@ def _string_fields(message: Any) -> Iterator[tuple[Any, str, list[Any]]]:
                 yield from _string_fields(item)
 
 
+@cache
 def _strict_model() -> Any:
     schema = FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
     schema.syntax = "proto3"  # whose parser validates strings
     pool = DescriptorPool()
     pool.Add(schema)
     return GetMessageClass(pool.FindMessageTypeByName(ModelProto.DESCRIPTOR.full_name))
-
-
-_STRICT_MODEL = _strict_model()

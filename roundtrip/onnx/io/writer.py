@@ -116,14 +116,8 @@ def _encode(proto: ModelProto, additions: Mapping[int, list[Piece]]) -> list[Pie
     for index, (_, begin, value, end) in enumerate(initializers):
         if index in additions:
             # In the order of the field numbers, as protobuf itself would write it.
-            cut = next(
-                (
-                    field[1]
-                    for field in wire_format.fields(data, value, end)
-                    if field[0] > wire_format.RAW_DATA
-                ),
-                end,
-            )
+            inner = wire_format.fields(data, value, end)
+            cut = next((field[1] for field in inner if field[0] > wire_format.RAW_DATA), end)
             body = [data[value:cut], *additions[index], data[cut:end]]
             graph += [data[start:begin], wire_format.header(wire_format.INITIALIZER, _length(body)), *body]
             start = end
@@ -178,11 +172,11 @@ def _write_path(
                 check_name(name, path)
         if any(tensor.nbytes > wire_format.INLINE_BYTES for tensor in weights.values()):
             return _write_pair(proto, weights, path, name)
-    with staged_beside(path) as draft:
-        _write_stream(pieces, draft.file)
-        draft.finish()
+    with staged_beside(path) as staged:
+        _write_stream(pieces, staged.file)
+        staged.finish()
         with _replacing(path):
-            draft.publish(path)
+            staged.publish(path)
 
 
 def _write_pair(proto: ModelProto, weights: dict[int, torch.Tensor], path: Path, name: str | None) -> None:
@@ -190,9 +184,9 @@ def _write_pair(proto: ModelProto, weights: dict[int, torch.Tensor], path: Path,
         additions = _as_raw_data(weights)
         for index, offset in offsets.items():
             additions[index] = [wire_format.pointer(location, offset, weights[index].nbytes)]
-        with staged_beside(path) as draft:
-            _write_stream(_encode(proto, additions), draft.file)
-            draft.publish(path)
+        with staged_beside(path) as staged:
+            _write_stream(_encode(proto, additions), staged.file)
+            staged.publish(path)
 
     with staged_beside(path) as data:
         offsets, checksum = _write_data(weights, data.file)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from roundtrip import limits
 from roundtrip.errors import ExportError
 from roundtrip.ir.encoding import Json, dumps
-from roundtrip.onnx.record.cost import is_affordable
+from roundtrip.onnx.record.cost import least_file_size
 from roundtrip.onnx.record.digest import FORMAT
 
 _LONGEST_PLAIN = 16 << 10
@@ -28,13 +28,13 @@ def pack(record: Json, graph_size: Callable[[], int]) -> str:
             f"cannot save the model: its record passes the limit of {limits.MAX_RECORD_BYTES} bytes. "
             "Keep long lists of numbers in buffers, and loops of many steps in `torch.while_loop`."
         )
+    least = least_file_size(record)
+    shortest = least and least - graph_size()
     if len(text) > _LONGEST_PLAIN:
         packed = zlib.compress(text.encode())
-        if len(text) <= _GREATEST_RATIO * len(packed) and is_affordable(
-            record, lambda: graph_size() + len(packed)
-        ):
+        if len(text) <= _GREATEST_RATIO * len(packed) and len(packed) >= shortest:
             return dumps({"format": FORMAT, "zlib": base64.b64encode(packed).decode()})
-    if not is_affordable(record, lambda: graph_size() + len(text)):
+    if len(text) < shortest:
         raise ExportError(
             "cannot save the model: its custom modules need far more code than a file of this size may hold. "
             "Remove the modules that `forward` does not use."
@@ -49,9 +49,8 @@ def unpack(text: str) -> Json:
     inflater = zlib.decompressobj()
     try:
         packed = base64.b64decode(record["zlib"], validate=True)
-        inflated = inflater.decompress(
-            packed, min(_GREATEST_RATIO * len(packed), limits.MAX_RECORD_BYTES) + 1
-        )
+        most = min(_GREATEST_RATIO * len(packed), limits.MAX_RECORD_BYTES)
+        inflated = inflater.decompress(packed, most + 1)
     except (TypeError, ValueError, zlib.error) as error:
         raise UnusableRecord("is damaged: it cannot be decompressed") from error
     if not inflater.eof:

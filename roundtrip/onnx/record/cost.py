@@ -1,29 +1,29 @@
-"""What it takes to build a record's model. A short file can describe a great deal of code."""
+"""An estimate of the work of building a record's model. A short file can describe a great deal of code."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 from roundtrip import limits
 from roundtrip.ir.encoding import Json
 
-# In units of one value of a blueprint, whose code takes some microseconds to write and compile.
-_PER_SCOPE = 4
+# In units of one value of a class spec, whose code takes some microseconds to write and compile.
+_PER_MODULE = 4
 _PER_CONSTRUCTOR = 200
 _PER_CLASS = 100
-# Following a blueprint's paths in one more scope is this many times quicker than writing its code.
+# Following a class spec's paths in one more module is this many times quicker than writing its code.
 _PATHS_RATIO = 32
-# Values deeper than this in a blueprint's JSON count again at each further level, as some passes see them.
+# Values deeper than this in a class spec's JSON count again at each further level, as some passes see them.
 _SHALLOW = 12
 
 
-def is_affordable(record: Json, size: Callable[[], int]) -> bool:
-    """Whether the work is in proportion to the file. `size` gives its bytes without the large weights."""
+def least_file_size(record: Json) -> int:
+    """The bytes, without the large weights, that a file needs for the work to be in proportion to it."""
     cost = _cost(record)
-    return cost <= limits.FREE_RECORD_COST or cost <= limits.RECORD_COST_PER_BYTE * size()
+    return 0 if cost <= limits.FREE_RECORD_COST else math.ceil(cost / limits.RECORD_COST_PER_BYTE)
 
 
 def _cost(record: Json) -> int:
-    """An upper bound. A blueprint gets a class for each base and each shape of the tree below it."""
+    """An upper bound. A class spec gets a class for each base and each shape of the tree below it."""
     sizes = [_size(class_spec) for class_spec in record["blueprints"]]
     shapes: dict[Any, int] = {}
     shape_of: list[int] = []
@@ -33,7 +33,7 @@ def _cost(record: Json) -> int:
         children = entry.get("children", {})
         below = tuple([(name, at and shape_of[at]) for name, at in children.items()])
         shape_of.append(shapes.setdefault((entry["layer"], below), len(shapes)))
-        total += _PER_SCOPE + len(children)
+        total += _PER_MODULE + len(children)
         if settings := entry.get("settings"):
             text = repr(settings)
             if children or (entry["layer"], text) not in constructors:

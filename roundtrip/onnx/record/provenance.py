@@ -17,7 +17,7 @@ _PERIOD = 1021
 
 
 def stored_names(entries: Json) -> list[str]:
-    """Those of a record's tensors that are read from an initializer."""
+    """The names of a record's tensors that are read from an initializer."""
     return [name for name, entry in entries.items() if entry.keys().isdisjoint(("view", "count", "empty"))]
 
 
@@ -27,7 +27,7 @@ def provenance(tensors: dict[str, torch.Tensor], keeps_sizes: bool) -> str:
     return dumps(written | ({"keeps_sizes": True} if keeps_sizes else {}))
 
 
-def _written(proto: onnx.ModelProto) -> Json:
+def read_provenance(proto: onnx.ModelProto) -> Json:
     """The entry, or an empty one if it is damaged or not about this file."""
     text = next((entry.value for entry in proto.metadata_props if entry.key == PROVENANCE_KEY), "{}")
     try:
@@ -39,13 +39,9 @@ def _written(proto: onnx.ModelProto) -> Json:
         return {}
 
 
-def keeps_sizes(proto: onnx.ModelProto) -> bool:
-    return _written(proto).get("keeps_sizes") is True
-
-
-def changed_weights(proto: onnx.ModelProto, tensors: dict[str, torch.Tensor]) -> list[str]:
-    """The names of those that differ from what was saved, as far as the file says."""
-    if "checksums" not in (written := _written(proto)):
+def changed_weights(written: Json, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """The names of the tensors that differ from what was saved, as far as the file says."""
+    if "checksums" not in written:
         return []
     checksums = str(written["checksums"])
     return [

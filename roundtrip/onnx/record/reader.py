@@ -15,7 +15,7 @@ from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.onnx.io import OnnxFile
 from roundtrip.onnx.record.compression import UnusableRecord
 from roundtrip.onnx.record.digest import OWN_KEYS, RECORD_KEY
-from roundtrip.onnx.record.provenance import changed_weights, keeps_sizes, stored_names
+from roundtrip.onnx.record.provenance import changed_weights, read_provenance, stored_names
 from roundtrip.onnx.record.validation import checked_record
 
 
@@ -38,18 +38,13 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
     opset = next(entry.version for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx"))
     inputs, outputs = literal((decode_fields(record["inputs"]), decode(record["outputs"])), TensorSpec)
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, specs[-1])
-    metadata = user_metadata(file.proto)
+    metadata, written = user_metadata(file.proto), read_provenance(file.proto)
+    keeps_sizes = written.get("keeps_sizes") is True
     interface = Interface(
-        inputs,
-        outputs,
-        opset,
-        metadata,
-        record["training"],
-        defaults=defaults,
-        keeps_sizes=keeps_sizes(file.proto),
+        inputs, outputs, opset, metadata, record["training"], defaults=defaults, keeps_sizes=keeps_sizes
     )
     stored = {name: tensors[name] for name in stored_names(record["tensors"])}
-    return Program(specs[-1], interface), changed_weights(file.proto, stored)
+    return Program(specs[-1], interface), changed_weights(written, stored)
 
 
 def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, torch.Tensor]:
@@ -65,10 +60,8 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
     data = dict(zip(stored, file.tensors([initializers[name] for name in stored], device, permutations)))
     for name in stored:
         if strides := entries[name].get("strides"):
-            order = memory_order(strides)
-            data[name] = data[name].as_strided(
-                [data[name].shape[order.index(a)] for a in sorted(order)], strides
-            )
+            order, shape = memory_order(strides), data[name].shape
+            data[name] = data[name].as_strided([shape[order.index(axis)] for axis in sorted(order)], strides)
     tensors = {}
     for name, entry in entries.items():
         if "view" in entry:

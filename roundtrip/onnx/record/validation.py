@@ -1,4 +1,4 @@
-"""Whether a file's record can be believed: it is of this format, is well formed, and fits the graph."""
+"""Whether a file's record can be trusted: it is of this format, is well formed, and fits the graph."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,7 @@ from roundtrip.ir.layers import LAYERS
 from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.onnx.io import OnnxFile
 from roundtrip.onnx.record.compression import UnusableRecord, unpack
-from roundtrip.onnx.record.cost import is_affordable
+from roundtrip.onnx.record.cost import least_file_size
 from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 
 _RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes")
@@ -38,14 +38,10 @@ def checked_record(file: OnnxFile) -> Json:
     _check_keys(record["tensors"].values(), _TENSOR_KEYS)
     _check_keys(record["scopes"], _MODULE_KEYS)
     _check_keys(record["blueprints"], _CLASS_KEYS)
-    graphs = [
-        graph
-        for class_spec in record["blueprints"]
-        for graph in class_spec["forms"] + class_spec.get("train_forms", [])
-    ]
-    _check_keys(graphs, _GRAPH_KEYS)
+    for class_spec in record["blueprints"]:
+        _check_keys(class_spec["forms"] + class_spec.get("train_forms", []), _GRAPH_KEYS)
     _check_modules(record["scopes"])
-    if not is_affordable(record, file.proto.ByteSize):
+    if (least := least_file_size(record)) and file.proto.ByteSize() < least:
         raise UnusableRecord("describes far more code than a file of this size can need")
     return record
 
@@ -57,7 +53,7 @@ def _check_keys(entries: Collection[Json], known: Collection[str]) -> None:
 
 
 def _check_modules(entries: list[Json]) -> None:
-    # How many modules each scope stands for, counting a shared one each time that it is reached.
+    # How many modules each entry expands to, counting a shared one each time that it is reached.
     sizes: list[int] = []
     for entry in entries:
         if entry["layer"] not in LAYERS:

@@ -69,14 +69,11 @@ def add_record(
 def named_tensors(root: ModuleSpec) -> dict[str, torch.Tensor]:
     """Each tensor once, under its first name. Parameters and buffers come before constants."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
-    specs = list(root.walk())
-    registered: list[tuple[str, Mapping[str, torch.Tensor | None]]] = [
-        (path, spec.parameters | spec.buffers) for path, spec in specs
-    ]
-    for path, tensors in [*registered, *((path, spec.constants) for path, spec in specs)]:
-        for name, tensor in tensors.items():
-            if tensor is not None:
-                found.setdefault(id(tensor), (join(path, name), tensor))
+    for kinds in (("parameters", "buffers"), ("constants",)):
+        for path, spec in root.walk():
+            for name, tensor in (item for kind in kinds for item in getattr(spec, kind).items()):
+                if tensor is not None:
+                    found.setdefault(id(tensor), (join(path, name), tensor))
     return dict(found.values())
 
 
@@ -91,7 +88,7 @@ def _entry(tensor: torch.Tensor, permutation: tuple[int, ...] | None) -> dict[st
 
 
 def _tree(root: ModuleSpec, names: dict[int, str]) -> Json:
-    """The scopes, children first, and the blueprints that they refer to by position."""
+    """The module specs, children first, and the class specs that they refer to by position."""
     specs: list[Json] = []
     positions: dict[ModuleSpec, int] = {}
     class_specs: dict[int, tuple[int, Json]] = {}
