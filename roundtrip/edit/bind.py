@@ -1,6 +1,5 @@
-"""`bind`."""
+"""`bind`: fixing inputs to values, followed by constant folding."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,19 +8,17 @@ import torch
 from torch import nn
 
 from roundtrip.edit.core.account import Account
-from roundtrip.edit.core.dead_code import Idle, remove_unused
+from roundtrip.edit.core.dead_code import AlreadyUnused, remove_unused
 from roundtrip.edit.core.draft import editing
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import bodies_of, places, substitute, tensors_of
+from roundtrip.edit.core.tapes import bodies_of, places, steps_in, substitute, tensors_of
+from roundtrip.exporters.lower.builder import is_small
 from roundtrip.ir import functions
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.interpreter import Interpreter
 from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, root_of
 from roundtrip.tracer.replay import RANDOM
-
-# A larger result is better computed in each call than stored.
-_MOST_ELEMENTS = 4096
 
 
 def bind(
@@ -33,7 +30,7 @@ def bind(
     dry_run: bool = False,
     **named: Any,
 ) -> Account:
-    """Fix inputs to values. What follows from those alone is computed now, and a branch not taken goes.
+    """Fix inputs to values. What depends only on those is folded, and untaken branches are removed.
 
     A number fills an input of any shape. Its dynamic axes follow the other inputs that have them.
 
@@ -51,7 +48,7 @@ def bind(
         if not given:
             raise Refused("It needs an input and its value", "Give them as in `sr=16000`.")
         bound = {draft.parameter(name): value for name, value in given.items()}
-        inputs, idle = draft.interface.inputs, Idle(draft)
+        inputs, idle = draft.interface.inputs, AlreadyUnused(draft)
         kept = {key: item for key, item in inputs.items() if key not in bound}
         if not leaves(kept, TensorSpec):
             raise Refused("The model would have no input left", "Bind fewer.")
@@ -91,7 +88,7 @@ def _as_tensor(value: Any, spec: TensorSpec, device: torch.device) -> torch.Tens
 
 
 def _filling(old: Var, constant: Var, spec: TensorSpec, kept: dict[str, Any], root: ModuleCall) -> list[Step]:
-    """The steps that make an old input from its constant."""
+    """The steps that compute a former input from its constant."""
     steps: list[Step] = []
 
     def add(target: str, args: tuple[Any, ...], result: Var) -> Var:
@@ -122,7 +119,7 @@ class _Folding:
         self._interpreter = Interpreter()
         self._derived: set[Var] = set()
         self._opened: set[ModuleCall] = set()
-        steps = [place.step for place in places(root) if isinstance(place.step, Step)]
+        steps = steps_in(root)
         self._written = {root_of(step.writes) for step in steps if step.writes}
         self._written |= {step.args[0] for step in steps if step.target == functions.ASSIGN}
 
@@ -133,14 +130,9 @@ class _Folding:
     def run(self) -> set[ModuleCall]:
         """Returns the calls whose code has changed."""
         self._fold(self._root.steps, [self._root])
-        known = self._interpreter.known
-        new = {
-            x: known[x]
-            if x.shape is None
-            else self.constant(known[x].clone(memory_format=torch.contiguous_format))
-            for x in [*self._derived]
-            if x in known
-        }
+        new = {x: value for x, value in self._interpreter.known.items() if x in self._derived}
+        for x in tensors_of([*new]):
+            new[x] = self.constant(new[x].clone(memory_format=torch.contiguous_format))
         substitute(places(self._root), new)
         return self._opened
 
@@ -167,13 +159,13 @@ class _Folding:
         steps[:] = kept
 
     def _computes(self, step: Step) -> bool:
-        """Run a step that reads only constants. Returns whether it follows from a bound one, and can go."""
+        """Run a step that reads only constants. Returns whether it depends on a bound one, and can go."""
         reads, results = leaves((step.args, step.kwargs), Var), leaves(step.result, Var)
         if not results or step.writes or bodies_of(step) or RANDOM.search(step.target):
             return False
         if not all(map(self._is_constant, reads)) or not self._written.isdisjoint(map(root_of, results)):
             return False
-        if step.target != ALIAS and any(_is_large(value) for value in results):
+        if step.target != ALIAS and not all(is_small(value.shape or ()) for value in results):
             return False
         try:
             with torch.no_grad():
@@ -188,10 +180,3 @@ class _Folding:
         if value.tensor is None:
             return value in self._interpreter.known
         return not (isinstance(value.tensor, nn.Parameter) or value in self._written or value.tensor.is_meta)
-
-
-def _is_large(value: Var) -> bool:
-    return (
-        any(type(dim) is not int for dim in value.shape or ())
-        or math.prod(value.shape or ()) > _MOST_ELEMENTS
-    )

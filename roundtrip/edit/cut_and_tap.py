@@ -1,4 +1,4 @@
-"""`cut` and `tap`."""
+"""`cut` and `tap`: keeping part of a model, and returning inner tensors."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -46,21 +46,21 @@ def cut(
     with editing(model, " ".join(["cut", *sides]), example, dry_run) as draft:
         if not sides:
             raise Refused("It needs a place to cut at", "Give `start=`, `end=` or both.")
-        _single_out(draft, [*ends, *([start] if start else [])])
+        _unshare(draft, [*ends, *([start] if start else [])])
         first = draft.inner(start) if start and draft.is_path(start) else model
         if ends:
             _cut_end(draft, ends, isinstance(end, str))
         if first not in model.modules():
             raise Refused(f"`{start}` comes after the end, or does not lead to it", "Start earlier.")
         if start and (first is not model or draft.spot(start, places(draft.roots[0]), is_input=True).place):
-            # A list may have closed up.
+            # Cutting the end may have renumbered a list, so look the path up again.
             _cut_start(draft, next(path for path, m in model.named_modules() if m is first) or start)
     return draft.account
 
 
-def _single_out(draft: Draft, names: list[str]) -> None:
+def _unshare(draft: Draft, names: list[str]) -> None:
     for name in filter(draft.is_path, names):
-        draft.single_out(name)
+        draft.unshare(name)
 
 
 def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
@@ -73,15 +73,15 @@ def _cut_end(draft: Draft, paths: list[str], alone: bool) -> None:
         while place.caller:
             del place.steps[place.steps.index(place.step) + 1 :]
             place = place.caller
-        for value, path in zip(given, paths):
-            _check_typed(value, path)
-        values = _as_they_are(found, given, tape[: final.position + 1])
+        values = _before_writes(found, given, tape[: final.position + 1])
         for caller in final.callers():
             caller.result = values[found.index(final)]
             caller.stock &= isinstance(draft.captured.modules[caller.path], CHAINS)
         root.result = values[0] if alone else tuple(values)
-        _let_out([place for place in found if place is not final])
-        opened.update(caller for place in found for caller in place.callers())
+        for place in found:
+            opened.update(place.callers())
+            if place is not final:
+                place.regenerate_callers()
     before = draft.interface
     draft.interface = replace(before, outputs=outputs, cut_off=before.cut_off or before.outputs)
     remove_unused(draft, opened)
@@ -110,10 +110,10 @@ def _cut_start(draft: Draft, path: str) -> None:
         for earlier in before:
             if has_effect(earlier.step) and earlier.caller and earlier.caller.step in opened:
                 earlier.steps.remove(earlier.step)
-        stand_ins = dict.fromkeys(given, new) | _sizes_from(new, root, tape, before)
+        replacements = dict.fromkeys(given, new) | _sizes_from(new, root, tape, before)
         outer = [p for p in before if isinstance(p.step, Step) and p.caller and p.caller.step in opened]
         arguments = root.arguments
-        substitute(outer + tape[len(before) :], stand_ins)
+        substitute(outer + tape[len(before) :], replacements)
         root.arguments = arguments
         for caller in place.callers():
             if caller is root or new not in tensors_of(caller.arguments):
@@ -137,10 +137,10 @@ def _check_typed(value: Var, name: str) -> None:
 def _sizes_from(
     new: Var, root: ModuleCall, tape: list[StepPosition], before: list[StepPosition]
 ) -> dict[Var, Var]:
-    """Read from the new input the sizes that it has too, so that they keep nothing before it alive."""
+    """Read sizes from the new input where it has them, so that they keep no earlier step alive."""
     shape, first = new.shape or (), StepPosition(root.steps[0], root.steps, tape[-1])
     sizes = {
-        dim: derive(first, "Tensor.size", new, axis, like=Var(torch.int64, None, dim), after=False)
+        dim: derive(first, "Tensor.size", new, axis, like=Var(torch.int64, None, dim))
         for axis, dim in enumerate(shape)
         if type(dim) is not int
     }
@@ -167,15 +167,14 @@ def tap(
     with editing(model, f"tap {listed(paths)}", example, dry_run) as draft:
         if not paths:
             raise Refused("The list names no module", "Give a path, or several.")
-        _single_out(draft, paths)
+        _unshare(draft, paths)
         outputs = _named_outputs(draft, paths, draft.interface.outputs)
         for root in draft.roots:
             tape = places(root)
             found, given = _results_of(draft, paths, tape)
-            for value, name in zip(given, paths):
-                _check_typed(value, name)
-            values = _as_they_are(found, given, tape)
-            _let_out(found)
+            values = _before_writes(found, given, tape)
+            for place in found:
+                place.regenerate_callers()
             names = [spec.name for spec in outputs[-len(paths) :]]
             root.result = _extended(root.result, dict(zip(names, values)))
         draft.interface = replace(draft.interface, outputs=outputs)
@@ -223,10 +222,12 @@ def _results_of(
         if not (results := tensors_of(place.step.result)):
             raise Refused(f"`{path}` gives no tensor", "Name another module.")
         found[path] = place, results[0]
+    for name in names:
+        _check_typed(found[name][1], name)
     return [found[name][0] for name in names], [found[name][1] for name in names]
 
 
-def _as_they_are(found: list[StepPosition], given: list[Var], tape: list[StepPosition]) -> list[Var]:
+def _before_writes(found: list[StepPosition], given: list[Var], tape: list[StepPosition]) -> list[Var]:
     """The tensors at those places, before anything overwrites them."""
     writes = Writes(tape)
     return [
@@ -235,15 +236,8 @@ def _as_they_are(found: list[StepPosition], given: list[Var], tape: list[StepPos
     ]
 
 
-def _let_out(found: list[StepPosition]) -> None:
-    """Only a generated `forward` can return a value beside its result."""
-    for place in found:
-        for caller in place.callers():
-            caller.stock = False
-
-
 def _named_outputs(draft: Draft, paths: list[str], old: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
-    """A tensor of the file keeps its name."""
+    """The old outputs and one for each path. A tensor of the file keeps its name."""
     taken = {spec.name for spec in leaves((draft.interface.inputs, old), TensorSpec)}
     specs = list(old)
     for path in paths:
@@ -258,13 +252,13 @@ def _named_outputs(draft: Draft, paths: list[str], old: tuple[TensorSpec, ...]) 
 
 def _spec_of(draft: Draft, value: Var) -> TensorSpec:
     tape = draft.captured.tape
-    known = zip(tape.inputs, leaves(draft.interface.inputs, TensorSpec))
+    known = zip(tape.inputs, draft.input_specs)
     names = {dim: label for old, spec in known for dim, label in zip(old.shape or (), spec.shape or ())}
     shape = tuple(dim if type(dim) is int else names.get(dim) for dim in value.shape or ())
     # Where sizes depend on data, as after an opaque node, tracing finds some that the next layers take.
     is_known = all(draft.captured.sizes.hint(dim) is not None for dim in value.shape or ())
     sizes = draft.sizes.shape(value) if is_known else None
     fixed = tuple(axis for axis, dim in enumerate(shape) if type(dim) is int)
-    baked = any(spec.enforced for spec in leaves(draft.interface.inputs, TensorSpec))
-    name = identifier("features", [spec.name for spec in leaves(draft.interface.inputs, TensorSpec)])
+    baked = any(spec.enforced for spec in draft.input_specs)
+    name = identifier("features", [spec.name for spec in draft.input_specs])
     return TensorSpec(name, value.dtype, shape, sizes, fixed if baked else (), value.wrappers)

@@ -1,4 +1,4 @@
-"""`freeze` and `unfreeze`."""
+"""`freeze` and `unfreeze`: turning training off and on for parts of a model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -83,7 +83,7 @@ def _stay_in_eval(norm: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def _release(module: nn.Module, norms: set[nn.Module]) -> None:
-    """In a loaded model, it is a generated class that holds a norm in eval mode."""
+    """Regenerate the class of a loaded module that holds one of these norms in eval mode."""
     if (recipe := recipe_of(type(module))) and (old := recipe.class_spec).keep_eval:
         new = replace(old, keep_eval=tuple(p for p in old.keep_eval if module.get_submodule(p) not in norms))
         if new != old:

@@ -1,4 +1,4 @@
-"""`fuse` and `unfuse`."""
+"""`fuse` and `unfuse`: grouping layers with their activations, and ungrouping them."""
 
 from collections.abc import Callable
 from typing import Any

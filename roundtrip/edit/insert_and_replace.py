@@ -1,4 +1,4 @@
-"""`insert` and `replace`."""
+"""`insert` and `replace`: putting a new module beside another, or in its place."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -61,7 +61,7 @@ def insert(
         if path is None or None not in (after, before):
             raise Refused("It needs one place", "Give either `after=` or `before=`.")
         is_after = after is not None
-        neighbour = draft.single_out(path) if draft.is_path(path) else None
+        neighbour = draft.unshare(path) if draft.is_path(path) else None
         sites = [site for root in draft.roots for site in _sites(draft, path, neighbour, root, is_after)]
         if not sites:
             raise Refused(f"`{path}` is never called", "Name a module that runs, such as one of its parts.")
@@ -72,8 +72,8 @@ def insert(
         holders = [holder for holder, _ in slots] or [model if owner is None else owner]
         if name is not None and (not is_identifier(name) or any(hasattr(holder, name) for holder in holders)):
             raise Refused(f"The name {name!r} is taken or is no Python name", "Choose another.")
-        newcomer = NewModule(draft, module, model if neighbour is None else neighbour)
-        reconcile(draft, [_splice(draft, newcomer, *site, is_after, inputs) for site in sites])
+        added = NewModule(draft, module, model if neighbour is None else neighbour)
+        reconcile(draft, [_splice(draft, added, *site, is_after, inputs) for site in sites])
         for slot in reversed(slots):
             module_tree.put_beside(slot, module, name, after=is_after)
         if owner is not None:
@@ -114,7 +114,7 @@ def _sites(
 
 def _splice(
     draft: Draft,
-    newcomer: NewModule,
+    added: NewModule,
     place: StepPosition,
     old: Var,
     tape: list[StepPosition],
@@ -122,31 +122,29 @@ def _splice(
     inputs: Any,
 ) -> Gap:
     assert place.caller is not None
-    args, kwargs = further_arguments(draft, newcomer.module, place, tape, inputs)
+    args, kwargs = further_arguments(draft, added.module, place, tape, inputs)
     training = (place.caller.step if isinstance(place.step, Step) else place.step).training
-    call, shape = newcomer.call(old, args, kwargs, training, place.step.state)
+    call, shape = added.call(old, args, kwargs, training, place.step.state)
     place.add(call, after=after)
-    is_listed = isinstance(place.step, ModuleCall) and isinstance(
-        draft.module_of(place.caller), nn.Sequential
-    )
-    place.caller.step.stock &= is_listed
-    for caller in place.callers() if tensors_of((args, kwargs)) else ():
-        caller.stock = False
-    draft.leave_shortcuts(place)
+    is_module = isinstance(place.step, ModuleCall)
+    place.caller.step.stock &= is_module and isinstance(draft.module_of(place.caller), nn.Sequential)
+    if tensors_of((args, kwargs)):
+        place.regenerate_callers()
+    draft.disable_fast_paths(place)
     later = tape[place.position + 1 :] if after else places(place.step)
     result = tensors_of(call.result)[0]
     writer = Writes(tape).first(old, place.position + 1 - (0 if after else len(later)))
     own = StepPosition(call, place.steps, place.caller)
-    newcomer.spare_input(own)
-    _shield(draft, newcomer, own, writer)
+    added.protect_input(own)
+    _protect_result(draft, added, own, writer)
     # A module that gets one tensor twice, as self-attention does, gets the new one twice.
     substitute(later, {old: result})
     return Gap(call, result, shape)
 
 
-def _shield(draft: Draft, newcomer: NewModule, place: StepPosition, writer: StepPosition | None) -> None:
+def _protect_result(draft: Draft, added: NewModule, place: StepPosition, writer: StepPosition | None) -> None:
     """Keep a later step from overwriting a result that a new module needs for its gradient."""
-    if not newcomer.may_be_overwritten and needs_copy(draft, place, writer):
+    if not added.may_be_overwritten and needs_copy(draft, place, writer):
         old = tensors_of(place.step.result)[0]
         own = Var(old.dtype, old.shape)
         place.step.result = map_tree(lambda leaf: own if leaf is old else leaf, place.step.result)
@@ -176,7 +174,7 @@ def replace(
     """
     label = f"every {target.__name__}" if isinstance(target, type) else f"`{target}`"
     with editing(model, f"replace {label}", example, dry_run) as draft:
-        olds = _outermost(model, target) if isinstance(target, type) else [draft.single_out(target)]
+        olds = _outermost(model, target) if isinstance(target, type) else [draft.unshare(target)]
         if not olds:
             raise Refused("The model has none", "Print the model to see its modules.")
         if not callable(new) or isinstance(new, type):
@@ -195,18 +193,18 @@ def _outermost(holder: nn.Module, cls: type) -> list[nn.Module]:
 
 
 def swap(draft: Draft, new: dict[nn.Module, nn.Module]) -> None:
-    newcomers = {old: NewModule(draft, module, old) for old, module in new.items() if module is not old}
+    additions = {old: NewModule(draft, module, old) for old, module in new.items() if module is not old}
     modules, gaps = draft.captured.modules, []
     for root in draft.roots:
         tape = places(root)
         writes = Writes(tape)
         for place in tape:
-            if isinstance(call := place.step, ModuleCall) and (newcomer := newcomers.get(modules[call.path])):
+            if isinstance(call := place.step, ModuleCall) and (added := additions.get(modules[call.path])):
                 writers = [writes.first(value, place.position) for value in tensors_of(call.result)]
-                gaps += [Gap(call, *pair) for pair in newcomer.take_over(call, place)]
-                _shield(draft, newcomer, place, next(iter(writers), None))
+                gaps += [Gap(call, *pair) for pair in added.take_over(call, place)]
+                _protect_result(draft, added, place, next(iter(writers), None))
     reconcile(draft, gaps)
     slots = module_tree.slots_in(draft.model)
-    for old, newcomer in newcomers.items():
+    for old, added in additions.items():
         for holder, name in slots[old]:
-            holder._modules[name] = newcomer.module
+            holder._modules[name] = added.module

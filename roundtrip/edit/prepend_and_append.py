@@ -1,4 +1,4 @@
-"""`prepend` and `append`."""
+"""`prepend` and `append`: adding a module before a model's inputs or after its outputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch import nn
 from roundtrip.edit.core import module_tree
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import Draft, as_list, editing
-from roundtrip.edit.core.new_modules import NewModule, namesake, required_by
+from roundtrip.edit.core.new_modules import NewModule, matching_name, required_by
 from roundtrip.edit.core.refusals import Refused, cause_of, listed
 from roundtrip.edit.core.tapes import StepPosition, places, substitute, tensors_of
 from roundtrip.errors import ExportError
@@ -49,9 +49,9 @@ def prepend(
     """
     with editing(model, f"prepend {type(module).__name__}", None, dry_run) as draft:
         if interface_of(model) is None and example is not None and isinstance(module, nn.Module):
-            draft.start_from(_result_on(module, example))
-        newcomer = NewModule(draft, module, model)
-        old = _specs_by_parameter(draft.interface)
+            draft.examples = [_result_on(module, example)]
+        added = NewModule(draft, module, model)
+        old = draft.tensor_parameters
         chosen = None if inputs is None else [draft.parameter(item) for item in as_list(inputs)]
         front = _traced(module, example, [old[key] for key in chosen or old])
         chosen = chosen or list(old)[: len(front.tape.outputs)]
@@ -60,12 +60,10 @@ def prepend(
             raise Refused(obstacle, "Name an input for each in `inputs=`.")
         specs = _new_inputs(front, [old[key] for key in chosen], [s.name for s in old.values()])
         extra = [identifier(spec.name, draft.interface.inputs) for spec in specs[len(chosen) :]]
-        keys = [*chosen, *extra][: len(specs)]
+        new = dict(zip([*chosen, *extra], specs))
         for root in draft.roots:
-            _feed(root, newcomer, front, chosen, dict(zip(keys, specs)))
-        draft.interface = replace(
-            draft.interface, inputs=_in_place_of(draft.interface.inputs, chosen, dict(zip(keys, specs)))
-        )
+            _feed(root, added, front, chosen, new)
+        draft.interface = replace(draft.interface, inputs=_in_place_of(draft.interface.inputs, chosen, new))
         _adopt(draft, module, name or "preprocess", after=False)
         draft.finish("Give a module that makes what the model takes.")
     return draft.account
@@ -85,10 +83,6 @@ def _size(dim: Dim, hints: dict[Any, int]) -> Any:
     return dim if type(dim) is int else evaluate(dim, hints)
 
 
-def _specs_by_parameter(interface: Interface) -> dict[str, TensorSpec]:
-    return {key: spec for key, spec in interface.inputs.items() if type(spec) is TensorSpec}
-
-
 def _traced(module: nn.Module, example: Any, old: list[TensorSpec]) -> Captured:
     own = None
     if example is None and interface_of(module) is None:
@@ -101,7 +95,7 @@ def _traced(module: nn.Module, example: Any, old: list[TensorSpec]) -> Captured:
 
 
 def _new_inputs(front: Captured, old: list[TensorSpec], taken: list[str]) -> list[TensorSpec]:
-    """The module's inputs. An axis that it passes on is as the model had it."""
+    """The module's inputs. An axis that it passes through keeps the model's declaration."""
     hints = front.tape.hints
     # By symbol: the axis as it is declared, whether that is enforced, and its size in the example.
     passed: dict[Any, tuple[int | str | None, bool, Any]] = {}
@@ -126,17 +120,14 @@ def _new_inputs(front: Captured, old: list[TensorSpec], taken: list[str]) -> lis
             obstacle = f"The new module gives {given}, and `{spec.name}` is {spec.dtype} {wanted}"
             raise Refused(obstacle, "Make it give that, or change the model's with `set_shapes` first.")
     assert front.program.interface is not None
-    specs = []
-    for at, (value, spec) in enumerate(
-        zip(front.tape.inputs, leaves(front.program.interface.inputs, TensorSpec))
-    ):
+    specs, declared = [], leaves(front.program.interface.inputs, TensorSpec)
+    for at, (value, spec) in enumerate(zip(front.tape.inputs, declared)):
         name = old[at].name if at < len(old) else identifier(spec.name, taken)
+        dims = zip(value.shape or (), spec.shape or (), spec.example or ())
         # The other dynamic axes get their names from the trace.
         axes = [
             passed.get(dim, (own if type(own) is int else None, axis in spec.enforced, size))
-            for axis, (dim, own, size) in enumerate(
-                zip(value.shape or (), spec.shape or (), spec.example or ())
-            )
+            for axis, (dim, own, size) in enumerate(dims)
         ]
         example = tuple(size for _, _, size in axes)
         enforced = tuple(axis for axis, (_, is_enforced, _) in enumerate(axes) if is_enforced)
@@ -145,24 +136,24 @@ def _new_inputs(front: Captured, old: list[TensorSpec], taken: list[str]) -> lis
 
 
 def _feed(
-    root: ModuleCall, newcomer: NewModule, front: Captured, chosen: list[str], specs: dict[str, TensorSpec]
+    root: ModuleCall, added: NewModule, front: Captured, chosen: list[str], specs: dict[str, TensorSpec]
 ) -> None:
-    """Have the new module make these arguments of a run, from new ones."""
+    """Have the new module compute the chosen arguments of a tape from new inputs."""
     new = {key: Var(spec.dtype, spec.example) for key, spec in specs.items()}
     made = {root.arguments[key]: Var(old.dtype, old.shape) for key in chosen for old in [root.arguments[key]]}
     arguments = _in_place_of(root.arguments, chosen, new)
     substitute(places(root), made)
     root.arguments = arguments
     given = _refilled(front.tape.root.arguments, list(new.values()))
-    args, kwargs = as_call(newcomer.module, given)
-    call = ModuleCall(newcomer.path, root.training, given, root.state, stock=True, args=args, kwargs=kwargs)
+    args, kwargs = as_call(added.module, given)
+    call = ModuleCall(added.path, root.training, given, root.state, stock=True, args=args, kwargs=kwargs)
     call.result = _refilled(front.tape.root.result, list(made.values()))
     root.steps.insert(0, call)
 
 
-def _refilled(outline: Tree, values: list[Var]) -> Tree:
+def _refilled(tree: Tree, values: list[Var]) -> Tree:
     queue = iter(values)
-    return map_tree(lambda leaf: next(queue) if type(leaf) is Var else leaf, outline)
+    return map_tree(lambda leaf: next(queue) if type(leaf) is Var else leaf, tree)
 
 
 def _in_place_of(items: dict[str, Tree], gone: list[str], new: dict[str, Any]) -> dict[str, Tree]:
@@ -195,7 +186,7 @@ def append(
     Softmax(dim=-1)
     """
     with editing(model, f"append {type(module).__name__}", example, dry_run) as draft:
-        newcomer, interface = NewModule(draft, module, model), draft.interface
+        added, interface = NewModule(draft, module, model), draft.interface
         outputs = [spec.name for spec in interface.outputs]
         own = [spec.name for spec in leaves(interface.inputs, TensorSpec)]
         given = _taken_by(module, outputs, own) if inputs is None else as_list(inputs)
@@ -209,9 +200,9 @@ def append(
                     "The model has other outputs in train mode", "`cut` it to the ones that you need."
                 )
             values = dict(zip(own, tensors_of(root.arguments))) | dict(zip(outputs, results))
-            call = newcomer.call_on([values[item] for item in given], root)
+            call = added.call_on([values[item] for item in given], root)
             root.steps.append(call)
-            newcomer.spare_input(StepPosition(call, root.steps, StepPosition(root, [], None)))
+            added.protect_input(StepPosition(call, root.steps, StepPosition(root, [], None)))
             root.result = _with_results(root.result, read, call.result)
         names = _result_names(draft, read, call.result, output_names)
         specs = dict(zip(results, interface.outputs))
@@ -225,7 +216,7 @@ def append(
 
 def _taken_by(module: nn.Module, outputs: list[str], inputs: list[str]) -> list[str]:
     first, *rest = required_by(module)
-    named = [namesake(first, outputs), *(namesake(item, [*outputs, *inputs]) for item in rest)]
+    named = [matching_name(first, outputs), *(matching_name(item, [*outputs, *inputs]) for item in rest)]
     spare = [name for name in outputs if name not in named]
     if named.count(None) > len(spare):
         obstacle = f"The new module takes {listed([first, *rest])}, and the model gives {listed(outputs)}"

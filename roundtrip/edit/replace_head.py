@@ -1,4 +1,4 @@
-"""`replace_head`."""
+"""`replace_head`: finding a model's last layers, and giving them new classes."""
 
 from collections.abc import Container, Sequence
 from typing import Any
@@ -137,14 +137,14 @@ def _renew(heads: _Heads, given: range | None, size: int, kept: list[int], label
             change.keep(axis, kept, size, head.layer.step)
         else:
             change.want(axis, size, head.layer.step)
-            if axis.is_pinned:
+            if axis.is_locked:
                 raise change.refusal(axis, size, head.layer.step)
             for atom in axis.atoms():
                 atom.plan = None if atom.obstacle else torch.full((atom.wanted,), NEW)
         follow_count(change, axis)
     before = set(draft.model.parameters())
     change.make()
-    # That new classes join the old in a softmax goes without saying.
+    # Drop the note that a softmax mixes new channels with old ones: that is expected of classes.
     draft.account.notes.clear()
     for parameter in set(draft.model.parameters()) - before:
         parameter.requires_grad_(parameter.is_floating_point())
@@ -172,7 +172,7 @@ def _swap(heads: _Heads, new: nn.Module, labels: list[str] | None) -> None:
     call = draft.calls_into({new}, places(draft.roots[0]))[-1].step
     size = draft.sizes.shape(tensors_of(call.result)[0])[place - len(result.shape or ())]
     count = layer.output.size
-    if layer.output.find().kind != "free" and (size != count or labels is not None):
+    if layer.output.find().kind != "atom" and (size != count or labels is not None):
         classes = heads.reader.classes(heads.chosen[0], heads.last, None)
         count, size = classes.size, classes.size + (size - count) // heads.chosen[0].anchors
     relabel(draft, count, [NEW] * size, labels)
@@ -190,7 +190,7 @@ def _last_layers(change: Change, root: ModuleCall) -> list[LayerAxes]:
     products = {step for step in change.uses.steps if _is_product(change, step)}
     direct = _upstream([*results], products.union(layers))
     found = [layer for layer in found if layer.step in direct or shown & atoms_of([layer.output])] or found
-    # Nor is a layer whose channels go on to another, though they are returned too.
+    # A layer whose channels feed another layer is no head, even if they are returned too.
     before = _upstream([value for step in layers for value in tensors_of(reads_of(step))], ())
     features = atoms_of(change.uses.features)
 
@@ -216,11 +216,11 @@ def _upstream(values: list[Var], stops: Container[Step]) -> dict[Step, None]:
 
 
 def _check_own(change: Change, layer: LayerAxes, classes: Axis) -> None:
-    """Nothing else may have the channels that are about to be made anew."""
+    """Refuse if anything else uses the channels that are about to be replaced."""
     ties, atoms = change.ties, {atom for atom in classes.atoms() if not atom.obstacle}
     for weight in ties.weights.values():
         read = [axis for axis in weight.axes if ties.roles.get(axis) == "reads"]
-        # A fixed vector takes an expected value.
+        # A product with a fixed vector is an expected value over the classes, and not a layer.
         is_vector = weight.tensor.ndim == 1
         if atoms & atoms_of(read) and not is_vector:
             raise Refused(

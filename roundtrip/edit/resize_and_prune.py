@@ -1,4 +1,4 @@
-"""`resize` and `prune`."""
+"""`resize` and `prune`: changing the number of channels of one layer, or of all."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,10 +12,9 @@ from roundtrip.edit.channels.uses import atoms_of
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import Draft, as_list, editing
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import is_within, places, reads_of
+from roundtrip.edit.core.tapes import is_within, reads_of, steps_in
 from roundtrip.edit.heads.labels import relabel
 from roundtrip.ir.interface import attach
-from roundtrip.ir.tape import Step, Var
 
 
 def resize(
@@ -95,17 +94,17 @@ def prune(
             raise Refused(
                 "It has no layer with float weights", "If it is quantised, load it with `dequantize=True`."
             )
-        change.ties.pin([root.result for root in draft.roots], Obstacle(None))
+        change.ties.lock([root.result for root in draft.roots], Obstacle(None))
         for layer in layers:
             if draft.captured.modules[layer.path] in skipped:
-                layer.output.pin(Obstacle(None))
+                layer.output.lock(Obstacle(None))
         for layer in layers:
             change.thin(layer.output, ratio)
         whole = [layer.path for layer in layers if layer.output.new_size() == layer.output.size]
         counts = [len(set(paths)) for paths in (whole, [layer.path for layer in layers])]
         draft.account.notes.append("{} of {} layers keep all their channels".format(*counts))
         change.make()
-        if change.is_unnoticed:
+        if change.keeps_trace:
             attach(model, draft.interface)
         else:
             draft.finish("Leave that part out with `skip=`.", exactly=True)
@@ -118,20 +117,16 @@ def layer_at(draft: Draft, change: Change, path: str) -> LayerAxes:
     inside = set() if path in weights and path else set(draft.find(path).modules())
     modules = draft.captured.modules
     found = [x for x in change.ties.layers if x.weight.name == path or modules[x.path] in inside]
-    # Its own use of a weight comes before another module's.
+    # Prefer the module's own use of its weight to another module's.
     if found := [layer for layer in found if modules[layer.step.path] in inside] or found:
         return found[-1]
     for name, value in weights.items():
         if name and is_within(name, path) and len(axes := change.ties[value]) == 1:
-            return LayerAxes(_first_reader(draft, value), path, axes[0], value)
+            reader = next(step for step in steps_in(*draft.roots) if value in reads_of(step))
+            return LayerAxes(reader, path, axes[0], value)
     names = list(dict.fromkeys(layer.path for layer in change.ties.layers))
     advice = f"Name one such as {listed(names[:3], 'or')}." if names else "Load it with `dequantize=True`."
     raise Refused(f"No layer with float weights runs at `{path}`", advice)
-
-
-def _first_reader(draft: Draft, value: Var) -> Step:
-    steps = (place.step for root in draft.roots for place in places(root))
-    return next(step for step in steps if isinstance(step, Step) and value in reads_of(step))
 
 
 def checked_size(size: Any) -> int:

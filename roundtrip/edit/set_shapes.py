@@ -1,4 +1,4 @@
-"""`set_shapes`."""
+"""`set_shapes`: changing the declared shapes of a model's inputs."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ from roundtrip.edit.sizes.dynamic_batch import DynamicBatch
 from roundtrip.edit.sizes.propagation import Problem, Propagation
 from roundtrip.edit.sizes.rewrite import apply
 from roundtrip.edit.sizes.scalars import check_scalars
-from roundtrip.edit.sizes.search import Decisions, settle, solve
+from roundtrip.edit.sizes.search import Decisions, settle
 from roundtrip.errors import ExportError
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.program import Interface, TensorSpec
@@ -43,16 +43,16 @@ def set_shapes(
     example: Any = None,
     dry_run: bool = False,
 ) -> Account:
-    """Pin free axes of the inputs, free fixed ones, or give them other sizes.
+    """Specialise dynamic axes of the inputs, make fixed ones dynamic, or give them other sizes.
 
     Reshapes, grids, masks and position tables that had the old sizes in them are rebuilt. A number that may
     or may not have come from a changed size is never guessed: the refusal names it, with its choices.
 
-    The first axis is freed only if the model then gives each row the result that it gave before, unless
+    The first axis becomes dynamic only if the model then gives each row the same result as before, unless
     its name says that it is no batch: "length", "time", "sequence", "steps" or "frames".
 
     Args:
-        shapes: For each input, in order or by name: an int for a fixed axis, a name or None for a free one.
+        shapes: For each input, in order or by name: an int for a fixed axis, a name or None if dynamic.
         decide: A choice for each number that a refusal has named, or one for all, such as "follow" or "keep".
 
     >>> model = roundtrip.load(roundtrip.to_onnx(nn.Linear(4, 2), shapes=[(1, 4)]))
@@ -80,7 +80,7 @@ def set_shapes(
         batch = {key: now for key, now in opened.items() if (now, _size(old, key)) == first}
         others = {key: now for key, now in opened.items() if key not in batch}
         if batch and others and all(type(now) is int for now in others.values()):
-            # Constants are rebuilt while they are still plain, before they are spread over a batch.
+            # Rebuild constants first, before they are expanded over a batch.
             _change_sizes(draft, _with_axes(old, new, others), others, decide)
             others = {}
         if batch:
@@ -103,7 +103,7 @@ def _declared(model: nn.Module, old: Interface, shapes: Shapes) -> Interface:
     except ExportError as error:
         raise Refused(cause_of(error), "") from error
     specs, named = inputs.specs, dict[str, int]()
-    # What is said of a named axis holds in the inputs that were left out too.
+    # A change to a named axis also applies to the inputs that `shapes` leaves out.
     pairs = [pair for was, now in zip(_specs(old), specs) for pair in zip(was.shape or (), now.shape or ())]
     renamed = {was: now for was, now in pairs if type(was) is str and now != was}
     for position, (was, spec) in enumerate(zip(_specs(old), specs)):
@@ -114,7 +114,7 @@ def _declared(model: nn.Module, old: Interface, shapes: Shapes) -> Interface:
             raise Refused(f"`{spec.name}` has {len(before)} axes", f"Give that many: now it is {before}.")
         sizes = [dim if type(dim) is int else max(size, 2) for dim, size in zip(shape, spec.example or ())]
         sizes = [named.setdefault(dim, size) if type(dim) is str else size for dim, size in zip(shape, sizes)]
-        # Saving bakes in whatever is fixed.
+        # Saving specialises the graph to fixed sizes, so they are enforced.
         fixed = [
             a for a, dim in enumerate(shape) if type(dim) is int and (a in was.enforced or dim != before[a])
         ]
@@ -144,11 +144,11 @@ def _with_axes(old: Interface, new: Interface, axes: Axes) -> Interface:
 
 
 def _works_as_it_is(draft: Draft, new: Interface, is_right: Callable[[], bool]) -> bool:
-    """The code may have been written for any size. If it was not, the draft is as it was before."""
+    """Try the new shapes on the unchanged code, which may suit any size. On failure, restore the draft."""
     old, before, state = draft.interface, Snapshot(draft.model), dict(vars(draft))
     with suppress(Refused):
         _adopt(draft, new)
-        if _keeps_free_outputs(old, draft.interface) and is_right():
+        if _keeps_dynamic_outputs(old, draft.interface) and is_right():
             return True
     before.restore()
     vars(draft).pop("sizes", None)
@@ -158,7 +158,7 @@ def _works_as_it_is(draft: Draft, new: Interface, is_right: Callable[[], bool]) 
 
 
 def _change_batch(draft: Draft, new: Interface, batch: Axes) -> None:
-    """Whatever is guessed here is checked, by running the model."""
+    """This guesses where the batch size was baked in, and checks the guess by running the model."""
     old = draft.interface
     rows = RowCheck(draft.model, old, dict(reversed(batch)))
 
@@ -197,14 +197,14 @@ def _change_sizes(draft: Draft, new: Interface, axes: Axes, decide: Decisions) -
         if is_general and _works_as_it_is(draft, new, lambda: True):
             return
     problems = [Problem(draft, changes, trusts_numbers=False) for changes in probes]
-    apply(settle(next((p for p in problems if not solve(p, {}).failure), problems[0]), decide))
+    apply(settle(problems, decide))
     _adopt(draft, new)
-    if not _keeps_free_outputs(old, draft.interface):
+    if not _keeps_dynamic_outputs(old, draft.interface):
         raise Refused("A reshape would move part of that axis into another", "Leave that size as it is.")
 
 
 def _probes(old: Interface, axes: Axes) -> Iterator[dict[tuple[int, int], tuple[int, int | None]]]:
-    """Sizes at which to follow the axes: first each on its own, and then in step where they change alike."""
+    """Sizes to probe the axes at: first independently, and then together where they change alike."""
     ratios = {
         key: Fraction(now, _size(old, key) or 1) if type(now) is int else now for key, now in axes.items()
     }
@@ -230,13 +230,13 @@ def _size(interface: Interface, key: tuple[int, int]) -> Any:
 def _leads_outputs(old: Interface, new: Interface) -> bool:
     """Whether the batch has not slipped to a later axis of an output, as it does in `view(1, -1)`."""
     for was, now in ((a.shape or (), b.shape or ()) for a, b in zip(old.outputs, new.outputs)):
-        freed = [a for a, b in zip(was, now) if type(a) is int and type(b) is not int]
-        if was[:1] == now[:1] == (_size(old, (0, 0)),) and freed and was[0] not in freed:
+        dynamic = [a for a, b in zip(was, now) if type(a) is int and type(b) is not int]
+        if was[:1] == now[:1] == (_size(old, (0, 0)),) and dynamic and was[0] not in dynamic:
             return False
     return True
 
 
-def _keeps_free_outputs(old: Interface, new: Interface) -> bool:
+def _keeps_dynamic_outputs(old: Interface, new: Interface) -> bool:
     """A -1 in a reshape takes up a new size without complaint, but in the wrong axis."""
     names = {dim for spec in _specs(old) for dim in spec.shape or () if type(dim) is str}
     pairs = [pair for a, b in zip(old.outputs, new.outputs) for pair in zip(a.shape or (), b.shape or ())]

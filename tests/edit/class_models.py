@@ -197,7 +197,7 @@ def judge(make, old, new, keep, shape, origin, **options):
         model = roundtrip.load(roundtrip.to_onnx(model, x, shapes=[(shape[0] or "batch", *shape[1:])]))
     elif origin != "original":
         dynamo = origin == "dynamo"
-        model = roundtrip.load(torch_file(model, x, free=not shape[0], dynamo=dynamo, opset=origin))
+        model = roundtrip.load(torch_file(model, x, dynamic=not shape[0], dynamo=dynamo, opset=origin))
     options |= {"keep": keep or None, "example": x if origin == "original" else None}
     before = set(model.parameters())
     known = torch.cat([tensor.detach().flatten() for tensor in (*before, *model.buffers())])

@@ -28,9 +28,9 @@ def assert_sound(model, x):
     back = roundtrip.load(proto)
     differences = roundtrip.compare(model, back)
     assert not differences, differences
-    twin = copy.deepcopy(model)
+    clone = copy.deepcopy(model)
     for training in (False, True):
-        torch.testing.assert_close(_step(back, x, training), _step(twin, x, training), rtol=0, atol=0)
+        torch.testing.assert_close(_step(back, x, training), _step(clone, x, training), rtol=0, atol=0)
     for module in model.modules():
         _assert_settings_fit(module)
 
@@ -92,10 +92,10 @@ def attempt(model, change):
 
 def zeroed(old, new):
     """A copy of `old` with zeros for the weights that `new` has lost. They are told by their values alone."""
-    twin, kept = copy.deepcopy(old), dict(new.named_parameters())
-    for name, parameter in twin.named_parameters():
+    clone, kept = copy.deepcopy(old), dict(new.named_parameters())
+    for name, parameter in clone.named_parameters():
         parameter.data *= torch.isin(parameter, kept[name])
-    return twin
+    return clone
 
 
 def assert_same_outputs(model, other, x):

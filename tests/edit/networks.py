@@ -21,21 +21,21 @@ class Step(nn.Module):
 class Network(nn.Module):
     """Each step reads two earlier values, and the head reads those that no step does."""
 
-    def __init__(self, chance):
+    def __init__(self, rng):
         super().__init__()
-        self.stem, self.steps, self.wiring = nn.Conv2d(3, _width(chance), 1), nn.ModuleList(), []
-        widths, unread = [self.stem.out_channels], {0}
-        for _ in range(chance.randint(2, 7)):
-            a, b = chance.choice([*unread, chance.randrange(len(widths))]), chance.randrange(len(widths))
-            self.steps.append(step := _step(chance, widths[a], widths[b]).eval())
+        self.stem, self.steps, self.wiring = nn.Conv2d(3, _width(rng), 1), nn.ModuleList(), []
+        widths, unused = [self.stem.out_channels], {0}
+        for _ in range(rng.randint(2, 7)):
+            a, b = rng.choice([*unused, rng.randrange(len(widths))]), rng.randrange(len(widths))
+            self.steps.append(step := _step(rng, widths[a], widths[b]).eval())
             self.wiring.append((a, b))
             results = step(*(torch.zeros(1, widths[at], SIDE, SIDE) for at in (a, b)))
-            unread.discard(a)
+            unused.discard(a)
             for result in results if isinstance(results, tuple) else [results]:
-                unread.add(len(widths))
+                unused.add(len(widths))
                 widths.append(result.shape[1])
-        self.ends = sorted(unread)
-        self.head = nn.Linear(SIDE**2 * sum(widths[at] for at in unread), 3)
+        self.ends = sorted(unused)
+        self.head = nn.Linear(SIDE**2 * sum(widths[at] for at in unused), 3)
 
     def forward(self, x):
         values = [self.stem(x)]
@@ -45,29 +45,29 @@ class Network(nn.Module):
         return self.head(torch.cat([values[at] for at in self.ends], 1).flatten(1))
 
 
-def network(chance):
-    """A model and an input. `chance` is a `random.Random`."""
+def network(rng):
+    """A model and an input. `rng` is a `random.Random`."""
     torch.manual_seed(0)
-    return varied(Network(chance)), torch.randn(2, 3, SIDE, SIDE)
+    return varied(Network(rng)), torch.randn(2, 3, SIDE, SIDE)
 
 
-def _width(chance):
-    return chance.choice([4, 6, 8, 12, 16])
+def _width(rng):
+    return rng.choice([4, 6, 8, 12, 16])
 
 
-def _step(chance, n, m):
+def _step(rng, n, m):
     """One for inputs of `n` and `m` channels."""
-    g, cut = chance.choice([d for d in (1, 2, 2, 3, 4) if n % d == 0]), chance.randint(1, max(n - 1, 1))
-    made = g * chance.randint(2, 4)
+    g, cut = rng.choice([d for d in (1, 2, 2, 3, 4) if n % d == 0]), rng.randint(1, max(n - 1, 1))
+    made = g * rng.randint(2, 4)
 
     def apply(a, b, layer):
         return layer(a)
 
     steps = [
-        lambda: Step(apply, nn.Conv2d(n, _width(chance), 3, padding=1)),
+        lambda: Step(apply, nn.Conv2d(n, _width(rng), 3, padding=1)),
         lambda: Step(apply, nn.Conv2d(n, made, 1, groups=g)),
         lambda: Step(apply, nn.ConvTranspose2d(n, made, 1, groups=g)),
-        lambda: Step(apply, nn.Conv2d(n, n * chance.randint(1, 2), 1, groups=n)),
+        lambda: Step(apply, nn.Conv2d(n, n * rng.randint(1, 2), 1, groups=n)),
         lambda: Step(apply, nn.Sequential(nn.BatchNorm2d(n), nn.PReLU(n))),
         lambda: Step(apply, nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(4 * n, 16, 1), nn.PixelShuffle(2))),
         lambda: Step(lambda a, b, f: a + f(b), nn.Conv2d(m, n, 1)),
@@ -87,4 +87,4 @@ def _step(chance, n, m):
     if n % 2 == 0:
         steps.append(lambda: Step(lambda a, b: F.glu(a, 1)))
         steps.append(lambda: Step(lambda a, b: a[:, ::2] - a[:, 1::2]))
-    return chance.choice(steps)()
+    return rng.choice(steps)()

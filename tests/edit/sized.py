@@ -162,7 +162,7 @@ PICTURE_HEADS = {
     ),
 }
 
-# Each has a twin with the number spelt out, whose file from another tool is the same.
+# Each has a variant with the number spelt out, whose file from another tool is the same.
 AMBIGUOUS = {
     "sum over length": (lambda x: x.sum(1) / x.size(1), lambda x: x.sum(1) / 10),
     "reciprocal": (lambda x: x.sum(1) * (1 / len(x[0])), lambda x: x.sum(1) * 0.1),
@@ -222,7 +222,7 @@ def drawn(seed):
 def exported(model, x, exporter):
     if exporter == "ours":
         return roundtrip.load(roundtrip.to_onnx(model, x, shapes=[tuple(x.shape)]))
-    return roundtrip.load(torch_file(model, x, free=False, dynamo=exporter == "dynamo"))
+    return roundtrip.load(torch_file(model, x, dynamic=False, dynamo=exporter == "dynamo"))
 
 
 def is_equal(model, expected, x):

@@ -14,9 +14,9 @@ from tests.edit.zoo import ORIGINS, conv, get, torch_file, vectors
 
 def with_hook(model, path, hook):
     """What an edit should come to, without one."""
-    twin = copy.deepcopy(model)
-    twin.get_submodule(path).register_forward_hook(hook)
-    return twin
+    clone = copy.deepcopy(model)
+    clone.get_submodule(path).register_forward_hook(hook)
+    return clone
 
 
 @pytest.mark.parametrize("origin", ORIGINS)
@@ -125,7 +125,7 @@ def test_parts_of_a_stock_transformer_go(part):
 
 def test_what_cannot_be_dropped():
     model, _ = get("language")
-    with refused(model, "none of its inputs can stand in"):
+    with refused(model, "none of its inputs can replace"):
         edit.drop(model, "stem")
     model, _ = get("vision")
     with refused(model, "uses `encoder.layers.0.self_attn.out_proj.weight` itself"):

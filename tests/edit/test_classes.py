@@ -100,7 +100,7 @@ def test_predictions_that_are_filtered_by_their_objectness(origin):
 
 
 def test_classes_that_nothing_shows_have_to_be_named():
-    model = roundtrip.load(torch_file(Undecoded(7, 32, 64), torch.randn(SHAPE), free=False))
+    model = roundtrip.load(torch_file(Undecoded(7, 32, 64), torch.randn(SHAPE), dynamic=False))
     with refused(model, r"(?s)3 x 12.*classes=range\(5, 12\)"):
         edit.replace_head(model, 3)
     with refused(model, "has 12 entries"):
@@ -109,7 +109,7 @@ def test_classes_that_nothing_shows_have_to_be_named():
 
 
 def test_names_in_the_metadata_show_the_classes():
-    proto = onnx.load_from_string(torch_file(Undecoded(2, 32, 64), x := torch.randn(SHAPE), free=False))
+    proto = onnx.load_from_string(torch_file(Undecoded(2, 32, 64), x := torch.randn(SHAPE), dynamic=False))
     proto.metadata_props.add(key="names", value="{0: 'cat', 1: 'dog'}")
     model = roundtrip.load(proto)
     before = model(x)

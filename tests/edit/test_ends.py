@@ -45,7 +45,7 @@ def test_pictures_in_and_probabilities_out_in_two_calls():
     assert_sound(model, PICTURES)
 
 
-def test_a_resize_in_front_frees_the_size():
+def test_a_resize_in_front_makes_the_size_dynamic():
     original, proto = classifier()
     model = roundtrip.load(proto)
     edit.prepend(model, resize := nn.Upsample((6, 6), mode="bilinear"), example=torch.rand(1, 3, 9, 7))

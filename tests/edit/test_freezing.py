@@ -26,10 +26,10 @@ def test_frozen_parts_stay_through_training_saving_and_copying(origin):
     edit.freeze(model, ["stem", "blocks.1"])
     expected = {path for path in everything if not path.startswith(("stem", "blocks.1"))}
     assert_sound(model.eval(), x)
-    for twin in (roundtrip.load(roundtrip.to_onnx(model)), copy.deepcopy(model), model):
-        assert moved_by_training(twin, x) == expected
-        edit.unfreeze(twin)
-        assert moved_by_training(twin, x) == everything
+    for clone in (roundtrip.load(roundtrip.to_onnx(model)), copy.deepcopy(model), model):
+        assert moved_by_training(clone, x) == expected
+        edit.unfreeze(clone)
+        assert moved_by_training(clone, x) == everything
 
 
 def test_up_to_follows_the_order_of_running():

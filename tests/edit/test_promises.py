@@ -32,10 +32,10 @@ every_edit = pytest.mark.parametrize("change", EDITS.values(), ids=EDITS)
 @every_edit
 def test_a_dry_run_tells_what_would_change(change):
     model, _ = get("resnet")
-    chance = torch.get_rng_state()
+    rng_state = torch.get_rng_state()
     with unchanged(model):
         planned = change(model, dry_run=True)
-    assert torch.equal(torch.get_rng_state(), chance)
+    assert torch.equal(torch.get_rng_state(), rng_state)
     made = change(model)
     assert (planned.changes, planned.notes) == (made.changes, made.notes) != ([], [])
     assert str(planned).replace(" (dry run)", "") == str(made) != str(planned)

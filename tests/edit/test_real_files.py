@@ -83,7 +83,7 @@ def test_prune(name):
 )
 def test_a_file_for_one_image_takes_four(name, dynamo):
     original, x = SWEEP[name].model(), SWEEP[name].inputs(4, 0)
-    model = roundtrip.load(torch_file(original, x[:1], free=False, dynamo=dynamo))
+    model = roundtrip.load(torch_file(original, x[:1], dynamic=False, dynamo=dynamo))
     edit.set_shapes(model, [("batch", *x.shape[1:])])
     torch.testing.assert_close(model(x), torch.cat([original(row[None]) for row in x]), rtol=1e-3, atol=1e-4)
     assert_sound(model, x)
@@ -101,7 +101,7 @@ class FirstOutput(torch.nn.Module):
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_file_for_one_sentence_takes_four(dynamo):
     original, x = FirstOutput(SWEEP["transformers/bert"].model()).eval(), torch.randint(3, 90, (4, 9))
-    model = roundtrip.load(torch_file(original, x[:1], free=False, dynamo=dynamo))
+    model = roundtrip.load(torch_file(original, x[:1], dynamic=False, dynamo=dynamo))
     edit.set_shapes(model, [("batch", 9)])
     torch.testing.assert_close(model(x), original(x), rtol=1e-3, atol=1e-4)
     assert_sound(model, x)

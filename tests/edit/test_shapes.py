@@ -18,8 +18,12 @@ def assert_same_rows(model, one_row, x):
 
 @pytest.mark.parametrize("origin", ["ours", "torch", pytest.param("dynamo", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["cnn", "resnet", "mobile", "attention", "language", "vision", "recurrent"])
-def test_a_baked_batch_is_freed(name, origin):
-    (model, _), (old, _), x = get(name, origin, free=False), get(name, origin, free=False), MODELS[name][1](4)
+def test_a_baked_batch_becomes_dynamic(name, origin):
+    (model, _), (old, _), x = (
+        get(name, origin, dynamic=False),
+        get(name, origin, dynamic=False),
+        MODELS[name][1](4),
+    )
     edit.set_shapes(model, [("batch", *x.shape[1:])])
     assert_same_rows(model, old, x)
     assert roundtrip.to_onnx(model).graph.output[0].type.tensor_type.shape.dim[0].dim_param == "batch"
@@ -56,7 +60,9 @@ BAKED = {
 def test_spellings_of_a_batch_of_one(spelling, origin):
     old, x = Spelt(BAKED[spelling]).eval(), sequences(1)
     file = (
-        torch_file(old, x, free=False) if origin == "torch" else roundtrip.to_onnx(old, x, shapes=[(1, 5, 6)])
+        torch_file(old, x, dynamic=False)
+        if origin == "torch"
+        else roundtrip.to_onnx(old, x, shapes=[(1, 5, 6)])
     )
     model = roundtrip.load(file)
     edit.set_shapes(model, [("batch", 5, 6)])
@@ -66,19 +72,19 @@ def test_spellings_of_a_batch_of_one(spelling, origin):
 
 def test_rows_that_would_affect_each_other_are_refused():
     mixing = Spelt(lambda f, x: f(x).view(1, -1) - x.mean())
-    model = roundtrip.load(torch_file(mixing, vectors(1), free=False))
+    model = roundtrip.load(torch_file(mixing, vectors(1), dynamic=False))
     with refused(model, "rows of a larger batch would affect each other"):
         edit.set_shapes(model, [("batch", 6)])
 
 
 def test_a_first_axis_that_is_time_may_mix():
     original = Spelt(lambda f, x: f(x.view(5, 2, 3).flatten(1)).cumsum(0))
-    model = roundtrip.load(torch_file(original, vectors(5), free=False))
+    model = roundtrip.load(torch_file(original, vectors(5), dynamic=False))
     edit.set_shapes(model, [("time", 6)])
     torch.testing.assert_close(model(x := vectors(9)), original.layer(x).cumsum(0))
 
 
-def test_pinning_and_freeing_again():
+def test_specialising_and_making_dynamic_again():
     model, x = get("resnet", "torch")
     before = model(x)
     edit.set_shapes(model, {"x": (2, 3, 8, 8)})
@@ -96,15 +102,15 @@ class Pair(nn.Module):
         return a * b
 
 
-def test_a_named_axis_is_pinned_in_every_input():
+def test_a_named_axis_is_specialised_in_every_input():
     model = roundtrip.load(roundtrip.to_onnx(Pair(), shapes=[("n", "width")] * 2))
     edit.set_shapes(model, {"a": ("batch", 3)})
     for value in roundtrip.to_onnx(model).graph.input:
         assert [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim] == ["batch", 3]
 
 
-def test_a_baked_length_is_freed():
-    (model, _), (original, _) = get("attention", "torch", free=False), get("attention", "original")
+def test_a_baked_length_becomes_dynamic():
+    (model, _), (original, _) = get("attention", "torch", dynamic=False), get("attention", "original")
     edit.set_shapes(model, [("batch", "length", 6)])
     x = torch.randn(3, 9, 6)
     torch.testing.assert_close(model(x), original.forward(x))

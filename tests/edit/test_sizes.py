@@ -20,7 +20,7 @@ from tests.edit.zoo import varied
 
 DYNAMO = pytest.param("dynamo", marks=pytest.mark.slow)
 EXPORTERS = ["ours", "torchscript", DYNAMO]
-SHORT, LONG, FREE = (1, 10, 12), (1, 20, 12), (1, "length", 12)
+SHORT, LONG, DYNAMIC = (1, 10, 12), (1, 20, 12), (1, "length", 12)
 
 
 def after_layer(function):
@@ -51,11 +51,11 @@ def test_our_files_know_a_size_from_a_number(name):
     for original in map(after_layer, AMBIGUOUS[name]):
         model = exported(original, torch.randn(SHORT), "ours")
         assert verdict(model, original, torch.randn(LONG), LONG) == "equal"
-        assert verdict(model, original, torch.randn(SHORT), FREE) == "equal"
+        assert verdict(model, original, torch.randn(SHORT), DYNAMIC) == "equal"
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", DYNAMO])
-@pytest.mark.parametrize("wish", [LONG, FREE])
+@pytest.mark.parametrize("wish", [LONG, DYNAMIC])
 @pytest.mark.parametrize("name", AMBIGUOUS)
 def test_other_files_leave_it_to_the_user(name, wish, exporter):
     choices = {"middle": ("scale", "keep"), "halves": ("inner", "outer")}.get(name, ("follow", "keep"))
@@ -72,11 +72,11 @@ def test_numbers_are_decided_one_by_one():
     model = exported(original, torch.randn(SHORT), "torchscript")
     with refused(model, '"index 9 of 10": "keep" \\(9\\) or "follow" \\(19\\)'):
         edit.set_shapes(model, [LONG], decide={"div 10": "follow"})
-    with refused(model, "not in doubt"):
+    with refused(model, "not ambiguous"):
         edit.set_shapes(model, [LONG], decide={"div 11": "follow"})
     with refused(model, "Choose `keep` or `follow`"):
         edit.set_shapes(model, [LONG], decide={"div 10": "yes"})
-    edit.set_shapes(model, [FREE], decide={"div 10": "follow", "index 9 of 10": "keep"})
+    edit.set_shapes(model, [DYNAMIC], decide={"div 10": "follow", "index 9 of 10": "keep"})
     x = torch.randn(LONG)
     assert is_equal(model, original, x)
     assert_sound(model, x)
@@ -90,7 +90,7 @@ def test_a_file_of_an_earlier_release_is_not_trusted():
     )
     for model in (roundtrip.load(proto), roundtrip.load(roundtrip.to_onnx(roundtrip.load(proto)))):
         with refused(model, "div 10"):
-            edit.set_shapes(model, [FREE])
+            edit.set_shapes(model, [DYNAMIC])
 
 
 def test_an_edit_that_folds_sizes_ends_the_trust():
@@ -98,7 +98,7 @@ def test_an_edit_that_folds_sizes_ends_the_trust():
     model = exported(original, torch.randn(SHORT), "ours")
     edit.replace_head(model, 3)
     with refused(model, "div 10"):
-        edit.set_shapes(model, [FREE])
+        edit.set_shapes(model, [DYNAMIC])
 
 
 def test_the_graph_has_no_arithmetic_on_fixed_sizes():
@@ -113,7 +113,7 @@ def test_the_graph_has_no_arithmetic_on_fixed_sizes():
 def test_an_unrolled_loop_is_refused(function, exporter):
     model = exported(after_layer(function), torch.randn(SHORT), exporter)
     # At a shorter length, a round that reads past the end may be refused before the loop is recognised.
-    for wish, cause in ((LONG, "loop|unbind"), (FREE, "loop|unbind"), ((1, 6, 12), "loop|made for")):
+    for wish, cause in ((LONG, "loop|unbind"), (DYNAMIC, "loop|unbind"), ((1, 6, 12), "loop|made for")):
         with refused(model, cause):
             edit.set_shapes(model, [wish], decide="follow")
 

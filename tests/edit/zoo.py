@@ -245,33 +245,33 @@ def varied(model):
     return model.eval()
 
 
-def torch_file(model, x, *, free=True, dynamo=False, opset=None):
+def torch_file(model, x, *, dynamic=True, dynamo=False, opset=None):
     with warnings.catch_warnings(action="ignore"):
         if dynamo:
-            shapes = [{0: "batch"}] if free else None
+            shapes = [{0: "batch"}] if dynamic else None
             program = torch.onnx.export(model, (x,), dynamic_shapes=shapes, verbose=False)
             return program.model_proto.SerializeToString()
-        file, axes = io.BytesIO(), {"x": {0: "batch"}} if free else None
+        file, axes = io.BytesIO(), {"x": {0: "batch"}} if dynamic else None
         options = {"input_names": ["x"], "dynamic_axes": axes, "opset_version": opset or 17}
         torch.onnx.export(model, (x,), file, dynamo=False, **options)
         return file.getvalue()
 
 
-def get(name, origin="ours", *, free=True):
-    """A fresh copy of a model, and an input. Without `free`, the batch is fixed at 1."""
-    return copy.deepcopy(_made(name, origin, free))
+def get(name, origin="ours", *, dynamic=True):
+    """A fresh copy of a model, and an input. Without `dynamic`, the batch is fixed at 1."""
+    return copy.deepcopy(_made(name, origin, dynamic))
 
 
 @cache
-def _made(name, origin, free):
+def _made(name, origin, dynamic):
     make, inputs = MODELS[name]
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model, x = varied(make()), inputs(2 if free else 1)
-    shapes = [("batch" if free else 1, *x.shape[1:])]
+        model, x = varied(make()), inputs(2 if dynamic else 1)
+    shapes = [("batch" if dynamic else 1, *x.shape[1:])]
     if origin == "original":
         edit.set_shapes(model, shapes, example=x)
         return model, x
     if origin == "ours":
         return roundtrip.load(roundtrip.to_onnx(model, x, shapes=shapes)), x
-    return roundtrip.load(torch_file(model, x, free=free, dynamo=origin == "dynamo")), x
+    return roundtrip.load(torch_file(model, x, dynamic=dynamic, dynamo=origin == "dynamo")), x

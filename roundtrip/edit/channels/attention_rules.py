@@ -38,7 +38,7 @@ def multi_head(t: Ties, q: Var, k: Var, v: Var, width: int, heads: int, *args: A
     if (packed or separate[0]).tensor is None:
         return None
     stream, depth = t[q][-1], width // heads
-    # The layer needs these to be as wide as the stream, but they may keep other channels than it does.
+    # Keys and values have to be as wide as the stream, but they may keep other channels than it does.
     own = Obstacle(t.step, "has as many channels inside as outside")
     keys, values = Axis(width, own), Axis(width, own)
     inner = joined([keys, keys, values])
@@ -54,9 +54,9 @@ def multi_head(t: Ties, q: Var, k: Var, v: Var, width: int, heads: int, *args: A
             t.use(t[extra][-1], "shifts", axis)
     t.tie(stream, project(t, values, out_weight, out_bias))
     masks = [kwargs.get(name) for name in ("key_padding_mask", "attn_mask")]
-    t.pin([masks, t.step.result[1]], t.why)
+    t.lock([masks, t.step.result[1]], t.why)
     for axis in (*t[q][:-1], *t[k][:-1], *t[v][:-1]):
-        axis.pin(t.why)
+        axis.lock(t.why)
     heads_show = t.step.result[1] is not None and not kwargs.get("average_attn_weights", True)
     heads_stay = heads_show or (masks[1] is not None and len(t[masks[1]]) == 3)
 

@@ -1,8 +1,8 @@
 """An algebra of axes.
 
-An axis is free, or it is other axes laid end to end (a concatenation), or each entry of one axis by
-each entry of another (a flattening). `tie` makes two axes hold the same channels, and divides them
-until their structures match. After that, a plan for each free axis settles every other.
+An axis is an atom, a sum of other axes (a concatenation), or a product of two (a flattening). An atom
+can be locked at its size. `tie` makes two axes hold the same channels, and divides them
+until their structures match. After that, a plan for each atom settles every other axis.
 """
 
 from __future__ import annotations
@@ -37,12 +37,12 @@ class Axis:
     __slots__ = ("grouper", "groups", "kind", "obstacle", "parts", "plan", "size", "wanted")
 
     def __init__(self, size: int, obstacle: Obstacle | None = None) -> None:
-        self.kind: Literal["free", "same", "sum", "product"] = "free"
+        self.kind: Literal["atom", "same", "sum", "product"] = "atom"
         self.parts: Sequence[Axis] = ()
         self.size = size
-        # What pins a free axis at its size, or what has made this one a product.
+        # What locks an atom at its size, or what has made this one a product.
         self.obstacle = obstacle
-        # The rest is for free axes. Each of this many equal runs has to keep as many channels as the others.
+        # The rest is for atoms. Each of this many equal runs has to keep as many channels as the others.
         self.groups = 1
         self.grouper: Obstacle | None = None
         self.wanted = size
@@ -50,7 +50,7 @@ class Axis:
         self.plan: Tensor | None = None
 
     def find(self) -> Axis:
-        """The axis that stands for all those tied to this one."""
+        """The representative of all the axes tied to this one, as in union-find."""
         root = self
         while root.kind == "same":
             root = root.parts[0]
@@ -60,43 +60,43 @@ class Axis:
         return root
 
     def atoms(self) -> Iterator[Axis]:
-        """The free axes that it is made of."""
+        """The atoms that it is made of."""
         axis = self.find()
-        if axis.kind == "free":
+        if axis.kind == "atom":
             yield axis
         for part in axis.parts:
             yield from part.atoms()
 
     @property
-    def is_pinned(self) -> bool:
+    def is_locked(self) -> bool:
         return all(atom.obstacle for atom in self.atoms())
 
     @property
     def is_changed(self) -> bool:
         return any(atom.plan is not None for atom in self.atoms())
 
-    def pin(self, why: Obstacle) -> None:
+    def lock(self, why: Obstacle) -> None:
         for atom in self.atoms():
             atom.obstacle = atom.obstacle or why
 
     def keep_even(self, groups: int, why: Obstacle) -> None:
         axis = self.find()
-        if axis.kind != "free":
+        if axis.kind != "atom":
             tie(axis, product(Axis(groups, why), Axis(axis.size // groups), why), why)
         elif axis.groups % groups:
             axis.groups, axis.grouper = lcm(axis.groups, groups), why
 
     def new_size(self) -> int:
         axis = self.find()
-        if axis.kind == "free":
+        if axis.kind == "atom":
             return axis.wanted
         sizes = [part.new_size() for part in axis.parts]
         return sum(sizes) if axis.kind == "sum" else sizes[0] * sizes[1]
 
     def index(self) -> Tensor:
-        """Its plan, put together from those of its free axes."""
+        """Its plan, put together from those of its atoms."""
         axis = self.find()
-        if axis.kind == "free":
+        if axis.kind == "atom":
             return torch.arange(axis.size) if axis.plan is None else axis.plan
         plans = [part.index() for part in axis.parts]
         if axis.kind == "sum":
@@ -108,9 +108,9 @@ class Axis:
         )
 
     def spread(self, scores: Tensor) -> Iterator[tuple[Axis, Tensor]]:
-        """From a score for each of its channels to one for each channel of its free axes."""
+        """From a score for each of its channels to one for each channel of its atoms."""
         axis = self.find()
-        if axis.kind == "free":
+        if axis.kind == "atom":
             yield axis, scores
             return
         sizes = [part.size for part in axis.parts]
@@ -138,7 +138,7 @@ def product(outer: Axis, inner: Axis, why: Obstacle) -> Axis:
     # A factor of 1 would let an axis be a part of itself.
     for one, other in ((outer, inner), (inner, outer)):
         if one.size == 1:
-            one.pin(why)
+            one.lock(why)
             return other
     axis = Axis(outer.size * inner.size, why)
     axis.kind, axis.parts = "product", (outer, inner)
@@ -150,7 +150,7 @@ def pieces(axis: Axis, sizes: Sequence[int], why: Obstacle) -> list[Axis]:
     axis = axis.find()
     if axis.size in sizes:
         return [axis if size else Axis(0, why) for size in sizes]
-    if axis.kind == "free":
+    if axis.kind == "atom":
         runs = [Axis(size) for size in sizes]
         _become(axis, joined(runs))
         return runs
@@ -173,16 +173,16 @@ def pieces(axis: Axis, sizes: Sequence[int], why: Obstacle) -> list[Axis]:
 
 
 def tie(a: Axis, b: Axis, why: Obstacle) -> None:
-    """Make two axes hold the same channels. `why` is blamed for whatever that pins."""
+    """Make two axes hold the same channels. `why` is blamed for whatever that locks."""
     a, b = a.find(), b.find()
     if a is b:
         return
     if a.size != b.size or not a.size:
-        a.pin(why)
-        b.pin(why)
-    elif b.kind == "free":
+        a.lock(why)
+        b.lock(why)
+    elif b.kind == "atom":
         _become(b, a)
-    elif a.kind == "free":
+    elif a.kind == "atom":
         _become(a, b)
     elif "sum" in (a.kind, b.kind):
         a, b = (a, b) if a.kind == "sum" else (b, a)
@@ -202,16 +202,16 @@ def _tie_products(fine: Axis, coarse: Axis, why: Obstacle) -> None:
         return
     shared = Axis(gcd(short.size, long.size))
     for outer, inner in (fine.parts, coarse.parts):
-        outer.pin(why)
+        outer.lock(why)
         tie(inner, product(Axis(inner.size // shared.size, why), shared, why), why)
 
 
-def _become(free: Axis, other: Axis) -> None:
-    free.kind, free.parts = "same", (other,)
-    if free.obstacle:
-        other.pin(free.obstacle)
-    if free.grouper:
-        other.keep_even(free.groups, free.grouper)
+def _become(atom: Axis, other: Axis) -> None:
+    atom.kind, atom.parts = "same", (other,)
+    if atom.obstacle:
+        other.lock(atom.obstacle)
+    if atom.grouper:
+        other.keep_even(atom.groups, atom.grouper)
 
 
 def _gaps(points: Sequence[int]) -> list[int]:

@@ -13,11 +13,12 @@ from roundtrip.edit.channels.axes import NEW, Axis, Obstacle
 from roundtrip.edit.channels.importance import Importance, best, copies
 from roundtrip.edit.channels.sizing import Sizing
 from roundtrip.edit.channels.ties import RULES, Ties
-from roundtrip.edit.channels.uses import Uses
+from roundtrip.edit.channels.uses import Uses, atoms_of
 from roundtrip.edit.channels.weights import is_affected, resized
 from roundtrip.edit.core.draft import Draft
+from roundtrip.edit.core.module_tree import tensor_slots
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import function_of, places, tensors_of
+from roundtrip.edit.core.tapes import function_of, operands_of, steps_in, tensors_of
 from roundtrip.ir.tape import Step, Var
 
 # Beside rearrangements, these leave a channel of zeros at zero.
@@ -36,17 +37,17 @@ class Change:
         self._guesses: dict[Axis, Obstacle | None] = {}
         self._settings = self._read_settings()
         self._asked: list[Axis] = []
-        self._is_spelt = False
+        self._has_literal_sizes = False
         self._weight_of = {layer.step: layer.weight for layer in self.ties.layers}
 
     @cached_property
     def sizing(self) -> Sizing:
-        """It is made on first use, since axes may be divided further until then."""
+        """Created on first use, since axes may be divided further until then."""
         return Sizing(self.ties)
 
     def _ask(self, axis: Axis) -> None:
         self._asked.append(axis)
-        self._guesses[axis] = self._guesses.get(axis) or self.uses.pin_guesses(axis)
+        self._guesses[axis] = self._guesses.get(axis) or self.uses.lock_guesses(axis)
 
     def reach(self, axis: Axis, size: int) -> bool:
         """Plan for an axis to have a size, if it can."""
@@ -54,7 +55,7 @@ class Change:
         return self.sizing.reach(axis, size)
 
     def want(self, axis: Axis, size: int, start: Step | None) -> None:
-        """The same, but it refuses. The chain of layers in a refusal begins at `start`."""
+        """Like `reach`, but refuse if it cannot. The chain of layers in a refusal begins at `start`."""
         if not self.reach(axis, size):
             raise self.refusal(axis, size, start)
 
@@ -73,13 +74,13 @@ class Change:
         if not self.sizing.reach(axis, size):
             raise self.refusal(axis, size, start)
         wish = torch.tensor([*kept, *[NEW] * (size - len(kept))])
-        if axis.kind == "free" and axis.groups == 1 and not axis.obstacle:
+        if axis.kind == "atom" and axis.groups == 1 and not axis.obstacle:
             axis.plan = wish
             return
         marks: dict[Axis, Any] = defaultdict(int)
         for atom, share in axis.spread(torch.isin(torch.arange(axis.size), wish).float()):
             marks[atom] += share
-        # The wish says how its size is shared out. Failing that, the closest one has the planned sizes.
+        # Try the atom sizes that `kept` implies, and then the planned ones, to suggest the closest list.
         for sizes in ({a: int(m.count_nonzero()) for a, m in marks.items()}, {a: a.wanted for a in marks}):
             for atom in marks:
                 atom.wanted = atom.size if atom.obstacle else sizes[atom]
@@ -92,9 +93,9 @@ class Change:
         raise self._refusal(self.sizing.obstacle(axis, size), axis, start, f"Try keep={closest}.")
 
     def refusal(self, axis: Axis, size: int, start: Step | None) -> Refused:
-        if axis.is_pinned and (why := self._guesses.get(axis)):
+        if axis.is_locked and (why := self._guesses.get(axis)):
             return self._refusal(why, axis, start, why.advice)
-        sizes = [] if axis.is_pinned else self.sizing.nearest(axis, size)
+        sizes = [] if axis.is_locked else self.sizing.nearest(axis, size)
         advice = f"Try {' or '.join(map(str, sizes))}." if sizes else f"That axis has to stay at {axis.size}."
         return self._refusal(self.sizing.obstacle(axis, size), axis, start, advice)
 
@@ -113,7 +114,7 @@ class Change:
         for planner in self.ties.planners:
             planner(importance)
         self._note_mixers(
-            [(step, axis) for step, axis, *pair in self.ties.products if not self._silence(axis, *pair)]
+            [(step, axis) for step, axis, *pair in self.ties.products if not self._zero_one_side(axis, *pair)]
         )
         self._replace_weights()
         modules = self.draft.captured.modules
@@ -127,22 +128,22 @@ class Change:
                     module.d_model, module.nhead = inner.embed_dim, inner.num_heads
         for step, axes, rewritten in self.ties.rewrites:
             if any(axis.new_size() != axis.size for axis in axes):
-                self._is_spelt = True
+                self._has_literal_sizes = True
                 if rewritten:
                     step.target, step.args, step.kwargs = rewritten()
                     self.draft.is_rewritten = True
 
     @property
-    def is_unnoticed(self) -> bool:
-        """Whether the model takes the very same steps as before, since none of its code knows these sizes."""
-        return not (self._is_spelt or self.draft.is_rewritten or self.draft.captured.reads_sizes)
+    def keeps_trace(self) -> bool:
+        """Whether the model takes the same steps as before, since none of its code uses these sizes."""
+        return not (self._has_literal_sizes or self.draft.is_rewritten or self.draft.captured.reads_sizes)
 
     def _averaged(self) -> set[Axis]:
-        """The free axes that a norm averages over, and where copies of every channel would change nothing."""
+        """The atoms that a norm averages over, and where copies of every channel would change nothing."""
         ties = self.ties
         found = [axis for step, axis in ties.mixers if function_of(step) in _AVERAGES]
         barred = [*ties.two_way, *(axis for _, axis, *_ in ties.products)]
-        return {atom for axis in found for atom in axis.atoms()}.difference(*map(Axis.atoms, barred))
+        return atoms_of(found) - atoms_of(barred)
 
     def _read_settings(self) -> list[tuple[str, dict[str, Any]]]:
         return [(path, {name: read() for name, read in own.items()}) for path, own in self.ties.settings]
@@ -154,22 +155,19 @@ class Change:
                 new[key] = resized(weight, self.ties.roles)
                 for value in weight.values:
                     value.tensor = new[key]
-        homeless = dict(new)
+        unowned = dict(new)
+        for _, store, name in tensor_slots(self.draft.model, new):
+            unowned.pop(id(store[name]), None)
+            store[name] = new[id(store[name])]
         for module in self.draft.model.modules():
-            homes: tuple[dict[str, Any], ...] = (module._parameters, module._buffers, vars(module))
-            for home in homes:
-                for name, item in home.items():
-                    if id(item) in new:
-                        home[name] = new[id(item)]
-                        homeless.pop(id(item), None)
             if isinstance(module, nn.RNNBase):
                 gather_weights(module)
         # Only a new `forward` can use these: the old one finds them in a list, a closure or a global.
-        self.draft.homeless |= {id(tensor) for tensor in homeless.values()}
-        self.draft.is_rewritten |= bool(homeless)
+        self.draft.unowned |= {id(tensor) for tensor in unowned.values()}
+        self.draft.is_rewritten |= bool(unowned)
 
-    def _silence(self, axis: Axis, a: Var, b: Var) -> bool:
-        """Have one side of an inner product be zero in new channels. It learns from the other."""
+    def _zero_one_side(self, axis: Axis, a: Var, b: Var) -> bool:
+        """Zero the new channels on one side of an inner product. The other side gives them a gradient."""
         if axis.new_size() <= axis.size:
             return True
         sides = [self._makers(value, set(axis.atoms())) for value in (a, b)]
@@ -193,7 +191,7 @@ class Change:
                 name = function_of(step)
                 if name not in _KEEP_ZERO and not RULES.get(name, print).__module__.endswith("shape_rules"):
                     return None
-                given = tensors_of((step.args, step.kwargs))
+                given = operands_of(step)
                 stack += [v for v in given if v not in self.ties.sources and self._carries(v, atoms)]
         return found
 
@@ -231,10 +229,9 @@ class Change:
         users: dict[int, list[Step | None]] = defaultdict(list)
         for root in self.draft.roots:
             inputs = tensors_of(root.arguments)
-            for step in (place.step for place in places(root) if isinstance(place.step, Step)):
-                given = [
-                    v for v in tensors_of((step.args, step.kwargs, step.result)) if self._carries(v, atoms)
-                ]
+            for step in steps_in(root):
+                tensors = tensors_of((step.args, step.kwargs, step.result))
+                given = [value for value in tensors if self._carries(value, atoms)]
                 touched[step] = [id(value if value.tensor is None else value.tensor) for value in given]
                 for key, value in zip(touched[step], given):
                     users[key] += [step, None] if value in inputs else [step]

@@ -1,4 +1,4 @@
-"""Which channels matter most."""
+"""Scoring channels by their weights, and choosing those to keep."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ class Importance:
             role = self.ties.roles.get(axis)
             if place == 1 and whole:
                 yield role, whole, columns.view(whole.size, -1).sum(1)
-            elif not axis.is_pinned:
+            elif not axis.is_locked:
                 yield role, axis, columns.view(-1, axis.size, shape[place + 1 :].numel()).sum((0, 2))
 
 

@@ -4,11 +4,13 @@ from itertools import chain
 from typing import Any
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, joined, product
-from roundtrip.edit.channels.shape_rules import slid
+from roundtrip.edit.channels.shape_rules import windowed
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
 from roundtrip.edit.core.tapes import function_of
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
+
+_POOLS = ("max", "avg", "lp", "adaptive_max", "adaptive_avg")
 
 
 @ties("linear")
@@ -42,13 +44,13 @@ def embedding(t: Ties, ids: Var, weight: Var, *args: Any, **kwargs: Any) -> Axes
 
 @ties("embedding_bag")
 def embedding_bag(t: Ties, ids: Var, weight: Var, *args: Any, **kwargs: Any) -> Axes:
-    t.pin([ids, args, kwargs], t.why)
+    t.lock([ids, args, kwargs], t.why)
     return t.fixed(t.shape[0]), _looked_up(t, weight)
 
 
 def _looked_up(t: Ties, weight: Var) -> Axis:
     rows, made = t[weight]
-    rows.pin(Obstacle(t.step, "looks its rows up by number"))
+    rows.lock(Obstacle(t.step, "looks its rows up by number"))
     t.layer(t.use(made, "makes"), weight)
     t.set(weight, embedding_dim=made.new_size)
     return made
@@ -64,14 +66,14 @@ def conv(t: Ties, x: Var, weight: Var, bias: Var | None = None, *args: Any, **kw
     first, second = (given, made) if transposed else (made, given)
     groups = second.size // part.size
     for axis in kernel:
-        axis.pin(t.why)
+        axis.lock(t.why)
     t.tie(whole, first)
     t.along(made, bias, "shifts")
     t.layer(made, weight)
     t.set(weight, in_channels=given.new_size, out_channels=made.new_size)
     if groups == given.size > 1:
         t.tie(made, product(given, t.fixed(made.size // groups), t.why))
-        part.pin(t.why)
+        part.lock(t.why)
         t.use(whole, "makes")
         t.set(weight, groups=given.new_size)
         if len(step.args) > 6:
@@ -92,24 +94,18 @@ def conv(t: Ties, x: Var, weight: Var, bias: Var | None = None, *args: Any, **kw
             t.tie(own.grouped[0], second).keep_even(groups, why)
         else:
             t.tie(second, product(Axis(groups, why), part, why))
-    return (*t[x][: -rank - 1], made, *slid(t, x, rank))
+    return (*t[x][: -rank - 1], made, *windowed(t, x, rank))
 
 
-@ties(
-    " ".join(
-        f"{kind}_pool{rank}d"
-        for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg")
-        for rank in (1, 2, 3)
-    )
-)
+@ties(" ".join(f"{kind}_pool{rank}d" for kind in _POOLS for rank in (1, 2, 3)))
 def pool(t: Ties, x: Var, *args: Any, **kwargs: Any) -> list[Axes]:
     rank = int(t.step.target[-2])
-    return [(*t[x][:-rank], *slid(t, x, rank))] * 2
+    return [(*t[x][:-rank], *windowed(t, x, rank))] * 2
 
 
 @ties("interpolate")
 def interpolate(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
-    return (*t[x][:2], *slid(t, x, len(t[x]) - 2))
+    return (*t[x][:2], *windowed(t, x, len(t[x]) - 2))
 
 
 @ties("pad")
@@ -121,11 +117,11 @@ def pad(t: Ties, x: Var, pad: Any, mode: str = "constant", value: Any = None) ->
         if all(type(amount) is int and not amount for amount in amounts):
             continue
         own, is_plain = axes[-1 - at], all(type(n) is int and n >= 0 for n in (*amounts, shape[-1 - at]))
-        if mode == "constant" and is_plain and not own.is_pinned:
+        if mode == "constant" and is_plain and not own.is_locked:
             before, after = margins[at] = [Axis(amount) for amount in amounts]
             axes[-1 - at] = joined([before, own, after])
         else:
-            own.pin(t.why)
+            own.lock(t.why)
             axes[-1 - at] = t.fixed(t.shape[-1 - at])
     if not margins:
         t.windows.append((step, len(pad) // 2))
@@ -141,7 +137,7 @@ def pad(t: Ties, x: Var, pad: Any, mode: str = "constant", value: Any = None) ->
 @ties("grid_sample")
 def grid_sample(t: Ties, x: Var, grid: Var, *args: Any, **kwargs: Any) -> Axes:
     for axis in (*t[x][2:], t[grid][-1]):
-        axis.pin(t.why)
+        axis.lock(t.why)
     return (t.tie(t[x][0], t[grid][0]), t[x][1], *t[grid][1:-1])
 
 
@@ -186,13 +182,7 @@ def layer_norm(t: Ties, x: Var, normalized_shape: Any, *args: Any, **kwargs: Any
 
 @ties("group_norm")
 def group_norm(
-    t: Ties,
-    x: Var,
-    num_groups: int,
-    weight: Var | None = None,
-    bias: Var | None = None,
-    *_: Any,
-    **__: Any,
+    t: Ties, x: Var, num_groups: int, weight: Var | None = None, bias: Var | None = None, *_: Any, **__: Any
 ) -> Axes:
     step, channels = t.step, t[x][1]
     t.along(channels, weight)
@@ -260,7 +250,7 @@ def recurrent(t: Ties, x: Var, *args: Any) -> list[Axes]:
             t.layer(output, own[-1])
     t.layer(cells, weights[0])
     for axis in (*t[x][:-1], *(axis for value in states for axis in t[value][:-1])):
-        axis.pin(t.why)
+        axis.lock(t.why)
     return [(*t[x][:-1], joined([output] * sides)), *(t[value] for value in states)]
 
 

@@ -1,4 +1,4 @@
-"""Making the layers around a changed place fit what now passes between them."""
+"""Resizing the layers around an inserted, replaced or dropped module, so that the shapes fit again."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Gap:
     result: Var
     # What will arrive instead.
     shape: tuple[Dim, ...]
-    # Where nothing fills the gap, the value that will arrive. Its side may give way too.
+    # For a dropped module, the value that will arrive. The layers that make it may be resized too.
     source: Var | None = None
 
     def mismatches(self) -> list[int]:
@@ -30,14 +30,14 @@ class Gap:
 
 
 def reconcile(draft: Draft, gaps: list[Gap]) -> None:
-    """The layers after a gap give way if they can, since that keeps what those before it have learnt."""
+    """Prefer to resize the layers after a gap, which keeps what those before it have learnt."""
     if not any(gap.mismatches() for gap in gaps):
         return
     change = Change(draft)
     ties = change.ties
     for gap in gaps:
         if gap.source is None:
-            ties.pin(reads_of(gap.call), Obstacle(None, "joins the new module's input and output"))
+            ties.lock(reads_of(gap.call), Obstacle(None, "joins the new module's input and output"))
         elif len(gap.shape) == len(ties[gap.result]):
             for one, other in zip(ties[gap.source], ties[gap.result]):
                 if one.size == other.size:
@@ -49,7 +49,7 @@ def reconcile(draft: Draft, gaps: list[Gap]) -> None:
         size = before.new_size() if before else gap.shape[place]
         if change.reach(after, size) or (before and change.reach(before, after.new_size())):
             continue
-        if (atom := after.find()).kind != "free" or not atom.obstacle or atom.obstacle.step not in windows:
+        if (atom := after.find()).kind != "atom" or not atom.obstacle or atom.obstacle.step not in windows:
             refusal = change.refusal(after, size, None)
             sizes = f"{size} channels would arrive where {after.size} are expected"
             raise Refused(f"{sizes}. {refusal.obstacle}", f"Put in a module that gives {after.size}.")
@@ -90,5 +90,5 @@ def _slide_again(change: Change, step: Step, count: int) -> None:
     shape = (*(axis.size for axis in ties[x][:-count]), *(axis.new_size() for axis in ties[x][-count:]))
     result, new = next(iter(change.draft.sizes.rerun(step, {x: shape}).items()))
     for axis, size in zip(ties[result][-count:], new[-count:]):
-        if axis.find().kind == "free" and axis.new_size() != size:
+        if axis.find().kind == "atom" and axis.new_size() != size:
             _stretch(axis.find(), size)

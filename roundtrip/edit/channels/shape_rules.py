@@ -48,7 +48,7 @@ def squeeze(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
     gone = [place for place in places if (x.shape or ())[place] == 1]
     for place in places:
         if place in gone:
-            t[x][place].pin(t.why)
+            t[x][place].lock(t.why)
         else:
             t.conditions.append((t[x][place], (1).__lt__, t.why))
     return tuple(axis for place, axis in enumerate(t[x]) if place not in gone)
@@ -90,12 +90,12 @@ def _regrouped(t: Ties, axes: Axes, shape: tuple[Dim, ...]) -> Axes:
     """The axes after a reshape. Runs of old and new ones with equal products are tied."""
     sizes = [t.size(dim) for dim in shape]
     result = [t.axis(dim) for dim in shape]
-    # Only a guess can say which 1 became which. One that may yet grow is given a place first.
+    # Which axis of size 1 became which is a guess. Unlocked ones, which may grow, are placed first.
     ones = [axis for axis in axes if axis.size == 1]
     places = [place for place, size in enumerate(sizes) if size == 1]
     while len(ones) > len(places):
-        ones.remove(spare := next((axis for axis in reversed(ones) if axis.is_pinned), ones[-1]))
-        spare.pin(t.why)
+        ones.remove(spare := next((axis for axis in reversed(ones) if axis.is_locked), ones[-1]))
+        spare.lock(t.why)
     for place in places:
         result[place] = ones.pop(0) if ones else t.fixed(1)
     old = [axis for axis in axes if axis.size != 1]
@@ -113,20 +113,20 @@ def _regrouped(t: Ties, axes: Axes, shape: tuple[Dim, ...]) -> Axes:
         if len(after) == 1 and before.size == size:
             result[after[0]] = before
     for axis in (*old, *(result[place] for place in new)):
-        axis.pin(t.why)
+        axis.lock(t.why)
     return tuple(result)
 
 
 def _follow_sizes(t: Ties, sizes: Any, axes: Axes, call: Any, inferred: bool = True) -> None:
     """Keep the sizes that a call spells out equal to those of its axes.
 
-    A computed size cannot be rewritten, but one of them can be left for torch to work out.
+    A computed size cannot be rewritten, but one of them can be left as -1 for torch to infer.
     """
-    computed = [axis for size, axis in zip(sizes, axes) if type(size) is Var and not axis.is_pinned]
+    computed = [axis for size, axis in zip(sizes, axes) if type(size) is Var and not axis.is_locked]
     for axis in computed[:-1] if inferred and -1 not in sizes else computed:
-        axis.pin(Obstacle(t.step, "computes that size"))
-    spelt = [axis for size, axis in zip(sizes, axes) if size != -1]
-    t.rewrite(spelt, lambda: call(_resized(sizes, axes)))
+        axis.lock(Obstacle(t.step, "computes that size"))
+    stated = [axis for size, axis in zip(sizes, axes) if size != -1]
+    t.rewrite(stated, lambda: call(_resized(sizes, axes)))
 
 
 def _resized(sizes: Any, axes: Axes) -> tuple[Any, ...]:
@@ -154,7 +154,7 @@ def create(t: Ties, *args: Any, **kwargs: Any) -> Axes | None:
         return None
     axes = tuple(map(t.axis, t.shape))
     rest = args[end:] if end else ()
-    sizes = sizes_in(args[start:end], {})
+    sizes = sizes_in(args[start:end])
     _follow_sizes(t, sizes, axes, lambda new: (target, (*args[:start], new, *rest), kwargs), inferred=False)
     return axes
 
@@ -171,14 +171,11 @@ def repeat(t: Ties, x: Var, *args: Any, **kwargs: Any) -> Axes:
         if type(size) is int and axis.size == 1 < size
     }
     for at in spread:
-        axes[at].pin(t.why)
+        axes[at].lock(t.why)
 
     def call() -> tuple[Any, ...]:
-        return (
-            target,
-            (x, tuple(spread[at].new_size() if at in spread else n for at, n in enumerate(sizes))),
-            {},
-        )
+        new = tuple(spread[at].new_size() if at in spread else n for at, n in enumerate(sizes))
+        return target, (x, new), {}
 
     t.rewrite(spread.values(), call)
     return tuple(
@@ -217,7 +214,7 @@ def _inserted(axes: Axes, dim: int, new: Axis) -> Axes:
 
 @ties("unbind select")
 def unbind(t: Ties, x: Var, dim: int = 0, index: Any = None) -> list[Axes]:
-    t[x][dim].pin(t.why)
+    t[x][dim].lock(t.why)
     return [swapped(t[x], dim)] * len(leaves(t.step.result, Var))
 
 
@@ -238,9 +235,9 @@ def split(t: Ties, x: Var, sections: Any, dim: int = 0) -> list[Axes]:
 
 def _runs(t: Ties, x: Var, dim: int, sizes: list[Dim]) -> list[Axis]:
     axis = t[x][dim]
-    if not axis.is_pinned and all(type(size) is int for size in sizes) and sum(sizes) == axis.size:
+    if not axis.is_locked and all(type(size) is int for size in sizes) and sum(sizes) == axis.size:
         return t.cut(axis, sizes)
-    axis.pin(t.why)
+    axis.lock(t.why)
     return [t.fixed(size) for size in sizes]
 
 
@@ -248,7 +245,7 @@ def _runs(t: Ties, x: Var, dim: int, sizes: list[Dim]) -> list[Axis]:
 def narrow(t: Ties, x: Var, dim: int, start: Any, length: Any) -> Axes | None:
     size = (x.shape or ())[dim]
     if not all(type(item) is int for item in (size, start, length)):
-        t[x][dim].pin(t.why)
+        t[x][dim].lock(t.why)
         return swapped(t[x], dim, t.fixed(t.shape[dim]))
     before, run, _ = _runs(t, x, dim, [start % size, length, size - start % size - length])
     t.rewrite([before, run], lambda: ("Tensor.narrow", (x, dim, before.new_size(), run.new_size()), {}))
@@ -259,7 +256,7 @@ def narrow(t: Ties, x: Var, dim: int, start: Any, length: Any) -> Axes | None:
 def getitem(t: Ties, x: Var, index: Any) -> Axes | None:
     if type(index) is Var and index.dtype == torch.bool and index.shape:
         for axis in (*t[index], *t[x][: len(index.shape)]):
-            axis.pin(t.why)
+            axis.lock(t.why)
         return (t.fixed(t.shape[0]), *t[x][len(index.shape) :])
     if (found := _indexed(t, x, index)) is None:
         return None
@@ -292,7 +289,7 @@ def _indexed(t: Ties, x: Var, index: Any) -> tuple[Axes, list[Axis], Callable[[]
             cuts[at] = runs
             result += [_strided(t, runs[1], item.step or 1)] if type(item) is slice else []
         else:
-            t[x][place].pin(t.why)
+            t[x][place].lock(t.why)
             if type(item) is slice and not leaves(item, Var):
                 result.append(t.fixed(len(range(t[x][place].size)[item])))
             elif type(item) is slice:
@@ -324,7 +321,7 @@ def setitem(t: Ties, x: Var, index: Any, value: Any) -> Axes | None:
 
 def _cut(t: Ties, x: Var, place: int, item: Any) -> list[Axis] | None:
     size = (x.shape or ())[place]
-    if type(size) is not int or leaves(item, Var) or t[x][place].is_pinned:
+    if type(size) is not int or leaves(item, Var) or t[x][place].is_locked:
         return None
     start, stop, step = item.indices(size) if type(item) is slice else (item % size, item % size + 1, 1)
     if step > 1:
@@ -334,7 +331,7 @@ def _cut(t: Ties, x: Var, place: int, item: Any) -> list[Axis] | None:
         start = 0
     runs = t.cut(t[x][place], [start, max(stop - start, 0), size - max(start, stop)])
     if type(item) is int:
-        runs[1].pin(t.why)
+        runs[1].lock(t.why)
     return runs
 
 
@@ -357,16 +354,16 @@ def _moved(item: Any, before: Axis, run: Axis, after: Axis) -> Any:
 
 @ties("index_select")
 def index_select(t: Ties, x: Var, dim: int, index: Var) -> Axes:
-    t[x][dim].pin(t.why)
+    t[x][dim].lock(t.why)
     return swapped(t[x], dim, *(t[index] or [t.fixed(1)]))
 
 
 @ties("gather")
 def gather(t: Ties, x: Var, dim: int, index: Var) -> Axes:
     source = _origin(index)
-    # The best entries along this very axis are found anew at any size.
+    # Indices from `argmax` or `topk` along this same axis stay valid at any size.
     if not any(step is source and axis.find() is t[x][dim].find() for step, axis in t.mixers):
-        t[x][dim].pin(t.why)
+        t[x][dim].lock(t.why)
     for own, other in zip(swapped(t[x], dim), swapped(t[index], dim)):
         t.tie(own, other)
     return t[index]
@@ -387,12 +384,12 @@ def _origin(index: Var) -> Step | None:
 def pixel_shuffle(t: Ties, x: Var, upscale_factor: int) -> Axes:
     channels = t.axis(t.shape[-3])
     t.tie(t[x][-3], product(channels, t.fixed(upscale_factor**2), t.why))
-    return (*t[x][:-3], channels, *slid(t, x, 2))
+    return (*t[x][:-3], channels, *windowed(t, x, 2))
 
 
 @ties("pixel_unshuffle")
 def pixel_unshuffle(t: Ties, x: Var, downscale_factor: int) -> Axes:
-    return (*t[x][:-3], product(t[x][-3], t.fixed(downscale_factor**2), t.why), *slid(t, x, 2))
+    return (*t[x][:-3], product(t[x][-3], t.fixed(downscale_factor**2), t.why), *windowed(t, x, 2))
 
 
 @ties("channel_shuffle")
@@ -402,9 +399,9 @@ def channel_shuffle(t: Ties, x: Var, groups: int) -> Axes:
     return swapped(t[x], 1, product(inner, outer, t.why))
 
 
-def slid(t: Ties, x: Var, count: int) -> Axes:
+def windowed(t: Ties, x: Var, count: int) -> Axes:
     """The last axes of the result, where a window slides along those of `x`."""
     for axis in t[x][-count:]:
-        axis.pin(t.why)
+        axis.lock(t.why)
     t.windows.append((t.step, count))
     return tuple(map(t.fixed, t.shape[-count:]))

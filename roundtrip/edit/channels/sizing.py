@@ -1,4 +1,4 @@
-"""Choosing sizes for the free axes, so that an axis made of them gets the size that was asked for."""
+"""Choosing sizes for the atoms, so that an axis made of them gets the size that was asked for."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ class Sizing:
         for condition in ties.conditions:
             for atom in condition[0].atoms():
                 self._conditions[atom].append(condition)
-        # The free axes that `thin` has dealt with, and whether it chose them.
+        # The atoms that `thin` has dealt with, and whether it chose them.
         self._thinned = {atom: False for axis in ties.choices for atom in axis.atoms()}
 
     def reach(self, axis: Axis, size: int) -> bool:
@@ -36,7 +36,7 @@ class Sizing:
     def obstacle(self, axis: Axis, size: int) -> Obstacle:
         """What keeps an axis from a size."""
         atoms = list(axis.atoms())
-        if axis.is_pinned:
+        if axis.is_locked:
             return atoms[0].obstacle or Obstacle(None)
         for part in _composites(axis):
             if part.kind == "product" and part.obstacle:
@@ -69,7 +69,7 @@ class Sizing:
 
     def _choose(self, axis: Axis, ratio: float) -> list[Axis]:
         axis = axis.find()
-        if axis.kind == "free":
+        if axis.kind == "atom":
             return [axis] if not axis.obstacle and self._thinned.get(axis, True) else []
         sides = [self._choose(part, ratio) for part in axis.parts]
         if axis.kind == "sum":
@@ -82,9 +82,9 @@ class Sizing:
         return min(filter(None, sides), key=cost, default=[])
 
     def _attempt(self, axis: Axis, size: int, side: int) -> bool:
-        before = {atom: atom.wanted for atom in _movers(axis, side)}
+        before = {atom: atom.wanted for atom in _resizable(axis, side)}
         start = axis.new_size()
-        # By how much the axis grows with each step of a free axis.
+        # By how much the axis grows with each step of an atom.
         strides = {}
         for atom in before:
             atom.wanted += atom.groups
@@ -107,12 +107,12 @@ class Sizing:
         return False
 
 
-def _movers(axis: Axis, side: int) -> list[Axis]:
-    """The free axes to change: those of one factor in each product."""
+def _resizable(axis: Axis, side: int) -> list[Axis]:
+    """The atoms to change: those of one factor in each product."""
     axis = axis.find()
-    if axis.kind == "free":
+    if axis.kind == "atom":
         return [] if axis.obstacle else [axis]
-    found = [_movers(part, side) for part in axis.parts]
+    found = [_resizable(part, side) for part in axis.parts]
     return [atom for part in found for atom in part] if axis.kind == "sum" else found[side] or found[1 - side]
 
 

@@ -7,7 +7,7 @@ import torch
 
 from roundtrip.edit.channels.axes import Axis, Obstacle
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
-from roundtrip.edit.core.tapes import function_of
+from roundtrip.edit.core.tapes import function_of, tensors_of
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Var
 
@@ -26,7 +26,7 @@ from roundtrip.ir.tape import Body, Var
     "rand_like randn_like expand_as assign"
 )
 def elementwise(t: Ties, *args: Any, **kwargs: Any) -> Axes | None:
-    tensors = [value for value in leaves((args, kwargs), Var) if value.shape is not None]
+    tensors = tensors_of((args, kwargs))
     if len(tensors) < 2:
         _follow_mean(t, *args)
         return t[tensors[0]] if tensors and len(t[tensors[0]]) == len(t.shape) else None
@@ -78,7 +78,7 @@ def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: A
         x, index = args
         depth = t[index][-1]
         for axis in (depth, *t[x][: depth.size]):
-            axis.pin(t.why)
+            axis.lock(t.why)
         return (*t[index][:-1], *t[x][depth.size :])
     if operator not in ("Softmax", "LogSoftmax") or opset >= 13:
         return None
@@ -150,7 +150,7 @@ def cosine_similarity(t: Ties, a: Var, b: Var, dim: int = 1, eps: float = 0) -> 
 @ties("cumsum cumprod flip")
 def in_order(t: Ties, x: Var, dim: Any = None, *rest: int, dims: Any = None, dtype: Any = None) -> Axes:
     for place in leaves([dim, rest, dims], int):
-        t[x][place].pin(t.why)
+        t[x][place].lock(t.why)
     return t[x]
 
 
@@ -220,5 +220,5 @@ def cond(t: Ties, condition: Any, then: Body, otherwise: Body) -> list[Axes] | N
     pairs = list(zip(leaves(then.output, Var), leaves(otherwise.output, Var)))
     if any(a.shape is None or len(t[a]) != len(t[b]) for a, b in pairs):
         return None
-    t.pin(condition, t.why)
+    t.lock(condition, t.why)
     return [tuple(map(t.tie, t[a], t[b])) for a, b in pairs]

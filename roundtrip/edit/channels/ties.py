@@ -13,7 +13,7 @@ from torch import Tensor
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, pieces, tie
 from roundtrip.edit.core.concrete_shapes import ConcreteShapes
-from roundtrip.edit.core.tapes import function_of, is_within
+from roundtrip.edit.core.tapes import function_of, is_within, tensors_of
 from roundtrip.ir.graph import Tree, leaves
 from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var
 
@@ -23,7 +23,7 @@ Axes = tuple[Axis, ...]
 Role = Literal["makes", "reads", "shifts"]
 
 # A rule takes the `Ties` and a step's arguments, and returns the axes of the result: a tuple for each
-# tensor in it. Where it returns None, or there is no rule, all that the step touches is pinned.
+# tensor in it. Where it returns None, or there is no rule, all that the step touches is locked.
 Rule = Callable[..., Axes | list[Axes] | None]
 RULES: dict[str, Rule] = {}
 
@@ -87,13 +87,13 @@ class Ties:
         self.conditions: list[tuple[Axis, Callable[[int], bool], Obstacle]] = []
         # Steps that slide a window, and how many of their last axes it slides along.
         self.windows: list[tuple[Step, int]] = []
-        # Plan axes that follow from others. Each is given a function that scores an axis's channels.
+        # Functions that plan axes which depend on others. Each is given a channel scorer.
         self.planners: list[Callable[[Callable[[Axis], Tensor]], None]] = []
         self.settings: list[tuple[str, dict[str, Callable[[], Any]]]] = []
-        # Steps that spell out a size. A stock layer's take it from its settings.
+        # Steps with a literal size. Those in a stock layer need no rewrite: they follow its settings.
         self.rewrites: list[tuple[Step, Axes, Callable[[], tuple[Any, ...]] | None]] = []
         for root in roots:
-            self.pin(root.arguments, Obstacle(None, "takes its input at that size"))
+            self.lock(root.arguments, Obstacle(None, "takes its input at that size"))
             self._follow(root.steps, root)
 
     def __getitem__(self, value: Var) -> Axes:
@@ -108,9 +108,9 @@ class Ties:
         return axes
 
     def axis(self, dim: Dim) -> Axis:
-        """A new axis, which is pinned if its size is the caller's choice."""
-        is_free = isinstance(dim, sympy.Basic)
-        return Axis(self.size(dim), Obstacle(None, "leaves that size to its input") if is_free else None)
+        """A new axis, which is locked if its size is dynamic."""
+        is_dynamic = isinstance(dim, sympy.Basic)
+        return Axis(self.size(dim), Obstacle(None, "leaves that size to its input") if is_dynamic else None)
 
     def fixed(self, dim: Dim) -> Axis:
         return Axis(self.size(dim), self.why)
@@ -120,10 +120,10 @@ class Ties:
         """Of the current step's first result."""
         return leaves(self.step.result, Var)[0].shape or ()
 
-    def pin(self, tree: Tree, why: Obstacle) -> None:
+    def lock(self, tree: Tree, why: Obstacle) -> None:
         for value in leaves(tree, Var):
             for axis in self[value]:
-                axis.pin(why)
+                axis.lock(why)
 
     def tie(self, first: Axis, *others: Axis) -> Axis:
         for other in others:
@@ -143,10 +143,10 @@ class Ties:
             if wide := [axis for axis in column if axis.size != 1]:
                 for axis in column:
                     if axis.size == 1:
-                        axis.pin(Obstacle(self.step, "spreads that one channel over many"))
+                        axis.lock(Obstacle(self.step, "spreads that one channel over many"))
                 result.append(self.tie(*wide))
             else:
-                result.append(self.tie(*([axis for axis in column if not axis.is_pinned] or column[:1])))
+                result.append(self.tie(*([axis for axis in column if not axis.is_locked] or column[:1])))
         return tuple(result)
 
     def along(self, axis: Axis, weight: Var | None, role: Role | None = None) -> None:
@@ -175,7 +175,7 @@ class Ties:
         return weight.name.rpartition(".")[0]
 
     def set(self, weight: Var | None, **settings: Callable[[], Any]) -> None:
-        """How to work out the attributes of the layer that holds the weight, after a change."""
+        """How to compute the attributes of the layer that holds the weight, after a change."""
         self.settings.append((self.owner(weight), settings))
 
     def rewrite(self, axes: Iterable[Axis], call: Callable[[], tuple[Any, ...]]) -> None:
@@ -197,12 +197,12 @@ class Ties:
         self.step, self._call = step, call
         self.why = Obstacle(step)
         tensors = [leaf for leaf in given if type(leaf) is Var and leaf.shape is not None]
-        results = [value for value in leaves(step.result, Var) if value.shape is not None]
+        results = tensors_of(step.result)
         rule = RULES.get(function_of(step))
-        fits = rule is not None and _takes(rule, len(step.args), tuple(step.kwargs))
+        fits = rule is not None and takes(rule, len(step.args), tuple(step.kwargs))
         found = rule(self, *step.args, **step.kwargs) if rule and fits else None
         if found is None:
-            self.pin([tensors, results, [(body.inputs, body.output) for body in bodies]], self.why)
+            self.lock([tensors, results, [(body.inputs, body.output) for body in bodies]], self.why)
         else:
             self._axes.update(zip(results, found if isinstance(found, list) else [found]))
         if tensors and all(value in self.sources for value in tensors):
@@ -210,7 +210,7 @@ class Ties:
 
 
 @cache
-def _takes(rule: Rule, count: int, keywords: tuple[str, ...]) -> bool:
+def takes(rule: Rule, count: int, keywords: tuple[str, ...]) -> bool:
     """Whether the rule knows this overload."""
     try:
         inspect.signature(rule).bind(None, *range(count), **dict.fromkeys(keywords))

@@ -1,4 +1,4 @@
-"""What a model does with its channels, which is all that a tape can tell of their meaning."""
+"""How a model uses each axis: softmax, argmax, output and so on. This hints at what channels mean."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -7,7 +7,7 @@ import torch
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, tie
 from roundtrip.edit.channels.ties import Ties
-from roundtrip.edit.core.tapes import function_of, places, reads_of, tensors_of
+from roundtrip.edit.core.tapes import function_of, reads_of, steps_in, tensors_of
 from roundtrip.ir.tape import ModuleCall, Step
 
 _DECIDE = "Say which channels stay with `keep=`, or change the classes with `replace_head`."
@@ -23,7 +23,7 @@ class Uses:
 
     @cached_property
     def steps(self) -> list[Step]:
-        return [place.step for root in self._roots for place in places(root) if isinstance(place.step, Step)]
+        return steps_in(*self._roots)
 
     @cached_property
     def outputs(self) -> list[Axis]:
@@ -79,7 +79,7 @@ class Uses:
             if atom in shown or atom not in features
         }
 
-    def pin_guesses(self, axis: Axis) -> Obstacle | None:
+    def lock_guesses(self, axis: Axis) -> Obstacle | None:
         """Keep a new size from being shared out over parts whose meaning lies in their position.
 
         Features may be shared out in any way, since the layers that read them follow. A box and its scores
@@ -95,14 +95,14 @@ class Uses:
                     tie(runs[0], run, Obstacle(step))
         if len(atoms := dict.fromkeys(axis.atoms())) < 2:
             return None
-        free, why = [atom for atom in atoms if not atom.obstacle], None
-        for atom in free:
+        unlocked, why = [atom for atom in atoms if not atom.obstacle], None
+        for atom in unlocked:
             if atom in cut:
                 step, runs = cut[atom]
                 sizes = [run.size for run in runs]
                 reason = f"cuts that axis into {sizes}, and nothing tells how to share out another size"
                 atom.obstacle = why = Obstacle(step, reason, _DECIDE)
-            elif free[1:] and atom not in features and (whole := axis.find()).kind == "product":
+            elif unlocked[1:] and atom not in features and (whole := axis.find()).kind == "product":
                 factors = " x ".join(str(factor.size) for factor in whole.parts)
                 reason = f"treats that axis as {factors}, and nothing tells which of them is to change"
                 atom.obstacle = Obstacle(whole.obstacle.step if whole.obstacle else None, reason, _DECIDE)

@@ -1,4 +1,4 @@
-"""Making a weight anew at the sizes that were planned."""
+"""Building a weight at its planned sizes."""
 
 from collections import Counter
 
@@ -54,7 +54,7 @@ def _laid_out(channels: Tensor, weight: WeightAxes, tensor: Tensor, place: int) 
 def _fresh(role: Role | None, old: Tensor, tensor: Tensor, place: int) -> Tensor:
     if role != "makes":
         return torch.zeros(()) if role else old.detach().cpu().double().mean()
-    # As torch starts its layers.
+    # This is torch's default initialisation.
     bound = (tensor.numel() // tensor.shape[place]) ** -0.5
     return torch.empty(tensor.shape).uniform_(-bound, bound)
 

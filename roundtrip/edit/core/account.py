@@ -1,4 +1,4 @@
-"""What an edit changed, in words."""
+"""`Account`: the report of what an edit changed."""
 
 import re
 from collections.abc import Iterator
@@ -47,12 +47,10 @@ class Account:
         trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
         sizes = [sum(parameter.numel() for parameter in side) for side in (before.trains, trains)]
         trained = [sum(p.numel() for p, flag in side.items() if flag) for side in (before.trains, trains)]
-        for name, (old, new) in {
-            "parameters": sizes,
-            **({} if trained == sizes else {"trainable": trained}),
-        }.items():
-            if old != new:
-                self.notes.append(f"{name}: {old:,} -> {new:,}")
+        if sizes[0] != sizes[1]:
+            self.notes.append("parameters: {:,} -> {:,}".format(*sizes))
+        if trained != sizes and trained[0] != trained[1]:
+            self.notes.append("trainable: {:,} -> {:,}".format(*trained))
         if stale := list(_stale(before, model)):
             self.notes.append(f"stale: {'; '.join(stale)}")
 
@@ -71,7 +69,7 @@ def _stale(before: Snapshot, model: nn.Module) -> Iterator[str]:
 
 
 def _stale_keys(before: Interface, now: Interface) -> list[str]:
-    """Entries that are as they were, and sound as if they described a tensor that has changed or gone."""
+    """Unchanged metadata keys that seem to describe an input or output that has changed."""
 
     def tensors(side: Tree) -> set[Any]:
         return {(spec.dtype, *_fixed_sizes(spec)[1:]) for spec in leaves(side, TensorSpec)}

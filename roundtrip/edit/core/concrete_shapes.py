@@ -1,4 +1,4 @@
-"""A tape's shapes as plain numbers, and what a step would give at other ones."""
+"""A tape's shapes as plain numbers, and shape inference for one step at other sizes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,16 +14,16 @@ from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, evalu
 
 Shape = tuple[int, ...]
 
-# Stands for a size that depends on data. Being prime, it lines up with nothing by chance.
+# Used for a size that depends on data. It is prime, so that it matches no other size by accident.
 _UNKNOWN = 7919
 
 
 class ConcreteShapes:
     def __init__(self, hints: dict[Any, int]) -> None:
-        # At size 1, a free axis would look as if it were there for broadcasting.
+        # At size 1, a dynamic axis would look as if it were there for broadcasting.
         self._hints = {symbol: max(size, 2) for symbol, size in hints.items()}
         self._known: dict[Dim, Any] = {}
-        self._kernels = ResultTypes(SymbolicSizes({}))
+        self._result_types = ResultTypes(SymbolicSizes({}))
 
     def size(self, dim: Dim) -> Any:
         if type(dim) is int:
@@ -61,7 +61,7 @@ class ConcreteShapes:
 
     def infer(self, target: str, args: Any, kwargs: Any) -> list[Shape]:
         """The shapes of the tensors that a call gives."""
-        found = self._kernels.infer(
+        found = self._result_types.infer(
             target, functions.resolve(target), args, kwargs, lambda: Specialisation("")
         )
         metas = leaves(found.items if type(found) is NamedResults else found, Meta)

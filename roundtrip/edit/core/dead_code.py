@@ -1,4 +1,4 @@
-"""Removing what a cut model no longer needs: steps, arguments, inputs, modules and weights."""
+"""Dead-code elimination after an edit: of steps, arguments, inputs, modules and weights."""
 
 from dataclasses import replace
 from typing import Any
@@ -27,11 +27,11 @@ def has_effect(step: Step | ModuleCall) -> bool:
     return is_statement or (step.writes is not None and root_of(step.writes).tensor is not None)
 
 
-class Idle:
+class AlreadyUnused:
     """The modules and tensors that no run uses, before an edit."""
 
     def __init__(self, draft: Draft) -> None:
-        used, _ = _in_use(draft, set())
+        used = in_use(draft)
         self.modules = {
             m for m in draft.model.modules() if used.isdisjoint(map(id, (*m.modules(), *_tensors(m))))
         }
@@ -42,34 +42,32 @@ def _tensors(module: nn.Module) -> list[Any]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _in_use(draft: Draft, opened: set[ModuleCall]) -> tuple[set[int], set[nn.Module]]:
-    """The modules and tensors that the runs use, by identity, and the modules that are called unchanged."""
-    modules = draft.captured.modules
+def in_use(draft: Draft) -> set[int]:
+    """The ids of the modules and tensors that the tapes use."""
     steps = [place.step for root in draft.roots for place in places(root)]
-    used = {id(modules[step.path]) for step in steps if isinstance(step, ModuleCall)}
-    whole = {modules[step.path] for step in steps if isinstance(step, ModuleCall) and step not in opened}
-    used |= {id(value.tensor) for step in steps for value in (*reads_of(step), *leaves(step.result, Var))}
-    return used, whole
+    used = {id(draft.captured.modules[step.path]) for step in steps if isinstance(step, ModuleCall)}
+    return used | {id(x.tensor) for step in steps for x in (*reads_of(step), *leaves(step.result, Var))}
 
 
-def remove_unused(draft: Draft, opened: set[ModuleCall], idle: Idle | None = None) -> None:
-    """Only the `opened` calls lose steps. Any other stays whole, or goes.
+def remove_unused(draft: Draft, opened: set[ModuleCall], idle: AlreadyUnused | None = None) -> None:
+    """Remove dead code. Only the `opened` calls lose steps: any other is kept or removed as a whole.
 
-    If `idle` is given, that stays, and so do the model's inputs.
+    If `idle` is given, what it lists is kept, and so are the model's inputs.
     """
     sweeps = [_Sweep(draft, root, opened) for root in draft.roots]
     # An input that only one mode reads stays in both.
-    unread = set.intersection(*(sweep.unread(root) for sweep, root in zip(sweeps, draft.roots)))
-    unread = set() if idle else unread
+    unused = set.intersection(*(sweep.unused(root) for sweep, root in zip(sweeps, draft.roots)))
+    unused = set() if idle else unused
     draft.interface = replace(
-        draft.interface, inputs=_without(draft.interface.inputs, unread, draft.roots[0].stock)
+        draft.interface, inputs=_without(draft.interface.inputs, unused, draft.roots[0].stock)
     )
     for root in draft.roots:
-        root.arguments = _without(root.arguments, unread, root.stock)
+        root.arguments = _without(root.arguments, unused, root.stock)
         root.stock &= len(root.arguments) == 1
-    used, whole = _in_use(draft, opened)
-    # A tied weight does not keep its other holders.
-    used -= {id(weight) for module in whole for weight in module._parameters.values()}
+    calls = [p.step for root in draft.roots for p in places(root) if isinstance(p.step, ModuleCall)]
+    whole = {draft.captured.modules[call.path] for call in calls if call not in opened}
+    # A tied weight must not keep alive the other modules that hold it.
+    used = in_use(draft) - {id(weight) for module in whole for weight in module._parameters.values()}
     if idle:
         used, whole = used | idle.tensors, whole | idle.modules
     _clear(draft, draft.model, used, whole)
@@ -84,7 +82,7 @@ class _Sweep:
         self._need(leaves(root.result, Var))
         self._visit(root)
 
-    def unread(self, call: ModuleCall) -> set[str]:
+    def unused(self, call: ModuleCall) -> set[str]:
         read = {value for place in places(call)[:-1] for value in reads_of(place.step)}
         read.update(leaves(call.result, Var))
         given = {name: leaves(item, Var) for name, item in call.arguments.items()}
@@ -104,7 +102,7 @@ class _Sweep:
         if isinstance(step, ModuleCall) and step in self.opened:
             step.result = map_tree(lambda v: v if type(v) is not Var or v in self.live else None, step.result)
             self._visit(step)
-            step.arguments = _without(step.arguments, self.unread(step), True)
+            step.arguments = _without(step.arguments, self.unused(step), True)
             step.args, step.kwargs = tuple(step.arguments.values()), {}
             step.stock &= len(step.args) == 1
             self._need(reads_of(step) if step.steps else [])
@@ -120,10 +118,10 @@ class _Sweep:
         return False
 
 
-def _without(arguments: dict[str, Tree], unread: set[str], reuses_name: bool) -> dict[str, Tree]:
-    kept = {name: item for name, item in arguments.items() if name not in unread}
+def _without(arguments: dict[str, Tree], unused: set[str], reuses_name: bool) -> dict[str, Tree]:
+    kept = {name: item for name, item in arguments.items() if name not in unused}
     first = next((name for name in arguments if name != ENTRY), "")
-    entry = first if reuses_name and first in unread else identifier("features", kept)
+    entry = first if reuses_name and first in unused else identifier("features", kept)
     return {entry if name == ENTRY else name: item for name, item in kept.items()}
 
 
@@ -131,26 +129,24 @@ def _clear(draft: Draft, module: nn.Module, used: set[int], whole: set[nn.Module
     """Take the unused parts out of a module. Returns whether anything in it is used."""
     if module in whole:
         return True
-    homes: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
     children = {
         name: _clear(draft, child, used, whole)
         for name, child in module._modules.items()
         if child is not None
     }
-    own = [id(tensor) in used for home in homes for tensor in home.values() if tensor is not None]
-    if id(module) not in used and not any(own) and not any(children.values()):
+    stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+    own = [(store, name) for store in stores for name, tensor in store.items() if tensor is not None]
+    unused = [(store, name) for store, name in own if id(store[name]) not in used]
+    if id(module) not in used and len(unused) == len(own) and not any(children.values()):
         return False
     gone = {name for name, is_used in children.items() if not is_used}
     if stock_base(type(module)) not in CONTAINERS:
-        # A stock layer has to keep its form.
+        # A stock layer's `forward` calls all of its children.
         module._modules.update({name: nn.Identity().train(module.training) for name in gone})
-    elif gone or not all(own):
+    elif gone or unused:
         module_tree.remove(module, gone)
-        for home in homes:
-            for name in [
-                name for name, tensor in home.items() if tensor is not None and id(tensor) not in used
-            ]:
-                del home[name]
-        # Its own code may ask after what has gone.
-        draft.drawn.pop(module, None)
+        for store, name in unused:
+            del store[name]
+        # Its own `forward` may refer to what was removed, so it needs a generated one.
+        draft.class_specs.pop(module, None)
     return True

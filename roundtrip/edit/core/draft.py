@@ -24,7 +24,7 @@ from roundtrip.edit.core.snapshot import Snapshot
 from roundtrip.edit.core.tapes import StepPosition, places, unaliased
 from roundtrip.errors import EditError, ExportError
 from roundtrip.gc_pause import paused_collection
-from roundtrip.ir.graph import map_tree
+from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.interface import attach, interface_of
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.program import ClassSpec, Interface, ModuleSpec, TensorSpec
@@ -38,12 +38,12 @@ from roundtrip.tracer.to_program.wrapped_models import Wrapped
 from roundtrip.tracer.traced_model import TracedModel
 from roundtrip.tracer.tracer import Refusal
 
-_SHORTCUTS = (nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoder)
+_FAST_PATHS = (nn.TransformerEncoderLayer, nn.TransformerEncoder, nn.TransformerDecoder)
 
 
 @contextmanager
 def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iterator["Draft"]:
-    """`request` continues "cannot", and heads the account."""
+    """Run an edit, and undo it on failure or in a dry run. `request` completes "cannot ..." in errors."""
     if not isinstance(model, nn.Module):
         raise EditError(
             f"cannot {request}: a `{type(model).__name__}` is no model. Pass what `load` returns."
@@ -54,7 +54,7 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
         # Weights that were made in inference mode could not be trained.
         with progress("Editing"), paused_collection(), torch.inference_mode(False):
             yield draft
-            draft.share_again()
+            draft.reshare()
             draft.account.fill(draft.snapshots[0], model)
     except BaseException as error:
         draft.undo()
@@ -72,41 +72,38 @@ class Draft:
         self.model, self.account = model, account
         # Of the model, and of each module that is brought into it.
         self.snapshots = [Snapshot(model)]
-        self._examples = [] if example is None else [example]
-        # Whether a tape now says something else than the code that made it.
+        self.examples = [] if example is None else [example]
+        # Whether a tape now differs from the code that it was traced from.
         self.is_rewritten = False
-        # Whether the tapes have the arithmetic on fixed sizes, in place of its results.
+        # Whether the tapes record arithmetic on fixed sizes, rather than folding it.
         self.keeps_sizes = False
-        # What each module's `forward` did when it was traced, while the module keeps that code.
-        self.drawn: dict[nn.Module, ClassSpec | None] = {}
+        # Each module's class spec when it was traced. Without an entry, its `forward` is regenerated.
+        self.class_specs: dict[nn.Module, ClassSpec | None] = {}
         # Resized constants that no module has as an attribute, by identity.
-        self.homeless: set[int] = set()
-        # The modules that stand for a shared one in one of its places, and the shared ones.
-        self._twins: dict[nn.Module, nn.Module] = {}
+        self.unowned: set[int] = set()
+        # The original for each copy that `unshare` has made.
+        self._originals: dict[nn.Module, nn.Module] = {}
 
     @cached_property
     def captured(self) -> Captured:
         if is_wrapped(self.model):
             raise Refused("It is compiled, sharded or wrapped", "Edit the plain model, and then wrap it.")
-        if not (self._examples or interface_of(self.model) or Wrapped.inside(self.model)):
+        if not (self.examples or interface_of(self.model) or Wrapped.inside(self.model)):
             raise Refused("This model does not know its inputs", "Pass `example=`.")
         try:
-            captured = self._capture(self._examples)
+            captured = self._capture(self.examples)
         except ExportError as error:
             raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
-        self._check_twins(captured)
-        self._begin_at(captured, self._examples)
+        self._check_unshared(captured)
+        self._begin_at(captured, self.examples)
         return captured
 
     def _capture(self, examples: list[Any]) -> Captured:
         return capture(self.model, examples, training=False, keep_sizes=self.keeps_sizes)
 
     def _begin_at(self, captured: Captured, examples: list[Any]) -> None:
-        self.drawn, self.locator = _class_specs(captured), Locator(captured)
+        self.class_specs, self.locator = _class_specs(captured), Locator(captured)
         self._attributes = Attributes(self.model, captured, lambda: self._capture(examples))
-
-    def start_from(self, example: Any) -> None:
-        self._examples = [example]
 
     @property
     def interface(self) -> Interface:
@@ -117,25 +114,34 @@ class Draft:
     def interface(self, interface: Interface) -> None:
         self.captured.program.interface = interface
 
+    @property
+    def input_specs(self) -> list[TensorSpec]:
+        return leaves(self.interface.inputs, TensorSpec)
+
+    @property
+    def tensor_parameters(self) -> dict[str, TensorSpec]:
+        """The parameters of `forward` that take a single tensor."""
+        return {key: spec for key, spec in self.interface.inputs.items() if type(spec) is TensorSpec}
+
     @cached_property
     def sizes(self) -> ConcreteShapes:
         return ConcreteShapes(self.captured.tape.hints)
 
     @property
     def roots(self) -> list[ModuleCall]:
-        """The runs in eval mode, and then those in train mode if that is kept."""
+        """The root calls of the tapes: eval mode first, and then train mode if that is kept."""
         return [self.captured.tape.root, *self.captured.others]
 
     def parameter(self, name: str) -> str:
         """The parameter of `forward` for an input, which goes by either name."""
-        specs = {key: spec for key, spec in self.interface.inputs.items() if type(spec) is TensorSpec}
+        specs = self.tensor_parameters
         if (found := next((key for key, spec in specs.items() if name in (key, spec.name)), None)) is None:
             known = listed([spec.name for spec in specs.values()], "or")
             raise Refused(f"The model has no tensor `{name}` as an argument of its own", f"Try {known}.")
         return found
 
     def is_path(self, name: str) -> bool:
-        """A module's path comes before a name from the file."""
+        """Whether it is a module's path, which takes precedence over a name in the file."""
         module: nn.Module | None = self.model
         for step in name.split(".") if name and isinstance(name, str) else ():
             module = module._modules.get(step) if module is not None else None
@@ -156,36 +162,35 @@ class Draft:
             obstacle = f"There is no module `{name}`, nor a tensor or node of that name"
         raise Refused(obstacle, f"Try {listed(near, 'or')}.")
 
-    def single_out(self, path: str) -> nn.Module:
-        """The module in that one place, though other places may hold it too. Ask before tracing."""
+    def unshare(self, path: str) -> nn.Module:
+        """The module at a path, copied if other paths hold it too. Call this before tracing."""
         module = self.inner(path)
         above, _, name = path.rpartition(".")
         if sum(child is module for m in self.model.modules() for child in m._modules.values()) < 2:
             return module
-        twin = copy.copy(module)
-        vars(twin).update({key: item.copy() for key, item in vars(twin).items() if isinstance(item, dict)})
-        self.find(above)._modules[name], self._twins[twin] = twin, module
-        return twin
+        clone = copy.copy(module)
+        vars(clone).update({key: item.copy() for key, item in vars(clone).items() if isinstance(item, dict)})
+        self.find(above)._modules[name], self._originals[clone] = clone, module
+        return clone
 
-    def _check_twins(self, captured: Captured) -> None:
-        called = [
-            captured.modules[p.step.path]
-            for p in places(captured.tape.root)
-            if isinstance(p.step, ModuleCall)
-        ]
-        for twin, shared in self._twins.items():
-            both = [module for module in called if module in (twin, shared)]
+    def _check_unshared(self, captured: Captured) -> None:
+        steps = (place.step for place in places(captured.tape.root))
+        called = [captured.modules[step.path] for step in steps if isinstance(step, ModuleCall)]
+        for clone, shared in self._originals.items():
+            both = [module for module in called if module in (clone, shared)]
             if both[1:] and len(set(both)) == 1 and shared in captured.modules.values():
-                paths = listed(path for path, module in captured.modules.items() if module in (twin, shared))
+                paths = listed(path for path, module in captured.modules.items() if module in (clone, shared))
                 raise Refused(
                     f"{paths} are one module, and the code does not tell their calls apart",
                     "Name both, or one of its tensors.",
                 )
 
-    def share_again(self) -> None:
-        for twin, slots in slots_in(self.model).items() if self._twins else ():
-            for holder, name in slots if twin in self._twins else ():
-                if type(twin) is type(shared := self._twins[twin]) and twin._modules == shared._modules:
+    def reshare(self) -> None:
+        """Put the original back wherever the edit has left a copy from `unshare` as it was."""
+        for clone, slots in slots_in(self.model).items() if self._originals else ():
+            shared = self._originals.get(clone)
+            if shared is not None and type(clone) is type(shared) and clone._modules == shared._modules:
+                for holder, name in slots:
                     holder._modules[name] = shared
 
     def find(self, path: str) -> nn.Module:
@@ -209,9 +214,8 @@ class Draft:
 
     def module_of(self, place: StepPosition | None) -> nn.Module | None:
         """The module that is called at a place, if one is."""
-        return (
-            self.captured.modules[place.step.path] if place and isinstance(place.step, ModuleCall) else None
-        )
+        step = place and place.step
+        return self.captured.modules[step.path] if isinstance(step, ModuleCall) else None
 
     def calls_into(self, modules: set[nn.Module], tape: list[StepPosition]) -> list[StepPosition]:
         """The calls of these modules that are not made by one of them."""
@@ -230,14 +234,14 @@ class Draft:
                 own[module] = members[-1:] if last else members[:1]
         return [own[module] for module in modules]
 
-    def leave_shortcuts(self, place: StepPosition) -> None:
-        """torch's transformers read their parts' weights and settings in place of calling them."""
+    def disable_fast_paths(self, place: StepPosition) -> None:
+        """Regenerate torch's transformers around a place, since their fast paths bypass their children."""
         for caller in place.callers():
-            if caller.stock and isinstance(self.captured.modules[caller.path], _SHORTCUTS):
+            if caller.stock and isinstance(self.captured.modules[caller.path], _FAST_PATHS):
                 caller.stock, self.is_rewritten = False, True
 
     def adopt(self, module: nn.Module) -> str:
-        """A path for a new module's calls to go by until the tapes are drawn."""
+        """Register a new module, and return a temporary path for its calls on the tapes."""
         self.snapshots.append(Snapshot(module))
         self.captured.modules[key := f" new {len(self.captured.modules)}"] = module
         return key
@@ -249,8 +253,8 @@ class Draft:
     def finish(self, advice: str = "", *, exactly: bool = False) -> None:
         """Bring each `forward` in line with the tapes, and check the model by tracing it anew.
 
-        Code that is kept may work out numbers from the sizes that have changed. With `exactly`, it has to
-        arrive at those on the tapes.
+        Code that is kept may compute numbers from the sizes that have changed. With `exactly`, those have to
+        equal the numbers on the tapes.
         """
         try:
             while (found := self._check(exactly)) is None:
@@ -268,28 +272,28 @@ class Draft:
         self._begin_at(found, [])
 
     def _check(self, exactly: bool) -> Captured | None:
-        """The new trace, or None if more of its code has to be written from the tapes."""
+        """The new trace, or None if more code has to be generated from the tapes."""
         if self.is_rewritten:
-            self._redraw()
+            self._regenerate()
         attach(self.model, self.interface)
         try:
             found = self._capture([])
         except Refusal as error:
             # Kept code may assert the old sizes, or call a rewritten module in a way that it does not know.
             modules = dict(self.model.named_modules())
-            suspects = [modules[path] for path in error.paths if self.drawn.get(modules[path])]
-            stale = [module for module in self.drawn if type(module) in map(type, suspects[-1:])]
+            suspects = [modules[path] for path in error.paths if self.class_specs.get(modules[path])]
+            stale = [module for module in self.class_specs if type(module) in map(type, suspects[-1:])]
             if not (stale and (exactly or self.is_rewritten)):
                 raise
         else:
-            now = _class_specs(found) if exactly else {}
-            if not (stale := [m for m, new in now.items() if self.drawn.get(m) and self.drawn[m] != new]):
+            old, now = self.class_specs, _class_specs(found) if exactly else {}
+            if not (stale := [m for m, new in now.items() if old.get(m) and old[m] != new]):
                 return found
         for module in stale:
-            del self.drawn[module]
+            del self.class_specs[module]
         return None
 
-    def _redraw(self) -> None:
+    def _regenerate(self) -> None:
         traced, old = TracedModel(self.model), self.captured.modules
         paths = {module: path for path, module in traced.modules.items()}
         for root in self.roots:
@@ -297,27 +301,26 @@ class Draft:
                 if isinstance(call := place.step, ModuleCall):
                     module = old[call.path]
                     if call.stock and call.steps and isinstance(module, CHAINS):
-                        call.stock = _is_chain(
-                            call, [paths[child] for child in module._modules.values() if child is not None]
-                        )
+                        children = [child for child in module._modules.values() if child is not None]
+                        call.stock = _is_chain(call, [paths[child] for child in children])
                     call.path = paths[module]
         self.captured.modules = traced.modules
         modes = self.captured.modes
         for kept in (modes.kept_eval, modes.kept_train):
             kept[:] = [paths[old[path]] for path in kept if old[path] in paths]
         modes.switches = capture_switches(traced) if modes.switches else []
-        scoping = build_class_specs(traced, self.roots, self.captured.dropped, modes)
-        custom = [visit.call for visit in scoping.visits.values() if not visit.stock]
+        ownership = build_class_specs(traced, self.roots, self.captured.dropped, modes)
+        custom = [visit.call for visit in ownership.visits.values() if not visit.stock]
         if (class_spec := traced.specs[""].class_spec) and class_spec.graphs:
             order = [*self.interface.inputs, *class_spec.graphs[0].inputs]
             graphs = [replace(f, inputs={name: f.inputs[name] for name in order}) for f in class_spec.graphs]
             traced.specs[""].class_spec = replace(class_spec, graphs=tuple(graphs))
         # Generated code passes as arguments what went through an object. Caller and callee have to agree.
-        visits = [visit for visit in scoping.visits.values() if visit.extra_inputs or visit.extra_outputs]
+        visits = [visit for visit in ownership.visits.values() if visit.extra_inputs or visit.extra_outputs]
         linked = {v.call.path for visit in visits for v in (visit, visit.caller) if v}
         if any(self._is_outdated(traced.modules[path], traced.specs[path]) for path in linked):
             for path in linked:
-                self.drawn.pop(traced.modules[path], None)
+                self.class_specs.pop(traced.modules[path], None)
         builder, hooked = ModuleBuilder(), {call.path for call in custom if call.hooked}
         for path in dict.fromkeys(call.path for call in custom):
             if self.rewrite(traced.modules[path], traced.specs[path], builder) and path in hooked:
@@ -327,7 +330,7 @@ class Draft:
                 )
 
     def rewrite(self, module: nn.Module, spec: ModuleSpec, builder: ModuleBuilder) -> bool:
-        """Give a module the class that its scope calls for, unless its own still does that."""
+        """Give a module the class for its spec, unless its own still matches. Returns whether it changed."""
         if not self._is_outdated(module, spec):
             return False
         if spec.layer == "Fused" and spec.class_spec and spec.class_spec.graphs:
@@ -336,7 +339,7 @@ class Draft:
         if self.captured.has_folded_sizes:
             self.interface = replace(self.interface, keeps_sizes=False)
         recipe = recipe_of(type(module))
-        self.drawn.pop(module, None)
+        self.class_specs.pop(module, None)
         if recipe is None and type(module) not in LAYERS.values():
             self._check_trains(module, spec)
         attributes = self._attributes.of(module, spec.class_spec)
@@ -350,7 +353,7 @@ class Draft:
         return True
 
     def _check_trains(self, module: nn.Module, spec: ModuleSpec) -> None:
-        """The module's own code may train in a way that a generated class could not."""
+        """Refuse to replace the user's own `forward` if its train mode could not be traced."""
         name, graphs = type(module).__name__, spec.class_spec.graphs if spec.class_spec else ()
         if not self.interface.training and graphs and all(graph.training is False for graph in graphs):
             raise Refused(
@@ -362,9 +365,9 @@ class Draft:
     def _is_outdated(self, module: nn.Module, spec: ModuleSpec) -> bool:
         recipe = recipe_of(type(module))
         return (
-            repr(spec.class_spec) != repr(self.drawn.get(module))
+            repr(spec.class_spec) != repr(self.class_specs.get(module))
             or (recipe is not None and recipe.lists != recipe_for(spec).lists)
-            or any(id(tensor) in self.homeless for tensor in spec.constants.values())
+            or any(id(tensor) in self.unowned for tensor in spec.constants.values())
         )
 
 

@@ -33,7 +33,7 @@ class Spot:
 
 
 class Locator:
-    """The names of one capture. It has to be made before an edit changes the tapes."""
+    """Resolves a file's names on one trace. Create it before an edit changes the tapes."""
 
     def __init__(self, captured: Captured) -> None:
         self._captured = captured
@@ -59,12 +59,10 @@ class Locator:
     def has_named(self, tensor: str) -> bool:
         return any(tensor in ends for ends in self._file().nodes.values())
 
-    def is_node(self, name: str) -> bool:
-        return name not in self._file().tensors and name in self._file().nodes
-
     def tensor_name(self, name: str, *, is_input: bool = False) -> str:
         """A node stands for its first input or its first output."""
-        return self._file().nodes[name][not is_input] if self.is_node(name) else name
+        file = self._file()
+        return file.nodes[name][not is_input] if name in file.nodes and name not in file.tensors else name
 
     def spot(self, tensor: str, tape: list[StepPosition]) -> Spot | None:
         """Where a tensor comes from. If it is all that a module returns, that is the module's call."""
@@ -99,7 +97,7 @@ class Locator:
         return self._found[root]
 
     def _file(self) -> FileNames:
-        """A model with no names from a file has those that `save` gives it."""
+        """The file's names, or for a model that was not loaded, those that `save` would give it."""
         if self._names is None:
             interface = self._captured.program.interface
             assert interface is not None
@@ -121,9 +119,7 @@ class Locator:
     ) -> FileNames:
         def label(call: ModuleCall) -> str:
             module = self._captured.modules[call.path]
-            has_weights = self._is_layer(call) and any(
-                True for _ in (*module.parameters(), *module.buffers())
-            )
+            has_weights = self._is_layer(call) and bool([*module.parameters(), *module.buffers()])
             # A module that an edit has just put in has no steps yet.
             is_new = call.stock and not call.steps and type(module) is not nn.Identity
             return labels.get(module, "") if has_weights or is_new else ""

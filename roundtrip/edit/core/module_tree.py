@@ -1,4 +1,7 @@
-"""Moving modules about in a model's tree."""
+"""Finding, adding and removing modules and tensors in a model's tree."""
+
+from collections.abc import Container
+from typing import Any
 
 from torch import nn
 
@@ -17,6 +20,12 @@ def slots_in(model: nn.Module) -> dict[nn.Module, list[Slot]]:
     return found
 
 
+def tensor_slots(model: nn.Module, ids: Container[int]) -> list[tuple[nn.Module, dict[str, Any], str]]:
+    """Each module that holds one of these tensors, the dict that it is in, and its key there."""
+    stores = [(m, store) for m in model.modules() for store in (m._parameters, m._buffers, vars(m))]
+    return [(m, store, name) for m, store in stores for name, item in store.items() if id(item) in ids]
+
+
 def modules_without(model: nn.Module, left_out: set[nn.Module]) -> set[nn.Module]:
     """The modules that the model would still hold."""
     return {module for _, module in model.named_modules(memo=set(left_out))}
@@ -27,7 +36,7 @@ def is_list(module: nn.Module) -> bool:
 
 
 def remove(holder: nn.Module, gone: set[str]) -> None:
-    """A list closes up, as it does with `del`."""
+    """Remove these children. A list is renumbered, as it is with `del`."""
     _arrange(holder, [(name, child) for name, child in holder._modules.items() if name not in gone])
 
 

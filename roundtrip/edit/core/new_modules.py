@@ -14,7 +14,7 @@ from roundtrip.edit.core.tapes import (
     StepPosition,
     Writes,
     derive,
-    is_spare,
+    is_overwritable,
     places,
     reads_of,
     substitute,
@@ -32,14 +32,14 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 class NewModule:
-    """It takes the mode, device and float type of the place where it goes."""
+    """A module that an edit adds. It gets the mode, device and float dtype of its neighbour."""
 
     def __init__(self, draft: Draft, module: Any, neighbour: nn.Module) -> None:
         if not isinstance(module, nn.Module):
             raise Refused(f"{module!r:.60} is no module", "Give an instance of `nn.Module`.")
         if any(inner is draft.model for inner in module.modules()):
             raise Refused("The new module holds the model itself", "Give it a copy.")
-        if draft.captured and draft.drawn.get(module):
+        if draft.captured and draft.class_specs.get(module):
             raise Refused("The new module is in the model already", "Give a `copy.deepcopy` of it.")
         self.draft, self.module = draft, module
         self.path = draft.adopt(module)
@@ -70,33 +70,33 @@ class NewModule:
         return call, first.shape or ()
 
     def take_over(self, call: ModuleCall, place: StepPosition) -> list[tuple[Var, tuple[Dim, ...]]]:
-        """Make another module's call its own. Returns each old result with the shape that it will have."""
+        """Redirect another module's call to this one. Returns each old result with its new shape."""
         if type(self.module) is not type(self.draft.captured.modules[call.path]):
-            self.draft.leave_shortcuts(place)
+            self.draft.disable_fast_paths(place)
         if not self._takes(call.args, call.kwargs):
             call.args, call.kwargs = tuple(tensors_of(call.arguments)[:1]), {}
-            self._recode(place)
+            self._regenerate_caller(place)
         given = tensors_of(call.arguments)
         wrote = given and Writes(places(call)).first(given[0], 0)
         call.path, call.steps, call.stock, call.hooked = self.path, [], True, False
         self._fit_input(call, tensors_of([*place.callers()][-1].arguments))
         real = self._trace(call)
         if not wrote:
-            self.spare_input(place)
+            self.protect_input(place)
         old, new = tensors_of(call.result), tensors_of(real)
         if len(new) < len(old) and _is_read(old[len(new) :], place):
             obstacle = f"The old module gives {len(old)} tensors, and the new one only {len(new)}"
             raise Refused(obstacle, "Give one that returns as many.")
         if (type(real) is Var) != (type(call.result) is Var):
             call.result = map_tree(lambda leaf: old[0] if leaf is new[0] else None, real)
-            self._recode(place)
+            self._regenerate_caller(place)
         return [(before, after.shape or ()) for before, after in zip(old, new)]
 
-    def _recode(self, place: StepPosition) -> None:
-        """The caller has to call it in another way than the old module."""
+    def _regenerate_caller(self, place: StepPosition) -> None:
+        """The new module is called differently from the old one, so its caller needs a new `forward`."""
         self.draft.is_rewritten = True
-        for caller in list(place.callers())[:1]:
-            caller.stock = False
+        if place.caller:
+            place.caller.step.stock = False
 
     def _fit_input(self, call: ModuleCall, inputs: list[Var]) -> None:
         """A first layer with another number of input channels changes the model's input."""
@@ -106,7 +106,7 @@ class NewModule:
             return
         is_linear = isinstance(first, nn.Linear)
         axis, size = (len(x.shape) - 1, first.in_features) if is_linear else (1, first.in_channels)
-        spec = leaves(self.draft.interface.inputs, TensorSpec)[inputs.index(x)]
+        spec = self.draft.input_specs[inputs.index(x)]
 
         def changed(shape: Any) -> Any:
             return (*shape[:axis], size, *shape[axis + 1 :])
@@ -148,22 +148,22 @@ class NewModule:
             shapes = " and ".join(str(spec.shape) for spec in leaves(inputs, TensorSpec))
             obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
             raise Refused(obstacle, f"Give one that takes {shapes}.") from error
-        self.may_be_overwritten = is_spare(found.tape.outputs[0])
+        self.may_be_overwritten = is_overwritable(found.tape.outputs[0])
         for root in (found.tape.root, *found.others):
             for x in tensors_of(root.arguments)[:1]:
                 if writer := Writes(places(root)).first(x, 0):
                     self._writers.add(found.modules[writer.step.path])
         return found
 
-    def spare_input(self, place: StepPosition) -> None:
+    def protect_input(self, place: StepPosition) -> None:
         """Keep it from overwriting an input that other steps, or their gradients, still need."""
         if all("inplace" in vars(module) and not module._modules for module in self._writers):
             for module in self._writers:
                 vars(module)["inplace"] = False
             return
         x = tensors_of(place.step.arguments)[0]
-        substitute([place], {x: derive(place, "Tensor.clone", x, like=x, after=False)})
-        self._recode(place)
+        substitute([place], {x: derive(place, "Tensor.clone", x, like=x)})
+        self._regenerate_caller(place)
 
 
 def _is_read(values: list[Var], place: StepPosition) -> bool:
@@ -187,22 +187,18 @@ def further_arguments(
     inputs: Sequence[str] | None,
 ) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
     """What a module that goes beside a place takes after its first argument."""
-    own = dict(
-        zip((s.name for s in leaves(draft.interface.inputs, TensorSpec)), tensors_of(tape[-1].step.arguments))
-    )
+    own = dict(zip((spec.name for spec in draft.input_specs), tensors_of(tape[-1].step.arguments)))
     neighbour, wanted = draft.module_of(place), required_by(module)[1:]
     theirs = (place.step.args[1:], place.step.kwargs) if neighbour is not None else ((), {})
     if inputs == "neighbour" or (inputs is None and type(neighbour).__name__ == type(module).__name__):
         return theirs
     if inputs is not None:
-        return tuple(
-            own[name] if name in own else _earlier(draft, name, place, tape) for name in as_list(inputs)
-        ), {}
+        return tuple(own.get(name) or _earlier(draft, name, place, tape) for name in as_list(inputs)), {}
     if all(name in own for name in wanted):
         return (), {name: own[name] for name in wanted}
     passed = set(map(unaliased, tensors_of(theirs)))
     for name in wanted:
-        if (alike := namesake(name, own)) and own[alike] not in passed:
+        if (alike := matching_name(name, own)) and own[alike] not in passed:
             obstacle = f"The new module's `{name}` may be the model's `{alike}`, or what its neighbour gets"
             raise Refused(obstacle, f'Say which: `inputs=["{alike}"]` or `inputs="neighbour"`.')
     return theirs
@@ -212,12 +208,12 @@ def _earlier(draft: Draft, name: str, place: StepPosition, tape: list[StepPositi
     spot = draft.spot(name, tape)
     if spot.place and spot.place.position > place.position:
         raise Refused(f"`{name}` is computed after that place", "Name an earlier tensor.")
-    for caller in spot.place.callers() if spot.place else ():
-        caller.stock = False
+    if spot.place:
+        spot.place.regenerate_callers()
     return spot.value
 
 
-def namesake(parameter: str, names: Iterable[str]) -> str | None:
+def matching_name(parameter: str, names: Iterable[str]) -> str | None:
     """The parameter's own name, or else the only one with all its words: `attention_mask` for `mask`."""
     words = {name: _words(name) for name in names}
     alike = [name for name, own in words.items() if own == _words(parameter)]

@@ -1,4 +1,4 @@
-"""The plain attributes that a `forward` reads, once an edit has written that `forward` anew.
+"""The plain attributes that a `forward` reads, once an edit has regenerated that `forward`.
 
 A trace holds their values as numbers. Where a float goes straight into calls, setting it goes on working.
 Setting any other raises, since it would do nothing.
@@ -29,14 +29,14 @@ Literals = list[tuple[str, list[Any]]]
 
 class Attributes:
     def __init__(self, model: nn.Module, captured: Captured, trace: Callable[[], Captured]) -> None:
-        """Make it before the model changes. `trace` captures the model as `captured` was."""
+        """Create it before the model changes. `trace` captures the model as `captured` was."""
         self._model, self._trace = model, trace
         self._read = {m: found for m in captured.modules.values() if (found := _read_by_forward(m))}
         self._before = Snapshot(model) if self._read else None
         self._literals = _literals(captured, set(self._read)) if self._read else {}
 
     def of(self, module: nn.Module, class_spec: ClassSpec | None) -> dict[str, list[int] | None]:
-        """For `Recipe.attributes`. Those that the class had become the module's own."""
+        """The value for `Recipe.attributes`. Class attributes are copied onto the module."""
         read = self._read.get(module, {})
         vars(module).update(read | vars(module))
         if class_spec is None or not any(type(value) is float for value in read.values()):
@@ -104,7 +104,7 @@ def _followed(old: Literals, new: Literals, probes: dict[str, _Probe]) -> tuple[
 
 
 def _literals(captured: Captured, modules: set[nn.Module]) -> dict[nn.Module, Literals]:
-    """It makes each float on those steps an object of its own, by which it is known after the edit."""
+    """Each module's literals. Floats become distinct objects, so that `id` finds them after the edit."""
 
     def own(leaf: Any) -> Any:
         return leaf * 1.0 if type(leaf) is float else leaf
@@ -135,7 +135,7 @@ def _read_by_forward(module: nn.Module) -> dict[str, Any]:
 
 
 def _names_in(cls: type) -> list[str]:
-    """Those in `forward`, and in the methods that it names."""
+    """The names used in `forward`, and in the methods that it refers to."""
     names = ["forward"]
     for name in names:
         members = [vars(base).get(name) for base in cls.__mro__ if base is not nn.Module]

@@ -1,4 +1,4 @@
-"""How an edit says no."""
+"""The exception with which an edit is refused, and helpers for its message."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ class Refused(Exception):
 
 
 def cause_of(error: ExportError) -> str:
-    """The first line of a refusal to trace, which speaks of saving."""
+    """The first line of a tracing error, without its mention of saving."""
     return str(error).splitlines()[0].removeprefix("cannot save ").rstrip(".")
 
 

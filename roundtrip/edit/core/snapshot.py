@@ -8,7 +8,7 @@ from torch import nn
 
 from roundtrip.ir.interface import interface_of
 
-# Handles of hooks refer to these very objects, so they are restored in place.
+# Hook handles refer to these dicts, so they are restored in place.
 _CONTAINERS = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 
 

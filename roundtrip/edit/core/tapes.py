@@ -7,13 +7,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from roundtrip.ir.graph import Tree, leaves, map_tree
 from roundtrip.ir.tape import ALIAS, Body, ModuleCall, Step, Var, root_of
 
-_SPARE_RESULT = re.compile(r"F\.(linear|conv.*|.*_norm)|.*\.(add|mul)")
+_OVERWRITABLE = re.compile(r"F\.(linear|conv.*|.*_norm)|.*\.(add|mul)")
 
 
 @dataclass(eq=False)
@@ -32,6 +31,11 @@ class StepPosition:
         while place:
             yield place.step
             place = place.caller
+
+    def regenerate_callers(self) -> None:
+        """Give each module around this place a generated `forward`, which can pass on extra values."""
+        for caller in self.callers():
+            caller.stock = False
 
     def add(self, step: Step | ModuleCall, *, after: bool) -> None:
         self.steps.insert(self.steps.index(self.step) + after, step)
@@ -56,6 +60,11 @@ def places(root: Step | ModuleCall) -> list[StepPosition]:
     return found
 
 
+def steps_in(*roots: ModuleCall) -> list[Step]:
+    """The function calls on these tapes, including those in branches and loops."""
+    return [place.step for root in roots for place in places(root) if isinstance(place.step, Step)]
+
+
 def is_within(path: str, outer: str) -> bool:
     return not outer or f"{path}.".startswith(f"{outer}.")
 
@@ -68,6 +77,10 @@ def tensors_of(tree: Tree) -> list[Var]:
     return [value for value in leaves(tree, Var) if value.shape is not None]
 
 
+def operands_of(step: Step) -> list[Var]:
+    return tensors_of((step.args, step.kwargs))
+
+
 def reads_of(step: Step | ModuleCall) -> list[Var]:
     """What a step takes. For a call: what it is given, not what its steps take."""
     given = step.arguments if isinstance(step, ModuleCall) else (step.args, step.kwargs)
@@ -77,21 +90,16 @@ def reads_of(step: Step | ModuleCall) -> list[Var]:
 
 def function_of(step: Step) -> str:
     """`add` for `torch.add`, `Tensor.add_` and `Tensor.__add__`."""
-    return _bare(step.target)
+    return step.target.rpartition(".")[2].strip("_")
 
 
-@cache
-def _bare(target: str) -> str:
-    return target.rpartition(".")[2].strip("_")
-
-
-def sizes_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The entries of `(2, 3)`, `((2, 3),)` or `size=(2, 3)`."""
-    return leaves((args, dict(kwargs)), object)
+def sizes_in(*arguments: Any) -> list[Any]:
+    """The entries of `(2, 3)`, `((2, 3),)` or `{"size": (2, 3)}`."""
+    return leaves(arguments, object)
 
 
 def substitute(later: list[StepPosition], new: Mapping[Var, Var]) -> None:
-    """Have these steps and calls take and hand on other values."""
+    """Replace values in the arguments of these steps and calls, and in the calls' results."""
 
     def swap(tree: Tree) -> Tree:
         return map_tree(lambda leaf: new.get(leaf, leaf) if type(leaf) is Var else leaf, tree)
@@ -125,13 +133,13 @@ class Writes:
         return writers[at] if at < len(writers) else None
 
 
-def is_spare(value: Var) -> bool:
+def is_overwritable(value: Var) -> bool:
     """Whether the step that made a tensor gave it memory of its own, and does not need it for a gradient."""
     step = unaliased(value).step
-    return step is not None and _SPARE_RESULT.fullmatch(step.target) is not None
+    return step is not None and _OVERWRITABLE.fullmatch(step.target) is not None
 
 
-def derive(place: StepPosition, target: str, *args: Any, like: Var, after: bool) -> Var:
+def derive(place: StepPosition, target: str, *args: Any, like: Var, after: bool = False) -> Var:
     """Put a new step beside a place. Its result has the type and shape of another value."""
     result = Var(like.dtype, like.shape, like.expr)
     path = place.caller.step.path if place.caller else ""

@@ -1,7 +1,7 @@
 """Which of a head's channels are classes, and which of a detector's heads score them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
@@ -32,7 +32,7 @@ class Head:
 
     @property
     def runs(self) -> list[Axis]:
-        return list(_terms(self.entries))
+        return _terms(self.entries)
 
     @property
     def key(self) -> frozenset[Axis]:
@@ -96,7 +96,7 @@ class HeadReader:
             return _part(head, given)
         runs = list(dict.fromkeys(head.runs))
         found = self._among(head, runs) if runs[1:] else self._whole(head, heads)
-        if found is not None and found.find().kind == "free" and not self._is_pooled(found):
+        if found is not None and found.find().kind == "atom" and not self._is_pooled(found):
             return found
         size, sizes = head.entries.size, [run.size for run in head.runs]
         layout = " x ".join(map(str, [*(axis.size for axis in head.others), sizes if sizes[1:] else size]))
@@ -197,7 +197,7 @@ class HeadReader:
         """A single class comes after the objectness."""
         entries = {head.entries for head in heads}
         for axis in self.uses.outputs if len(entries) == 2 else ():
-            if entries <= set(terms := list(_terms(axis))):
+            if entries <= set(terms := _terms(axis)):
                 return [head for head in heads if head.entries is max(entries, key=terms.index)]
         return []
 
@@ -209,13 +209,13 @@ class HeadReader:
 
     def _stands_alone(self, axis: Axis) -> bool:
         """Whether an output has these channels other than flattened with positions."""
-        plain = [own for own in self.uses.outputs if all(term.kind == "free" for term in _terms(own))]
+        plain = [own for own in self.uses.outputs if all(term.kind == "atom" for term in _terms(own))]
         return not atoms_of(plain).isdisjoint(axis.atoms())
 
     def _is_pooled(self, axis: Axis) -> bool:
         """Whether its entries are merged before anything tells them apart, as a class's sub-centres are."""
         uses = self.uses
-        if axis.is_pinned or (axis.size > 1 and self._is_scored(axis)):
+        if axis.is_locked or (axis.size > 1 and self._is_scored(axis)):
             return False
         return axis.find() not in atoms_of([*uses.outputs, *uses.ranked, *uses.features])
 
@@ -233,12 +233,10 @@ class HeadReader:
         return atoms_of([axis]) <= atoms_of([*self.uses.softmaxed, *self.uses.squashed])
 
 
-def _terms(axis: Axis) -> Iterator[Axis]:
-    """The runs that are laid end to end in an axis."""
-    if (axis := axis.find()).kind != "sum":
-        yield axis
-    for part in axis.parts if axis.kind == "sum" else ():
-        yield from _terms(part)
+def _terms(axis: Axis) -> list[Axis]:
+    """The runs that are concatenated in an axis."""
+    axis = axis.find()
+    return [term for part in axis.parts for term in _terms(part)] if axis.kind == "sum" else [axis]
 
 
 def _is_cut(axis: Axis) -> bool:
@@ -246,7 +244,7 @@ def _is_cut(axis: Axis) -> bool:
 
 
 def _is_movable(axis: Axis) -> bool:
-    return not axis.is_pinned
+    return not axis.is_locked
 
 
 def _is_shuffled(axis: Axis) -> bool:

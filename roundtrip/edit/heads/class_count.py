@@ -1,6 +1,5 @@
 """Numbers and tables behind a head that come from its number of classes. Each is rebuilt, or refused."""
 
-from collections.abc import Iterator
 from functools import partial
 from math import isclose, log, log2
 from typing import Any
@@ -14,7 +13,7 @@ from roundtrip.edit.channels.tensor_rules import elementwise
 from roundtrip.edit.channels.ties import RULES, WeightAxes
 from roundtrip.edit.channels.uses import atoms_of
 from roundtrip.edit.core.refusals import Refused
-from roundtrip.edit.core.tapes import function_of, tensors_of, unaliased
+from roundtrip.edit.core.tapes import function_of, operands_of, tensors_of, unaliased
 from roundtrip.ir.tape import Step, Var
 
 _DIVISIONS = frozenset({"div", "truediv", "true_divide", "floordiv", "floor_divide"})
@@ -25,7 +24,7 @@ _ADVICE = "Take that step off with `cut`, replace the head, and `append` it for 
 
 
 def follow_count(change: Change, classes: Axis) -> None:
-    """Call it when the classes have their plan, and before the change is made."""
+    """Update what depends on the number of classes. Call it after planning, and before `change.make`."""
     _Indices(change, classes).follow()
     _check_scores(change, classes)
     for weight in change.ties.weights.values():
@@ -49,7 +48,7 @@ class _Indices:
             results = tensors_of(step.result)
             if step in sources and results[-1].dtype == torch.int64:
                 self.along[results[-1]] = sources[step]
-            elif given := [x for x in _operands(step) if x in self.along or x in self.rows]:
+            elif given := [x for x in operands_of(step) if x in self.along or x in self.rows]:
                 self._step(step, given, results)
 
     def _has_classes(self, axis: Axis) -> bool:
@@ -65,7 +64,7 @@ class _Indices:
         if axis is None:
             row = self.rows[given[0]]
             if name == "mul" and number == row.size:
-                self._respell(step, row)
+                self._rewrite_count(step, row)
                 self.along.update(dict.fromkeys(results, row))
             else:
                 self.rows.update(dict.fromkeys(results, row))
@@ -74,13 +73,13 @@ class _Indices:
             self._wrapped.add(step.args[0])
         elif name == "add" and step.args[0] in self._wrapped and number == axis.size:
             # An imported gather wraps negative indices, of which there are none.
-            self._respell(step, axis)
+            self._rewrite_count(step, axis)
             return
         if name in _DIVISIONS | _REMAINDERS and number is not None:
             outer, row = (part.find() for part in axis.parts) if axis.kind == "product" else (Axis(1), axis)
             if number != row.size:
                 raise _refusal(step, f"divides an index over the classes by {number}")
-            self._respell(step, row)
+            self._rewrite_count(step, row)
             if self._has_classes(found := outer if name in _DIVISIONS else row):
                 self.along.update(dict.fromkeys(results, found))
             elif name in _DIVISIONS:
@@ -90,7 +89,7 @@ class _Indices:
         is_counted = number not in (None, 0) and (
             name in _COMPARISONS or number in (axis.size, axis.size - 1)
         )
-        has_table = name in _COMPARISONS and number is None and len(given) < len(_operands(step))
+        has_table = name in _COMPARISONS and number is None and len(given) < len(operands_of(step))
         if name in ("one_hot", "bincount") or "scatter" in name or has_table:
             raise _refusal(step, "spreads the numbers of classes over a fixed size")
         if is_counted and RULES.get(name) is elementwise and (name in _COMPARISONS or number != 1):
@@ -99,7 +98,7 @@ class _Indices:
             raise _refusal(step, f"gives the numbers of classes to `{step.args[0]}`")
         kept = [x for x in results if x.dtype != torch.bool and "nms" not in name and name != "onnx_op"]
         if name == "sub" and len(given) == 2 and axis.kind == "product":
-            axis = axis.parts[1].find()  # A remainder, spelt as `i - i // n * n`.
+            axis = axis.parts[1].find()  # A remainder, written as `i - i // n * n`.
         self.along.update(dict.fromkeys(kept, axis))
 
     def _is_own_lookup(self, step: Step, axis: Axis) -> bool:
@@ -108,7 +107,7 @@ class _Indices:
             set(own.atoms()) == set(axis.atoms()) for own in ties[step.args[0]]
         )
 
-    def _respell(self, step: Step, row: Axis) -> None:
+    def _rewrite_count(self, step: Step, row: Axis) -> None:
         def call() -> tuple[Any, ...]:
             return step.target, (step.args[0], row.new_size(), *step.args[2:]), step.kwargs
 
@@ -116,7 +115,10 @@ class _Indices:
 
 
 def _check_scores(change: Change, classes: Axis) -> None:
-    """An entropy over `log(n)`, say. Logits are scaled for other reasons, and 1 and 2 have too many."""
+    """Refuse arithmetic on scores that may use the class count, as an entropy divided by `log(n)` does.
+
+    Logits are left out, since they are scaled for other reasons. So are counts of 1 and 2: too common.
+    """
     count, ties = classes.size, change.ties
     if count < 3 or classes.new_size() == count:
         return
@@ -125,7 +127,7 @@ def _check_scores(change: Change, classes: Axis) -> None:
     mixed = {step for step, axis in ties.mixers if not atoms.isdisjoint(axis.atoms())}
     scores: set[Var] = set()
     for step in change.uses.steps:
-        if step not in mixed and scores.isdisjoint(_operands(step)):
+        if step not in mixed and scores.isdisjoint(operands_of(step)):
             continue
         results = [x for x in tensors_of(step.result) if x.dtype.is_floating_point]
         is_arithmetic = RULES.get(function_of(step)) is elementwise
@@ -133,7 +135,7 @@ def _check_scores(change: Change, classes: Axis) -> None:
             scores.update(results)
         else:
             scores.update(x for x in results if atoms & atoms_of(ties[x]))
-        for number in _numbers(step) if is_arithmetic and step not in followed else ():
+        for number in filter(None, map(_number, step.args)) if is_arithmetic and step not in followed else ():
             if any(isclose(abs(number), suspect, rel_tol=1e-6) for suspect in suspects):
                 raise _refusal(step, f"computes with {number:g}, which may come from the {count} classes")
 
@@ -150,25 +152,14 @@ def _follow_table(change: Change, classes: Axis, weight: WeightAxes) -> None:
         if not torch.equal(kept, torch.arange(len(kept))):
             raise Refused(f"`{name}` numbers the classes, and `keep` moves them", _ADVICE)
         weight.adjust = partial(_count_up, len(plan))
-    elif (
-        len(values) > 2
-        and values[0] != values[1]
-        and torch.allclose(values.diff(), values[1] - values[0], rtol=1e-4)
-    ):
+    elif len(gaps := values.diff()) > 1 and gaps[0] and torch.allclose(gaps, gaps[0], rtol=1e-4):
         if not torch.equal(plan, torch.arange(classes.size)):
             raise Refused(f"`{name}` is a scale that is spread evenly over the classes", _ADVICE)
     elif NEW in plan and not isinstance(old, nn.Parameter) and (values != values[0]).any():
-        readers = [step for step in change.uses.steps if not set(weight.values).isdisjoint(_operands(step))]
-        if not all(function_of(step).endswith("_norm") or step in _layers(change) for step in readers):
+        readers = [step for step in change.uses.steps if not set(weight.values).isdisjoint(operands_of(step))]
+        layers = {layer.step for layer in change.ties.layers}
+        if not all(function_of(step).endswith("_norm") or step in layers for step in readers):
             raise Refused(f"`{name}` has a fixed value for each class, and none for a new one", _ADVICE)
-
-
-def _operands(step: Step) -> list[Var]:
-    return tensors_of((step.args, step.kwargs))
-
-
-def _layers(change: Change) -> set[Step]:
-    return {layer.step for layer in change.ties.layers}
 
 
 def _count_up(size: int, tensor: Tensor) -> None:
@@ -181,10 +172,6 @@ def _number(item: Any) -> Any:
     if type(item) is Var and item.tensor is not None and not isinstance(item.tensor, nn.Parameter):
         return item.tensor.item() if item.tensor.numel() == 1 and not item.tensor.is_meta else None
     return item if type(item) in (int, float) else None
-
-
-def _numbers(step: Step) -> Iterator[float]:
-    return (number for item in step.args if (number := _number(item)) is not None)
 
 
 def _refusal(step: Step, reason: str) -> Refused:

@@ -1,4 +1,4 @@
-"""Keeping what a file's metadata says of its classes true."""
+"""Updating the class names and counts in a file's metadata."""
 
 import ast
 import json
@@ -10,8 +10,6 @@ from typing import Any
 from roundtrip.edit.channels.axes import NEW
 from roundtrip.edit.core.draft import Draft
 from roundtrip.edit.core.refusals import Refused
-from roundtrip.ir.graph import leaves
-from roundtrip.ir.program import TensorSpec
 
 _NAMES = re.compile(
     r"(labels|classes|categories|tags|species|vocab|vocabulary|tokens|(^|[^a-z])names)$"
@@ -25,8 +23,8 @@ _PER_CLASS = re.compile(r"class|label|thresh|prior|colou?rs|palette")
 _OTHER = re.compile(r"input|output|feature|column|keypoint|kpt")
 _VOCABULARY = re.compile(r"vocab|token")
 _BLANK = re.compile(r"\W*(ctc.?)?(blank|blk|pad|eps)?\W*", re.IGNORECASE)
-# A shorter list may be as long as the classes by chance, as an image's size or its mean is.
-_TELLING = 5
+# A shorter list may be as long as the classes by accident, as an image's size or its mean is.
+_MIN_LIST = 5
 
 
 class _Stale(Exception):
@@ -63,7 +61,7 @@ def relabel(draft: Draft, count: int, plan: Sequence[int], labels: list[str] | N
             f"There are {len(labels)} labels for {len(plan)} classes",
             "Name every class, with those that are kept, and a blank or a background if there is one.",
         )
-    specs = leaves(draft.interface.inputs, TensorSpec)
+    specs = draft.input_specs
     takes_tokens = any(not spec.dtype.is_floating_point and len(spec.shape or ()) < 3 for spec in specs)
     change, metadata = _Relabelling(count, plan, labels, takes_tokens, draft.account.notes), {}
     for key, text in draft.interface.metadata.items():
@@ -87,7 +85,7 @@ class _Relabelling:
     count: int
     plan: Sequence[int]
     labels: list[str] | None
-    # A vocabulary then describes the input, which stays as it is.
+    # If the model takes tokens, a vocabulary describes the input, which stays as it is.
     takes_tokens: bool
     notes: list[str]
     # Whether an entry has taken the labels.
@@ -129,13 +127,15 @@ class _Relabelling:
         key, missing = name.lower(), self.count - len(old)
         is_text = all(isinstance(item, str) for item in old)
         is_about_classes = bool(_NAMES.search(key) or _ALPHABET.search(key))
-        if not missing and (is_about_classes or _PER_CLASS.search(key) or (is_text and len(old) >= _TELLING)):
+        if not missing and (
+            is_about_classes or _PER_CLASS.search(key) or (is_text and len(old) >= _MIN_LIST)
+        ):
             return self._each(old)
         if is_text and _ALPHABET.search(key) and missing in (1, 2):
             return self._alphabet(name, old, has_space=missing == 2)
         if is_text and is_about_classes and missing in (1, 2) and old[1:]:
             raise _Stale(f"it names {len(old)} of {self.count} classes, and does not say which")
-        if (is_text and is_about_classes) or (not missing and len(old) >= _TELLING):
+        if (is_text and is_about_classes) or (not missing and len(old) >= _MIN_LIST):
             self.notes.append(f"metadata: `{name}` stays as it is, with {len(old)} entries")
         return old
 

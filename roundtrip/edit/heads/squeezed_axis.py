@@ -1,10 +1,10 @@
-"""A head with one output often loses that axis on the way out. More outputs need it back."""
+"""Restoring the axis that a model squeezes from a head with one output, so that it can have more."""
 
 from roundtrip.edit.channels.axes import Axis
 from roundtrip.edit.channels.tensor_rules import elementwise
 from roundtrip.edit.channels.ties import RULES, Ties
 from roundtrip.edit.core.draft import Draft
-from roundtrip.edit.core.tapes import function_of, places, reads_of, tensors_of
+from roundtrip.edit.core.tapes import function_of, reads_of, steps_in, tensors_of
 from roundtrip.ir.tape import ALIAS, Step, Var
 
 _SQUEEZES = ("squeeze", "view", "reshape", "flatten", "getitem", "select")
@@ -16,8 +16,8 @@ def keep_squeezed_axis(draft: Draft, ties: Ties, axis: Axis) -> bool:
         return False
     squeezes: dict[Step, tuple[int, ...]] = {}
     squeezed: set[Var] = set()
-    for step in (place.step for root in draft.roots for place in places(root)):
-        if not isinstance(step, Step) or not (given := tensors_of(reads_of(step))):
+    for step in steps_in(*draft.roots):
+        if not (given := tensors_of(reads_of(step))):
             continue
         if not squeezed.intersection(given):
             if (others := _removed_with(axis, step, ties)) is None:

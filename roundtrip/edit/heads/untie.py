@@ -76,7 +76,7 @@ def _reroute(place: StepPosition, way: list[Var], own: Var) -> None:
     """Take the same views of the copy, just before the product."""
     for value in way[1:]:
         assert value.step is not None
-        own = derive(place, value.step.target, own, *value.step.args[1:], like=value, after=False)
+        own = derive(place, value.step.target, own, *value.step.args[1:], like=value)
         assert own.step is not None
         own.step.kwargs, own.step.borrowed = value.step.kwargs, value.step.borrowed
     substitute([place], {way[-1]: own})

@@ -2,7 +2,7 @@
 
 `propagation` infers every shape at the new sizes, by the rules in `reshapes`, `indices` and `layers`. If a
 number has several readings, `search` keeps those under which the shapes still fit, and asks the user.
-`scalars` finds sizes in arithmetic, `tables` rebuilds constants, and `rewriting` changes the tape.
+`scalars` finds sizes in arithmetic, `tables` rebuilds constants, and `rewrite` changes the tape.
 """
 
 from roundtrip.edit.sizes import indices, layers, reshapes  # noqa: F401

@@ -17,9 +17,9 @@ class Ambiguity:
     # What each choice puts in the number's place, and the one that was taken.
     readings: dict[str, Any]
     taken: str
-    # The first reading is the usual one, and stands without proof.
+    # Whether the first reading is the usual one, and is taken without asking.
     is_presumed: bool = False
-    # Readings that stand only on the user's word, even if no other fits the shapes.
+    # Readings that the user has to confirm, even if no other fits the shapes.
     unprovable: tuple[str, ...] = ()
     shapes_depend: bool = True
 

@@ -28,7 +28,7 @@ class RowCheck:
             torch.cat(pair, axes[at]) if at in axes else pair[0] for at, pair in enumerate(zip(first, second))
         ]
         results = [self._run(inputs, seed) for inputs, seed in ((first, 0), (second, 0), (first, 1))]
-        # Nothing can be said of a model that draws noise, or that refuses made-up inputs.
+        # A model that is random, or that rejects made-up inputs, cannot be checked.
         if all(results) and all(map(_close, results[0], results[2])):
             self.expected = results[:2]
 

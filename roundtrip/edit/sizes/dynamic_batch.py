@@ -20,8 +20,10 @@ from roundtrip.edit.core.tapes import (
     StepPosition,
     derive,
     function_of,
+    operands_of,
     places,
     sizes_in,
+    steps_in,
     substitute,
     tensors_of,
 )
@@ -42,16 +44,11 @@ class DynamicBatch:
         self.sizes, self.shapes = sizes, dict(shapes)
         self.factors: dict[tuple[Var, int], list[Factor]] = {}
         for place in places(root):
-            if isinstance(place.step, Step) and any(v in self.shapes for v in _given(place.step)):
+            if isinstance(place.step, Step) and any(v in self.shapes for v in operands_of(place.step)):
                 self._follow(place)
         # The checks of the old batch size. Running the model will show whether they were needed.
-        self.guards = [
-            place.step
-            for place in places(root)
-            if isinstance(place.step, Step)
-            and place.step.target == "require"
-            and self._reads_batch(place.step.args[0])
-        ]
+        guards = (step for step in steps_in(root) if step.target == "require")
+        self.guards = [step for step in guards if self._reads_batch(step.args[0])]
 
     def _reads_batch(self, number: Any) -> bool:
         if not is_fixed(number) or (step := number.step) is None:
@@ -62,7 +59,7 @@ class DynamicBatch:
 
     def _follow(self, place: StepPosition) -> None:
         step, self.place = place.step, place
-        name, x = function_of(step), _given(step)[0]
+        name, x = function_of(step), operands_of(step)[0]
         if not tensors_of(step.result):
             return
         if indices := self._indices(step, x):
@@ -72,7 +69,7 @@ class DynamicBatch:
         else:
             self._adapt(step, name, x)
             for value, shape in self.sizes.rerun(step, self.shapes).items():
-                self._note(value, shape, _given(step))
+                self._note(value, shape, operands_of(step))
 
     def _note(self, value: Var, shape: Shape, given: list[Var]) -> None:
         old = self.sizes.shape(value)
@@ -137,14 +134,14 @@ class DynamicBatch:
         first = self._tensor("Tensor.add", first, starts, shape=[1])
         step.target, step.args, step.kwargs = "Tensor.__getitem__", (x, (first, *indices[1:])), {}
         if is_apart:
-            rows = derive(self.place, step.target, *step.args, like=result, after=False)
+            rows = derive(self.place, step.target, *step.args, like=result)
             step.target, step.args = "Tensor.flatten", (rows, 0, 1)
         self.shapes[result] = (batch.new * count, *self.sizes.shape(result)[1:])
         share = Factor(1, batch.new, (result, 0))
         self.factors[result, 0] = [share, Factor(count, count)] if count > 1 else [share]
 
     def _tensor(self, target: str, *args: Any, shape: Any) -> Var:
-        return derive(self.place, target, *args, like=Var(torch.int64, tuple(shape)), after=False)
+        return derive(self.place, target, *args, like=Var(torch.int64, tuple(shape)))
 
     def _factors_of(self, x: Var) -> list[list[Factor]]:
         old = self.sizes.shape(x)
@@ -162,7 +159,7 @@ class DynamicBatch:
             end = start + len(given) - len(result.shape) + 1
             axes = [*given[:start], [f for factors in given[start:end] for f in factors], *given[end:]]
         elif axes := _shared_out([f for factors in given for f in factors], self.sizes.shape(result)):
-            self._spell(step, x, given, axes)
+            self._rewrite_sizes(step, x, given, axes)
         else:
             obstacle = (
                 f"`{step.path or 'forward'}` loses that axis when it reshapes {x.shape} to {result.shape}"
@@ -171,7 +168,7 @@ class DynamicBatch:
         self.shapes[result] = tuple(prod(f.new for f in factors) for factors in axes)
         self.factors |= {(result, axis): factors for axis, factors in enumerate(axes)}
 
-    def _spell(self, step: Step, x: Var, given: list[list[Factor]], axes: list[list[Factor]]) -> None:
+    def _rewrite_sizes(self, step: Step, x: Var, given: list[list[Factor]], axes: list[list[Factor]]) -> None:
         varying = [axis for axis, factors in enumerate(axes) if any(f.source for f in factors)]
         foreign = [axis for axis in varying if axes[axis] not in given]
         inferred = (foreign or varying)[-1 if foreign else 0]
@@ -194,7 +191,7 @@ class DynamicBatch:
         return self._number("operator.floordiv", size, prod(self.sizes.shape(v)[axis] for v, axis in sources))
 
     def _number(self, target: str, *args: Any) -> Var:
-        return derive(self.place, target, *args, like=Var(torch.int64, None), after=False)
+        return derive(self.place, target, *args, like=Var(torch.int64, None))
 
     def _adapt(self, step: Step, name: str, x: Var) -> None:
         old, changed = self.sizes.shape(x), self._changed(x)
@@ -210,10 +207,7 @@ class DynamicBatch:
             if all(type(item) in (slice, int) for item in items):
                 whole = [a for a in changed if items[a:] and items[a] in (slice(old[a]), slice(0, old[a]))]
                 if whole:
-                    step.args = (
-                        x,
-                        tuple(slice(None) if at in whole else item for at, item in enumerate(items)),
-                    )
+                    step.args = x, tuple(slice(None) if at in whole else i for at, i in enumerate(items))
         elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu") and (batch := int(not step.args[-1])) in changed:
             self._widen(step, tensors_of(step.args[1]), {1: (x, batch)})
         elif name in ("cat", "concat", "stack"):
@@ -221,8 +215,8 @@ class DynamicBatch:
             sources = {axis: (part, axis) for part in parts for axis in self._changed(part)}
             self._widen(step, parts, {a: s for a, s in sources.items() if name == "stack" or a != joint})
         elif RULES.get(name) in (elementwise, where):
-            sources = {a - len(v.shape or ()): (v, a) for v in _given(step) for a in self._changed(v)}
-            self._widen(step, _given(step), sources, broadcasts=True)
+            sources = {a - len(v.shape or ()): (v, a) for v in operands_of(step) for a in self._changed(v)}
+            self._widen(step, operands_of(step), sources, broadcasts=True)
 
     def _widen(
         self, step: Step, parts: Any, sources: dict[int, tuple[Var, int]], broadcasts: bool = False
@@ -235,19 +229,15 @@ class DynamicBatch:
                 if axis < -len(shape) or shape[axis] == size:
                     continue
                 if shape[axis] > 1:
-                    value = derive(self.place, "Tensor.narrow", value, axis, 0, 1, like=part, after=False)
+                    value = derive(self.place, "Tensor.narrow", value, axis, 0, 1, like=part)
                 shape[axis] = 1 if broadcasts else size
                 if not broadcasts:
                     sizes: list[Any] = [-1] * len(shape)
                     sizes[axis] = self._number("Tensor.size", source, along)
-                    value = derive(self.place, "Tensor.expand", value, *sizes, like=part, after=False)
+                    value = derive(self.place, "Tensor.expand", value, *sizes, like=part)
             if value is not part:
                 self.shapes[value] = tuple(shape)
                 substitute([self.place], {part: value})
-
-
-def _given(step: Step) -> list[Var]:
-    return tensors_of((step.args, step.kwargs))
 
 
 def _shared_out(factors: list[Factor], shape: Shape) -> list[list[Factor]]:

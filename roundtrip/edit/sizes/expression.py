@@ -10,12 +10,12 @@ from typing import Any
 
 from roundtrip.ir import functions
 
-# The settings at which each size is known. The probe is a generic one, at which no sizes agree by chance.
+# The settings at which each size is known. The probe is chosen so that no sizes agree by accident.
 OLD, PROBE, NEW = range(3)
 
 
 class Op:
-    """A call that is not yet made. Its arguments may be other `Op`s, `Size`s, `Value`s and tensors."""
+    """A call that is not yet made. Its arguments may be other `Op`s, `Size`s, `Var`s and tensors."""
 
     def __init__(self, target: str, *args: Any, **kwargs: Any) -> None:
         self.target, self.args, self.kwargs = target, args, kwargs
@@ -95,7 +95,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def rejoined(size: Size) -> Size:
-    """With the pieces of each axis that was split, as into windows, as that axis again."""
+    """Merge neighbouring factors that were split from one axis, as into windows, back into that axis."""
     factors: list[Size] = []
     for factor in size.factors:
         whole = factors and (factors[-1].whole or factor.whole)

@@ -33,6 +33,11 @@ class GridBlock:
     def base(self) -> Tensor:
         return self.line(None)
 
+    @property
+    def is_flat(self) -> Tensor:
+        """Which entries of an affine block have no slope along any axis."""
+        return torch.stack([slope == 0 for slope in self.slopes.values()]).all(0)
+
     def line(self, along: int | None) -> Tensor:
         """The entries that are first on each other changed axis."""
         return self.data[
@@ -108,7 +113,7 @@ def units(block: GridBlock, axis: int, picture: tuple[Size, ...]) -> list[tuple[
     spans_unit = among(slope * size.old, 1) and among(base / slope, 0, 0.5, 1)
     if spans_unit or (among(slope * size.old, 2) and among((base + 1) / slope, 0, 0.5)):
         # One cell that spans the picture starts at the same place in either unit.
-        found.insert(len(found), ("share", size.old / size))
+        found.append(("share", size.old / size))
     if not found and among(base, 0) and among(slope * (size.old - 1), 1) and min(size.at) > 1:
         found.append(("span", (size.old - 1) / (size - 1)))
     if starts_at_edge and not picture and not among(slope, 1):
@@ -118,11 +123,10 @@ def units(block: GridBlock, axis: int, picture: tuple[Size, ...]) -> list[tuple[
 
 def affine(block: GridBlock, chosen: dict[int, tuple[str, Any]], rest: Any = 1) -> Op:
     """`rest` scales the entries that rise along no axis."""
-    base = block.base
-    still = torch.stack([slope == 0 for slope in block.slopes.values()]).all(0)
-    if bool(still.all()):
+    base, flat = block.base, block.is_flat
+    if bool(flat.all()):
         return block.expanded(base if rest == 1 else Op("Tensor.mul", base, rest))
-    found: Any = base * still if rest == 1 else Op("Tensor.mul", base * still, rest)
+    found: Any = base * flat if rest == 1 else Op("Tensor.mul", base * flat, rest)
     for axis, (unit, factor) in chosen.items():
         slope = block.slopes[axis]
         moves = slope != 0
@@ -140,16 +144,12 @@ def triangular(block: GridBlock) -> Op | None:
     rows, columns = block.changed
     if block.axes[rows].at != block.axes[columns].at or block.axes[rows].old < 2:
         return None
-    below, on, above = (
-        block.line(rows).narrow(rows, 1, 1),
-        block.base,
-        block.line(columns).narrow(columns, 1, 1),
-    )
+    below, above = (block.line(axis).narrow(axis, 1, 1) for axis in (rows, columns))
     i, j = block.old_steps(rows), block.old_steps(columns)
-    if not torch.equal(block.data, torch.where(i > j, below, torch.where(i == j, on, above))):
+    if not torch.equal(block.data, torch.where(i > j, below, torch.where(i == j, block.base, above))):
         return None
     steps = block.steps(rows), block.steps(columns)
-    rest = Op("torch.where", Op("Tensor.eq", *steps), on, above)
+    rest = Op("torch.where", Op("Tensor.eq", *steps), block.base, above)
     return Op("torch.where", Op("Tensor.gt", *steps), below, rest)
 
 
@@ -200,8 +200,5 @@ def sinusoidal(block: GridBlock) -> Op | None:
 
 def looks_learnt(block: GridBlock) -> bool:
     """A formula leaves entries that repeat along an axis, or that change smoothly."""
-    data = block.data
-    for axis in block.changed:
-        if block.axes[axis].old > 1 and float(block.near(data.diff(dim=axis), 0).double().mean()) > 0.2:
-            return False
-    return True
+    gaps = (block.data.diff(dim=axis) for axis in block.changed if block.axes[axis].old > 1)
+    return not any(float(block.near(gap, 0).double().mean()) > 0.2 for gap in gaps)

@@ -8,7 +8,7 @@ import torch
 from roundtrip.edit.core.tapes import function_of, sizes_in, tensors_of
 from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP, SCALE
 from roundtrip.edit.sizes.expression import Size, computed, olds, total
-from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation, rule
+from roundtrip.edit.sizes.propagation import Axes, Propagation, ShapeMismatch, rule
 from roundtrip.edit.sizes.tables import evaluated
 from roundtrip.ir.tape import Step, Var
 
@@ -36,7 +36,7 @@ def position(p: Propagation, at: Any, size: Size, subject: str = "index") -> Any
         (SCALE, size * steps // old),
     ]
     readings = [(label, new if at > 0 else new * -1) for label, new in found]
-    # Shares that fit the shapes may still be the rounds of a loop.
+    # A scaled position may fit the shapes and still be wrong, as in an unrolled loop.
     return p.choose(f"{subject} {at} of {old}", [(KEEP, at), *readings], unprovable=(SCALE,))
 
 
@@ -44,7 +44,7 @@ def _note_entry(p: Propagation, at: Any, size: Size) -> None:
     if type(at) is int and size.varies and not p.problem.trusts_numbers:
         p.entries[size].add(at % size.old)
         if len(p.entries[size]) == size.old > 2:
-            raise Misfit(
+            raise ShapeMismatch(
                 f"reads each of the {size.old} entries of that axis by number, as an unrolled loop does"
             )
 
@@ -71,22 +71,16 @@ def _parts_in(p: Propagation, item: Any, size: Size) -> Size | None:
     if type(item) is not slice or item.step not in (None, 1) or not size.parts:
         return None
     edges = [total(size.parts[:count]).at for count in range(len(size.parts) + 1)]
-    bounds = [
-        tuple(
-            slice(*(None if x is None else p.number(x).at[k] for x in (item.start, item.stop))).indices(n)[
-                side
-            ]
-            for k, n in enumerate(size.at)
-        )
-        for side in (0, 1)
-    ]
+    ends = [(None,) * 3 if x is None else p.number(x).at for x in (item.start, item.stop)]
+    bounds = [*zip(*(slice(start, stop).indices(n)[:2] for start, stop, n in zip(*ends, size.at)))]
     is_whole = all(bound in edges for bound in bounds)
     return total(size.parts[edges.index(bounds[0]) : edges.index(bounds[1])]) if is_whole else None
 
 
 @rule("getitem setitem")
 def subscript(p: Propagation, x: Var, index: Any, *update: Any) -> Axes | None:
-    items, axes = list(index if type(index) is tuple else (index,)), p.axes(x)
+    old = list(index if type(index) is tuple else (index,))
+    items, axes = old.copy(), p.axes(x)
     spans = [
         0 if item is None or item is ... else len(item.shape or ()) if _is_mask(item) else 1 for item in items
     ]
@@ -102,7 +96,7 @@ def subscript(p: Propagation, x: Var, index: Any, *update: Any) -> Axes | None:
         elif span:
             _lookup(p, item, axes[axis])
         axis += span
-    if items != list(index if type(index) is tuple else (index,)):
+    if items != old:
         p.rewrite(p.call.target, x, tuple(items), *update)
     if update or not (parts := {size.at: size for size in taken if size}):
         return None
@@ -147,7 +141,7 @@ def along(p: Propagation, x: Var, dim: int, index: Var, *rest: Any, **kwargs: An
         # These take an index that is too short without complaint.
         for axis, (own, other) in enumerate(zip(axes, p.axes(index))):
             if axis != dim % len(axes) and own.old == other.old and own.at != other.at:
-                raise p.misfit()
+                raise p.mismatch()
 
 
 @rule("index_put take take_along_dim grid_sample")
@@ -155,7 +149,7 @@ def by_table(p: Propagation, x: Var, indices: Any, *rest: Any, **kwargs: Any) ->
     changed = [size for size in p.axes(x) if size.varies]
     is_fixed = any(map(p.is_constant, tensors_of([indices])))
     if is_fixed and any(size.varies for value in tensors_of(rest) for size in p.axes(value)):
-        raise p.misfit()
+        raise p.mismatch()
     if changed and is_fixed:
         p.suspect(f"indices into {changed[0].old}")
 
@@ -164,15 +158,15 @@ def by_table(p: Propagation, x: Var, indices: Any, *rest: Any, **kwargs: Any) ->
 def split(p: Propagation, x: Var, sizes: Any, dim: int = 0) -> list[Axes] | None:
     axes = p.axes(x)
     size, dim = axes[dim], dim % len(axes)
-    spelt = sizes_in((sizes,), {})
-    if not size.varies or p.problem.trusts_numbers or any(type(item) is not int for item in spelt):
+    stated = sizes_in(sizes)
+    if not size.varies or p.problem.trusts_numbers or any(type(item) is not int for item in stated):
         return None
     lengths = [p.axes(value)[dim].old for value in tensors_of(p.place.step.result)]
     edges, cuts = [0, *accumulate(olds(size.parts))], [0, *accumulate(lengths)]
     if set(cuts) <= set(edges):
         new = [total(size.parts[edges.index(a) : edges.index(b)]) for a, b in pairwise(cuts)]
     elif lengths == [1] * size.old:
-        raise Misfit(f"takes the {size.old} entries of that axis apart, as an unrolled loop does")
+        raise ShapeMismatch(f"takes the {size.old} entries of that axis apart, as an unrolled loop does")
     else:
         shares = [size * length // size.old for length in lengths[:-1]]
         readings = [
@@ -188,9 +182,9 @@ def split(p: Propagation, x: Var, sizes: Any, dim: int = 0) -> list[Axes] | None
 @rule("roll")
 def roll(p: Propagation, x: Var, shifts: Any, dims: Any = None) -> None:
     if dims is not None:
-        spelt, axes = sizes_in((shifts,), {}), sizes_in((dims,), {})
-        new = [position(p, shift, p.axes(x)[axis], "shift") for shift, axis in zip(spelt, axes)]
-        if new != spelt:
+        stated, axes = sizes_in(shifts), sizes_in(dims)
+        new = [position(p, shift, p.axes(x)[axis], "shift") for shift, axis in zip(stated, axes)]
+        if new != stated:
             p.rewrite(p.call.target, x, new, axes)
 
 
@@ -215,7 +209,7 @@ def pad(p: Propagation, x: Var, pad: Any, *rest: Any, **kwargs: Any) -> None:
             if both.formula or both.new != left + right:
                 both = computed("max", both, 0)
                 new[at : at + 2] = p.choose(subject, [(KEEP, old), (FOLLOW, (both // 2, both - both // 2))])
-        elif (not stride and left != right) or (max(old) >= size.old // 2 > 1 and not stride):
+        elif not stride and (left != right or max(old) >= size.old // 2 > 1):
             # It may fill up to a length or to a multiple, or be a share of the size.
             more = size * -1 + size.old
             filled = (left, more + right) if right >= left else (more + left, right)
@@ -226,12 +220,12 @@ def pad(p: Propagation, x: Var, pad: Any, *rest: Any, **kwargs: Any) -> None:
 
 
 def _stride(readers: list[Step], axis: int) -> int:
-    """That of the convolution or pooling which a padding is for, or 0."""
+    """The stride of the convolution or pooling that reads a padded tensor, or 0."""
     for step in readers:
         name = function_of(step)
         if name.startswith(("conv", "max_pool", "avg_pool")):
             at = 3 if name.startswith("conv") else 2
-            spelt = step.args[at] if step.args[at:] else step.kwargs.get("stride")
-            strides = sizes_in((spelt or (1 if at == 3 else step.args[1]),), {})
+            stated = step.args[at] if step.args[at:] else step.kwargs.get("stride")
+            strides = sizes_in(stated or (1 if at == 3 else step.args[1]))
             return int(strides[max(axis, -len(strides))])
     return 0

@@ -1,4 +1,4 @@
-"""Calls in which a changed axis meets a constant, another tensor, or a size among their settings."""
+"""Size rules for calls in which a changed axis meets a constant, another tensor or a literal size."""
 
 from typing import Any
 
@@ -91,22 +91,23 @@ def outputs(p: Propagation, results: list[Var]) -> None:
         fit(p, value, tuple(changed.get(size.old, size) for size in p.axes(value)))
 
 
-def _resized(p: Propagation, given: Axes, spelt: list[Any]) -> list[Any]:
+def _resized(p: Propagation, given: Axes, stated: list[Any]) -> list[Any]:
     """A size to resize to may be another tensor's, a multiple of the input's, or the author's own."""
-    if not p.shapes or any(type(item) is not int for item in spelt):
-        return spelt
+    if not p.shapes or any(type(item) is not int for item in stated):
+        return stated
     found = [
         run
         for shape in p.shapes.values()
         for start in range(len(shape))
-        if olds(run := shape[start : start + len(spelt)]) == tuple(spelt) and any(size.varies for size in run)
+        if olds(run := shape[start : start + len(stated)]) == tuple(stated)
+        and any(size.varies for size in run)
     ]
     # A layer's setting cannot be computed from the input, so its author may have copied the size there.
     p.stores_sizes |= bool(found and p.place.caller and p.place.caller.step.stock)
-    scaled = [size * item // size.old for size, item in zip(given, spelt)]
+    scaled = [size * item // size.old for size, item in zip(given, stated)]
     readings: list[tuple[str, Any]] = [(FOLLOW, list(run)) for run in found]
     readings += [(SCALE if found else FOLLOW, scaled)] if any(size.varies for size in given) else []
-    chosen: list[Any] = p.choose(f"resize to {'x'.join(map(str, spelt))}", [*readings, (KEEP, spelt)])
+    chosen: list[Any] = p.choose(f"resize to {'x'.join(map(str, stated))}", [*readings, (KEEP, stated)])
     return chosen
 
 
@@ -123,10 +124,10 @@ def _check_scales(p: Propagation, given: Axes, scales: list[Any]) -> None:
 def interpolate(p: Propagation, x: Var, size: Any = None, *rest: Any, **kwargs: Any) -> None:
     given = p.axes(x)[2:]
     if size is None:
-        _check_scales(p, given, sizes_in((rest[0] if rest else kwargs.get("scale_factor"),), {}))
+        _check_scales(p, given, sizes_in(rest[0] if rest else kwargs.get("scale_factor")))
         return
-    spelt = list(size) if type(size) in (tuple, list) else [size] * len(given)
-    if (new := _resized(p, given, spelt)) != spelt:
+    stated = list(size) if type(size) in (tuple, list) else [size] * len(given)
+    if (new := _resized(p, given, stated)) != stated:
         p.rewrite(p.call.target, x, tuple(new), *rest, **kwargs)
 
 
@@ -138,12 +139,12 @@ def operator(p: Propagation, name: str, *inputs: Any, **attributes: Any) -> None
         given = tuple(given[axis] for axis in attributes.get("axes") or range(len(given)))
         if len(inputs) < 4 and type(inputs[-1]) is list:
             _check_scales(p, given, inputs[-1])
-        elif type(spelt := inputs[-1]) is list:
-            same = [size.varies is False and p.number(n).old == size.old for size, n in zip(given, spelt)]
+        elif type(stated := inputs[-1]) is list:
+            same = [size.varies is False and p.number(n).old == size.old for size, n in zip(given, stated)]
             start = min(same.index(False) if False in same else len(same) - 1, 2)
-            end = len(spelt) - (start == 1 and len(spelt) > 3 and same[-1])
-            if (new := _resized(p, given[start:end], spelt[start:end])) != spelt[start:end]:
-                sizes = [*spelt[:start], *new, *spelt[end:]]
+            end = len(stated) - (start == 1 and len(stated) > 3 and same[-1])
+            if (new := _resized(p, given[start:end], stated[start:end])) != stated[start:end]:
+                sizes = [*stated[:start], *new, *stated[end:]]
                 p.rewrite(p.call.target, name, *inputs[:-1], sizes, **attributes)
     elif name == "TopK" and type(inputs[-1]) is list:
         axis = attributes.get("axis", -1)
@@ -165,7 +166,7 @@ def _check_padding(p: Propagation, x: Var, stride: Any, padding: Any) -> None:
     if not p.problem.draft.interface.pads_by_size:
         return
     given = p.axes(x)[2:]
-    strides, pads = ((sizes_in((item,), {}) * len(given))[: len(given)] for item in (stride, padding))
+    strides, pads = ((sizes_in(item) * len(given))[: len(given)] for item in (stride, padding))
     for size, step, pad in zip(given, strides, pads):
         is_strided = size.varies and type(step) is int and step > 1
         if is_strided and pad and (size.formula or (size.new - size.old) % step):
@@ -194,11 +195,11 @@ def pool(
     """Exporters write adaptive pooling as the plain kind, with a kernel that follows from the size."""
     name, result = function_of(p.place.step), p.place.step.result
     rank = int(name[-2])
-    given, kernel = p.axes(x)[-rank:], (sizes_in((kernel_size,), {}) * rank)[:rank]
+    given, kernel = p.axes(x)[-rank:], (sizes_in(kernel_size) * rank)[:rank]
     _check_padding(p, x, stride or kernel_size, padding)
-    if type(result) is not Var or any(sizes_in((padding,), {})) or not any(size.varies for size in given):
+    if type(result) is not Var or any(sizes_in(padding)) or not any(size.varies for size in given):
         return
-    made, strides = olds(p.axes(result)[-rank:]), (sizes_in((stride or kernel_size,), {}) * rank)[:rank]
+    made, strides = olds(p.axes(result)[-rank:]), (sizes_in(stride or kernel_size) * rank)[:rank]
     tiles = all(
         type(k) is int and k * n == size.old and (n == 1 or s == k)
         for k, s, n, size in zip(kernel, strides, made, given)

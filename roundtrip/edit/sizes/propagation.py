@@ -1,20 +1,20 @@
-"""Shape inference over a tape at other input sizes, under one choice for each doubt. It changes nothing."""
+"""Shape inference over a tape at other input sizes, with one reading for each ambiguity. It is read-only."""
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from roundtrip.edit.channels.ties import takes
 from roundtrip.edit.core.draft import Draft
 from roundtrip.edit.core.tapes import (
     StepPosition,
     bodies_of,
     function_of,
+    operands_of,
     places,
     reads_of,
     tensors_of,
@@ -34,7 +34,7 @@ from roundtrip.edit.sizes.expression import (
     shown,
 )
 from roundtrip.ir.graph import leaves, map_tree
-from roundtrip.ir.tape import ALIAS, Step, Var
+from roundtrip.ir.tape import ALIAS, Step, Var, is_fixed
 from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.shapes import KernelError
 
@@ -51,7 +51,6 @@ _REDUCTIONS = frozenset(
     | {"matmul", "mm", "bmm", "einsum", "count_nonzero", "amax", "amin", "max", "min"}
 )
 _MOST_COUNTS = 4
-_signature = cache(inspect.signature)
 
 
 def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -62,7 +61,7 @@ def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-class Misfit(Exception):
+class ShapeMismatch(Exception):
     """The shapes do not fit. The text continues the name of the module."""
 
 
@@ -98,11 +97,11 @@ class Propagation:
 
     def __init__(self, problem: Problem, choices: Mapping[str, str]) -> None:
         self.problem, self.choices = problem, choices
-        self.doubts: dict[str, Ambiguity] = {}
+        self.ambiguities: dict[str, Ambiguity] = {}
         self.rewrites: dict[StepPosition, Op] = {}
         self.tables: list[Table] = []
         self.failed_guards: list[Step] = []
-        # Those that arithmetic may have a size in.
+        # The steps whose scalar arguments may have come from a size.
         self.touched: list[StepPosition] = []
         # The changed axes of the inputs, and the height and width of the first picture among those.
         self.inputs: list[Size] = []
@@ -125,15 +124,15 @@ class Propagation:
         try:
             for tape in problem.tapes:
                 self._run(tape)
-        except Misfit as misfit:
-            self.failure = f"`{self.path or 'forward'}` {misfit}"
+        except ShapeMismatch as mismatch:
+            self.failure = f"`{self.path or 'forward'}` {mismatch}"
 
     @property
     def path(self) -> str:
         return str(self.place.step.path)
 
     def return_to(self, place: StepPosition) -> None:
-        """Each run has its own tensors, and so its own sizes."""
+        """Make a place current again, with the sizes of its own tape."""
         self.place = place
         self.shapes, self.inputs, self.picture = self._runs[self._root_of(place)]
 
@@ -146,8 +145,7 @@ class Propagation:
         if type(item) is not Var:
             return constant(item)
         size = self.problem.draft.sizes.size(item.expr)
-        is_fixed = type(item.expr) in (int, float, bool)
-        return self._numbers.get(item) or Size((size,) * 3, None if is_fixed else Op(ALIAS, item))
+        return self._numbers.get(item) or Size((size,) * 3, None if is_fixed(item) else Op(ALIAS, item))
 
     def is_constant(self, value: Any) -> bool:
         return value not in self._live if type(value) is Var else True
@@ -165,17 +163,17 @@ class Propagation:
         if len(found) == 1 and not options.get("unprovable"):
             return next(iter(found.values()))
         name = f"{self.path}: {subject}" if self.path else subject
-        # The runs in eval and train mode name their doubts alike, and so take the same choices.
+        # The runs in eval and train mode name their ambiguities alike, and so take the same choices.
         key = f"{self._root_of(self.place)} {name}"
         count = self._names[key] = self._names[key] + 1
         name = f"{name} #{count}" if count > 1 else name
         label = self.choices.get(name, "")
         taken = label if label in found else next(iter(found))
-        self.doubts.setdefault(name, Ambiguity(name, subject, found, taken, **options))
+        self.ambiguities.setdefault(name, Ambiguity(name, subject, found, taken, **options))
         return found[taken]
 
     def suspect(self, subject: str) -> None:
-        """Something that may come from a size, and that there is no other reading of."""
+        """Have the user confirm something that may come from a size, and that has no other reading."""
         self.choose(subject, [(KEEP, None)], unprovable=(KEEP,), shapes_depend=False)
 
     def rewrite(self, target: str, *args: Any, **kwargs: Any) -> None:
@@ -183,15 +181,15 @@ class Propagation:
         if not self._computes_sizes():
             self.rewrites[self.place] = self.call
 
-    def stand_in(self, value: Var, axes: Axes) -> None:
+    def assume_shape(self, value: Var, axes: Axes) -> None:
         """Have the present step take a constant at another shape."""
-        twin = Var(value.dtype, olds(axes))
-        self._axes[twin] = axes
-        args, kwargs = map_tree(lambda x: twin if x is value else x, (self.call.args, self.call.kwargs))
+        resized = Var(value.dtype, olds(axes))
+        self._axes[resized] = axes
+        args, kwargs = map_tree(lambda x: resized if x is value else x, (self.call.args, self.call.kwargs))
         self.call = Op(self.call.target, *args, **kwargs)
 
     def shape_at(self, setting: int) -> list[tuple[int, ...]]:
-        """Those of the present call's results."""
+        """The shapes of the present call's results at OLD, PROBE or NEW."""
 
         def plain(leaf: Any) -> Any:
             if type(leaf) is Var and leaf.shape is not None:
@@ -202,16 +200,16 @@ class Propagation:
         try:
             return self.problem.draft.sizes.infer(self.call.target, args, kwargs)
         except KernelError:
-            raise self.misfit() from None
+            raise self.mismatch() from None
 
-    def misfit(self) -> Misfit:
+    def mismatch(self) -> ShapeMismatch:
         step = self.place.step
-        given = [axes for axes in map(self.axes, tensors_of((step.args, step.kwargs))) if _vary(axes)]
+        given = [axes for axes in map(self.axes, operands_of(step)) if _vary(axes)]
         shapes = " and ".join(shown(axes) for axes in given[:2]) or "the sizes that it has"
         if given and not any(size.formula and size.varies for size in given[0]):
             new = shown(given[0], NEW)
             shapes += f", and would get {new}" if new != shown(given[0]) else ", in the order that it has"
-        return Misfit(f"calls `{function_of(step)}`, which is made for {shapes}")
+        return ShapeMismatch(f"calls `{function_of(step)}`, which is made for {shapes}")
 
     def inferred(self) -> list[Axes]:
         """The axes of the present call's results, as torch finds them."""
@@ -219,29 +217,25 @@ class Propagation:
         new, probe = self.shape_at(NEW), self.shape_at(PROBE)
         ranks = [len(value.shape or ()) for value in results]
         if ranks != [*map(len, new)] or ranks != [*map(len, probe)]:
-            raise self.misfit()
+            raise self.mismatch()
         given = [self.axes(value) for value in tensors_of((self.call.args, self.call.kwargs))]
-        spelt = leaves((self.call.args, self.call.kwargs), Size)
+        stated = leaves((self.call.args, self.call.kwargs), Size)
+        numbers = [self.number(value) for value in reads_of(self.place.step) if value.shape is None]
         found = []
         for value, *shapes in zip(results, probe, new):
             axes = []
             for axis, at in enumerate(zip(self.problem.draft.sizes.shape(value), *shapes)):
-                pool = [*(shape[axis] for shape in given if shape[axis:]), *spelt, *chain(*given)]
+                pool = [*(shape[axis] for shape in given if shape[axis:]), *stated, *chain(*given)]
                 own = self._unchanged(value, axis)
                 if at[OLD] == at[PROBE] == at[NEW]:
                     axes.append(own)
                 elif same := next((size for size in pool if size.at == at), None):
                     axes.append(same)
                 else:
-                    is_dynamic = own.formula or any(
-                        size.varies and size.formula for size in [*pool, *map(self.number, self._read())]
-                    )
+                    is_dynamic = own.formula or any(x.varies and x.formula for x in (*pool, *numbers))
                     axes.append(Size(at, Op("Tensor.size", value, axis) if is_dynamic else None))
             found.append(tuple(axes))
         return found
-
-    def _read(self) -> list[Var]:
-        return [value for value in reads_of(self.place.step) if value.shape is None]
 
     def _unchanged(self, value: Var, axis: int) -> Size:
         dim = (value.shape or ())[axis]
@@ -292,7 +286,7 @@ class Propagation:
             size = self._numbers[step.result] = axes[step.args[1]] if step.args[1:] else product(axes)
             if size.is_constant:
                 return None
-        elif self._live.isdisjoint(reads) and not bodies_of(step) and not _draws(step):
+        elif self._live.isdisjoint(reads) and not bodies_of(step) and not _is_random(step):
             return None
         self._live.update([*results, *([step.writes] if step.writes else [])])
         if before := [self.counts[value] for value in reads if value in self.counts]:
@@ -302,7 +296,10 @@ class Propagation:
             return self._guard(step)
         if not tensors_of(step.result) and not step.writes:
             if type(step.result) is Var and not tensors_of(reads) and any(v in self._numbers for v in reads):
-                self._arithmetic(step)
+                try:
+                    self._numbers[step.result] = computed(step.target, *map(self.number, step.args))
+                except (ArithmeticError, ValueError):
+                    raise self.mismatch() from None
             return None
         if step.target == ALIAS:
             return self._define(step.result, self.axes(step.args[0]))
@@ -314,20 +311,13 @@ class Propagation:
             self._count(step, self.axes(step.args[0]), found[0])
         return None
 
-    def _arithmetic(self, step: Step) -> None:
-        try:
-            size = computed(step.target, *map(self.number, step.args))
-        except (ArithmeticError, ValueError):
-            raise self.misfit() from None
-        self._numbers[step.result] = size
-
     def _by_rule(self, step: Step) -> list[Axes]:
         if bodies_of(step):
             return self._control_flow(step)
         function, found = RULES.get(function_of(step)), None
-        if function and _binds(function, step):
+        if function and takes(function, len(step.args), tuple(step.kwargs)):
             found = function(self, *step.args, **step.kwargs)
-        elif function and any(_vary(self.axes(value)) for value in tensors_of((step.args, step.kwargs))):
+        elif function and any(_vary(self.axes(value)) for value in operands_of(step)):
             self.suspect(f"arguments of {function_of(step)}")
         if found is not None:
             return found if type(found) is list else [found]
@@ -372,17 +362,9 @@ class Propagation:
                 self.counts[value] = [*self.counts.get(value, [])[1 - _MOST_COUNTS :], count]
 
 
-def _draws(step: Step) -> bool:
+def _is_random(step: Step) -> bool:
     return RANDOM.search(step.target) is not None and step.kwargs.get("training") is not False
 
 
 def _vary(axes: Sequence[Size]) -> bool:
     return any(size.varies for size in axes)
-
-
-def _binds(function: Callable[..., Any], step: Step) -> bool:
-    try:
-        _signature(function).bind(None, *step.args, **step.kwargs)
-    except TypeError:
-        return False
-    return True

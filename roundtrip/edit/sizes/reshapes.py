@@ -10,7 +10,7 @@ from typing import Any
 from roundtrip.edit.core.tapes import sizes_in
 from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP
 from roundtrip.edit.sizes.expression import Size, constant, factors_of, olds, product, shown
-from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation, rule
+from roundtrip.edit.sizes.propagation import Axes, Propagation, ShapeMismatch, rule
 from roundtrip.ir.tape import Var
 
 _MOST_READINGS = 9
@@ -35,19 +35,19 @@ def unflatten(p: Propagation, x: Var, dim: int, sizes: Any) -> Axes | None:
 
 @rule("view reshape")
 def reshape(p: Propagation, x: Var, *args: Any, **kwargs: Any) -> Axes | None:
-    spelt = sizes_in(args, kwargs)
-    return _reshape(p, x, spelt) if all(type(item) in (int, Var) for item in spelt) else None
+    stated = sizes_in(args, kwargs)
+    return _reshape(p, x, stated) if all(type(item) in (int, Var) for item in stated) else None
 
 
-def _reshape(p: Propagation, x: Var, spelt: list[Any]) -> Axes | None:
+def _reshape(p: Propagation, x: Var, stated: list[Any]) -> Axes | None:
     given, shape = p.axes(x), olds(p.axes(p.place.step.result))
     if not any(size.varies for size in given) or 0 in shape:
         return None
     written = None
-    with suppress(Misfit):
+    with suppress(ShapeMismatch):
         written = p.inferred()[0]
-    inferred = next((axis for axis, item in enumerate(spelt) if type(item) is int and item == -1), None)
-    is_computed = any(p.number(item).varies for item in spelt if type(item) is Var)
+    inferred = next((axis for axis, item in enumerate(stated) if type(item) is int and item == -1), None)
+    is_computed = any(p.number(item).varies for item in stated if type(item) is Var)
     # A -1 in front takes up a new size without complaint, and merges or splits the rows of a batch.
     keeps_rows = written is not None and (given[0].old != shape[0] or given[0].at == written[0].at)
     if written and (is_computed or (p.problem.trusts_numbers and keeps_rows)):
@@ -57,7 +57,7 @@ def _reshape(p: Propagation, x: Var, spelt: list[Any]) -> Axes | None:
         readings = [(FOLLOW, found) for found in (axes, permuted) if found]
         axes = p.choose(f"reshape {shown(given)} to {made}", readings)
     if not axes:
-        raise Misfit(f"loses that axis when it reshapes {shown(given)} to {made}")
+        raise ShapeMismatch(f"loses that axis when it reshapes {shown(given)} to {made}")
     if written is None or [size.at for size in written] != [size.at for size in axes]:
         dynamic = [axis for axis, size in enumerate(axes) if size.formula]
         sizes = [-1 if [axis] == dynamic[-1:] else size for axis, size in enumerate(axes)]
@@ -90,7 +90,7 @@ def _quotient(whole: Size, piece: Size) -> Size:
 
 
 def _merged(factors: list[Size]) -> list[Size]:
-    """With each run of constant factors as one, which a reshape may cut anywhere."""
+    """Merge each run of constant factors into one, which a reshape may cut anywhere."""
     found: list[Size] = []
     for factor in factors:
         if found and factor.is_constant and found[-1].is_constant and 1 not in (factor.old, found[-1].old):
@@ -101,7 +101,7 @@ def _merged(factors: list[Size]) -> list[Size]:
 
 
 def _shared_out(p: Propagation, given: Axes, shape: tuple[int, ...], inferred: int | None) -> Axes | None:
-    """Deal the factors out in memory order. None if they do not line up with the old sizes."""
+    """Assign the factors to the new axes in memory order. None if they do not line up with the old sizes."""
     factors = factors_of(given)
     # A leading 1 holds the batch's place. Other constant ones would only keep runs apart.
     queue = _merged([f for at, f in enumerate(factors) if not (at and f.is_constant and f.old == 1)])
@@ -137,7 +137,7 @@ def _split(p: Propagation, whole: Size, outer: int) -> tuple[Size, Size]:
         pieces = p.choose(subject, [("outer", more), ("inner", longer)])
     if (pieces[0] * pieces[1]).at != whole.at:
         unit = inner if pieces is more else outer
-        raise Misfit(
+        raise ShapeMismatch(
             f"cuts an axis of {whole.old} into {outer}x{inner}, so it has to be a multiple of {unit}"
         )
     return pieces
@@ -159,42 +159,42 @@ def _permuted(given: Axes, shape: tuple[int, ...], dealt: Axes | None, inferred:
     return tuple(left.pop(olds(left).index(size)) for size in shape)
 
 
-def followed(p: Propagation, subject: str, spelt: list[Any], open_axes: list[int]) -> list[Any]:
-    """Sizes that are spelt out, where those at these positions may have been read from a changed axis."""
+def followed(p: Propagation, subject: str, stated: list[Any], open_axes: list[int]) -> list[Any]:
+    """Update the literal sizes at these positions, which may have been read from a changed axis."""
     options = {
         axis: found
         for axis in open_axes
-        if type(spelt[axis]) is int and spelt[axis] > 1 and (found := p.known(spelt[axis]))
+        if type(stated[axis]) is int and stated[axis] > 1 and (found := p.known(stated[axis]))
     }
     if not options:
-        return spelt
-    ways = combinations(*([*found, spelt[axis]] for axis, found in options.items()))
-    # Height and width that were equal are two axes still.
+        return stated
+    ways = combinations(*([*found, stated[axis]] for axis, found in options.items()))
+    # Prefer distinct axes: a height and a width that were equal may now differ.
     ways_apart = sorted(islice(ways, 200), key=lambda way: -len({x.at for x in way if type(x) is Size}))
     readings = [(FOLLOW, way) for way in ways_apart[:-1][:_MOST_READINGS]]
-    old = tuple(spelt[axis] for axis in options)
+    old = tuple(stated[axis] for axis in options)
     chosen = p.choose(f"{subject} {'x'.join(map(str, old))}", [*readings, (KEEP, old)])
-    return [dict(zip(options, chosen)).get(axis, item) for axis, item in enumerate(spelt)]
+    return [dict(zip(options, chosen)).get(axis, item) for axis, item in enumerate(stated)]
 
 
-def _has_changed(spelt: list[Any], sizes: list[Any]) -> bool:
-    return any(a is not b and (type(b) is Size or a != b) for a, b in zip(spelt, sizes))
+def _has_changed(stated: list[Any], sizes: list[Any]) -> bool:
+    return any(a is not b and (type(b) is Size or a != b) for a, b in zip(stated, sizes))
 
 
 @rule("expand broadcast_to")
 def expand(p: Propagation, x: Var, *args: Any, **kwargs: Any) -> None:
-    spelt = sizes_in(args, kwargs)
-    given = [*[constant(1)] * (len(spelt) - len(p.axes(x))), *p.axes(x)]
-    sizes = [-1 if size.varies and item == size.old else item for item, size in zip(spelt, given)]
+    stated = sizes_in(args, kwargs)
+    given = [*[constant(1)] * (len(stated) - len(p.axes(x))), *p.axes(x)]
+    sizes = [-1 if size.varies and item == size.old else item for item, size in zip(stated, given)]
     sizes = followed(p, "expand to", sizes, [axis for axis, size in enumerate(given) if size.old == 1])
-    if _has_changed(spelt, sizes):
+    if _has_changed(stated, sizes):
         p.rewrite("Tensor.expand", x, *sizes)
 
 
 @rule("repeat tile")
 def repeat(p: Propagation, x: Var, *args: Any, **kwargs: Any) -> None:
-    spelt = sizes_in(args, kwargs)
-    if _has_changed(spelt, sizes := followed(p, "repeat", spelt, list(range(len(spelt))))):
+    stated = sizes_in(args, kwargs)
+    if _has_changed(stated, sizes := followed(p, "repeat", stated, list(range(len(stated))))):
         p.rewrite(p.call.target, x, tuple(sizes))
 
 
@@ -204,9 +204,9 @@ def sized(p: Propagation, *args: Any, **kwargs: Any) -> None:
     start = int(type(args[0]) is Var and args[0].shape is not None) if args else 0
     is_packed = bool(args[start:]) and type(args[start]) in (tuple, list)
     end = start + 1 if is_packed or p.call.target.endswith(("topk", "interleave")) else len(args)
-    spelt = sizes_in(args[start:end], {})
+    stated = sizes_in(args[start:end])
     name = p.call.target.rpartition(".")[2]
-    if _has_changed(spelt, sizes := followed(p, name, spelt, list(range(len(spelt))))):
+    if _has_changed(stated, sizes := followed(p, name, stated, list(range(len(stated))))):
         p.rewrite(
             p.call.target, *args[:start], *([tuple(sizes)] if is_packed else sizes), *args[end:], **kwargs
         )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roundtrip.edit.core.draft import Draft
+from roundtrip.edit.core.dead_code import in_use
+from roundtrip.edit.core.module_tree import tensor_slots
 from roundtrip.edit.core.tapes import (
     StepPosition,
     derive,
@@ -47,7 +48,10 @@ def apply(found: Propagation) -> None:
             _put_in(found, table)
     for key, made in stored.items():
         _store(found, key, made)
-    _remove_unread(draft, [unaliased(table.value).tensor for table in found.tables])
+    unused = {id(unaliased(table.value).tensor) for table in found.tables} - in_use(draft) - {id(None)}
+    for holder, store, name in tensor_slots(draft.model, unused):
+        del store[name]
+        draft.class_specs.pop(holder, None)
     notes = (f"{table.name}: {table.note}" for table in found.tables if table.name != "a constant")
     draft.account.notes += dict.fromkeys(note for note in notes if not note.endswith(": rebuilt"))
     draft.interface, draft.is_rewritten = replace(draft.interface, keeps_sizes=False), True
@@ -73,19 +77,14 @@ def _as_type(made: Tensor, like: Tensor) -> Tensor:
 
 
 class _Writer:
-    """Writes recipes as steps in front of a place. What is the same in every call is computed now."""
+    """Writes recipes as steps in front of a place. Constant parts are folded."""
 
     def __init__(self, found: Propagation, place: StepPosition, like: Tensor | None) -> None:
         self.place, self.like = place, like
-        given = tensors_of(reads_of(place.step))
-        self.lender = next((value for value in given if not found.is_constant(value)), None)
-        # A size is read from a tensor at hand if it can be, and not passed from module to module.
-        self.near = {
-            size: (value, axis)
-            for value in given
-            if not found.is_constant(value)
-            for axis, size in enumerate(found.axes(value))
-        }
+        given = [value for value in tensors_of(reads_of(place.step)) if not found.is_constant(value)]
+        self.device_source = next(iter(given), None)
+        # Read a size from a tensor at hand if possible, so that it is not passed from module to module.
+        self.near = {size: (value, axis) for value in given for axis, size in enumerate(found.axes(value))}
         self.written: dict[Any, Any] = {}
 
     def write(self, item: Any) -> Any:
@@ -113,12 +112,12 @@ class _Writer:
         if call.target == ALIAS:
             return call.args[0]  # type: ignore[no-any-return]
         args, kwargs = map_tree(self.write, (call.args, call.kwargs))
-        value = derive(self.place, call.target, *args, like=Var(torch.int64, shape), after=False)
+        value = derive(self.place, call.target, *args, like=Var(torch.int64, shape))
         assert value.step is not None
         value.step.kwargs = kwargs
         if call.target == "torch.arange":
             cpu = torch.device("cpu")
-            value.step.kwargs, value.step.borrowed = {"device": cpu}, {cpu: self.lender}
+            value.step.kwargs, value.step.borrowed = {"device": cpu}, {cpu: self.device_source}
         return value
 
 
@@ -153,29 +152,8 @@ def _store(found: Propagation, key: int, made: list[tuple[Table, Tensor]]) -> No
     new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
     for table, _ in made:
         unaliased(table.value).tensor = new
-    homes = [(home, name) for _, home, name in _homes(draft, old)]
-    for home, name in homes:
-        home[name] = new
-    if not homes:
-        draft.homeless.add(id(new))
-
-
-def _homes(draft: Draft, tensor: Tensor) -> list[tuple[nn.Module, dict[str, Any], str]]:
-    return [
-        (module, home, name)
-        for module in draft.model.modules()
-        for home in (module._parameters, module._buffers, vars(module))
-        for name, item in home.items()
-        if item is tensor
-    ]
-
-
-def _remove_unread(draft: Draft, tensors: list[Tensor | None]) -> None:
-    steps = [place.step for root in draft.roots for place in places(root)]
-    read = {id(v.tensor) for step in steps for v in (*reads_of(step), *leaves(step.result, Var))}
-    for tensor in tensors:
-        for module, home, name in (
-            _homes(draft, tensor) if tensor is not None and id(tensor) not in read else ()
-        ):
-            del home[name]
-            draft.drawn.pop(module, None)
+    slots = tensor_slots(draft.model, {id(old)})
+    for _, store, name in slots:
+        store[name] = new
+    if not slots:
+        draft.unowned.add(id(new))

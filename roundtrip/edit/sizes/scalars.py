@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ _ARITHMETIC = _SCALING | frozenset(
 _PRODUCTS = ("matmul", "bmm", "mm", "einsum", "baddbmm", "scaled_dot_product_attention")
 # Formulas are full of these, so they count only where they are a size itself.
 _COMMON = (0.5, 2)
-_FORMS: list[Callable[[Size], Size]] = [
+_FORMULAS: list[Callable[[Size], Size]] = [
     lambda n: n,
     lambda n: 1 / n,
     lambda n: n - 1,
@@ -45,7 +44,7 @@ _MOST_ELEMENTS = 4
 
 
 def check_scalars(p: Propagation) -> None:
-    """Shapes say nothing about these, so they are looked at once the shapes are settled."""
+    """Find scalars that may be sizes. They affect no shape, so this runs once the shapes are settled."""
     for place in p.touched:
         p.return_to(place)
         step = place.step
@@ -92,16 +91,16 @@ def _origins(p: Propagation, step: Step, x: Var, number: float, slack: float) ->
     if _is_stride(p, name, x, number) or _scales_attention(p, step, x, number):
         return
     near = [size for size in (*counts[::-1], *axes, *factors_of(axes), *p.inputs) if size.varies]
-    trials = [(form, near) for form in _FORMS]
+    trials = [(formula, near) for formula in _FORMULAS]
     if abs(number) in _COMMON:
-        trials = [(form, [*counts, *p.inputs]) for form in _FORMS[:2]]
+        trials = [(formula, [*counts, *p.inputs]) for formula in _FORMULAS[:2]]
     else:
-        trials[0] = _FORMS[0], [*near, *p.known(round(abs(number)))]
-        trials += [(form, near) for form in _multiples(name, abs(number), near, slack)]
+        trials[0] = _FORMULAS[0], [*near, *p.known(round(abs(number)))]
+        trials += [(formula, near) for formula in _multiples(name, abs(number), near, slack)]
     found: dict[Any, Size] = {}
-    # The simplest form that fits is the only one on offer.
-    for form, sizes in trials:
-        results = (form(size) for size in sizes if min(size.at) > 1 and size.varies)
+    # Offer only the simplest formula that fits.
+    for formula, sizes in trials:
+        results = (formula(size) for size in sizes if min(size.at) > 1 and size.varies)
         if found := {size.at: size for size in results if math.isclose(size.old, abs(number), rel_tol=slack)}:
             break
     yield from (size if number > 0 else size * -1 for size in found.values())
@@ -113,17 +112,13 @@ def _origins(p: Propagation, step: Step, x: Var, number: float, slack: float) ->
         yield count * (number / count.old) if "div" in name else (number * count.old) / count
 
 
-def _multiples(name: str, number: float, near: list[Size], slack: float) -> Iterator[Callable[[Size], Size]]:
+def _multiples(name: str, number: float, near: list[Size], slack: float) -> Iterator[Callable[..., Size]]:
     """A count of elements is a multiple of a size. 255 and the powers of ten are units."""
     whole = round(exact := max(number, 1 / number))
     is_unit = whole in (127, 255, 32768) or math.log10(whole).is_integer()
     if name in _SCALING and not is_unit and math.isclose(whole, exact, rel_tol=slack):
         for old in sorted({size.old for size in near if size.old > 3 and whole % size.old == 0})[::-1]:
-            yield partial(_times, whole // old, number < 1)
-
-
-def _times(factor: int, is_inverted: bool, size: Size) -> Size:
-    return 1 / (size * factor) if is_inverted else size * factor
+            yield lambda n, factor=whole // old: 1 / (n * factor) if number < 1 else n * factor
 
 
 def _is_stride(p: Propagation, name: str, x: Var, number: float) -> bool:

@@ -14,7 +14,7 @@ from roundtrip.edit.sizes import formulas
 from roundtrip.edit.sizes.ambiguity import FOLLOW, KEEP
 from roundtrip.edit.sizes.expression import Op, olds, rejoined, shown
 from roundtrip.edit.sizes.formulas import GridBlock
-from roundtrip.edit.sizes.propagation import Axes, Misfit, Propagation
+from roundtrip.edit.sizes.propagation import Axes, Propagation, ShapeMismatch
 from roundtrip.ir.interpreter import Interpreter
 from roundtrip.ir.tape import Step, Var
 
@@ -64,7 +64,7 @@ def fit(p: Propagation, value: Var, wanted: Axes, *, broadcasts: bool = True) ->
     if changed:
         p.tables.append(Table(p, value, axes))
         if isinstance(p.place.step, Step):
-            p.stand_in(value, axes)
+            p.assume_shape(value, axes)
 
 
 def _use(p: Propagation) -> str:
@@ -81,10 +81,10 @@ class Table:
         self.name = unaliased(self.source).name or "a constant"
         self._axes = axes[:-1] if self.lookup else axes
         if (tensor := evaluated(p, self.source)) is None:
-            raise Misfit(f"has a constant of shape {shown(axes)}, whose values are not known")
+            raise ShapeMismatch(f"has a constant of shape {shown(axes)}, whose values are not known")
         self.tensor = tensor
         self.blocks: list[GridBlock] = []
-        self._walk(lambda block: self.blocks.append(block))
+        self._walk(self.blocks.append)
         earlier = [block for table in p.tables if table.use == self.use for block in table.blocks]
         self.formulas: list[Op | None] = []
         for block in self.blocks:
@@ -103,8 +103,8 @@ class Table:
         if not self.has_formula and (self.lookup or changed[2:] or not tensor.is_floating_point()):
             raise self._unknown()
 
-    def _unknown(self) -> Misfit:
-        return Misfit(
+    def _unknown(self) -> ShapeMismatch:
+        return ShapeMismatch(
             f"has the constant `{self.name}` of shape {shown(self.axes)}, which follows no known formula"
         )
 
@@ -124,17 +124,12 @@ class Table:
             for at, size in enumerate(axes):
                 if size.varies and size.factors:
                     inner = (*axes[:at], *size.factors, *axes[at + 1 :])
-                    return Op(
-                        "Tensor.flatten",
-                        visit(data.reshape(olds(inner)), inner),
-                        at,
-                        at + len(size.factors) - 1,
-                    )
+                    last = at + len(size.factors) - 1
+                    return Op("Tensor.flatten", visit(data.reshape(olds(inner)), inner), at, last)
                 if size.varies and size.parts:
                     pieces = zip(data.split(olds(size.parts), at), size.parts)
-                    return Op(
-                        "torch.cat", [visit(x, (*axes[:at], part, *axes[at + 1 :])) for x, part in pieces], at
-                    )
+                    made = [visit(x, (*axes[:at], part, *axes[at + 1 :])) for x, part in pieces]
+                    return Op("torch.cat", made, at)
             return leaf(GridBlock(data, axes, slack)) if any(size.varies for size in axes) else data
 
         return visit(self.tensor.cpu().double(), self._axes)
@@ -149,7 +144,7 @@ class Table:
             rows = p.axes(self.lookup.args[1])[0].old
             longest = max(size.new for size in self._axes if size.varies)
             if p.problem.is_static and int(self.tensor.max()) + longest - max(olds(self._axes)) >= rows:
-                raise Misfit(f"has a table of only {rows} positions")
+                raise ShapeMismatch(f"has a table of only {rows} positions")
 
     def _by_formula(self, p: Propagation) -> list[Any]:
         self.note = "rebuilt"
@@ -171,11 +166,7 @@ class Table:
 
     def _box_sizes(self, p: Propagation) -> Any:
         """The factor for entries that are the same in every cell, which may be in proportion to the size."""
-        found = [
-            block.base[torch.stack([slope == 0 for slope in block.slopes.values()]).all(0)]
-            for block in self.blocks
-            if block.slopes
-        ]
+        found = [block.base[block.is_flat] for block in self.blocks if block.slopes]
         values = torch.cat([torch.zeros(0), *found]).abs().unique()
         values = values[(values != 0) & values.isfinite()]
         if not values.numel() or bool((values == 1).all()):
@@ -199,31 +190,27 @@ class Table:
             is_clear = in_pixels != as_share or not in_pixels
         else:
             factors = [width / width.old, height / height.old]
-            order, is_clear = (
-                [KEEP, FOLLOW],
-                share_round(8) == 1 or not share_round(100 / width.old, 100 / height.old),
-            )
+            order = [KEEP, FOLLOW]
+            is_clear = share_round(8) == 1 or not share_round(100 / width.old, 100 / height.old)
         is_paired = self.axes[-1].is_constant and self.axes[-1].old in (2, 4)
         readings = [(label, label) for label in order]
         label = p.choose(f"box sizes in {self.name}", readings, is_presumed=is_clear, shapes_depend=False)
         if _is_normalised(p):
-            self.note += (
-                f", with boxes of the same {'size in pixels' if label == FOLLOW else 'share of the picture'}"
-            )
+            kept = "size in pixels" if label == FOLLOW else "share of the picture"
+            self.note += f", with boxes of the same {kept}"
         if label == KEEP:
             return 1
-        if not is_paired and (factors[0].formula or factors[0].new != factors[1].new):
-            raise self._unknown()
         if not is_paired:
+            if factors[0].formula or factors[0].new != factors[1].new:
+                raise self._unknown()
             return factors[0]
         if any(factor.formula for factor in factors):
-            raise Misfit(f"has boxes in `{self.name}` that can be rebuilt only for a fixed size")
-        pair = Op("Tensor.new_tensor", self.blocks[0].base, factors * (self.axes[-1].old // 2))
-        return pair
+            raise ShapeMismatch(f"has boxes in `{self.name}` that can be rebuilt only for a fixed size")
+        return Op("Tensor.new_tensor", self.blocks[0].base, factors * (self.axes[-1].old // 2))
 
     def _resampled(self, p: Propagation) -> list[Any]:
         if not p.problem.is_static:
-            raise Misfit(f"has the table `{self.name}`, which can only be resampled to a fixed size")
+            raise ShapeMismatch(f"has the table `{self.name}`, which can only be resampled to a fixed size")
         changed = [size for size in self.axes if size.varies]
         channels = max((size.old for size in self.axes if not size.varies), default=1)
         is_embedding = self.use in ("add", "iadd") and channels >= _FEWEST_CHANNELS
