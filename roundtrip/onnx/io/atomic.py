@@ -5,6 +5,7 @@ import secrets
 import shutil
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -75,7 +76,8 @@ def _lock_between_processes(folder: Path, stack: ExitStack) -> bool:
 
         with suppress(OSError):  # Some file systems have no locks.
             descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
+            # If an interrupt keeps the stack from unwinding, the lock still goes when the stack is freed.
+            stack.callback(weakref.finalize(stack, os.close, descriptor))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             # Closing would not release it if another thread has forked meanwhile.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
