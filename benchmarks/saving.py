@@ -1,4 +1,4 @@
-"""`save` against torch's two exporters, with a free batch and length."""
+"""`save` against torch's two exporters, with a dynamic batch and length."""
 
 import statistics
 import time
@@ -35,19 +35,19 @@ def prepared(name):
 def save(tool, model, inputs, path):
     import torch
 
-    free = {0: "batch"} if inputs[0].is_floating_point() else {0: "batch", 1: "length"}
+    dynamic = {0: "batch"} if inputs[0].is_floating_point() else {0: "batch", 1: "length"}
     names = [f"input_{position}" for position in range(len(inputs))]
     if tool == "roundtrip":
         import roundtrip
 
-        shapes = [[free.get(axis, size) for axis, size in enumerate(x.shape)] for x in inputs]
+        shapes = [[dynamic.get(axis, size) for axis, size in enumerate(x.shape)] for x in inputs]
         roundtrip.save(model, path, inputs, shapes=shapes, input_names=names)
     elif tool == "dynamo=False":
         torch.onnx.export(
-            model, inputs, path, input_names=names, dynamic_axes=dict.fromkeys(names, free), dynamo=False
+            model, inputs, path, input_names=names, dynamic_axes=dict.fromkeys(names, dynamic), dynamo=False
         )
     else:
-        options = {"dynamic_shapes": [free] * len(inputs), "external_data": False, "verbose": False}
+        options = {"dynamic_shapes": [dynamic] * len(inputs), "external_data": False, "verbose": False}
         torch.onnx.export(model, inputs, path, input_names=names, dynamo=True, **options)
 
 

@@ -31,9 +31,11 @@ def pretrained_file() -> Path:
         import timm
 
         model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-        free = {0: "batch", 2: "height", 3: "width"}
+        dynamic = {0: "batch", 2: "height", 3: "width"}
         image = torch.randn(2, 3, 224, 224)
-        torch.onnx.export(model, (image,), path, dynamic_shapes=(free,), external_data=False, verbose=False)
+        torch.onnx.export(
+            model, (image,), path, dynamic_shapes=(dynamic,), external_data=False, verbose=False
+        )
     return path
 
 

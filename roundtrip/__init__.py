@@ -69,7 +69,8 @@ class _CheckoutFinder:
 
 
 if not (Path(__file__).parent / "importers").is_dir():
-    sys.meta_path.append(_CheckoutFinder)
+    # First, since an editable install of another checkout has a finder for the same names.
+    sys.meta_path.insert(0, _CheckoutFinder)
 
 
 def __getattr__(name: str) -> Any:

@@ -57,6 +57,9 @@ def _node(
     inputs = tuple(packed_form(x) if type(x) is Value else x for x in inputs)
     if domain == "com.microsoft" and operator in _WITH_PACKED_SETTINGS:
         return [op.packing.unpack(_WITH_PACKED_SETTINGS[operator](op, *inputs, **settings))]
+    if operator == "STFT":
+        # The shape inference of older onnx releases assumes another default than the operator's.
+        settings = {**settings, "onesided": settings.get("onesided", 1)}
     results = op.multi(operator, outputs, *inputs, domain=domain, version=opset, **settings)
     if any(value.wrappers for value in leaves(inputs, Value) + results):
         # The items of a sequence have no one shape to declare.

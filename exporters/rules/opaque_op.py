@@ -14,6 +14,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
 from roundtrip.onnx import schemas
 from roundtrip.onnx.opaque_nodes import attribute_from, nodes_in
+from roundtrip.onnx.protos import domain_of
 
 
 @exports("opaque_op")
@@ -37,7 +38,7 @@ def opaque_op(
         attribute=[attribute_from(*pair) for pair in (attributes or {}).items()],
     )
     for node in (proto, *nodes_in(proto.attribute)):
-        own = "" if node.domain == "ai.onnx" else node.domain
+        own = domain_of(node)
         old, new = opsets[own], op.domains.setdefault(own, opsets[own])
         if old != new and (own or not schemas.is_unchanged(node.op_type, old, new)):
             advice = "Cut one of them off." if own else f"Save with `opset={old}`, or cut it off."

@@ -17,6 +17,7 @@ from roundtrip.importers.frontend import control_flow, operations, shape_inferen
 from roundtrip.onnx import opaque_nodes
 from roundtrip.onnx.dtypes import HOLDING_DTYPES, PACKED_DTYPES
 from roundtrip.onnx.graph import Graph, Operation, Value
+from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.types import Dim, Type
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def read(
     inputs: shape_inference.Inputs,
     names: list[str],
 ) -> list[Value]:
-    domain = operations.domain_of(proto)
+    domain = domain_of(proto)
     operation = operations.make(OPAQUE, "Opaque", frame.opsets.get(domain, 1), {}, len(names))
     operation.settings = {"operator": proto.op_type, "domain": domain}
     captures = opaque_nodes.captured_by(attributes)
@@ -154,7 +155,7 @@ def _literals(
     for tensor in opaque_nodes.tensors_in(copies):
         reader.file.make_inline(tensor)
     budget.spend(sum(item.ByteSize() for item in copies) // _BYTES_ENCODED_PER_STEP)
-    domains = sorted({operations.domain_of(node) for node in (proto, *inner)})
+    domains = sorted({domain_of(node) for node in (proto, *inner)})
     return {
         "opsets": {domain: frame.opsets.get(domain, 1) for domain in domains},
         "attributes": {item.name: opaque_nodes.attribute_literal(item) for item in copies},
@@ -170,7 +171,7 @@ def _inferred(
     count: int,
 ) -> list[Type]:
     """ONNX has schemas for some operators that have no rule."""
-    domain = operations.domain_of(proto)
+    domain = domain_of(proto)
     values = {item.name: operations.READERS[item.type](item) for item in attributes if item.type in _PLAIN}
     operation = operations.make(domain, proto.op_type, frame.opsets.get(domain, 1), values, count)
     operation.protos = attributes

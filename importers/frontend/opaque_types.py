@@ -12,9 +12,9 @@ import onnx
 from onnx import NodeProto, TensorProto
 
 from roundtrip import budget
-from roundtrip.importers.frontend.operations import domain_of
 from roundtrip.onnx import types
 from roundtrip.onnx.graph import Value
+from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.schemas import schema_of
 from roundtrip.onnx.types import Type
 

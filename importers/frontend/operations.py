@@ -16,6 +16,7 @@ from roundtrip.importers.frontend.queries import tidy
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Operation, Value
 from roundtrip.onnx.io import OnnxFile
+from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.schemas import defaults_of
 from roundtrip.onnx.types import Type, from_proto, to_proto
 
@@ -110,11 +111,6 @@ def for_packed_types(operator: str, inputs: Sequence[Value | None]) -> list[Attr
     if {"CastLike": 1, "BitCast": 0}.get(operator) in packed:
         raise UnsupportedError(f"torch cannot compute this {operator} with tensors of under 8 bits.")
     return []
-
-
-def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
-    """The standard domain has two spellings. This gives "" for both."""
-    return "" if item.domain == "ai.onnx" else item.domain
 
 
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:

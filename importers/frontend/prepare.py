@@ -37,7 +37,7 @@ def prepare(file: OnnxFile, device: str | torch.device = "cpu", keep_unknown: bo
             raise operations.unsupported(unknown)
         # An opaque node may depend on any declared size, so keep them all.
         if (exact := _with_dynamic_axes(inputs, None)) != relaxed:
-            prepared.take_apart()
+            prepared.break_cycles()
             reader = Reader(file, torch.device(device), True)
             prepared, _ = reader.graph(graph, NameScope({}, opsets, []), exact)
             eliminate_dead_outputs(prepared)

@@ -27,6 +27,7 @@ from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Graph, Node, Operation, Value
 from roundtrip.onnx.io import OnnxFile
 from roundtrip.onnx.io.graph_checks import TOO_DEEP
+from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.types import Dim, Type, from_proto
 
 # The only ones of a node's `metadata_props` that are read. Others hold whole stack traces.
@@ -157,7 +158,7 @@ class Reader:
     def _node(
         self, proto: onnx.NodeProto, frame: NameScope, inputs: list[Value | None], names: list[str]
     ) -> Sequence[Value | None]:
-        domain, operator, attributes = operations.domain_of(proto), proto.op_type, proto.attribute[:]
+        domain, operator, attributes = domain_of(proto), proto.op_type, proto.attribute[:]
         if frame.caller:
             attributes = operations.substituted(attributes, frame.attributes)
         node = self, proto, frame, attributes, inputs, names

@@ -49,7 +49,7 @@ def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
     root.children = {name: layer.spec for name, layer in layers.items()}
     names = _add_tensors(root, translator, used)
     tensors = translator.named(graph)
-    graph.take_apart()
+    graph.break_cycles()
     recorder.begin(None, ())
     return Flat(Program(root, interface), layers, names, translator.shapes, tensors)
 

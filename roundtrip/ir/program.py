@@ -169,6 +169,10 @@ class Interface:
     names: FileNames | None = field(default=None, compare=False, repr=False)
     cut_off: tuple[TensorSpec, ...] = field(default=(), compare=False, repr=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored pickle lacks the fields that were added after it."""
+        vars(self).update(vars(Interface({})) | state)
+
 
 @dataclass
 class Program:

@@ -83,7 +83,7 @@ class FixedSizes:
             if isinstance(size, int) and value.shape[axis] != size:
                 raise CallError(
                     f"`{name}` has shape {tuple(value.shape)}, but the model was saved with axis {axis} "
-                    f"fixed at {size}. Save the original with it free, or use `roundtrip.edit.set_shapes`."
+                    f"fixed at {size}. Save the original with it dynamic, or use `roundtrip.edit.set_shapes`."
                 )
 
 

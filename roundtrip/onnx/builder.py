@@ -92,9 +92,6 @@ class NodeBuilder:
             return [self.substitutes[operator](self, *inputs, **attributes)]
         if signature is None:
             raise TooOld(f"there is no {operator}")
-        if operator == "STFT":
-            # The shape inference of older onnx releases assumes another default than the operator's.
-            attributes.setdefault("onesided", 1)
         exact = self.for_integers.get(operator)
         if exact and _are_integers(inputs) and (result := exact(self, *inputs, **attributes)):
             return [result]

@@ -280,7 +280,7 @@ class Graph:
                 node.remove()
         self.tidy()
 
-    def take_apart(self) -> None:
+    def break_cycles(self) -> None:
         """Break its reference cycles, so that its memory and any replaced tensors are freed at once."""
         for node in self.all_nodes():
             node.inputs, node.outputs, node.graph = [], [], None

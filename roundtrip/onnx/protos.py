@@ -28,3 +28,8 @@ def attribute_proto(name: str, value: Any, kind: Any = None) -> onnx.AttributePr
     elif isinstance(value, tuple) and kind == onnx.AttributeProto.FLOATS:
         value = [float(item) for item in value]
     return onnx.helper.make_attribute(name, value, attr_type=kind)
+
+
+def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    """The standard domain has two spellings. This gives "" for both."""
+    return "" if item.domain == "ai.onnx" else item.domain

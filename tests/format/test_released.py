@@ -1,4 +1,4 @@
-"""A file that release 0.1.1 wrote, with what its original model did. Neither is ever regenerated."""
+"""A file and a pickle that release 0.1.1 wrote, with what the originals did. None is ever regenerated."""
 
 import json
 from pathlib import Path
@@ -25,3 +25,13 @@ def test_it_loads_whole_and_equal(is_changed, monkeypatch):
     torch.testing.assert_close(model(X), torch.tensor(expected["eval"]))
     assert roundtrip.compare(model, roundtrip.load(roundtrip.to_onnx(model))) == []
     torch.testing.assert_close(model.train()(X), torch.tensor(expected["train"]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_pickle_of_loaded_models_opens():
+    stored = torch.load(FILE.with_suffix(".pt"), weights_only=False)
+    assert roundtrip.compare(stored["own"], roundtrip.load(FILE)) == []
+    foreign = stored["foreign"]
+    torch.testing.assert_close(foreign(X), stored["foreign_output"])
+    for model in (stored["own"], foreign):
+        assert roundtrip.interface(model).inputs[0].shape[1] == 4
+        assert torch.equal(roundtrip.load(roundtrip.to_onnx(model))(X), model(X))

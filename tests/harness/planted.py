@@ -105,27 +105,27 @@ FAULTS = [
     Fault(
         "capture",
         "no_grad and autocast regions are lost",
-        altered("exporters.capture.forms.FormWriter._region", lambda _: Region()),
+        altered("tracer.to_program.graphs.GraphRecorder._region", lambda _: Region()),
     ),
     Fault(
         "capture",
         "F.dropout never trains",
-        altered("exporters.capture.forms.FormWriter._nodes", no_training_flag),
+        altered("tracer.to_program.graphs.GraphRecorder._nodes", no_training_flag),
     ),
     Fault(
         "capture",
         "a Dropout's rate is read as the default",
-        altered("program.layers.read_settings", default_dropout),
+        altered("ir.layers.read_settings", default_dropout),
     ),
     Fault(
         "capture",
         "every buffer is persistent",
-        altered("program.describe._scope", lambda scope: replace(scope, non_persistent=set())),
+        altered("codegen.describe._module_spec", lambda spec: replace(spec, non_persistent=set())),
     ),
     Fault(
         "capture",
         "tracing draws a random number",
-        altered("exporters.capture.capturing._Capture.finish", drawing_once),
+        altered("tracer.capture._Capture.finish", drawing_once),
     ),
     Fault(
         "rules",
@@ -151,36 +151,38 @@ FAULTS = [
         properties.foreign_graph,
     ),
     Fault(
-        "record", "a stored weight is not permuted back", altered("record.writing._entry", without("permute"))
+        "record",
+        "a stored weight is not permuted back",
+        altered("onnx.record.writer._entry", without("permute")),
     ),
-    Fault("record", "channels-last is lost", altered("record.writing._entry", without("strides"))),
+    Fault("record", "channels-last is lost", altered("onnx.record.writer._entry", without("strides"))),
     Fault(
         "record",
         "frozen weights train again",
-        altered("record.writing._entry", lambda entry: entry | {"requires_grad": "parameter" in entry}),
+        altered("onnx.record.writer._entry", lambda entry: entry | {"requires_grad": "parameter" in entry}),
     ),
     Fault(
         "record",
         "the digest skips attributes",
-        altered("record.digest._Outline.attributes", lambda _: []),
+        altered("onnx.record.digest._Canonical.attributes", lambda _: []),
         properties.changed_nodes_are_noticed,
     ),
     Fault(
         "fusing",
         "a second reader of a layer is overlooked",
-        altered("program.flow.Counter", one_reader_each),
+        altered("ir.dataflow.Counter", one_reader_each),
         properties.regrouping_changes_nothing,
     ),
     Fault(
         "fusing",
         "a fused function loses its arguments",
-        altered("program.fusing.as_layer", lambda scope: scope and replace(scope, settings={})),
+        altered("ir.fusion.as_layer", lambda spec: spec and replace(spec, settings={})),
         properties.regrouping_changes_nothing,
     ),
     Fault(
         "fusing",
         "an unfused activation loses its settings",
-        altered("program.fusing.as_call", lambda node: node and replace(node, kwargs={})),
+        altered("ir.fusion.as_call", lambda node: node and replace(node, kwargs={})),
         properties.regrouping_changes_nothing,
     ),
     Fault(

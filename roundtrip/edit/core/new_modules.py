@@ -26,7 +26,7 @@ from roundtrip.ir.graph import Region, Tree, leaves, map_tree
 from roundtrip.ir.program import Interface, TensorSpec
 from roundtrip.ir.tape import Dim, ModuleCall, Var
 from roundtrip.tracer import Captured, capture
-from roundtrip.tracer.introspection.parameters import by_name, parameters_of
+from roundtrip.tracer.introspection.parameters import by_name, named_parameters_of
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -175,7 +175,7 @@ def _is_read(values: list[Var], place: StepPosition) -> bool:
 
 def required_by(module: nn.Module) -> list[str]:
     """The parameters of its `forward` that have no default. There is always a first."""
-    plain = [p for p in parameters_of(module) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    plain = named_parameters_of(module)
     return [p.name for at, p in enumerate(plain) if p.default is p.empty or not at] or ["input"]
 
 

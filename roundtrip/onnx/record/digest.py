@@ -21,7 +21,7 @@ Data = Callable[[TensorProto], bytes]
 
 def digest(model: onnx.ModelProto, record: str, weights: Container[str], data: Data) -> str:
     """It covers all that bears on what the graph computes, except the values of `weights`."""
-    outline = _Outline(data)
+    outline = _Canonical(data)
     functions = [
         [
             [function.domain, function.name, function.overload],
@@ -47,7 +47,7 @@ def _as_raw(tensor: TensorProto) -> bytes:
     return onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
 
 
-class _Outline:
+class _Canonical:
     """The parts of a graph as nested lists. Protobuf's own bytes would not do: they have no one spelling."""
 
     def __init__(self, data: Data) -> None:

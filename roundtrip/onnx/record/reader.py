@@ -13,6 +13,7 @@ from roundtrip.ir.memory_layout import memory_order
 from roundtrip.ir.program import ClassSpec, Default, Interface, ModuleSpec, Program, TensorSpec
 from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.onnx.io import OnnxFile
+from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.record.compression import UnusableRecord
 from roundtrip.onnx.record.digest import OWN_KEYS, RECORD_KEY
 from roundtrip.onnx.record.provenance import changed_weights, read_provenance, stored_names
@@ -35,7 +36,7 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
     specs: list[ModuleSpec] = []
     for entry in record["scopes"]:
         specs.append(_module_spec(entry, specs, class_specs, tensors))
-    opset = next(entry.version for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = next(entry.version for entry in file.proto.opset_import if not domain_of(entry))
     inputs, outputs = literal((decode_fields(record["inputs"]), decode(record["outputs"])), TensorSpec)
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, specs[-1])
     metadata, written = user_metadata(file.proto), read_provenance(file.proto)
