@@ -27,8 +27,8 @@ from roundtrip.testing.differences import (
     tree_differences,
     weight_differences,
 )
-from roundtrip.testing.rounding import Reference
-from roundtrip.testing.runtime import runtime_for
+from roundtrip.testing.reference import Reference
+from roundtrip.testing.runtime_gaps import runtime_for
 from roundtrip.testing.seeded_run import SeededRun, run, same_bits, tensors_of
 from roundtrip.tracer.containers import tensors_in
 from roundtrip.tracer.inputs import split_example

@@ -18,7 +18,7 @@ from roundtrip.onnx.runtime import CannotRun, Runtime
 from roundtrip.testing.cases import GraphCase, execute
 from roundtrip.testing.graph_pieces import PIECES, activation, convolution, linear
 from roundtrip.testing.module_drafts import is_modest
-from roundtrip.testing.runtime import newest_opset
+from roundtrip.testing.runtime_gaps import newest_opset
 
 Item = TypeVar("Item")
 

@@ -18,7 +18,7 @@ from roundtrip.testing import idioms
 from roundtrip.testing.cases import IMPORTS, Case, Layer, execute
 from roundtrip.testing.layer_strategies import STOCK, Draw, LayerMaker, ranks_of, stock_layer
 from roundtrip.testing.module_drafts import DraftStep, ModuleDraft
-from roundtrip.testing.runtime import newest_opset
+from roundtrip.testing.runtime_gaps import newest_opset
 from roundtrip.testing.seeded_run import run
 
 Item = TypeVar("Item")

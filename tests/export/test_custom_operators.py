@@ -1,5 +1,7 @@
 """`roundtrip.exports`, as the manual describes it."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -86,3 +88,15 @@ def test_an_error_in_a_rule_reaches_its_author():
 def test_only_torch_functions_take_a_rule():
     with pytest.raises(roundtrip.RoundtripError, match="custom_op"):
         roundtrip.exports(lambda x: x)(lambda op, x: x)
+
+
+def test_rules_registered_before_anything_else_replace_the_built_in_ones():
+    script = """if True:
+        import onnx, torch, roundtrip
+        roundtrip.imports("Neg")(lambda x: x + 1)
+        roundtrip.exports(torch.sin)(lambda op, x: op.Cos(x))
+        text = '<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
+        assert roundtrip.load(onnx.parser.parse_model(text))(torch.ones(1)).item() == 2
+        assert roundtrip.to_onnx(lambda x: torch.sin(x), torch.ones(1)).graph.node[0].op_type == "Cos"
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -19,8 +19,8 @@ from roundtrip import edit
 from roundtrip.errors import EditError, ExportError
 from roundtrip.testing import Case, GraphCase, assert_roundtrip, graphs, models, opsets
 from roundtrip.testing.differences import run_differences
-from roundtrip.testing.rounding import Reference
-from roundtrip.testing.runtime import runtime_for
+from roundtrip.testing.reference import Reference
+from roundtrip.testing.runtime_gaps import runtime_for
 from roundtrip.testing.seeded_run import restoring, run
 from tests.edit.judging import zeroed
 from tests.harness.surroundings import interrupted, left_alone

@@ -11,7 +11,7 @@ from torch import nn
 import roundtrip
 from roundtrip.ir.interface import interface_of
 from roundtrip.testing import assert_roundtrip, assertions
-from roundtrip.testing.rounding import Reference
+from roundtrip.testing.reference import Reference
 
 X = torch.linspace(-1, 1, 12).view(3, 4).sin()
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from roundtrip.onnx.dtypes import to_numpy
-from roundtrip.onnx.io.pages import Pages
+from roundtrip.onnx.io.prefault import Pages
 from roundtrip.onnx.io.storage import Storage
 from roundtrip.progress import progress
 
