@@ -21,14 +21,15 @@ _PLACES = {
     "torch": (
         "_pack_padded_sequence _pad_packed_sequence _shape_as_tensor UntypedStorage._cdata "
         "_nested_tensor_from_mask_left_aligned Tensor._make_wrapper_subclass Tensor._version "
-        "Tensor._backward_hooks Tensor._post_accumulate_grad_hooks"
+        "Tensor._backward_hooks Tensor._post_accumulate_grad_hooks _grouped_mm"
     ),
     "torch._C": (
         "DisableTorchFunction _PreserveDispatchKeyGuard _TorchDispatchModeKey _disabled_torch_function_impl "
         "_is_alias_of _is_fwd_grad_enabled _set_fwd_grad_enabled _set_grad_enabled "
         "_len_torch_function_stack _pop_torch_function_stack "
         "_len_torch_dispatch_stack _pop_torch_dispatch_stack _get_dispatch_mode _unset_dispatch_mode "
-        "_autograd._pop_saved_tensors_default_hooks _autograd._top_saved_tensors_default_hooks"
+        "_autograd._pop_saved_tensors_default_hooks _autograd._top_saved_tensors_default_hooks "
+        "_nn.pad_sequence"
     ),
     "torch.ops": "aten.add.Tensor._schema",
     "torch._dispatch.python": "enable_python_dispatcher",
@@ -48,7 +49,10 @@ _PLACES = {
     "torch.nn._reduction": "legacy_get_string",
     "torch.nn.modules._functions": "CrossMapLRN2d",
     "torch.utils._python_dispatch": "TorchDispatchMode",
-    "torch.utils._pytree": "tree_flatten tree_flatten_with_path tree_leaves tree_map_only tree_unflatten",
+    "torch.utils._pytree": (
+        "tree_flatten tree_flatten_with_path tree_leaves tree_map_only tree_unflatten "
+        "_broadcast_to_and_flatten"
+    ),
     "torch.utils._sympy.functions": "FloorDiv Max Min TruncToInt",
     "torch.utils._sympy.numbers": "int_oo",
     "torch.utils._sympy.value_ranges": "ValueRanges",
@@ -96,6 +100,11 @@ def control_flow_compiler() -> tuple[Any, str] | None:
 def mask_check() -> tuple[Any, str]:
     """The module and name of what `nn.TransformerEncoder` asks whether all padding is at the end."""
     return torch, "_nested_tensor_from_mask_left_aligned"
+
+
+def vmap_entry() -> tuple[Any, str]:
+    """The module and name of what each function that `torch.vmap` has made calls."""
+    return resolve_name("torch._functorch.apis"), "vmap_impl"
 
 
 def checkpoint_generator_name() -> str:

@@ -54,8 +54,19 @@ def complex_rule(step: tape.Step) -> Callable[..., Tree] | None:
             return split(op, leaf) if type(x := next(traced)) is Var and x.dtype.is_complex else leaf
 
         args, kwargs = map_tree(opened, (args, kwargs))
+        is_real = not any(x.dtype.is_complex for x in leaves(op.result, Var))
         # The rules that work on the parts expect real results.
         op.result = map_tree(lambda x: Var(x.dtype.to_real(), x.shape), op.result)
-        return map_tree(lambda z: stacked(op, z) if type(z) is Complex else z, rule(op, *args, **kwargs))
+
+        def closed(z: Any) -> Any:
+            # A cast to a real type drops the imaginary part.
+            return z if type(z) is not Complex else z.real if is_real else stacked(op, z)
+
+        return map_tree(closed, rule(op, *args, **kwargs))
 
     return apply
+
+
+def stored_index(traced: Var, index: Any) -> Any:
+    """An index into a tensor as the graph holds it. After `...` it must not reach the axis of the parts."""
+    return (*(index if type(index) is tuple else [index]), slice(None)) if traced.dtype.is_complex else index

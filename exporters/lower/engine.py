@@ -13,13 +13,14 @@ import torch
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.aliasing import Aliasing
 from roundtrip.exporters.lower.builder import Builder, is_small, size_functions, stored_type
-from roundtrip.exporters.lower.complex_tensors import complex_rule
+from roundtrip.exporters.lower.complex_tensors import complex_rule, stored_index
 from roundtrip.exporters.lower.fallback import export_alone
 from roundtrip.exporters.lower.packed import packed_form
 from roundtrip.exporters.lower.python_functions import compute
 from roundtrip.exporters.lower.registry import ExportRule, find_rule
 from roundtrip.ir import functions, tape
 from roundtrip.ir.graph import Tree, leaves, map_tree
+from roundtrip.ir.memory_layout import as_real
 from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import ModuleCall, Var
 from roundtrip.onnx.graph import Node, Value
@@ -102,6 +103,10 @@ class Engine:
             with _attributed_to(traced.step):
                 results.append(packed_form(op.cast(self._read(traced), spec.dtype)))
         for old, new in run.state.items():
+            if new.dtype.is_complex:
+                raise ExportError(
+                    f"each call changes the complex `{old.name}`. Store `torch.view_as_real` of it."
+                )
             with _attributed_to(new.step):
                 results.append(self._read(new))
             self.state.append(
@@ -149,7 +154,7 @@ class Engine:
             elif traced.base is step.writes and not _reshapes_in_place(step):
                 self._memory.alias(traced, traced.base)
             else:
-                subscript = arguments[0][1:] if "getitem" in step.target else None
+                subscript = (stored_index(traced, arguments[0][1]),) if "getitem" in step.target else None
                 self._memory.view(traced, value, partial(self._view_again, step, arguments, index), subscript)
 
     def _refused(self, step: tape.Step, arguments: Tree, reason: Exception) -> list[Value]:
@@ -167,7 +172,7 @@ class Engine:
         viewed = leaves(step.result, Var)[index].base
         originals = iter(leaves((step.args, step.kwargs), object))
         arguments = map_tree(lambda leaf: base if next(originals) is viewed else leaf, arguments)
-        dtype = base.dtype if viewed and base.dtype != viewed.dtype else None
+        dtype = base.dtype if viewed and base.dtype != stored_type(viewed)[0] else None
         return self._call(step, arguments, dtype)[index]
 
     def _call(self, step: tape.Step, arguments: Tree, dtype: torch.dtype | None = None) -> list[Value]:
@@ -265,9 +270,7 @@ class Engine:
         if leaf not in self._memory:
             if leaf.tensor is None:
                 return self._number(leaf)
-            if leaf.dtype.is_complex:
-                raise ExportError(f"`{leaf.name}` is complex. Store `torch.view_as_real` of it.")
-            weight = (self.op.packing.add_source(Value.of(leaf.dtype, leaf.shape)), leaf.tensor)
+            weight = (self.op.packing.add_source(Value.of(*stored_type(leaf))), as_real(leaf.tensor))
             self._memory.store(leaf, self.weights.setdefault(leaf.name, weight)[0], everywhere=True)
         return self._memory.read(leaf)
 

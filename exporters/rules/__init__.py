@@ -13,6 +13,7 @@ from roundtrip.exporters.rules import (  # noqa: F401 - importing registers them
     elementwise,
     embedding,
     exact_integers,
+    fake_quantisation,
     fft,
     grid_sample,
     image_patches,

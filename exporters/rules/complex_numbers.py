@@ -1,14 +1,17 @@
 """Making, moving and taking apart complex tensors, and their arithmetic."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import product, repeat
 from typing import Any
 
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Value
 from roundtrip.exporters.lower.complex_tensors import Complex, exports_complex, stacked
-from roundtrip.exporters.lower.registry import find_rule
+from roundtrip.exporters.lower.registry import ExportRule, find_rule
 from roundtrip.exporters.rules.arithmetic import atan2
+from roundtrip.exporters.rules.spatial import trailing
 from roundtrip.ir.graph import Tree, leaves, map_tree
 from roundtrip.ir.tape import Var
 
@@ -18,7 +21,17 @@ _LINEAR = """
     torch.cat torch.stack torch.chunk torch.split torch.unbind torch.narrow torch.flip torch.roll torch.clone
     torch.detach torch.sum torch.mean torch.neg torch.fft.fftshift torch.fft.ifftshift
     torch.resolve_conj operator.getitem Tensor.view Tensor.expand Tensor.repeat Tensor.contiguous
+    torch.t torch.movedim torch.swapaxes torch.select torch.index_select torch.gather torch.cumsum torch.tile
+    torch.repeat_interleave torch.diagonal torch.tril torch.triu torch.broadcast_to operator.neg Tensor.T
+    Tensor.mT Tensor.data
 """
+# Calls that are linear in each of their tensors.
+_PRODUCTS = """
+    torch.matmul operator.matmul torch.mm torch.bmm torch.mv torch.dot torch.outer torch.einsum
+    torch.tensordot torch.kron
+"""
+# The same, with a bias as the third argument.
+_LAYERS = "F.linear F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d F.conv_transpose3d"
 
 
 def as_complex(op: Builder, z: Any) -> Complex:
@@ -38,8 +51,93 @@ def _by_parts(target: str, op: Builder, z: Tree, *args: Any, **kwargs: Any) -> T
     return map_tree(lambda part: Complex(part, next(imag)), real)
 
 
+def _real_rule(target: str) -> ExportRule:
+    rule = find_rule(target)
+    assert rule
+    return rule
+
+
+def _multiplied_out(target: str, op: Builder, *args: Any, **kwargs: Any) -> Complex:
+    """The sum over each choice of the factors' parts, times i for each imaginary one."""
+    sums: list[Any] = [None, None]
+    for choice in product((0, 1), repeat=len(leaves((args, kwargs), Complex))):
+        parts = map_tree(partial(_part, iter(choice)), (args, kwargs))
+        term, (sign, place) = _real_rule(target)(op, *parts[0], **parts[1]), divmod(sum(choice) % 4, 2)
+        if sums[place] is None:
+            sums[place] = op.Neg(term) if sign else term
+        else:
+            sums[place] = op.node("Sub" if sign else "Add", sums[place], term)
+    return Complex(*sums)
+
+
+def _part(choices: Iterator[int], leaf: Any) -> Any:
+    return leaf if type(leaf) is not Complex else leaf.imag if next(choices) else leaf.real
+
+
+def _layer(
+    target: str,
+    op: Builder,
+    x: Complex,
+    weight: Complex,
+    bias: Complex | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Complex:
+    y = _multiplied_out(target, op, x, weight, None, *args, **kwargs)
+    return add(op, y, bias.map(lambda part: trailing(op, part, weight.real.rank - 2))) if bias else y
+
+
+def _moved_by_parts(target: str, places: tuple[int, ...], op: Builder, *args: Any) -> Complex:
+    """A call that only picks or copies elements of the arguments in these places, which may be real."""
+    given = [as_complex(op, item) if at in places else item for at, item in enumerate(args)]
+    real, imag = (map_tree(partial(_part, repeat(part)), given) for part in (0, 1))
+    return Complex(_real_rule(target)(op, *real), _real_rule(target)(op, *imag))
+
+
+def _filled(target: str, op: Builder, *args: Any, **kwargs: Any) -> Any:
+    args = tuple(item.real if type(item) is Complex else item for item in args)
+    return as_complex(op, _real_rule(target)(op, *args, **kwargs))
+
+
+def _converted(op: Builder, z: Any, *_: Any, **__: Any) -> Any:
+    return as_complex(op, z)
+
+
 for _target in _LINEAR.split():
     exports_complex(_target)(partial(_by_parts, _target))
+for _target in _PRODUCTS.split():
+    exports_complex(_target)(partial(_multiplied_out, _target))
+for _target in _LAYERS.split():
+    exports_complex(_target)(partial(_layer, _target))
+for _target, _places in {
+    "operator.setitem": (0, 2),
+    "torch.where": (1, 2),
+    "torch.masked_fill": (0, 2),
+    "Tensor.copy": (0, 1),
+}.items():
+    exports_complex(_target)(partial(_moved_by_parts, _target, _places))
+for _name in ("zeros", "ones", "empty"):
+    for _target in (f"torch.{_name}", f"torch.{_name}_like", f"Tensor.new_{_name}"):
+        exports_complex(_target)(partial(_filled, _target))
+exports_complex(*(f"Tensor.{name}" for name in ("to", "type_as", "cfloat", "cdouble", "cpu", "cuda")))(
+    _converted
+)
+
+
+@exports_complex("F.pad")
+def pad(op: Builder, z: Complex, pad: Any, mode: str = "constant", value: float | None = None) -> Complex:
+    rule = _real_rule("F.pad")
+    return Complex(rule(op, z.real, pad, mode, value), rule(op, z.imag, pad, mode))
+
+
+@exports_complex("torch.log")
+def log(op: Builder, z: Complex) -> Complex:
+    return Complex(op.Mul(op.Log(_power(op, z)), 0.5), angle(op, z))
+
+
+@exports_complex("torch.reciprocal")
+def reciprocal(op: Builder, z: Complex) -> Complex:
+    return divide(op, 1, z)
 
 
 @exports_complex("torch.view_as_complex")

@@ -7,6 +7,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.shapes import movedim
 
 Body = Callable[..., Sequence[Value]]
 
@@ -34,6 +35,21 @@ def scan(op: Builder, body: Body, state: list[Value], inputs: list[Value], empty
         raise TooOld("Scan has a batch axis")
     graph = op.subgraph(body, *state, *[Value.of(x.dtype, x.shape[1:]) for x in inputs])
     return op.multi("Scan", len(op.result), *state, *inputs, body=graph, num_scan_inputs=len(inputs))
+
+
+@exports("vmap")
+def vmap(
+    op: Builder,
+    body: Body,
+    inputs: list[Value],
+    in_dims: list[int],
+    out_dims: list[int],
+    chunk_size: int | None = None,
+) -> list[Value]:
+    stacked = scan(op, body, [], [movedim(op, x, axis, 0) for x, axis in zip(inputs, in_dims)])
+    for x, traced, axis in zip(stacked, op.result, out_dims):
+        x.declare((traced.shape[axis], *traced.shape[:axis], *traced.shape[axis + 1 :]))
+    return [movedim(op, x, 0, axis) for x, axis in zip(stacked, out_dims)]
 
 
 def _flexible(body: Body) -> Body:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.builder import Builder, Number, Value
+from roundtrip.exporters.lower.builder import Builder, Number, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.spatial import Sizes, batched, per_axis, trailing
+from roundtrip.onnx.inference import unknown_size
 
 
 @exports("F.linear")
@@ -123,4 +124,36 @@ def _kernel(
     kernel = weight.shape[2:]
     more |= {"strides": per_axis(stride, len(kernel)), "dilations": per_axis(dilation, len(kernel))}
     more["kernel_shape"] = kernel if all(type(size) is int for size in kernel) else None
+    if isinstance(more["group"], Number):
+        return lambda x: _group_by_group(op, operator, x, weight, bias, **more)
     return lambda x: op.node(operator, x, weight, bias, **more)
+
+
+def _group_by_group(
+    op: Builder, operator: str, x: Value, weight: Value, bias: Value | None, group: Number, **settings: Any
+) -> Value:
+    """ONNX fixes the number of groups, so Scan goes over its dynamic factor, which is usually the batch."""
+    if op.opset < 9:
+        raise TooOld("the number of groups has to be fixed")
+    factor = 1 if group.expr is None else group.expr.as_coeff_Mul()[0]
+    fixed = int(factor) if factor % 1 == 0 else 1
+    rounds = group // fixed
+
+    def in_rounds(y: Value, axis: int) -> Value:
+        sizes = op.sizes(y)
+        ratio = None if group.expr is None else y.shape[axis] * fixed / group.expr
+        each = int(ratio) if ratio is not None and ratio.is_Integer else sizes[axis] // rounds
+        return op.reshape(y, [*sizes[:axis], rounds, each, *sizes[axis + 1 :]])
+
+    parts = [op.transpose(in_rounds(x, 1), 0, 1), *[in_rounds(y, 0) for y in (weight, bias) if y]]
+
+    def one_round(*inputs: Value) -> Value:
+        y = op.node(operator, *inputs, group=fixed, **settings)
+        # ONNX infers nothing where the kernel's size is dynamic.
+        return y if y.known_shape else y.declare(tuple(unknown_size() for _ in x.shape))
+
+    body = op.subgraph(one_round, *[Value.of(y.dtype, y.shape[1:]) for y in parts])
+    stacked = op.Scan(*parts, body=body, num_scan_inputs=len(parts))
+    y = op.transpose(stacked.declare((parts[0].shape[0], *body.outputs[0].shape)), 0, 1)
+    batch, _, channels, *space = op.sizes(y)
+    return op.reshape(y, [batch, rounds * channels, *space])

@@ -4,12 +4,15 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import in_result_dtype, mul, scaled
 from roundtrip.exporters.rules.linear import affine
 from roundtrip.exporters.rules.reductions import total
 from roundtrip.exporters.rules.shapes import diagonal, listed, roll
+from roundtrip.onnx.inference import unknown_size
 
 
 @exports("torch.matmul", "torch.linalg.matmul", "operator.matmul", "torch.dot", "torch.vdot", "torch.mv")
@@ -26,6 +29,37 @@ def matmul(op: Builder, x: Value, other: Value) -> Value:
 @exports("torch.mm", "torch.bmm")
 def mm(op: Builder, x: Value, mat2: Value) -> Value:
     return matmul(op, x, mat2)
+
+
+@exports("torch._grouped_mm")
+def grouped_mm(
+    op: Builder, a: Value, b: Value, offs: Value | None = None, bias: None = None, out_dtype: Any = None
+) -> Value:
+    """One MatMul a group. Runtimes fold the slicing of a weight, and skip the groups that are empty."""
+    if bias is not None:
+        raise NotImplementedError("its rule takes no bias")
+    if offs is None:
+        return op.MatMul(a, b)
+    if type(count := offs.shape[0]) is not int:
+        raise NotImplementedError("the number of groups has to be fixed")
+    ends = op.cast(offs, torch.int64)
+
+    def groups(x: Value, axis: int) -> list[Value]:
+        """The last piece of a matrix is what lies past the last group."""
+        if x.rank == 3:
+            return [op.Gather(x, index, axis=0) for index in range(count)]
+        edges = op.Concat([0], ends, op.vector([op.size(x, axis)]), axis=0)
+        lengths = op.Sub(op.slice(edges, 0, 1), op.slice(edges, 0, 0, -1))
+        pieces = op.multi("Split", count + 1, x, lengths, axis=axis)
+        return [y.declare((*x.shape[:axis], unknown_size(), *x.shape[axis + 1 :])) for y in pieces]
+
+    left, right = groups(a, int(b.rank == 2)), groups(b, int(a.rank == 3))
+    products = [op.MatMul(x, y) for x, y in zip(left[:count], right)]
+    if a.rank == b.rank:
+        return op.Concat(*[op.unsqueeze(x, 0) for x in products], axis=0)
+    # torch leaves the rest of the result uninitialised.
+    sizes = [op.size(left[-1], 0), op.size(right[-1], 1)]
+    return op.Concat(*products, op.full(sizes, 0, a.dtype), axis=a.rank - 2)
 
 
 def _added(op: Builder, x: Value, product: Value, beta: Operand, alpha: Operand) -> Value:

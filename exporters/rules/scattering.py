@@ -216,3 +216,20 @@ def bincount(op: Builder, x: Value, weights: Value | None = None, minlength: Siz
     places, dtype = op.cast(x, torch.int64), op.result.dtype
     length = op.ReduceMax(op.Concat(op.Add(places, 1), op.vector([minlength]), axis=0), keepdims=0)
     return scatter(op, op.full([length], 0, dtype), 0, places, weights or 1, reduce="add")
+
+
+@exports("torch.histc")
+def histc(op: Builder, x: Value, bins: Size = 100, min: Operand = 0, max: Operand = 0) -> Value:
+    values = op.flat(op.cast(x, torch.promote_types(x.dtype, torch.float32)))
+    low, high = op.cast(min, values.dtype), op.cast(max, values.dtype)
+    if isinstance(min, Value) or isinstance(max, Value) or min == max:
+        # Without a range torch takes that of the data, and widens it if it is still a single point.
+        is_point = op.Equal(low, high)
+        low = op.Where(is_point, op.ReduceMin(values, keepdims=0), low)
+        high = op.Where(is_point, op.ReduceMax(values, keepdims=0), high)
+        margin = op.cast(op.Equal(low, high), values.dtype)
+        low, high = op.Sub(low, margin), op.Add(high, margin)
+    is_inside = op.And(op.GreaterOrEqual(values, low), op.LessOrEqual(values, high))
+    places = op.Div(op.Mul(op.Sub(op.Where(is_inside, values, low), low), bins), op.Sub(high, low))
+    places = op.extreme("Min", op.cast(places, torch.int64), op.cast(bins - 1, torch.int64))
+    return scatter(op, op.full([bins], 0, values.dtype), 0, places, is_inside, reduce="add")

@@ -75,3 +75,8 @@ def _touch(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor with its parts on a last axis, as nodes read it. Any other is returned as it is."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor

@@ -8,8 +8,19 @@ from roundtrip.nn.control import cond, loop, scan
 from roundtrip.nn.opaque import opaque_op
 from roundtrip.nn.operators import onnx_op
 from roundtrip.nn.softmax import precise_log_softmax
+from roundtrip.nn.vectorised import vmap
 
-__all__ = ["as_packed", "cond", "loop", "onnx_op", "opaque_op", "precise_log_softmax", "require", "scan"]
+__all__ = [
+    "as_packed",
+    "cond",
+    "loop",
+    "onnx_op",
+    "opaque_op",
+    "precise_log_softmax",
+    "require",
+    "scan",
+    "vmap",
+]
 
 
 @wrap_torch_function(lambda x, dtype: (x,))

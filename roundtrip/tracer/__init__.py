@@ -4,12 +4,15 @@ from roundtrip.tracer.capture import Captured, capture
 from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     control_flow,
     devices,
+    experts,
+    fake_quantisation,
     gradients,
     layers,
     onnx_op,
     opaque_op,
     torchvision_detection,
     transformer_encoder,
+    vmap,
 )
 
 __all__ = ["Captured", "capture"]

@@ -160,6 +160,8 @@ def _why_unsupported(module: nn.Module) -> str | None:
         return "it is TorchScript. Save the module that it was made from."
     if isinstance(module, torch.fx.GraphModule) and "train" in vars(module):
         return "it is from `torch.export`. Save the module that it was made from."
+    if type(module).__module__.startswith("torch.ao.") and hasattr(module, "_packed_params"):
+        return "`torch.ao` has packed its weights. Save the model from before `convert`, or the float model."
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         return "it has extra state. Keep that in buffers."
     for key, tensor in (module._parameters | module._buffers).items():

@@ -9,7 +9,7 @@ from torch import nn
 from roundtrip.ir.encoding import Json, decode, decode_class_spec, decode_fields, literal
 from roundtrip.ir.graph import Attr
 from roundtrip.ir.interface import tensors_by_path
-from roundtrip.ir.memory_layout import memory_order
+from roundtrip.ir.memory_layout import as_real, memory_order
 from roundtrip.ir.program import ClassSpec, Default, Interface, ModuleSpec, Program, TensorSpec
 from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.onnx.io import OnnxFile
@@ -63,13 +63,16 @@ def _tensors(file: OnnxFile, entries: Json, device: torch.device) -> dict[str, t
         if strides := entries[name].get("strides"):
             order, shape = memory_order(strides), data[name].shape
             data[name] = data[name].as_strided([shape[order.index(axis)] for axis in sorted(order)], strides)
+        if entries[name].get("complex"):
+            data[name] = torch.view_as_complex(data[name])
     tensors = {}
     for name, entry in entries.items():
         if "view" in entry:
             outer, *geometry = entry["view"]
             tensor = data[outer].as_strided(*geometry).detach()
             if name in initializers and not tensor.is_meta:
-                _check_copy(name, tensor, file.tensor(initializers[name]), entry.get("permute"))
+                shown = as_real(tensor) if entry.get("complex") else tensor
+                _check_copy(name, shown, file.tensor(initializers[name]), entry.get("permute"))
         elif "empty" in entry:
             dtype, shape = entry["empty"]
             tensor = torch.empty(0, dtype=decode(dtype), device=device).view(shape)

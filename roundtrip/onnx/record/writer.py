@@ -9,7 +9,7 @@ from torch import nn
 
 from roundtrip.errors import ExportError
 from roundtrip.ir.encoding import Json, encode, encode_class_spec, encode_fields
-from roundtrip.ir.memory_layout import overlaps, unusual_strides
+from roundtrip.ir.memory_layout import as_real, overlaps, unusual_strides
 from roundtrip.ir.program import ModuleSpec, Program, join
 from roundtrip.onnx.dtypes import ONNX_DTYPES
 from roundtrip.onnx.record.compression import pack
@@ -32,8 +32,10 @@ def add_record(
     entries = {}
     for name, tensor in tensors.items():
         entry = entries[name] = _entry(tensor, permutations.get(name))
+        if name in stored and tensor.is_complex():
+            entry |= {"complex": True} | ({"strides": as_real(tensor).stride()} if "strides" in entry else {})
         if name in permutations:
-            stored[name] = tensor.detach().permute(permutations[name])
+            stored[name] = as_real(tensor).detach().permute(permutations[name])
         if name in inside:
             offset = tensor.storage_offset() - tensors[inside[name]].storage_offset()
             entry["view"] = [inside[name], list(tensor.shape), list(tensor.stride()), offset]

@@ -12,10 +12,12 @@ from torch.overrides import handle_torch_function
 from roundtrip import _torch
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.nn.control import scan
+from roundtrip.nn.vectorised import vmap
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.patches.control_flow import scan_trees, without_compiler
 from roundtrip.tracer.patches.transformer_encoder import may_drop_padding
+from roundtrip.tracer.patches.vmap import as_one_call
 from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.rng import Generators
 from roundtrip.tracer.tracer import IN_PLACE
@@ -43,6 +45,7 @@ class RealRun(FunctionMode):
             if device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
                 _seed_for_now(device)
         without_compiler()
+        as_one_call()
         redirect(nn.TransformerEncoder, "forward", partial(_encode, nn.TransformerEncoder.forward))
         for module in state.modules:
             vars(module).pop("_compiled_call_impl", None)
@@ -66,7 +69,8 @@ class RealRun(FunctionMode):
         given = args
         if self.has_copies:
             args, kwargs = map_tree(self.current, (args, kwargs))
-        if func in _EAGER or any(type(arg) is FunctionType or type(arg) is partial for arg in args):
+        has_body = any(type(arg) is FunctionType or type(arg) is partial for arg in args)
+        if func in _EAGER or (has_body and func is not vmap):
             # A mode is off while it handles a call, and has to be on in the bodies of control flow.
             func, args = _EAGER.get(func, func), [self._inside(x) if callable(x) else x for x in args]
         if may_draw(name):

@@ -1,7 +1,7 @@
 """Layers that tracing alone would get wrong, mostly because their sizes depend on data."""
 
 import traceback
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -34,6 +34,18 @@ def _pad(tracer: Tracer, data: torch.Tensor, batch_sizes: torch.Tensor, *setting
     return record(
         tracer, "torch._pad_packed_sequence", tracer.tree((data, batch_sizes, *settings)), {}, results
     )
+
+
+def _pad_sequence(
+    tracer: Tracer, sequences: Any, batch_first: bool, value: float, side: str = "right"
+) -> Any:
+    with tracer:
+        longest, rows = reduce(torch.sym_max, [x.size(0) for x in sequences]), []
+        for x in sequences:
+            missing = longest - x.size(0)
+            ends = (missing, 0) if side == "left" else (0, missing)
+            rows.append(F.pad(x, (0, 0) * (x.ndim - 1) + ends, value=value).type_as(sequences[0]))
+        return torch.stack(rows, 0 if batch_first else 1)
 
 
 def _getitem(tracer: Tracer, x: torch.Tensor, index: Any) -> Any:
@@ -114,6 +126,7 @@ def _batch(tracer: Tracer, batch_sizes: torch.Tensor) -> Dim:
 
 
 EXTENSIONS.update({_torch.pack_padded_sequence: _pack, _torch.pad_packed_sequence: _pad})
+EXTENSIONS[_torch.pad_sequence] = _pad_sequence
 EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, F.one_hot: _one_hot, F.l1_loss: _l1_loss})
 EXTENSIONS.update(
     {_torch.shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}

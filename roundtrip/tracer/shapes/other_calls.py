@@ -34,6 +34,37 @@ def take_along_dim(s: Shaper, x: Meta, indices: Meta, dim: int) -> Meta | None:
     return Meta(x.dtype, shape) if shape and len(x.shape) == len(indices.shape) else None
 
 
+@shapes(*both("scatter scatter_add scatter_reduce"))
+def scatter(s: Shaper, x: Meta, dim: int, index: Meta, src: Any = None, *_: Any, **settings: Any) -> Any:
+    """The source may be larger than the index, which the fake kernels do not all allow."""
+    fits = type(src) is Meta and src.dtype == x.dtype and not index.dtype.is_floating_point
+    fits = fits and src.shape is not None and len(x.shape) == len(index.shape) == len(src.shape)
+    if not fits or any((s.hint(a - b) or 0) < 0 for a, b in zip(src.shape, index.shape)):
+        return None
+    others = (axis for axis in range(len(x.shape)) if axis != range(len(x.shape))[dim])
+    is_inside = all((s.hint(x.shape[axis] - index.shape[axis]) or 0) >= 0 for axis in others)
+    return Meta(x.dtype, x.shape) if is_inside else None
+
+
+@shapes(*both("histc"))
+def histc(s: Shaper, x: Meta, bins: Any = 100, min: Any = 0, max: Any = 0) -> Meta:
+    return Meta(x.dtype, (dim_of(bins),))
+
+
+@shapes("torch._grouped_mm")
+def grouped_mm(s: Shaper, a: Meta, b: Meta, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """The fake kernel takes only bfloat16, and asks about strides."""
+    s.one_dtype(a, b)
+    counts = [x.shape[0] for x in (a, b) if len(x.shape) == 3] + ([offs.shape[0]] if offs else [])
+    if not s.match(a.shape[-1], b.shape[-2]) or not all(s.match(counts[0], n) for n in counts):
+        return None
+    # The number of groups is fixed, since each has a node.
+    if offs and not s.match(counts[0], s.hint(counts[0])):
+        return None
+    groups = counts[:1] if len(a.shape) == len(b.shape) else []
+    return Meta(out_dtype or a.dtype, (*groups, a.shape[-2], b.shape[-1]))
+
+
 @shapes(*both("kron"))
 def kron(s: Shaper, a: Meta, b: Meta) -> Meta | None:
     rank = max(len(a.shape), len(b.shape))

@@ -55,6 +55,36 @@ def affine_grid(s: Shaper, theta: Meta, size: Any, align_corners: Any = None) ->
     return Meta(theta.dtype, (theta.shape[0], *sizes[2:], len(sizes) - 2))
 
 
+@shapes("F.conv_transpose1d", "F.conv_transpose2d", "F.conv_transpose3d")
+def conv_transpose(
+    s: Shaper,
+    x: Meta,
+    weight: Meta,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Meta | None:
+    s.one_dtype(x, weight, bias)
+    if len(x.shape) != len(weight.shape) or not s.match(x.shape[1], weight.shape[0]):
+        return None
+    settings = (per_axis(item, len(x.shape) - 2) for item in (stride, padding, output_padding, dilation))
+    sizes = [
+        plain((size - 1) * step - 2 * pad + gap * (kernel - 1) + extra + 1)
+        for size, kernel, step, pad, extra, gap in zip(x.shape[2:], weight.shape[2:], *settings)
+    ]
+    if len(sizes) != len(x.shape) - 2 or any(s.hint(n) is not None and s.hint(n) < 1 for n in sizes):
+        return None
+    return Meta(x.dtype, (x.shape[0], weight.shape[1] * dim_of(groups), *sizes))
+
+
+@shapes("torch.fused_moving_avg_obs_fake_quant")
+def observe_and_quantise(s: Shaper, x: Meta, *args: Any) -> Meta:
+    return Meta(x.dtype, x.shape)
+
+
 @shapes("F.conv_tbc")
 def conv_tbc(s: Shaper, x: Meta, weight: Meta, bias: Meta, pad: Any = 0) -> Meta | None:
     length = plain(x.shape[0] + 2 * dim_of(pad) - weight.shape[0] + 1)

@@ -1,0 +1,33 @@
+"""Mixtures of experts in transformers, which choose among kernels that compute the same."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from roundtrip import _torch
+from roundtrip.tracer.run import EXTRA_PATCHES
+from roundtrip.tracer.tracer import Tracer
+from roundtrip.tracer.undo import redirect
+
+
+def _grouped_product(_: Any, input: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> Any:
+    """Where the library would call an operator of its own, which a loaded model lacks."""
+    return _torch.grouped_mm(input.to(weight.dtype), weight, offs=offs)
+
+
+def _in_one_chunk(original: Callable[..., Any], rows: torch.Tensor, weights: torch.Tensor, *_: Any) -> Any:
+    """The library sums many tokens in chunks, to save memory. Each token's sum is the same either way."""
+    return (rows * weights[..., None]).sum(1).to(rows.dtype)
+
+
+def _with_one_kernel(tracer: Tracer) -> None:
+    home = sys.modules.get("transformers.integrations.moe")
+    for name, substitute in {"_grouped_mm": _grouped_product, "_weighted_sum": _in_one_chunk}.items():
+        if original := getattr(home, name, None):
+            redirect(home, name, partial(substitute, original))
+
+
+EXTRA_PATCHES.append(_with_one_kernel)
