@@ -131,6 +131,11 @@ class Engine:
                 self._read(step.args[0])
                 self._memory.alias(result, step.args[0])
                 continue
+            if step.target == functions.WITH_BACKWARD:
+                for new, old in zip(result, step.args[2], strict=True):
+                    self._read(old)
+                    self._memory.alias(new, old)
+                continue
             self.op.path = step.path
             with _attributed_to(step):
                 self._step(step)

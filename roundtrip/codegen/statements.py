@@ -12,7 +12,7 @@ from roundtrip.codegen.expressions import call_source, path_source, tree_source
 from roundtrip.codegen.inlining import Statement, all_reads, group, needs_of, refs_in
 from roundtrip.codegen.loops import Loop, Member
 from roundtrip.codegen.variable_names import STREAM, VariableNames
-from roundtrip.ir.functions import CHECKPOINT
+from roundtrip.ir.functions import CHECKPOINT, WITH_BACKWARD
 from roundtrip.ir.graph import (
     LITERAL_TYPES,
     NO_REGION,
@@ -32,6 +32,7 @@ from roundtrip.ir.names import identifier
 
 # Past this many statements, variables are reused: one for each value would keep them all in memory.
 _LONG = 24
+_BLOCK_NAMES: dict[str | Attr, str] = {"cond": "branch", WITH_BACKWARD: "backward"}
 
 
 def body_lines(graph: ForwardGraph, lists: dict[str, int], ending: str = "return {}") -> list[str]:
@@ -161,7 +162,7 @@ class _Writer:
     ) -> list[str]:
         lines = []
         for block in blocks_of(node):
-            name = self.names[id(block)] = self._fresh("branch" if node.target == "cond" else "body")
+            name = self.names[id(block)] = self._fresh(_BLOCK_NAMES.get(node.target, "body"))
             inputs = ", ".join(self._bind(ref, "state", []) for ref in block.inputs)
             body = self.block(block.nodes, block.output, set(block.inputs), "return {}")
             lines += [f"def {name}({inputs}):", *indent(body)]

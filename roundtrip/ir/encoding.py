@@ -30,6 +30,7 @@ Json = Any
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 # The places among each function's arguments where a block stands. Anywhere else it would be a value.
 _BLOCKS = {"cond": (1, 2), "loop": (0,), "scan": (0,), "vmap": (0,), functions.CHECKPOINT: (0,)}
+_BLOCKS[functions.WITH_BACKWARD] = (0,)
 
 
 def encode(tree: Tree) -> Json:
@@ -191,7 +192,7 @@ def _decode_node(data: Json) -> CallNode:
             raise ValueError("a call of `onnx_op` does not say which operator it is")
     parts = [decode(part) for part in rest[1]] if rest[1:] else []
     region = Region(parts[0], parts[1], tuple(parts[2:])) if parts else NO_REGION
-    places = _BLOCKS.get(target, ())
+    places = () if target == functions.WITH_BACKWARD and args[0] is None else _BLOCKS.get(target, ())
     given = tuple([_decode_block(item) if at in places else decode(item) for at, item in enumerate(args)])
     return CallNode(decode(out), target, given, kwargs, region)
 

@@ -27,6 +27,8 @@ Function = Callable[..., Any]
 ASSIGN = "assign"
 # It takes a `Block`, and then that block's inputs.
 CHECKPOINT = "torch.utils.checkpoint.checkpoint"
+# It takes a `Block` or None, a list of inputs, and the list of outputs that it passes on.
+WITH_BACKWARD = "with_backward"
 # Format 1 has files that call `torch.mm` by this alias.
 RENAMED = {"torch.spmm": "torch.mm"}
 

@@ -3,6 +3,7 @@
 import torch
 from torch.overrides import wrap_torch_function
 
+from roundtrip.nn.backward import with_backward
 from roundtrip.nn.checks import require
 from roundtrip.nn.control import cond, loop, scan
 from roundtrip.nn.opaque import opaque_op
@@ -20,6 +21,7 @@ __all__ = [
     "require",
     "scan",
     "vmap",
+    "with_backward",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from roundtrip.tracer.capture import Captured, capture
 from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
+    autograd_functions,
     control_flow,
     devices,
     experts,

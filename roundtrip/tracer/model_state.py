@@ -31,6 +31,7 @@ _DEPTH = 5
 _MOST_ITEMS = 4096
 _LARGEST_ARRAY = 1 << 20
 _ENTRY_POINTS = ("forward", "train", "eval", "__call__", "__getattr__")
+_FUNCTION_METHODS = ("forward", "setup_context", "backward", "vjp")
 _LRU_CACHE = type(functools.cache(len))
 _SEALED_PACKAGES = sys.stdlib_module_names - {"__main__"} | {"torch", "roundtrip", "numpy", "sympy", "mpmath"}
 _OWN_TABLES = ("_modules", "_parameters", "_buffers")
@@ -187,6 +188,8 @@ class ModelState:
             self._add([item.__func__], origin, depth + 1, type(item.__self__))
         elif kind is BuiltinMethodType or kind.__name__ == "cython_function_or_method":
             self._add([getattr(item, "__self__", None)], origin, depth + 1)
+        elif issubclass(kind, type) and issubclass(item, torch.autograd.Function):
+            self._add_members(item, _FUNCTION_METHODS, origin, depth)
         elif kind is functools.partial:
             self._add([item.func, *item.args, *item.keywords.values()], origin, depth + 1)
         elif kind in (property, staticmethod, classmethod):
@@ -228,6 +231,7 @@ class ModelState:
                 self._add_slot(namespace, name, Origin(origin.path, name, True), depth)
             elif issubclass(type(item), type):
                 self._add_members(item, names, Origin(origin.path, name, True), depth - 1)
+                self._add([item], Origin(origin.path, name, True), depth + 1)
             elif not is_library(vars(item).get("__name__")):
                 for inner in vars(item).keys() & names:
                     self._add_slot(vars(item), inner, Origin(origin.path, inner, True), depth)

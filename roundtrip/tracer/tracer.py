@@ -104,6 +104,8 @@ class Tracer(FunctionMode):
         # What the inputs are taken to do, and the refusal to give if the model turns out to depend on that.
         self.inputs_require_grad = False
         self.if_inputs_differ: Refusal | None = None
+        # Whether the running code is that of an `autograd.Function`.
+        self.is_in_function = False
         # The device type and the dtype that each open `autocast` names.
         self.autocasts: list[tuple[str, Any]] = []
         # The steps that `train` or `eval` made ahead of `forward`, and that nothing has needed yet.
@@ -148,7 +150,8 @@ class Tracer(FunctionMode):
             raise self.refusal("it gives a tensor data of another shape or dtype", "Use a new tensor.")
         # `weight.data *= mask` has written already.
         if new.step is None or new.step.writes is None or root_of(new) is not root_of(old):
-            parts = [self.call(torch.Tensor.detach, (part,), {}) for part in (tensor, data)]
+            # Like the assignment, a write through `data` is hidden from a backward pass that is yet to run.
+            parts = [self.call(torch.Tensor.data.__get__, (part,), {}) for part in (tensor, data)]  # type: ignore[attr-defined]
             self.call(torch.Tensor.copy_, tuple(parts), {})
 
     def call(self, function: Any, args: Tree, kwargs: dict[str, Any]) -> Any:
@@ -353,12 +356,14 @@ class Tracer(FunctionMode):
         paths = [frame.call.path for frame in self.frames if not frame.call.stock]
         return Refusal(str(self.frame), obstacle, line_of(source or own_frame()), advice, paths)
 
-    def untrainable(self, obstacle: str) -> None:
+    def untrainable(self, obstacle: str, line: str = "") -> None:
         """Refuse something that only training would miss."""
         custom = next((frame for frame in reversed(self.frames) if not frame.call.stock), self.frame)
         if custom.call.training:
             advice = "Express it in plain torch calls, with `detach` where gradients stop."
-            raise self.refusal(obstacle, advice)
+            error = self.refusal(obstacle, advice)
+            error.line = line or error.line
+            raise error
 
     def _infer(self, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
         if self.device.type == "cpu" or not (dtype := torch_state.autocast_dtype(self.device.type)):

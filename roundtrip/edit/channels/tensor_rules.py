@@ -1,5 +1,6 @@
 """How channels pass through arithmetic, reductions and products."""
 
+from collections.abc import Sequence
 from math import isclose, prod
 from typing import Any
 
@@ -9,7 +10,7 @@ from roundtrip.edit.channels.axes import Axis, Obstacle
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
 from roundtrip.edit.core.tapes import function_of, tensors_of
 from roundtrip.ir.graph import leaves
-from roundtrip.ir.tape import Body, Var
+from roundtrip.ir.tape import Body, Var, flat_steps
 
 
 @ties(
@@ -222,3 +223,24 @@ def cond(t: Ties, condition: Any, then: Body, otherwise: Body) -> list[Axes] | N
         return None
     t.lock(condition, t.why)
     return [tuple(map(t.tie, t[a], t[b])) for a, b in pairs]
+
+
+@ties("with_backward")
+def with_backward(
+    t: Ties,
+    backward: Body | None,
+    inputs: list[Var],
+    outputs: list[Var],
+    saved: Sequence[Var] = (),
+    kept: Sequence[Var] = (),
+    **marks: Any,
+) -> list[Axes]:
+    """A backward that spells out no size fits any, so its calls need no rules."""
+    sizes = {axis.size for x in (*inputs, *outputs) for axis in t[x]} - {1}
+    steps = flat_steps(backward.steps if backward else [])
+    if backward and not sizes.isdisjoint(leaves([(step.args, step.kwargs) for step in steps], int)):
+        for inner, outer in zip((*backward.inputs, *backward.output), (*outputs, *saved, *kept, *inputs)):
+            for a, b in zip(t[inner][::-1], t[outer][::-1]) if inner else ():
+                if a.size == b.size:
+                    t.tie(a, b)
+    return [t[x] for x in outputs]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from roundtrip import _torch
+from roundtrip.ir.functions import WITH_BACKWARD
 from roundtrip.ir.graph import LITERAL_TYPES
 from roundtrip.tracer.check.real_run import RealRun, may_draw, name_of, written_by
 from roundtrip.tracer.check.skipped_layers import skipped
@@ -25,7 +26,7 @@ _QUERIES = frozenset(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_floating_point is_complex "  # noqa: SIM905
     "element_size itemsize is_nested is_sparse is_quantized is_cuda is_cpu is_meta is_mps is_xpu is_leaf "
     "requires_grad grad_fn _set_grad_enabled _version __hash__ is_inference".split()
-)
+) | {"set _backward_hooks"}
 _LAYOUT = ("is_contiguous", "stride", "storage_offset", "data_ptr")
 STOP = "stops a gradient"
 _LARGEST_COMPARED = 4096
@@ -136,6 +137,8 @@ class CallLog(RealRun):
         if name == "require":
             with self:
                 return func.__wrapped__(*args, **kwargs)
+        if name == WITH_BACKWARD:
+            return self._attach_backward(func, args, kwargs)
         self._limit -= 1
         if self._limit < 0 and not is_importing():
             raise Endless
@@ -203,6 +206,13 @@ class CallLog(RealRun):
         entry.results = [self._blank(x, tensors) if isinstance(x, torch.Tensor) else x for x in found]
         return result, found
 
+    def _attach_backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The model's own `apply` is no call to a mode, so this leaves no entry either."""
+        results = func(*args, **kwargs)
+        for old, new in zip(args[2], results):
+            self._note(new, self._source(old))
+        return results
+
     def _blank(self, result: torch.Tensor, given: list[torch.Tensor]) -> _ResultMeta:
         self.dtypes.add(result.dtype)
         same = next((at for at, x in enumerate(given) if x is result), None)
@@ -220,11 +230,10 @@ class CallLog(RealRun):
         return self.has_copies and torch_state.share_memory(result, self.current(given))
 
     def _effects(self, name: str, tensors: list[torch.Tensor]) -> tuple[str, ...]:
-        in_function, is_trained = torch_state.in_custom_function(), any(x.requires_grad for x in tensors)
+        is_trained = any(x.requires_grad for x in tensors)
         is_off = name in ("detach", "data", "set data") or not torch_state.is_grad_enabled()
         effects = {
-            STOP: is_trained and is_off and not in_function,
-            "runs inside an `autograd.Function`": in_function,
+            STOP: is_trained and is_off,
             "is recomputed in the backward pass": torch_state.saved_tensor_hooks() != self.saved_tensor_hooks,
             "puts a hook on a gradient": "hook" in name,
         }

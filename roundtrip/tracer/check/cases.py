@@ -22,10 +22,12 @@ class CheckCase:
     calls: int = 1
     # Whether inputs that could be one tensor are.
     shares_inputs: bool = False
+    # Whether the gradients of the inputs and weights count among the results.
+    backward: bool = False
 
     @property
     def trains(self) -> bool:
-        return self.training and self.grad
+        return self.backward or (self.training and self.grad)
 
 
 class CaseInputs:

@@ -17,7 +17,8 @@ from roundtrip.ir.dataflow import calls_opaque_node, graphs_of
 from roundtrip.tracer import Captured
 from roundtrip.tracer.check.call_log import Endless, NeedsValues
 from roundtrip.tracer.check.cases import CaseInputs, CheckCase
-from roundtrip.tracer.check.differences import Difference, difference, makes_same_calls
+from roundtrip.tracer.check.differences import Difference, difference, in_results, makes_same_calls
+from roundtrip.tracer.check.gradients import custom_backwards
 from roundtrip.tracer.check.real_run import RealRun
 from roundtrip.tracer.check.runner import Outcome, Runner, Side
 from roundtrip.tracer.check.samples import VALUES, Values, other_sizes, sizes_of_one
@@ -86,6 +87,7 @@ class _Check:
         for sizes in working:
             if not self._try(case := CheckCase(sizes, training=True, grad=True), VALUES[:2]):
                 self._check_hooks(case)
+                self._check_gradients(case)
                 specs = (spec for _, spec in self.captured.program.root.walk())
                 if any(graph.training for spec in specs for graph in graphs_of(spec)):
                     self._try(replace(case, sizes=other, grad=False), VALUES[:2])
@@ -150,15 +152,28 @@ class _Check:
             if altering_hook(weight):
                 raise self._refusal(case, Difference(f"a hook changes the gradient of `{name}`"))
 
+    def _check_gradients(self, case: CheckCase) -> None:
+        """Equal calls give equal gradients, unless the model has a `backward` of its own."""
+        if not (calls := custom_backwards(self.captured.program)):
+            return
+        # In eval mode, a `backward` that cannot be traced is no reason to refuse.
+        for training in [True, False] if all(call.args[0] for call in calls) else [True]:
+            for values in VALUES[:2]:
+                case = replace(case, training=training, values=values, backward=True)
+                if not (real := self.runner.run("model", case)).error:
+                    if text := in_results(self.runner, real, self.runner.run("loaded", case)):
+                        raise self._refusal(case, Difference(text))
+                    break
+
     def _refusal(self, case: CheckCase, found: Difference) -> CheckFailed:
         advice = "Make that code depend only on its inputs, its weights and buffers, and `self.training`."
-        if case.training:
+        if case.training or case.backward:
             advice += "\nOnly training is affected. With `training=False`, eval mode is saved alone."
         elif case.sizes != self.inputs.example:
             advice += "\nIf it is a matter of size, fix the axes at the example's with `shapes`."
         obstacle = f"the saved model would differ from it {self.inputs.described(case)}: {found.text}"
         refusal = CheckFailed(module_name("", self.model), obstacle, found.line, advice)
-        refusal.training = case.training
+        refusal.training = case.training or case.backward
         return refusal
 
     def _cannot_run(self, error: BaseException) -> None:

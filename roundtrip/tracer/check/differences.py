@@ -33,7 +33,7 @@ def difference(runner: Runner, real: Outcome, ours: Outcome) -> Difference | Non
     first = next(
         (e for term, e in real.log.entries.items() if term in live and term not in ours.log.entries), None
     )
-    if text := _in_results(runner, real, ours):
+    if text := in_results(runner, real, ours):
         return (
             Difference(text + _contrast(first, real.log, ours.log), first.line) if first else Difference(text)
         )
@@ -57,7 +57,7 @@ def difference(runner: Runner, real: Outcome, ours: Outcome) -> Difference | Non
     return None
 
 
-def _in_results(runner: Runner, real: Outcome, ours: Outcome) -> str | None:
+def in_results(runner: Runner, real: Outcome, ours: Outcome) -> str | None:
     if ours.error:
         reason = str(ours.error).partition("\n")[0].rstrip(".")
         return f"the saved model fails there ({reason})"

@@ -1,6 +1,7 @@
 """Running one case under a log: on the user's model, on the loaded model or on the tape."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from roundtrip.ir.tape import Step, Var, flat_steps
 from roundtrip.tracer import Captured
 from roundtrip.tracer.check.call_log import CallLog, NeedsValues, Replay
 from roundtrip.tracer.check.cases import CaseInputs, CheckCase
+from roundtrip.tracer.check.gradients import gradients
 from roundtrip.tracer.containers import flattened, from_tree
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import call_model
@@ -71,8 +73,10 @@ class Runner:
             torch.inference_mode(False),
             torch.set_grad_enabled(case.grad and side != "tape"),
             torch.autocast(own if torch_state.autocast_dtype(own) else "cpu", enabled=False),
-            # Nothing runs backward, so nothing has to be kept for that.
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
+            # Where nothing runs backward, nothing has to be kept for that.
+            nullcontext()
+            if case.backward
+            else torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
         ):
             log.saved_tensor_hooks = torch_state.saved_tensor_hooks()
             calls = self.inputs.tensors(case)
@@ -85,11 +89,16 @@ class Runner:
                     log.trains, before = case.trains, side == "model" and len(state.changes(_IGNORED))
                     call = self._caller(model, case.sizes)
                     outputs = [flattened(call_model(call, tensors), lambda x: x) for tensors in calls]
+                    given = {f"the input `{spec.name}`": x for spec, x in zip(self.inputs.specs, calls[-1])}
+                    derived = (
+                        gradients(leaves(outputs, torch.Tensor), self.weights | given)
+                        if case.backward
+                        else {}
+                    )
             except (Exception, SystemExit, NeedsValues) as error:
                 return Outcome(side, log, error)
-        results = {f"result {at}": x for at, x in enumerate(leaves(outputs, torch.Tensor))}
+        results = {f"result {at}": x for at, x in enumerate(leaves(outputs, torch.Tensor))} | derived
         if model is not None:
-            given = {f"the input `{spec.name}`": x for spec, x in zip(self.inputs.specs, calls[-1])}
             results |= {name: x for name, x in given.items() if log.is_written(x)}
             for name, x in _weights_of(model).items():
                 if name in self.weights and (x is not self.weights[name] or log.is_written(x)):

@@ -23,6 +23,9 @@ from roundtrip.tracer.undo import on_exit, redirect, undoes
 
 @handles("requires_grad grad_fn")
 def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
+    if tracer.is_in_function and function.__self__.__name__ == "requires_grad" and is_own(asking_frame()):
+        # As with `needs_input_grad`, it has to be ready for any caller.
+        return x.is_floating_point() or x.is_complex()
     if type(x) is not TracedTensor or not is_own(asking_frame()):
         return function(x)
     tracer.reads_grad_mode = True
