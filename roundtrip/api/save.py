@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from traceback import walk_tb
 from typing import Any
 
@@ -27,6 +28,7 @@ from roundtrip.onnx.record.writer import named_tensors
 from roundtrip.progress import progress
 from roundtrip.tracer import Captured, capture
 from roundtrip.tracer import check as checking
+from roundtrip.tracer.attributes import Attributes
 from roundtrip.tracer.inputs import Dtypes, Shapes
 from roundtrip.tracer.model_state import is_library
 from roundtrip.tracer.traced_model import as_module
@@ -182,16 +184,19 @@ def _captured(
     keep_sizes: bool = True,
 ) -> Captured:
     module = as_module(model)
+    trace = partial(
+        capture, module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes
+    )
     try:
-        captured = capture(
-            module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes
-        )
+        attributes = Attributes(module, trace)
     except Refusal as refusal:
         error = refusal.input_error
         if check and error is not None and examples and checking.runs_on(module, examples[0]):
             refusal.obstacle = f"it cannot be traced here. {error}"
             refusal.advice = "The model itself runs on the example. Write that line with other torch calls."
         raise
+    attributes.describe()
+    captured = attributes.captured
     if empty := [name for name, tensor in named_tensors(captured.program.root).items() if tensor.is_meta]:
         raise ExportError(
             f"cannot save `{empty[0]}`: it is on the meta device, and has no values. Load them first."

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from roundtrip.codegen.attributes import describe_attributes
 from roundtrip.codegen.classes import is_current
 from roundtrip.codegen.describe import describe
 from roundtrip.codegen.standalone import WEIGHTS, model_source
@@ -33,8 +34,13 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
     program = describe(model, specs)
     if example is not None or not all(is_current(module, spec) for module, spec in specs.items()):
         from roundtrip.tracer import capture
+        from roundtrip.tracer.attributes import Attributes
 
-        program = capture(model, [] if example is None else [example]).program
+        attributes = Attributes(model, lambda: capture(model, [] if example is None else [example]))
+        attributes.describe()
+        program = attributes.captured.program
+    else:
+        describe_attributes(specs)
     tensors = named_tensors(program.root)
     if on_meta := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise RoundtripError(

@@ -9,6 +9,7 @@ from roundtrip._torch import gather_weights
 from roundtrip.codegen import classes
 from roundtrip.ir import layers, members
 from roundtrip.ir.interface import attach
+from roundtrip.ir.plain_data import as_object
 from roundtrip.ir.program import ModuleSpec, Program
 
 
@@ -26,6 +27,7 @@ class ModuleBuilder:
         self.modules: dict[ModuleSpec, nn.Module] = {}
         self._parameters: dict[int, nn.Parameter] = {}
         self._blanks: dict[Any, tuple[dict[str, Any], list[str]]] = {}
+        self._objects: dict[int, Any] = {}
         self._classes: dict[str, type[nn.Module]] = {}
 
     def module(self, spec: ModuleSpec) -> nn.Module:
@@ -61,7 +63,7 @@ class ModuleBuilder:
         if spec.class_spec is None:
             return layers.LAYERS[spec.layer]
         recipe = classes.recipe_for(spec)
-        key = repr((id(recipe.class_spec), recipe.layer, recipe.lists, recipe.constants))
+        key = repr((id(recipe.class_spec), recipe.layer, recipe.lists, recipe.constants, recipe.attributes))
         if key not in self._classes:
             self._classes[key] = classes.generate(recipe)
         return self._classes[key]
@@ -75,6 +77,10 @@ class ModuleBuilder:
             if name in state and not callable(state[name]):
                 del state[name]
         state |= spec.attributes | spec.constants
+        for name, tree in spec.plain.items():
+            if id(tree) not in self._objects:
+                self._objects[id(tree)] = as_object(tree, frozen=name in spec.reads)
+            state[name] = self._objects[id(tree)]
         state["_modules"] = children
         state["_parameters"] = {name: self._parameter(item) for name, item in spec.parameters.items()}
         state["_buffers"] = dict(spec.buffers)

@@ -5,11 +5,9 @@ import json
 import linecache
 import math
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,15 +15,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from roundtrip.codegen.attributes import attribute_setter, reading_attributes
 from roundtrip.codegen.methods import method_lines
 from roundtrip.codegen.statements import indent
 from roundtrip.codegen.syntax_check import check_methods
-from roundtrip.errors import CallError
 from roundtrip.ir.encoding import decode_class_spec, dumps, encode_class_spec
-from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.members import resolve_paths
-from roundtrip.ir.program import ClassSpec, ModuleSpec
+from roundtrip.ir.program import ClassSpec, ModuleSpec, Reads
 from roundtrip.nn import checks, functional, outputs, regions
 
 # What generated code may use beside torch and the standard library.
@@ -54,9 +51,7 @@ class Recipe:
     # The length of each list that the class spec reaches into, by path.
     lists: dict[str, int]
     constants: list[str]
-    # The plain attributes whose values are written into the code: the positions of each among the class
-    # spec's `float_literals`, or None if it cannot be changed.
-    attributes: dict[str, list[int] | None] = field(default_factory=dict)
+    attributes: Reads = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:
@@ -66,13 +61,16 @@ class Recipe:
 
     def methods(self) -> list[str]:
         base = self.layer if self.class_spec.inherits_forward else "Module"
-        return method_lines(self.class_spec, base, self.lists, self.constants)
+        return method_lines(
+            reading_attributes(self.class_spec, self.attributes), base, self.lists, self.constants
+        )
 
     def parse(self, methods: list[str]) -> tuple[str, ast.Module]:
         """The class with those methods as text, and as a tree that has only what a model may contain."""
         source = "\n".join(["class Generated(Base):", *indent(methods or ["pass"]), ""])
         tree = ast.parse(source)
         members = {name for path in self.class_spec.paths for name in path.split(".")} | {*self.constants}
+        members |= {name for name, places in self.attributes.items() if places}
         definition: Any = tree.body[0]
         check_methods([*definition.body, *tree.body[1:]], members)
         return source, tree
@@ -81,7 +79,7 @@ class Recipe:
 def recipe_for(spec: ModuleSpec) -> Recipe:
     """The recipe of a custom module."""
     assert spec.class_spec is not None
-    return Recipe(spec.class_spec, spec.layer, resolve_paths(spec), list(spec.constants))
+    return Recipe(spec.class_spec, spec.layer, resolve_paths(spec), list(spec.constants), spec.reads)
 
 
 def recipe_of(cls: type) -> Recipe | None:
@@ -115,34 +113,8 @@ def generate(recipe: Recipe) -> type[nn.Module]:
     cls._recipe = recipe
     cls.__reduce_ex__ = _reduce
     if recipe.attributes:
-        cls.__setattr__ = _attribute_setter(recipe)
+        cls.__setattr__ = attribute_setter(LAYERS[recipe.layer], recipe.attributes)
     return cls  # type: ignore[no-any-return]
-
-
-def float_literals(class_spec: ClassSpec) -> list[float]:
-    return leaves(encode_class_spec(class_spec), float)
-
-
-def _attribute_setter(recipe: Recipe) -> Callable[[nn.Module, str, Any], None]:
-    def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-        old = vars(module).get(name)
-        if name in recipe.attributes and not (type(value) is type(old) and value == old):
-            positions = recipe.attributes[name]
-            if positions is None or not isinstance(value, int | float) or not math.isfinite(value):
-                raise CallError(
-                    f"`{name}` cannot be set to {value!r:.60}: an edit has written {old!r} into the "
-                    f"`forward` of `{type(module).__name__}`. Set it before the edit, or make it a buffer."
-                )
-            counter = count()
-
-            def changed(leaf: Any) -> Any:
-                return float(value) if type(leaf) is float and next(counter) in positions else leaf
-
-            class_spec = decode_class_spec(map_tree(changed, encode_class_spec(recipe.class_spec)))
-            module.__class__ = generate(replace(recipe, class_spec=class_spec))
-        LAYERS[recipe.layer].__setattr__(module, name, value)
-
-    return set_attribute
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:

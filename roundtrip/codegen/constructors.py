@@ -16,7 +16,7 @@ from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.statements import indent
 from roundtrip.ir import layers
 from roundtrip.ir.encoding import same
-from roundtrip.ir.graph import Attr
+from roundtrip.ir.graph import Attr, Struct, Tree
 from roundtrip.ir.members import is_list
 from roundtrip.ir.names import RESERVED, identifier, is_identifier
 from roundtrip.ir.program import ModuleSpec
@@ -74,6 +74,11 @@ class Constructors:
         self._fresh: dict[str, ModuleSpec] = {}
         self._taken = {*OWN_NAMES, *dir(builtins)}
         self._methods: dict[str, list[str]] = {}
+        # A container that several modules hold is written once, for the first.
+        self._root, self._holders = (
+            root,
+            {id(x): s for _, s in list(root.walk())[::-1] for x in s.plain.values()},
+        )
         self._claim(root)
         self._group(root)
         in_order = [self._classes[key] for key in sorted(self._classes, key=lambda key: key[-1])]
@@ -212,7 +217,14 @@ class Constructors:
                 if name in spec.parameters and type(item) is torch.Tensor:
                     item = nn.Parameter(item, False)
                 members[name] = self._expression(item, name not in spec.non_persistent if is_buffer else None)
-        return members | {name: tree_source(item) for name, item in spec.attributes.items()}
+        # Below the root, a value that is written into `forward` would only look as if it could be changed.
+        plain = {
+            name: _literal(item)
+            for name, item in spec.plain.items()
+            if spec is self._root or spec.reads.get(name, True)
+            if not isinstance(item, list | dict | Struct) or self._holders[id(item)] is spec
+        }
+        return members | {name: tree_source(item) for name, item in spec.attributes.items()} | plain
 
 
 def lines_of(expression: Expression, before: str = "", after: str = "", room: int = _WIDTH - 8) -> list[str]:
@@ -252,6 +264,19 @@ def _is_table(spec: ModuleSpec) -> bool:
 
 def _table(items: dict[str, Expression]) -> Make:
     return Make("{", tuple((f"{tree_source(name)}: ", value) for name, value in items.items()), "}")
+
+
+def _literal(tree: Tree) -> Expression:
+    """A long one can be broken into lines."""
+    if len(text := tree_source(tree)) < _WIDTH // 2:
+        return text
+    if type(tree) is Struct and tree.kind == "output":
+        return Make("Output(", ((None, _literal(tree.fields)),))
+    if type(tree) is dict:
+        return _table({key: _literal(item) for key, item in tree.items()})
+    if type(tree) in (list, tuple) and len(tree) > 1:
+        return Make(text[0], tuple((None, _literal(item)) for item in tree), text[-1])
+    return text
 
 
 def _label(key: str | None) -> str:

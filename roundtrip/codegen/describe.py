@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from roundtrip.codegen.attributes import with_present_values
 from roundtrip.codegen.classes import recipe_of
 from roundtrip.ir import layers
 from roundtrip.ir.interface import interface_of
@@ -40,7 +41,7 @@ def _module_spec(module: nn.Module, visit: Callable[[nn.Module], ModuleSpec]) ->
     except layers.NotStock:
         spec.layer = "Module"
     if recipe := recipe_of(cls):
-        spec.class_spec = recipe.class_spec
+        spec.class_spec = with_present_values(recipe.class_spec, recipe.attributes, module)
         spec.constants = {name: getattr(module, name) for name in recipe.constants}
     elif cls is not layers.LAYERS[spec.layer]:
         spec.class_spec = ClassSpec(cls.__name__)

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, lru_cache
 from typing import Any
 
@@ -55,6 +55,11 @@ def read_settings(module: nn.Module, layer: str) -> tuple[Settings, Settings]:
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, AssertionError) as error:
         raise NotStock(str(error)) from error
     return settings, {name: item for name, item in found.items() if not same(item, fresh[name])}
+
+
+def stock_attributes(layer: str, settings: Settings) -> Collection[str]:
+    """The names of the literals that a layer's constructor sets."""
+    return _fresh_attributes(layer, dumps(encode_fields(settings))).keys()
 
 
 def construct(cls: type[nn.Module], settings: Settings, child: Callable[[str], Any]) -> nn.Module:

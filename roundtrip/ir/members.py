@@ -8,6 +8,7 @@ from collections import Counter
 from functools import cache
 
 from roundtrip.ir.layers import LAYERS, LISTS, MODULE_STATE
+from roundtrip.ir.names import is_identifier
 from roundtrip.ir.program import ModuleSpec, join
 
 _RESERVED = MODULE_STATE | {"forward", "_recipe", "_roundtrip_interface", "_flat_weights_names"}
@@ -16,7 +17,7 @@ _RESERVED = MODULE_STATE | {"forward", "_recipe", "_roundtrip_interface", "_flat
 def check_names(spec: ModuleSpec) -> None:
     """Raises `ValueError` if a member would take the place of something that the module needs."""
     inherited = _inherited(spec.layer)
-    own = [*spec.parameters, *spec.buffers, *spec.constants, *spec.attributes]
+    own = [*spec.parameters, *spec.buffers, *spec.constants, *spec.attributes, *spec.plain]
     # A child is held apart from the class's attributes, and a container runs it under any name.
     wrong = [name for name in own if name in inherited]
     names = [*spec.children, *own]
@@ -25,6 +26,23 @@ def check_names(spec: ModuleSpec) -> None:
             raise ValueError(f"{name!r:.60} cannot be the name of a module's attribute")
     if len(set(names)) < len(names):
         raise ValueError(f"{Counter(names).most_common(1)[0][0]!r:.60} names two of a module's attributes")
+
+    for name, places in spec.reads.items():
+        if not is_free(spec, name):
+            raise ValueError(f"{name!r:.60} cannot be the name of a plain attribute")
+        if places and type((spec.settings | spec.attributes | spec.plain).get(name)) is not float:
+            raise ValueError(f"its code reads {name!r:.60}, which is no float")
+
+
+def is_free(spec: ModuleSpec, name: str) -> bool:
+    """Whether a plain attribute may have this name."""
+    return (
+        is_identifier(name)
+        and name not in _RESERVED
+        and name not in _inherited(spec.layer)
+        and not name.startswith("_roundtrip")
+        and not any(name in home for home in (spec.children, spec.parameters, spec.buffers, spec.constants))
+    )
 
 
 def resolve_paths(spec: ModuleSpec) -> dict[str, int]:

@@ -12,6 +12,10 @@ import torch
 from roundtrip.ir.file_names import FileNames
 from roundtrip.ir.graph import Attr, ForwardGraph, Tree, attrs_in, attrs_of, blocks_of, leaves, walk
 
+# The plain attributes whose values a class spec holds: the positions of each among its float literals, or
+# None if it cannot be changed.
+Reads = dict[str, list[int] | None]
+
 
 @dataclass(frozen=True)
 class ClassSpec:
@@ -74,6 +78,9 @@ class ModuleSpec:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     # Attributes of a stock layer that differ from what its constructor sets.
     attributes: dict[str, Tree] = field(default_factory=dict)
+    # A custom module's plain attributes, as `ir.plain_data` makes them, and those that `forward` has read.
+    plain: dict[str, Tree] = field(default_factory=dict)
+    reads: Reads = field(default_factory=dict)
 
     @property
     def class_name(self) -> str:

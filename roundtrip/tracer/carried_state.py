@@ -28,6 +28,7 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
     Returns the numbers that change in each call.
     """
     run.final = between = run.changes()
+    run.traced.assigned.update((change.origin.path, change.origin.name) for change in between.values())
     touched = _changed(run.initial, between)
     if not touched and not may_vary(run.traced.state):
         return []

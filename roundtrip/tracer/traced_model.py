@@ -49,6 +49,8 @@ class TracedModel:
                 self.names.setdefault(id(tensor), join(path, name))
         bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
         self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
+        # The attributes that a run has changed, by their module's path and their name.
+        self.assigned: set[tuple[str, str]] = set()
         self._below: dict[ModuleSpec, dict[int, str]] = {}
         # A run wraps the modules' methods, so this has to be found before any run.
         inherits_all: Callable[[type, str], bool] = cache(_inherits_all)

@@ -9,6 +9,7 @@ from roundtrip.api.compare import attributes, tensors
 from roundtrip.api.compare.trees import Structural, Trees, label, same_paths
 from roundtrip.api.observe import opened
 from roundtrip.api.save import Model
+from roundtrip.codegen.attributes import describe_attributes
 from roundtrip.codegen.classes import is_current
 from roundtrip.codegen.describe import describe
 from roundtrip.errors import RoundtripError
@@ -28,8 +29,9 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
     """The differences between two models or files, a sentence each. Empty if they are identical.
 
     It covers the tree, what is shared, layer types and settings, and each tensor's bits, dtype, memory
-    format and `requires_grad`. If either was loaded, it covers what each `forward` does in both modes.
-    If neither was, it covers their code, hooks and plain attributes. Devices and modes are left out.
+    format and `requires_grad`. If either was loaded, it covers what each `forward` does in both modes,
+    and the plain attributes that both have. If neither was, it covers their code, hooks and all attributes.
+    Devices and modes are left out.
 
     >>> model = nn.Linear(4, 2)
     >>> back = roundtrip.load(roundtrip.to_onnx(model, torch.randn(3, 4)))
@@ -51,6 +53,9 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
             found += _constants(*programs)
         else:
             found += _traced(models, known)
+        if known is not None:
+            describe_attributes(specs)
+            found += attributes.kept_differences(*programs)
     return list(map(str, found))
 
 

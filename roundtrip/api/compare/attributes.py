@@ -1,6 +1,6 @@
 """How two models differ in what only running them would show: their code, hooks and plain attributes.
 
-This is for models that cannot be traced, since their inputs are not known.
+Code and hooks are compared for models that cannot be traced, since their inputs are not known.
 """
 
 import functools
@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from roundtrip.api.compare import tensors
-from roundtrip.api.compare.trees import label
+from roundtrip.api.compare.trees import label, same_paths
 from roundtrip.ir.graph import LITERAL_TYPES
 from roundtrip.ir.layers import MODULE_STATE
-from roundtrip.ir.program import ModuleSpec
+from roundtrip.ir.program import ModuleSpec, Program
 
 _DEEPEST = 12
+_LONGEST_SHOWN = 80
 # A recurrent layer lists its parameters again, and a loaded model keeps its interface.
 _BOOKKEEPING = ("_flat_weight", "_roundtrip")
 _ABSENT = object()
@@ -42,6 +43,18 @@ def differences(a: nn.Module, b: nn.Module, specs: dict[nn.Module, ModuleSpec]) 
                     yield f"{label(path)}: {name} " + (
                         "is {!r} against {!r}".format(*pair) if plain else "differs"
                     )
+
+
+def kept_differences(a: Program, b: Program) -> Iterator[str]:
+    """In the plain attributes that both have, since a file leaves some out."""
+    text = functools.cache(lambda key: repr(trees[key]))
+    trees = {id(tree): tree for p in (a, b) for _, spec in p.root.walk() for tree in spec.plain.values()}
+    for path, x, y in same_paths(a.root, b.root):
+        for name in (name for name in x.plain if name in y.plain):
+            left, right = text(id(x.plain[name])), text(id(y.plain[name]))
+            if left != right:
+                is_short = len(left + right) < _LONGEST_SHOWN
+                yield f"{label(path)}: {name} " + (f"is {left} against {right}" if is_short else "differs")
 
 
 def _hooks(module: nn.Module) -> list[list[Any]]:

@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from roundtrip.codegen.build import ModuleBuilder
-from roundtrip.codegen.classes import generate, recipe_for, recipe_of
+from roundtrip.codegen.classes import recipe_for, recipe_of
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.concrete_shapes import ConcreteShapes
 from roundtrip.edit.core.file_names import CHAINS, Locator, Spot
 from roundtrip.edit.core.module_tree import slots_in
-from roundtrip.edit.core.plain_attributes import Attributes
+from roundtrip.edit.core.plain_attributes import EditedAttributes
 from roundtrip.edit.core.refusals import Refused, cause_of, listed
 from roundtrip.edit.core.snapshot import Snapshot
 from roundtrip.edit.core.tapes import StepPosition, places, unaliased
@@ -95,15 +95,20 @@ class Draft:
         except ExportError as error:
             raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
         self._check_unshared(captured)
-        self._begin_at(captured, self.examples)
+        self._begin_at(captured)
         return captured
 
     def _capture(self, examples: list[Any]) -> Captured:
-        return capture(self.model, examples, training=False, keep_sizes=self.keeps_sizes)
+        trace = partial(capture, self.model, examples, training=False, keep_sizes=self.keeps_sizes)
+        self._latest = EditedAttributes(self.model, trace)
+        return self._latest.captured
 
-    def _begin_at(self, captured: Captured, examples: list[Any]) -> None:
-        self.class_specs, self.locator = _class_specs(captured), Locator(captured)
-        self._attributes = Attributes(self.model, captured, lambda: self._capture(examples))
+    def _begin_at(self, captured: Captured) -> None:
+        self.class_specs, self.locator, self._attributes = (
+            _class_specs(captured),
+            Locator(captured),
+            self._latest,
+        )
 
     @property
     def interface(self) -> Interface:
@@ -269,7 +274,7 @@ class Draft:
         if trained and not self.interface.training:
             raise Refused("It would run in eval mode, but no longer in train mode", advice)
         attach(self.model, self.interface)
-        self._begin_at(found, [])
+        self._begin_at(found)
 
     def _check(self, exactly: bool) -> Captured | None:
         """The new trace, or None if more code has to be generated from the tapes."""
@@ -342,11 +347,8 @@ class Draft:
         self.class_specs.pop(module, None)
         if recipe is None and type(module) not in LAYERS.values():
             self._check_trains(module, spec)
-        attributes = self._attributes.of(module, spec.class_spec)
-        if attributes and spec.class_spec:
-            module.__class__ = generate(replace(recipe_for(spec), attributes=attributes))
-        else:
-            module.__class__ = builder.class_of(spec)
+        self._attributes.carry_over(module, spec)
+        module.__class__ = builder.class_of(spec)
         for name in ["forward", *(recipe.constants if recipe else ())]:
             vars(module).pop(name, None)
         vars(module).update(spec.constants)

@@ -44,7 +44,8 @@ def _cost(record: Json) -> int:
         if "blueprint" in entry:
             size = sizes[entry["blueprint"]]
             total += size // _PATHS_RATIO
-            if (key := (entry["blueprint"], shape_of[-1], *entry.get("constants", ()))) not in classes:
+            key = (entry["blueprint"], shape_of[-1], repr(entry.get("reads")), *entry.get("constants", ()))
+            if key not in classes:
                 classes.add(key)
                 total += _PER_CLASS + size
     return total

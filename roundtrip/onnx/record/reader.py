@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from roundtrip.ir.encoding import Json, decode, decode_class_spec, decode_fields, literal
-from roundtrip.ir.graph import Attr
+from roundtrip.ir.graph import Attr, Tree
 from roundtrip.ir.interface import tensors_by_path
 from roundtrip.ir.memory_layout import as_real, memory_order
 from roundtrip.ir.program import ClassSpec, Default, Interface, ModuleSpec, Program, TensorSpec
@@ -34,8 +34,11 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
     class_specs = [decode_class_spec(data) for data in record["blueprints"]]
     tensors = _tensors(file, record["tensors"], device)
     specs: list[ModuleSpec] = []
+    shared = [literal(decode(data)) for data in record.get("shared", ())]
     for entry in record["scopes"]:
         specs.append(_module_spec(entry, specs, class_specs, tensors))
+        specs[-1].plain = {name: _attribute(data, shared) for name, data in entry.get("plain", {}).items()}
+        specs[-1].reads = {name: at and [*map(int, at)] for name, at in entry.get("reads", {}).items()}
     opset = next(entry.version for entry in file.proto.opset_import if not domain_of(entry))
     inputs, outputs = literal((decode_fields(record["inputs"]), decode(record["outputs"])), TensorSpec)
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, specs[-1])
@@ -111,6 +114,13 @@ def _module_spec(
         constants,  # type: ignore[arg-type]
         literal(decode_fields(entry.get("attributes", {}))),
     )
+
+
+def _attribute(data: Json, shared: list[Tree]) -> Tree:
+    match data:
+        case ["shared", int(position)]:
+            return shared[position]
+    return literal(decode(data))
 
 
 def defaults_of(

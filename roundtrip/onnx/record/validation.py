@@ -13,10 +13,10 @@ from roundtrip.onnx.record.compression import UnusableRecord, unpack
 from roundtrip.onnx.record.cost import least_file_size
 from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 
-_RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes")
+_RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes", "shared")
 _TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count", "empty", "complex")
 _MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")
-_MODULE_KEYS = ("layer", "settings", "blueprint", "non_persistent", *_MEMBERS)
+_MODULE_KEYS = ("layer", "settings", "blueprint", "non_persistent", "plain", "reads", *_MEMBERS)
 _CLASS_KEYS = ("name", "forms", "defaults", "keep_eval", "inherits_forward", "keep_train", "train_forms")
 _GRAPH_KEYS = ("training", "inputs", "nodes", "output", "grad")
 

@@ -8,13 +8,16 @@ import torch
 from torch import nn
 
 from roundtrip.errors import ExportError
-from roundtrip.ir.encoding import Json, encode, encode_class_spec, encode_fields
+from roundtrip.ir.encoding import Json, dumps, encode, encode_class_spec, encode_fields
+from roundtrip.ir.graph import Tree
 from roundtrip.ir.memory_layout import as_real, overlaps, unusual_strides
 from roundtrip.ir.program import ModuleSpec, Program, join
 from roundtrip.onnx.dtypes import ONNX_DTYPES
 from roundtrip.onnx.record.compression import pack
 from roundtrip.onnx.record.digest import DIGEST_KEY, FORMAT, PROVENANCE_KEY, RECORD_KEY, digest, inline_data
 from roundtrip.onnx.record.provenance import provenance, stored_names
+
+_LONGEST_INLINE = 200
 
 
 def add_record(
@@ -95,6 +98,18 @@ def _tree(root: ModuleSpec, names: dict[int, str]) -> Json:
     positions: dict[ModuleSpec, int] = {}
     class_specs: dict[int, tuple[int, Json]] = {}
 
+    shared: list[Json] = []
+    plain: dict[int, Json] = {}
+
+    def attribute(tree: Tree) -> Json:
+        """A long value is stored once, since each of a model's modules may hold its config."""
+        if id(tree) not in plain:
+            if len(dumps(data := encode(tree))) > _LONGEST_INLINE:
+                shared.append(data)
+                data = ["shared", len(shared) - 1]
+            plain[id(tree)] = data
+        return plain[id(tree)]
+
     def add(spec: ModuleSpec) -> int:
         if spec not in positions:
             entry = {
@@ -103,6 +118,8 @@ def _tree(root: ModuleSpec, names: dict[int, str]) -> Json:
                 "attributes": encode_fields(spec.attributes),
                 "children": {name: child and add(child) for name, child in spec.children.items()},
                 "non_persistent": sorted(spec.non_persistent),
+                "plain": {name: attribute(tree) for name, tree in spec.plain.items()},
+                "reads": spec.reads,
             }
             for kind in ("parameters", "buffers", "constants"):
                 entry[kind] = {name: names.get(id(item)) for name, item in getattr(spec, kind).items()}
@@ -116,4 +133,5 @@ def _tree(root: ModuleSpec, names: dict[int, str]) -> Json:
         return positions[spec]
 
     add(root)
-    return {"blueprints": [data for _, data in class_specs.values()], "scopes": specs}
+    optional = {"shared": shared} if shared else {}
+    return {"blueprints": [data for _, data in class_specs.values()], "scopes": specs} | optional
