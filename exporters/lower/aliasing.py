@@ -12,6 +12,10 @@ from roundtrip.ir.tape import Var
 from roundtrip.onnx.graph import Value
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+_UNCERTAIN = (
+    "a tensor is changed in place after a branch that may have given it a second name, and that name is "
+    "still read. `clone` it in the branch"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Aliasing:
         self._writes: Counter[Var] = Counter()
         self._names: dict[Var, Var] = {}
         self._views: dict[Var, _View] = {}
+        # The tensors that each result of a branch may be, and those that a write may or may not have reached.
+        self._choices: dict[Var, set[Var]] = {}
+        self._uncertain: set[Var] = set()
 
     def __contains__(self, traced: Var) -> bool:
         return self._first_name(traced) in self._contents
@@ -57,6 +64,8 @@ class Aliasing:
 
     def read(self, traced: Var) -> Value:
         traced = self._first_name(traced)
+        if self._uncertain and self._root(traced) in self._uncertain:
+            raise NotImplementedError(_UNCERTAIN)
         value, writes = self._contents[traced]
         if writes != self._writes[self._root(traced)]:
             view = self._views[traced]
@@ -72,8 +81,18 @@ class Aliasing:
             traced = view.base
             changed.append((traced, value))
         self._writes[traced] += 1
+        memory = self._choices.get(traced, {traced})
+        shared = {other for other, choices in self._choices.items() if choices & memory} | memory
+        if any(other.tensor is not None for other in shared - {traced}):
+            raise NotImplementedError(_UNCERTAIN)
+        self._uncertain |= shared - {traced}
         for tensor, contents in changed:
             self.store(tensor, contents)
+
+    def choose(self, traced: Var, options: list[Var]) -> None:
+        """Note that a result is one of these tensors, and so shares memory with it."""
+        roots = set(map(tape.root_of, options))
+        self._choices[traced] = {traced}.union(roots, *(self._choices.get(root, ()) for root in roots))
 
     def is_written_already(self, step: tape.Step) -> bool:
         """Python ends `x[i] += 1` by assigning the view, which was changed in place, to itself."""
@@ -93,10 +112,12 @@ class Aliasing:
     def nested(self) -> Iterator[None]:
         """Forget afterwards what is computed inside a subgraph."""
         self._contents = self._contents.new_child()
+        outside = self._writes.copy(), set(self._uncertain)
         try:
             yield
         finally:
             self._contents = self._contents.parents
+            self._writes, self._uncertain = outside
 
     def _put_back(self, view: _View, old: Value, new: Value) -> Value:
         """The contents of a view's base after the view changes from `old` to `new`."""

@@ -4,7 +4,7 @@ import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -138,7 +138,18 @@ class Engine:
                 continue
             self.op.path = step.path
             with _attributed_to(step):
-                self._step(step)
+                self._branch(step) if step.target == "cond" else self._step(step)
+
+    def _branch(self, step: tape.Step) -> None:
+        """What its sides write into tensors from outside becomes further results."""
+        test, *sides = step.args
+        written = {old: Var(old.dtype, old.shape) for old in tape.written_by([step])}
+        bodies = [replace(side, output=(*side.output, *written)) for side in sides]
+        self._step(replace(step, args=(test, *bodies), result=(*step.result, *written.values())))
+        for old, new in written.items():
+            self._memory.write(old, self._read(new))
+        for result, *options in zip(step.result, *(side.output for side in sides)):
+            self._memory.choose(result, leaves(options, Var))
 
     def _step(self, step: tape.Step) -> None:
         if self._memory.is_written_already(step):

@@ -14,10 +14,21 @@ Body = Callable[..., Sequence[Value]]
 
 @exports("cond")
 def cond(op: Builder, condition: Value, then: Body, otherwise: Body) -> list[Value]:
-    first, second = op.subgraph(then), op.subgraph(otherwise)
+    def as_tensors(body: Body) -> Body:
+        return lambda: [x if type(x) is Value else op.cast(x, r.dtype) for x, r in zip(body(), op.result)]
+
+    first, second = op.subgraph(as_tensors(then)), op.subgraph(as_tensors(otherwise))
     test = op.cast(condition, torch.bool)
     results = op.multi("If", len(op.result), test, then_branch=first, else_branch=second)
-    return _finished(op, results, first.outputs, second.outputs)
+    results = _finished(op, results, first.outputs, second.outputs)
+    # Where both sides only pass one value on, no If is needed.
+    sources = [(_passed_on(a), _passed_on(b)) for a, b in zip(first.outputs, second.outputs)]
+    return [a if a is b else result for result, (a, b) in zip(results, sources)]
+
+
+def _passed_on(output: Value) -> Value:
+    node = output.producer
+    return (node.inputs[0] if node and node.op_type == "Identity" else None) or output
 
 
 @exports("loop")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.ir.graph import Region, Tree, map_tree
+from roundtrip.ir.graph import Region, Tree, leaves, map_tree
 
 # A fixed size, or a sympy expression over the dynamic axes. Equal expressions are equal sizes.
 Dim = Any
@@ -164,6 +164,19 @@ def root_of(value: Var) -> Var:
     while value.base is not None:
         value = value.base
     return value
+
+
+def written_by(steps: list[Step | ModuleCall]) -> list[Var]:
+    """The tensors from outside these steps whose memory they write, in their bodies too."""
+    made, written = set[Var](), dict[Var, None]()
+    for step in flat_steps(steps):
+        for body in leaves(step.args, Body):
+            made.update(body.inputs)
+            written |= dict.fromkeys(written_by(body.steps))
+        if step.writes is not None:
+            written[root_of(step.writes)] = None
+        made.update(leaves(step.result, Var))
+    return [value for value in written if value not in made]
 
 
 # The names of input axes, of abbreviations, and of sizes that depend on data.

@@ -1,17 +1,21 @@
-"""Traces the other side of a model's branches, to see whether it computes the same, raises or differs."""
+"""Traces the other side of a model's branches, to see whether it computes the same, raises or differs.
+
+Where it differs, the module's class is marked, and the next trace keeps both sides: see `control/paths.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import combinations, islice
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import sympy
 
 from roundtrip.ir.tape import Step
 from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
+from roundtrip.tracer.other_sizes import nearby_sizes
 from roundtrip.tracer.run import Run
 from roundtrip.tracer.shapes import KernelError
-from roundtrip.tracer.symbolic_numbers import Guard
+from roundtrip.tracer.symbolic_numbers import Guard, names_one_size
 from roundtrip.tracer.symbolic_sizes import Hints, Specialisation, SymbolicSizes, evaluate, position_of
 from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import Refusal
@@ -25,6 +29,10 @@ Outcome = Literal["same", "raises", "unknown"]
 
 # How many branches deep the other side is followed.
 _DEPTH = 4
+
+
+class Retrace(Exception):
+    """More modules are to keep both sides of their branches."""
 
 
 class BranchForcer:
@@ -54,27 +62,45 @@ class BranchForcer:
 
 
 def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
-    """Refuse each branch on a tensor's values, unless it is an assertion, a message or a fixed switch.
+    """Ask for both sides of the branches on values, unless all are assertions, messages or fixed switches.
 
     Returns the checks that a loaded model must not make.
     """
     history, numbers = run.tracer.history, run.tracer.numbers
     for buffer, refusal in numbers.switches.items():
         if history.writes(buffer) or buffer in history.assigned:
+            if id(buffer.tensor) not in (buffers := run.tracer.sizes.forks.buffers):
+                buffers.add(id(buffer.tensor))
+                raise Retrace
             raise refusal
     if not (guesses := numbers.guesses):
         return set()
     forcer, irrelevant, dropped = BranchForcer(run, trace_at), set[Place](), set[Step]()
     for place, refusal in guesses.items():
         if (outcome := forcer.outcome({place})) == "unknown":
-            raise refusal
+            _fork_on_values(run, place, refusal)
         irrelevant |= {place} if outcome == "same" else set()
         # In `assert a or b`, the second part need hold only if the first does not.
         if any(code is place[0] for code, _ in irrelevant):
             dropped.update(numbers.assertions.get(place, ()))
     if len(irrelevant) > 1 and forcer.outcome(irrelevant) == "unknown":
-        raise next(refusal for place, refusal in guesses.items() if place in irrelevant)
+        _fork_on_values(run, *next(pair for pair in guesses.items() if pair[0] in irrelevant))
     return dropped
+
+
+def _fork_on_values(run: Run, place: Place, refusal: Refusal) -> NoReturn:
+    """One such branch that matters marks all, which saves a trace for each of the others."""
+    forks, guessers = run.tracer.sizes.forks, run.tracer.numbers.guessers
+    if any((cls, "values") not in forks.wanted for cls in guessers[place]):
+        forks.wanted |= {(cls, "values") for classes in guessers.values() for cls in classes}
+        raise Retrace
+    for (cls, kind, _), failure in forks.failed.items():
+        if kind == "values" and cls in guessers[place]:
+            if isinstance(failure, Refusal):
+                raise failure
+            refusal.obstacle += f", and the two sides cannot both be kept: {failure}".partition("\n")[0]
+            break
+    raise refusal
 
 
 def settle(run: Run, trace_at: TraceAt) -> set[Step]:
@@ -87,9 +113,14 @@ def settle(run: Run, trace_at: TraceAt) -> set[Step]:
     prober = _GuardProber(run, trace_at)
     places = dict.fromkeys(guard.place for guard in guards)
     outcomes = {place: prober.outcome({place}) for place in islice(places, PROBES)}
+    for guard in guards:
+        if outcomes.get(guard.place) == "raises" and names_one_size(guard.condition):
+            prober.specialise(guard, "tests for that very size")
+            return set()
     irrelevant = [guard for guard in guards if outcomes.get(guard.place) == "same"]
     # In `tall or wide`, neither makes a difference alone.
     if len(together := {guard.place for guard in irrelevant}) > 1 and prober.outcome(together) == "unknown":
+        prober.fork(irrelevant)
         prober.specialise(irrelevant[-1], "takes another path at other sizes")
         return set()
     harmless = prober.by_resizing([g for g in guards if outcomes.get(g.place, "unknown") == "unknown"])
@@ -122,6 +153,17 @@ def _specialise_for_uses(run: Run, trace_at: TraceAt) -> bool:
 
 
 class _GuardProber(BranchForcer):
+    def __init__(self, run: Run, trace_at: TraceAt) -> None:
+        super().__init__(run, trace_at)
+        self._modules = run.traced.modules
+
+    def fork(self, guards: list[Guard]) -> None:
+        """Ask for both sides in the modules of these branches, unless that has been tried."""
+        wanted, classes = self.sizes.forks.wanted, {type(self._modules[guard.step.path]) for guard in guards}
+        if any((cls, "sizes") not in wanted for cls in classes):
+            wanted |= {(cls, "sizes") for cls in classes}
+            raise Retrace
+
     def by_resizing(self, guards: list[Guard]) -> set[Any]:
         """Trace at sizes that take each branch the other way. Returns the conditions that do not matter."""
         sizes, budget = self.sizes, PROBES
@@ -158,12 +200,12 @@ class _GuardProber(BranchForcer):
                     new = probe.tracer.numbers.guards
                     queue += [(g, witness) for g in new if sympy.Not(g.condition) not in seen]
                 break
-            if differs and self._restrict(guard, condition, budget < 0):
+            if differs and self._restrict(guard, condition, guards, budget < 0):
                 return set()
         return harmless
 
-    def _restrict(self, guard: Guard, condition: Any, exhausted: bool) -> bool:
-        """Hold the inputs to this side of a branch. Returns whether the model has to be traced again."""
+    def _restrict(self, guard: Guard, condition: Any, guards: list[Guard], exhausted: bool) -> bool:
+        """Keep both sides of a branch, or hold the inputs to this one. Returns whether to trace again."""
         sizes, where = self.sizes, _where(guard.step)
         axes = sorted(sizes.axes_of(condition), key=str)
         is_balance = _balances_inputs(condition, sizes)
@@ -177,6 +219,7 @@ class _GuardProber(BranchForcer):
         if is_balance:
             sizes.assumed.setdefault(condition, where)
             return False
+        self.fork([guard, *(other for other in guards if exhausted or other.condition == guard.condition)])
         reason = (
             f"has more than {PROBES} branches on it" if exhausted else "takes another path at other sizes"
         )
@@ -203,17 +246,6 @@ def _balances_inputs(condition: Any, sizes: SymbolicSizes) -> bool:
 
 
 def _witnesses(condition: Any, hints: Hints) -> Iterator[Hints]:
-    """Sizes at which the condition fails. Multiples come first: they suit models that need divisibility."""
-    bounds = sorted({abs(int(number)) for number in condition.atoms(sympy.Number) if number.is_finite})
-    symbols = sorted(condition.free_symbols, key=str)
-    for group in [*([symbol] for symbol in symbols), *([symbols] if symbols[1:] else [])]:
-        size = hints[group[0]]
-        tries = [size * 2, size // 2, *((bound // size + 1) * size for bound in bounds), 1, 2]
-        tries += [hints[other] for other in symbols]
-        tries += [bound + step for bound in bounds for step in (0, 1, -1)]
-        tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)]
-        tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
-        for attempt in dict.fromkeys(attempt for attempt in tries if attempt > 0):
-            witness = hints | dict.fromkeys(group, attempt)
-            if evaluate(condition, witness) is False:
-                yield witness
+    """Sizes at which the condition fails."""
+    nearby = nearby_sizes(condition, sorted(condition.free_symbols, key=str), hints)
+    return (sizes for sizes in nearby if evaluate(condition, sizes) is False)

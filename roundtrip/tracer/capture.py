@@ -217,6 +217,8 @@ class _Capture:
             try:
                 if self._trace_eval(result_types) and self._trace_training(result_types):
                     return
+            except branches.Retrace:
+                pass
             except Refusal as refusal:
                 if len(self.namespaces) == namespaces and not _specialise_after(refusal, result_types.sizes):
                     raise

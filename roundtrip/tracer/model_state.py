@@ -58,12 +58,19 @@ class StateChange:
     old: list[Any]
     new: list[Any]
 
+    def current(self) -> Any:
+        return list(self.home) if self.key is None else _get(self.home, self.key)
+
     def put(self, item: Any) -> None:
-        _put(self.home, self.key, item)
+        if self.key is None:
+            _refill(self.home, item, is_global=False)
+        else:
+            _put(self.home, self.key, item)
 
 
 class ModelState:
-    def __init__(self, model: nn.Module, *others: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *others: nn.Module, objects: Iterable[Any] = ()) -> None:
+        """`objects` are further things that the code can reach, such as its arguments."""
         # What has been found, apart from containers: the user's functions, and generators of random numbers.
         self.functions: list[FunctionType] = []
         self.generators: list[Any] = []
@@ -82,8 +89,12 @@ class ModelState:
         self._seen.update(map(id, self.modules))
         for path, module in modules:
             self._add_module(module, path, _DEPTH)
+        self._add(objects, Origin("", "arguments"), _DEPTH + 2)
         while self._queue:
             self._visit(*self._queue.popleft())
+
+    def holds(self, item: Any) -> bool:
+        return id(item) in self._seen
 
     def changes(self, ignored: Container[str] = ()) -> dict[tuple[int, Any], StateChange]:
         """What differs now, apart from the attributes of modules that are `ignored`."""

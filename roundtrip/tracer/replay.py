@@ -12,7 +12,7 @@ import torch
 from roundtrip.ir import functions
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.interpreter import Interpreter
-from roundtrip.ir.tape import ALIAS, Body, Step, Var, root_of
+from roundtrip.ir.tape import ALIAS, Body, Step, Var, root_of, written_by
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.symbolic_numbers import KINDS
 from roundtrip.tracer.symbolic_sizes import SymbolicSizes, evaluate
@@ -31,6 +31,8 @@ class History:
         self.assigned: dict[Var, Var] = {}
         # The sizes at which a write reaches another tensor than it does at the example's, and that write.
         self.unstable: dict[Any, Step] = {}
+        # Values that would be other tensors after another path through the branches before them.
+        self.unknown: set[Var] = set()
         self._order: dict[Step, int] = {}
         self._writes: dict[Var, list[Step]] = defaultdict(list)
         self._unsure: dict[Var, list[Var]] = defaultdict(list)
@@ -39,8 +41,21 @@ class History:
     def __len__(self) -> int:
         return len(self._order)
 
+    def rewinder(self) -> Callable[[], None]:
+        """A function that forgets the writes and assignments from now on."""
+        writes = {value: list(steps) for value, steps in self._writes.items()}
+        assigned, unknown = dict(self.assigned), set(self.unknown)
+
+        def rewind() -> None:
+            self._writes = defaultdict(list, {value: list(steps) for value, steps in writes.items()})
+            self.assigned, self.unknown = dict(assigned), set(unknown)
+
+        return rewind
+
     def note(self, step: Step) -> None:
         self._order[step] = len(self._order)
+        for value in written_by([step]) if step.target == "cond" else ():
+            self._writes[value].append(step)
         if step.target == functions.ASSIGN:
             self.assigned[step.args[0]] = step.args[1]
         if step.writes is not None:
@@ -107,14 +122,15 @@ class History:
                         return True
                 elif step.target == ALIAS or (step.state.grad and not _NO_GRADIENT.search(step.target)):
                     given = step.args[:1] if _FIRST_ONLY.search(step.target) else (step.args, step.kwargs)
-                    stack += (new := set(leaves(given, Var)) - seen)
+                    outputs = [body.output for body in leaves(step.args, Body)]
+                    stack += (new := set(leaves((given, outputs), Var)) - seen)
                     seen |= new
         return False
 
     def is_idempotent(self, weight: Var) -> bool:
         """Whether making the run's writes to a weight a second time changes nothing, as with a mask."""
         steps, starts = self.sources(weight, with_writes=True)
-        if any(x.tensor is None or x.tensor.is_meta for x in starts) or _is_random(steps):
+        if any(x.tensor is None or x.tensor.is_meta for x in starts) or _is_unpredictable(steps):
             return False
         with torch_state.without_modes(), torch.no_grad():
             known: dict[Var, Any] = {x: x.tensor.cpu().clone() for x in starts if x.tensor is not None}
@@ -157,7 +173,8 @@ class History:
         """Whether it depends on the data in the inputs, or on random numbers."""
         steps, starts = self.sources(value)
         from_inputs = any(start.shape is not None and start.tensor is None for start in starts)
-        return from_inputs or _is_random(steps)
+        is_unknown = self.unknown and not self.unknown.isdisjoint(leaves([s.result for s in steps], Var))
+        return bool(from_inputs or is_unknown or _is_unpredictable(steps))
 
     def constant(self, value: Var) -> tuple[torch.Tensor, set[Any]] | None:
         """The tensor and the symbols behind it, if it depends on no input, weight or random number."""
@@ -214,8 +231,9 @@ class History:
             _AtSizes(known, self.sizes.hint, torch.device(device)).step(step)
 
 
-def _is_random(steps: list[Step]) -> bool:
-    return any(RANDOM.search(step.target) for step in steps)
+def _is_unpredictable(steps: list[Step]) -> bool:
+    """Whether they draw random numbers, or have bodies, whose own operands `sources` does not follow."""
+    return any(RANDOM.search(step.target) or step.target in ("cond", "loop", "scan") for step in steps)
 
 
 class _AtSizes(Interpreter):

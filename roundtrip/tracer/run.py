@@ -22,6 +22,7 @@ from roundtrip.ir.graph import Region, leaves
 from roundtrip.ir.tape import ModuleCall, Var, flat_steps, without_symbols
 from roundtrip.tracer.builtin_patches import shadow, tests_types
 from roundtrip.tracer.containers import flattened, to_tree
+from roundtrip.tracer.control.paths import call_on_every_path
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import call_model, is_own, line_of, own_frame
 from roundtrip.tracer.introspection.parameters import as_call, by_name
@@ -333,7 +334,7 @@ class Run:
             if module._backward_hooks or module._backward_pre_hooks:
                 tracer.untrainable("it has a backward hook")
                 module._backward_hooks, module._backward_pre_hooks = {}, {}
-            result = run(*args, **kwargs)
+            result = call_on_every_path(tracer, run, args, kwargs)
             with torch_state.without_modes():
                 call.hooked = hooked and not self._hooks_only_watch(call, module, args, kwargs, result)
                 call.stock = stock and not call.hooked

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import traceback
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 from roundtrip._torch import SymNode
 from roundtrip.errors import CallError, ExportError
 from roundtrip.ir import functions
+from roundtrip.ir.graph import map_tree
 from roundtrip.ir.tape import Dim, Step, Var, is_fixed
 from roundtrip.tracer.builtin_patches import forcing_names
 from roundtrip.tracer.introspection.bytecode import is_assertion, is_in_while_loop
@@ -30,9 +32,10 @@ from roundtrip.tracer.introspection.frames import (
 )
 from roundtrip.tracer.introspection.torch_state import without_modes
 from roundtrip.tracer.proxy import TracedBool, TracedFloat, TracedInt, TracedNumber
-from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Specialisation, plain
+from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Kind, Specialisation, plain
 
 if TYPE_CHECKING:
+    from roundtrip.tracer.control.paths import Explorer
     from roundtrip.tracer.tracer import Refusal, Tracer
 
 KINDS: dict[torch.dtype, type] = {torch.int64: int, torch.float64: float, torch.bool: bool}
@@ -51,10 +54,16 @@ _SYMBOLIC: dict[str, Any] = {
 }
 _LOGICAL = ("operator.and_", "operator.or_", "operator.xor", "operator.not_")
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+_TESTS: dict[str, Any] = {
+    "equal": lambda a, b: (a == b).all() if a.shape == b.shape else a.new_zeros((), dtype=torch.bool),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    "is_nonzero": lambda x: x,
+    "__contains__": lambda x, item: (x == item).any(),
+}
 _MOST_GUESSES = 2000
 # A `while` loop that has gone on for this many steps is taken to be endless.
 _MOST_STEPS_IN_WHILE = 3000
-BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`, which keep both sides."
+BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`."
 
 
 @dataclass
@@ -77,6 +86,10 @@ class SymbolicNumbers:
         self.guesses: dict[Place, Refusal] = {}
         self.switches: dict[Var, Refusal] = {}
         self.guessed_true: set[Place] = set()
+        # The classes of the modules that were running at each guess.
+        self.guessers: dict[Place, set[type]] = defaultdict(set)
+        # The module calls in progress that keep both sides of their branches.
+        self.explorers: list[Explorer] = []
         # The checks that hold a loaded model to each guess. Only those of assertions are kept.
         self.assertions: dict[Place, list[Step]] = {}
         # Where sizes are made text, with their symbols and the reason to fix those if the text matters.
@@ -214,7 +227,8 @@ class SymbolicNumbers:
     def guess(self, obstacle: str, test: Var | None) -> bool:
         """Take one side of a branch on a tensor's values. `confirm_guesses` looks at the other."""
         tracer = self.tracer
-        if test is not None and (switch := tracer.history.switch(test)):
+        switch = None if test is None else tracer.history.switch(test)
+        if test and switch and not any(id(buffer.tensor) in self.sizes.forks.buffers for buffer in switch[1]):
             # The file has the buffers' present values. A loaded model checks that they have not changed.
             self.switches |= dict.fromkeys(switch[1], tracer.make_refusal(obstacle, BRANCH_ADVICE))
             if not switch[0]:
@@ -226,6 +240,8 @@ class SymbolicNumbers:
                 )
             self.guard(test)
             return switch[0]
+        if test is not None and (explorer := self._explorer("values")):
+            return explorer.decide(self._as_tensor(test))
         # Asked twice about a tensor that nothing has written to, it has to say the same.
         about = object() if test is None else (test, tracer.history.writes(test))
         if about not in self._answers:
@@ -236,6 +252,29 @@ class SymbolicNumbers:
                 holds = test if answer else self.flag("operator.not_", test)
                 self.assertions.setdefault(place, []).append(self.guard(holds))
         return self._answers[about]
+
+    def _explorer(self, kind: Kind) -> Explorer | None:
+        explorer = self.explorers[-1] if self.explorers else None
+        is_running = explorer and explorer.frame is self.tracer.frame and not explorer.frame.call.stock
+        return explorer if explorer and is_running and kind in explorer.kinds else None
+
+    def _as_tensor(self, test: Var) -> Var:
+        """The calls that give a Python bool have no ONNX operator, so those are spelt with others."""
+        step = test.step
+        if step is None or not (spell := _TESTS.get(step.target.rpartition(".")[2])):
+            return test
+        args, kwargs = map_tree(self.tracer.proxy_for, (step.args, step.kwargs))
+        with self.tracer:
+            return self.tracer.value(spell(*args, **kwargs))
+
+    def follow_copies(self, originals: dict[Step, Step | None], since: int) -> None:
+        """These checks replace the traced ones that they were copied from, and the later guards go."""
+        guards = {guard.step: guard for guard in self.guards[since:]}
+        self.guards[since:] = [
+            replace(guards[old], step=new) for new, old in originals.items() if old in guards
+        ]
+        for checks in (self.tracer.grad_checks, *self.assertions.values()):
+            checks += [new for new, old in originals.items() if old in checks]
 
     def flag(self, target: str, *args: Any, **kwargs: Any) -> Var:
         """Record a call that gives a Python bool, which only a `require` will read."""
@@ -253,6 +292,7 @@ class SymbolicNumbers:
             return plain(getattr(environment, f"create_unbacked_sym{kind.__name__}")())
 
     def _new_guess(self, obstacle: str, place: Place) -> bool:
+        self.guessers[place].add(type(self.tracer.frame.module))
         if place not in self.guesses:
             self.guesses[place] = self.tracer.make_refusal(obstacle, BRANCH_ADVICE)
             self._first_steps[place] = len(self.tracer.history)
@@ -293,6 +333,9 @@ class SymbolicNumbers:
                 return False  # It only checks that `total_length` is long enough.
             self._note_extremes()
             return self.guess("it branches on a number that depends on a tensor's values", test.value)
+        if (explorer := self._explorer("sizes")) and not is_assertion(asking_frame()):
+            self._note_extremes()
+            return explorer.decide(test.value, condition)
         condition = condition if taken else sympy.Not(condition)
         source = own_frame()
         place = source.f_code, source.f_lasti
@@ -306,9 +349,11 @@ class SymbolicNumbers:
             # A stock layer comes back with its own checks.
             if isinstance(condition, sympy.Eq):
                 self.sizes.equate(condition.lhs, condition.rhs, self.tracer.need())
-        elif isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol and _is_above_one(condition.rhs):
+        elif names_one_size(condition) and is_assertion(asking_frame()):
             self.tracer.specialise([condition], "tests for that very size")
         else:
+            if isinstance(condition, sympy.Eq) and not is_assertion(asking_frame()):
+                self.sizes.compared.add(frozenset(condition.args))
             self._note_extremes()
             holds = test if taken else self._opposite(test)
             self.guards.append(Guard(condition, self.guard(self.tracer.tree(holds)), place))
@@ -341,5 +386,7 @@ class SymbolicNumbers:
 _literal = lru_cache(maxsize=1024, typed=True)(sympy.sympify)
 
 
-def _is_above_one(size: Any) -> bool:
-    return bool(size.is_Integer and size > 1)
+def names_one_size(condition: Any) -> bool:
+    """Whether it holds an axis to one size above 1."""
+    is_equality = isinstance(condition, sympy.Eq) and condition.lhs.is_Symbol
+    return bool(is_equality and condition.rhs.is_Integer and condition.rhs > 1)

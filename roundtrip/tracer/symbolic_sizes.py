@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2s
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
@@ -31,6 +31,23 @@ class Specialisation:
     by_branch: bool = False
 
 
+Kind = Literal["sizes", "values"]
+
+
+@dataclass
+class Forks:
+    """The classes of module whose branches of some kind keep both sides. All traces of a model share this."""
+
+    wanted: set[tuple[type, Kind]] = field(default_factory=set)
+    # Why that has not worked, in train mode or in eval mode.
+    failed: dict[tuple[type, Kind, bool], BaseException] = field(default_factory=dict)
+    # The identities of the buffers that are both tested and changed.
+    buffers: set[int] = field(default_factory=set)
+
+    def kinds_of(self, cls: type, training: bool) -> set[Kind]:
+        return {kind for of, kind in self.wanted if of is cls and (cls, kind, training) not in self.failed}
+
+
 class SymbolicSizes:
     def __init__(self, hints: Hints, keeps_fixed: bool = False) -> None:
         self.hints = dict(hints)
@@ -47,6 +64,11 @@ class SymbolicSizes:
         self.flipped: set[Place] = set()
         self.guards_since_flip: int | None = None
         self.guesses_since_flip: dict[Place, None] = {}
+        self.forks = Forks()
+        # The conditions of the `cond`s that are being traced.
+        self.assumptions: list[Any] = []
+        # The pairs of sizes that the model's code has found equal in a branch.
+        self.compared: set[frozenset[Dim]] = set()
         # Expressions that this trace has found equal to simpler ones.
         self.equal: dict[Dim, Dim] = {}
         # Each pair of sizes that some call has needed to be equal.
@@ -72,7 +94,7 @@ class SymbolicSizes:
         other = SymbolicSizes(
             self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"}
         )
-        other.settled, other.keeps_fixed = dict(self.settled), self.keeps_fixed
+        other.settled, other.keeps_fixed, other.forks = dict(self.settled), self.keeps_fixed, self.forks
         other.derived, other.terms = (dict(self.derived), dict(self.terms)) if hints is None else ({}, {})
         return other
 
@@ -96,9 +118,23 @@ class SymbolicSizes:
         self.terms[symbol] = term
         return symbol
 
+    def chosen(self, condition: Any, then: Dim, otherwise: Dim) -> Dim:
+        """The size after a branch on sizes."""
+        return self._abbreviation(sympy.Piecewise((then, condition), (otherwise, True)))
+
+    def axes(self) -> Hints:
+        return {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived}
+
+    def resize(self, axes: Hints) -> None:
+        """Take these for the example's sizes."""
+        for symbol, size in self.hints_at(axes).items():
+            self.hints[symbol] = size
+            self.environment.declare(symbol, size)
+        self._hint_cache.clear()
+
     def hints_at(self, axes: Hints) -> Hints:
         """The values of the input axes and of the abbreviations, if some axes had other sizes."""
-        hints = {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived} | axes
+        hints = self.axes() | axes
         for symbol, term in self.terms.items():
             if (size := evaluate(term, hints)) is not None:
                 hints[symbol] = size
@@ -170,6 +206,8 @@ class SymbolicSizes:
                     self.specialise(symbol, why)
         elif a.is_Symbol and b.is_Symbol and not self.derived.keys() & {a, b}:
             self._settle(b, a)
+            # The branch is gone from the next trace, so the loaded model has to check this.
+            self.tied |= {a, b} if frozenset((a, b)) in self.compared else set()
         elif self.hint(a) == 1 and evaluate(a - b, self.hints_at(dict.fromkeys(self.axes_of(a), 2))):
             # At other sizes, the one may be broadcast to the other.
             self.specialise(sympy.Tuple(a, b), why)

@@ -15,6 +15,7 @@ import torch
 from roundtrip import _torch
 from roundtrip.ir.functions import WITH_BACKWARD
 from roundtrip.ir.graph import LITERAL_TYPES
+from roundtrip.nn.control import cond
 from roundtrip.tracer.check.real_run import RealRun, may_draw, name_of, written_by
 from roundtrip.tracer.check.skipped_layers import skipped
 from roundtrip.tracer.introspection import torch_state
@@ -137,6 +138,10 @@ class CallLog(RealRun):
         if name == "require":
             with self:
                 return func.__wrapped__(*args, **kwargs)
+        if func is cond:
+            # It makes the calls of the plain `if` that it was traced from.
+            with self:
+                return args[1]() if args[0] else args[2]()
         if name == WITH_BACKWARD:
             return self._attach_backward(func, args, kwargs)
         self._limit -= 1

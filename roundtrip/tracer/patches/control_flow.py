@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 
 from roundtrip import _torch
 from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
-from roundtrip.ir.tape import Body, Dim, Var, flat_steps, is_fixed, root_of
+from roundtrip.ir.tape import Body, Dim, Var, flat_steps, is_fixed, written_by
 from roundtrip.nn.control import Empty, cond, loop, scan
+from roundtrip.tracer.other_sizes import sizes_where, tracing_at
 from roundtrip.tracer.patches.unknown_sizes import either, like, record, unknown_size
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
@@ -22,8 +24,8 @@ Function = Callable[..., Any]
 def _cond(tracer: Tracer, condition: Any, then: Function, otherwise: Function) -> Any:
     test = tracer.tree(condition)
     if type(test) is Var and not is_fixed(test):
-        bodies = [_body(tracer, function, []) for function in (then, otherwise)]
-        merged = [either(tracer, a, b) for a, b in zip(bodies[0].output, bodies[1].output, strict=True)]
+        bodies = [_side(tracer, test, True, then), _side(tracer, test, False, otherwise)]
+        merged = [either(tracer, a, b, test) for a, b in zip(bodies[0].output, bodies[1].output, strict=True)]
         if None not in merged:
             return record(tracer, "cond", (test, *bodies), {}, [value for value in merged if value])
         if test.shape is not None:
@@ -34,6 +36,26 @@ def _cond(tracer: Tracer, condition: Any, then: Function, otherwise: Function) -
     # What follows depends on the side taken, as it does after an `if` on sizes.
     with tracer:
         return then() if condition else otherwise()
+
+
+def _side(tracer: Tracer, test: Var, side: bool, function: Function) -> Body:
+    """A side of a branch on sizes is traced at sizes that lead there, if it holds for any such sizes."""
+    sizes = tracer.sizes
+    if test.shape is not None or sizes.hint(test.expr) is None:
+        return _body(tracer, function, [], is_branch=True)
+    equal = dict(sizes.equal)
+    sizes.assumptions.append(test.expr if side else sympy.Not(test.expr))
+    try:
+        if sizes.hint(test.expr) != side and (other := sizes_where(sizes, sizes.assumptions, sizes.axes())):
+            with tracing_at(tracer, other) as misled:
+                body = _body(tracer, function, [], is_branch=True)
+            if not misled:
+                return body
+        return _body(tracer, function, [], is_branch=True)
+    finally:
+        # What one side needs of the sizes need not hold after the branch.
+        sizes.equal = equal
+        sizes.assumptions.pop()
 
 
 def _loop(
@@ -56,20 +78,18 @@ def _scan(
     return record(tracer, "scan", (traced, starts, scanned), _empty(tracer, empty, rows), results)
 
 
-def _body(tracer: Tracer, function: Function, inputs: list[Var]) -> Body:
+def _body(tracer: Tracer, function: Function, inputs: list[Var], is_branch: bool = False) -> Body:
     body = tracer.body(lambda *args: tuple(function(*args)), inputs)
-    if not all(type(value) is Var and value.shape is not None for value in body.output):
+    is_tensors = all(type(value) is Var and value.shape is not None for value in body.output)
+    if not is_tensors and not (is_branch and all(type(x) in (Var, int, float, bool) for x in body.output)):
         raise tracer.refusal(
             "a branch or a loop's body returns something other than a tensor", "Return tensors."
         )
-    steps = list(flat_steps(body.steps))
-    written = {root_of(step.writes) for step in steps if step.writes}
-    if any(value.tensor is None and value.step not in steps for value in written):
-        raise tracer.refusal(
-            "a branch or a loop's body writes into a tensor from outside", "`clone` it first."
-        )
-    changes_state = any(value.tensor is not None for value in written)
-    if (changes_state or any(step.target == ASSIGN for step in steps)) and not tracer.frame.call.training:
+    written = [] if is_branch else written_by(body.steps)
+    if any(value.tensor is None for value in written):
+        raise tracer.refusal("a loop's body writes into a tensor from outside", "`clone` it first.")
+    assigns = any(step.target == ASSIGN for step in flat_steps(body.steps))
+    if (written or assigns) and not tracer.frame.call.training:
         raise tracer.refusal(
             "a branch or a loop's body changes a buffer", "Return the new value, and assign it afterwards."
         )

@@ -1,9 +1,13 @@
 """Helpers for recording results whose sizes are known only when the model runs."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from roundtrip.ir.graph import Tree
 from roundtrip.ir.tape import Dim, Var
+from roundtrip.tracer.symbolic_numbers import DTYPES, KINDS
 from roundtrip.tracer.symbolic_sizes import plain
 from roundtrip.tracer.tracer import Tracer
 
@@ -19,9 +23,25 @@ def like(tracer: Tracer, value: Var) -> Var:
     return Var(value.dtype, tuple(shape), wrappers=value.wrappers)
 
 
-def either(tracer: Tracer, a: Var, b: Var) -> Var | None:
-    """A new value that may be the one or the other, or None if their dtypes or ranks differ."""
-    first, second = (tuple(map(tracer.sizes.simplify, value.shape or ())) for value in (a, b))
+def either(tracer: Tracer, a: Any, b: Any, test: Var | None = None) -> Var | None:
+    """A new value that is `a` if `test` holds and else `b`, or None if their dtypes or ranks differ."""
+    sizes = tracer.sizes
+    a, b = (x if type(x) is Var else Var(DTYPES[type(x)], None, x) for x in (a, b))
+
+    def size(x: Dim, y: Dim) -> Dim:
+        if x == y:
+            return x
+        if test is not None and test.shape is None and None not in map(sizes.hint, (test.expr, x, y)):
+            return sizes.chosen(test.expr, x, y)
+        return unknown_size(tracer)
+
+    if a.shape is None or b.shape is None:
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return None
+        is_known = a.expr == b.expr or (a.dtype == torch.int64 and test and sizes.hint(test.expr) is not None)
+        unknown = tracer.numbers.unknown_symbol(KINDS[a.dtype])
+        return Var(a.dtype, None, size(a.expr, b.expr) if is_known else unknown)
+    first, second = (tuple(map(sizes.simplify, value.shape)) for value in (a, b))
     if "sequence" in a.wrappers + b.wrappers:
         # An empty sequence has no shape for its items yet.
         first, second = first or second, second or first
@@ -30,8 +50,7 @@ def either(tracer: Tracer, a: Var, b: Var) -> Var | None:
         first = second = max(first, second)
     if a.dtype != b.dtype or len(first) != len(second):
         return None
-    shape = [x if x == y else unknown_size(tracer) for x, y in zip(first, second)]
-    return Var(a.dtype, tuple(shape), wrappers=max(a.wrappers, b.wrappers, key=len))
+    return Var(a.dtype, tuple(map(size, first, second)), wrappers=max(a.wrappers, b.wrappers, key=len))
 
 
 def record(

@@ -58,7 +58,10 @@ class GraphRecorder:
         def read(leaf: Any) -> Any:
             if type(leaf) is Body:
                 inputs = tuple(map(self._bind, leaf.inputs))
-                return Block(inputs, tuple(self._nodes(leaf.steps)), self._read(leaf.output))
+                nodes, output = self._nodes(leaf.steps), self._read(leaf.output)
+                if self.checkpoints:
+                    nodes = self._checkpointed(nodes, set(leaves(output, Ref)), 0)
+                return Block(inputs, tuple(nodes), output)
             if type(leaf) is Var:
                 return self.refs.get(leaf) or self.ownership.attrs[self.visit.spec, leaf]
             return options.get(leaf, leaf) if options and _is_dtype_or_device(leaf) else leaf

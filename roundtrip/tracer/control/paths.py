@@ -1,0 +1,370 @@
+"""Tracing both sides of the branches in one module call, by running that call again and again.
+
+Two paths meet at a later branch if the Python code holds the same there, apart from its tensors' values.
+So a row of branches takes two runs, however long it is. All paths meet at the end of the call.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import Any
+
+import sympy
+import torch
+
+from roundtrip.ir.tape import Var
+from roundtrip.tracer.control.copying import Steps, nested, results_of
+from roundtrip.tracer.control.joining import Branch, Joiner, Stretch, Unjoinable
+from roundtrip.tracer.control.python_state import StateWalker
+from roundtrip.tracer.introspection.bytecode import is_caught, is_in_while_loop
+from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames, own_frame, raised_on_purpose
+from roundtrip.tracer.introspection.liveness import has_pending_operands, live_locals
+from roundtrip.tracer.introspection.torch_state import without_modes
+from roundtrip.tracer.model_state import ModelState, StateChange
+from roundtrip.tracer.other_sizes import sizes_where, tracing_at
+from roundtrip.tracer.proxy import TracedNumber, TracedTensor
+from roundtrip.tracer.shapes import KernelError
+from roundtrip.tracer.symbolic_sizes import Hints, Kind
+from roundtrip.tracer.tracer import Refusal, Tracer
+
+_MOST_RUNS = 40
+_MOST_BRANCHES = 1000
+_DATA_SIZE = re.compile(r"\bz?uf?\d+")
+_UNSTEADY = "the code does not do the same each time"
+# What a run left: its result and each change to the Python state, by where that is.
+Ending = dict[Any, Any]
+
+
+class _NothingNew(BaseException):
+    """Ends a run at a branch whose two sides are known."""
+
+
+class _Outdated(BaseException):
+    """A run has settled a size, so the runs before it have other shapes than later ones would."""
+
+
+def call_on_every_path(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Make the running module's call, with both sides of its branches if its class is known to need that."""
+    forks, frame = tracer.sizes.forks, tracer.frame
+    while forks.wanted and (kinds := forks.kinds_of(type(frame.module), frame.call.training)):
+        explorer = Explorer(tracer, kinds, function, args, kwargs)
+        try:
+            return explorer.explore()
+        except _Outdated:
+            explorer.rewind()
+        except Unjoinable as failure:
+            # A size can be specialised instead. For values, this becomes the refusal if the branch matters.
+            forks.failed[type(frame.module), min(kinds), frame.call.training] = failure.__cause__ or failure
+            explorer.rewind()
+    return function(*args, **kwargs)
+
+
+class Explorer:
+    def __init__(
+        self, tracer: Tracer, kinds: set[Kind], function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> None:
+        self.tracer, self.frame, self.kinds = tracer, tracer.frame, kinds
+        self._function, self._arguments = function, (args, kwargs)
+        with without_modes():
+            self._state = ModelState(self.frame.module, objects=[args, kwargs])
+        self._walker = StateWalker(self._state)
+        self._rewind_history, self._guard_count = tracer.history.rewinder(), len(tracer.numbers.guards)
+        self._outer = self.frame.steps, dict(self.frame.lenders), set(tracer.precomputed), tracer.refused
+        self._equal = dict(tracer.sizes.equal)
+        self._start, self._end = Branch(axes=tracer.sizes.axes()), Branch()
+        self._branches: dict[Any, Branch] = {}
+        self._endings: dict[Stretch, Ending] = {}
+        self._changes: dict[Any, StateChange] = {}
+        self._inner: set[Var] = set()
+        self._first_made: dict[Var, Var] = {}
+
+    def explore(self) -> Any:
+        """Put the joined paths on the tape, and return the call's result."""
+        tracer, runs, errors = self.tracer, list[dict[Any, Any]](), list[Exception]()
+        settled = len(tracer.sizes.settled)
+        tracer.numbers.explorers.append(self)
+        try:
+            for route, axes in self._routes():
+                if len(runs) == _MOST_RUNS:
+                    raise Unjoinable(f"there are more than {_MOST_RUNS} paths through the module")
+                with tracing_at(tracer, axes) as misled:
+                    errors += self._run(route)
+                if misled:
+                    raise Unjoinable("one of them works at only one size")
+                if len(tracer.sizes.settled) != settled:
+                    raise _Outdated
+                runs.append(tracer.sizes.equal)
+                self._restore()
+        finally:
+            tracer.numbers.explorers.pop()
+        if not self._endings:
+            raise errors[0]
+        tracer.sizes.equal = {a: b for a, b in runs[0].items() if all(run.get(a) == b for run in runs)}
+        return self._joined()
+
+    def rewind(self) -> None:
+        """Forget all the runs."""
+        self._restore()
+        del self.tracer.numbers.guards[self._guard_count :]
+        self.tracer.refused = self._outer[3]
+
+    def _restore(self) -> None:
+        # Putting a buffer back is recorded as an assignment.
+        self.frame.steps = []
+        with without_modes():
+            self._state.restore()
+        self._rewind_history()
+        self.frame.steps, self.frame.lenders = self._outer[0], dict(self._outer[1])
+        self.tracer.precomputed, self.tracer.sizes.equal = set(self._outer[2]), dict(self._equal)
+
+    def _routes(self) -> Iterator[tuple[tuple[bool, ...], Hints]]:
+        """The sides to take and the sizes to trace at, for as long as some side has not been seen."""
+        yield (), self._start.axes
+        while branch := next((b for b in self._branches.values() if len(b.sides) < 2), None):
+            side = False in branch.sides
+            axes: Hints | None = branch.axes
+            if branch.condition is not None:
+                wanted = branch.condition if side else sympy.Not(branch.condition)
+                axes = sizes_where(self.tracer.sizes, [*branch.conditions, wanted], branch.axes)
+            if axes is None:
+                branch.sides[side] = None
+            else:
+                yield (*branch.route, side), axes
+
+    def _run(self, route: tuple[bool, ...]) -> list[Exception]:
+        """Returns the error, if the model's code raises one on this path."""
+        self._route, self._taken = route, list[bool]()
+        self._at, self._side, self._held = self._start, True, list[Var]()
+        self._conditions: list[Any] = []
+        self._answers: dict[Any, bool] = {}
+        self._visited: set[Any] = set()
+        self._steps = self.frame.steps = list[Any]()
+        try:
+            args, kwargs = self._own_arguments()
+            result = self._function(*args, **kwargs)
+        except _NothingNew:
+            return []
+        except Exception as error:
+            is_refusal = isinstance(error, Refusal | KernelError) or isinstance(error.__cause__, KernelError)
+            if (
+                is_refusal
+                or self.tracer.refused
+                or not raised_on_purpose(error)
+                or is_caught(type(error).__name__)
+            ):
+                raise Unjoinable(
+                    f"one of them fails ({type(error).__name__}: {error})"
+                ) from self.tracer.refused
+            self._at.sides[self._side] = None
+            return [error]
+        if self.tracer.refused:
+            raise Unjoinable from self.tracer.refused
+        if self._side in self._at.sides:
+            raise Unjoinable(_UNSTEADY)
+        self._inner.update(results_of(self._steps))
+        stretch = self._at.sides[self._side] = Stretch(self._held, self._steps, self._end, [])
+        changes = self._state.changes()
+        self._changes |= changes
+        self._endings[stretch] = {where: change.current() for where, change in changes.items()} | {
+            None: result
+        }
+        return []
+
+    def _own_arguments(self) -> Any:
+        """With proxies of their own, so that the caller's never stand for what a branch has chosen."""
+        aliases: dict[int, Any] = {}
+
+        def own(item: Any) -> Any:
+            if type(item) is tuple:
+                return tuple(map(own, item))
+            if type(item) is not TracedTensor and not isinstance(item, TracedNumber):
+                return item
+            if id(item) not in aliases:
+                aliases[id(item)] = self.tracer.alias(item)
+            return aliases[id(item)]
+
+        with without_modes():
+            return own(tuple(self._arguments[0])), {name: own(x) for name, x in self._arguments[1].items()}
+
+    def decide(self, test: Var, condition: Any = None) -> bool:
+        """The side to take. `condition` is the test's expression, if it depends only on sizes."""
+        about = (test, self.tracer.history.writes(test)) if condition is None else condition
+        if about in self._answers:
+            return self._answers[about]
+        if self.frame.steps is not self._steps:
+            raise Unjoinable("it stands in a function that is itself traced for torch")
+        with without_modes():
+            branch = self._arrive(test, condition)
+        planned = self._route[len(self._taken) :]
+        if not planned and len(branch.sides) == 2:
+            raise _NothingNew
+        if condition is None:
+            side = planned[0] if planned else False in branch.sides
+        else:
+            side = bool(self.tracer.sizes.hint(condition))
+            self._conditions.append(condition if side else sympy.Not(condition))
+            self._answers[sympy.Not(condition)] = not side
+        if planned and planned[0] != side:
+            raise Unjoinable(_UNSTEADY)
+        self._at, self._side, self._answers[about] = branch, side, side
+        self._taken.append(side)
+        self._steps = self.frame.steps = []
+        return side
+
+    def _arrive(self, test: Var, condition: Any) -> Branch:
+        """End the running stretch."""
+        self._inner.update(results_of(self._steps))
+        known, line = self._at.sides.get(self._side), line_of(own_frame())
+        key, held = self._python_state(test) if condition is None else (None, [])
+        if known:
+            branch = known.end
+            if branch.line != line or (branch.is_shared and len(held) != len(known.handed_on)):
+                raise Unjoinable(_UNSTEADY)
+            self._note_repeat(self._steps, known.steps)
+        elif (branch := self._branches.get(key)) is None:  # type: ignore[assignment]
+            if len(self._branches) == _MOST_BRANCHES:
+                raise Unjoinable(f"the module branches more than {_MOST_BRANCHES} times")
+            path = tuple(self._taken), self.tracer.sizes.axes(), tuple(self._conditions)
+            branch = self._branches[key or object()] = Branch(line, *path, condition, key is not None)
+        if branch.is_shared:
+            # Another path may come here with other values, and with other answers to what no variable holds.
+            self.tracer.history.unknown.update(held)
+            self._answers = {
+                a: side for a, side in self._answers.items() if type(a) is not tuple or a[0] in held
+            }
+        else:
+            held = [test, *self._held]
+        if not known:
+            self._at.sides[self._side] = Stretch(self._held, self._steps, branch, held)
+        self._held = held
+        return branch
+
+    def _note_repeat(self, steps: Steps, first: Steps) -> None:
+        """Pair the values of a stretch that has run again with those of its first run."""
+        tensors = [[value for value in results_of(run) if value.shape is not None] for run in (steps, first)]
+        if len(tensors[0]) != len(tensors[1]):
+            raise Unjoinable("the code before it does something else at the other side's sizes")
+        self._first_made.update(zip(*tensors))
+        numbers: list[dict[Any, list[Var]]] = [{}, {}]
+        for found, run in zip(numbers, (steps, first)):
+            for value in results_of(run):
+                if value.shape is None:
+                    found.setdefault(_DATA_SIZE.sub("?", str(value.expr)), []).append(value)
+        for text, values in numbers[0].items():
+            self._first_made.update(zip(values, numbers[1].get(text, ())))
+
+    def _python_state(self, test: Var) -> tuple[Any, list[Var]]:
+        """What the code holds, apart from the tensors' values, and those. None where not all of it shows."""
+        running = takewhile(lambda frame: frame.f_code is not Explorer._run.__code__, model_frames())
+        frames = [frame for frame in running if is_own(frame)]
+        held = {test: 0}
+        symbols: dict[Any, int] = {}
+        answers = {about[0]: side for about, side in self._answers.items() if type(about) is tuple}
+        is_hidden = bool(self.frame.module._forward_hooks) or any(map(has_pending_operands, frames))
+
+        def size(dim: Any) -> Any:
+            nonlocal is_hidden
+            if self.tracer.sizes.hint(dim) is not None:
+                return self.tracer.sizes.simplify(dim)
+            is_hidden |= not dim.is_Symbol
+            return "unknown", symbols.setdefault(dim, len(symbols))
+
+        def describe(value: Var) -> Any:
+            if value not in self._inner:
+                return value
+            dims = (
+                ()
+                if value is test or (value.dtype == torch.bool and value.shape is None)
+                else value.shape or (value.expr,)
+            )
+            return (
+                held.setdefault(value, len(held)),
+                value.dtype,
+                answers.get(value),
+                tuple(size(d) for d in dims if d is not None),
+            )
+
+        def leaf(item: Any) -> tuple[Any, Any]:
+            if getattr(item, "tracer", None) is self.tracer:
+                return describe(item.value), item
+            return self.tracer.value(item) if isinstance(item, torch.Tensor) else repr(item), item
+
+        places = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+        changes = {where: change.current() for where, change in self._state.changes().items()}
+        structure, _ = self._walker.walk([changes, *map(live_locals, frames)], leaf)
+        key: Any = places, describe(test), structure, self.tracer.state(), tuple(self._conditions)
+        while key in self._visited:
+            if is_in_while_loop():
+                advice = "Save one round of the loop, or write it with `torch.while_loop`."
+                raise Unjoinable from self.tracer.make_refusal("it loops on a tensor's values", advice)
+            key = key, "again"
+        self._visited.add(key)
+        return (None, []) if is_hidden else (key, list(held))
+
+    def _joined(self) -> Any:
+        tracer, start = self.tracer, self._start.sides[True]
+        assert start
+        with without_modes():
+            ending = self._line_up_endings()
+            joiner = Joiner(tracer, self._end, self._inner, self._first_made)
+            steps, values = joiner.join(start)
+            self.frame.steps += steps
+            copies = [*nested(steps)]
+            for step in copies:
+                tracer.history.note(step)
+                tracer.squeezed.note(step)
+            checks = {step: joiner.originals.get(step) for step in copies if step.target == "require"}
+            tracer.numbers.follow_copies(checks, self._guard_count)
+            return self._put_back(ending, iter(values))
+
+    def _line_up_endings(self) -> Ending:
+        """Give each last stretch its values, in one order. Returns the objects that the last run left."""
+        untouched = {where: change.current() for where, change in self._changes.items()}
+        structures: dict[Any, Any] = {}
+        for stretch, ending in self._endings.items():
+            ending = {None: None} | untouched | ending
+            for where, item in ending.items():
+
+                def leaf(
+                    item: Any, values: list[Any] = stretch.handed_on, is_result: bool = where is None
+                ) -> Any:
+                    if not _may_differ(item, is_result):
+                        return repr(item), item
+                    values.append(self.tracer.tree(item))
+                    return isinstance(item, torch.Tensor), item
+
+                structure, _ = self._walker.walk(item, leaf)
+                if structures.setdefault(where, structure) != structure:
+                    if where is None:
+                        raise Unjoinable("they return different kinds of result")
+                    name = self._changes[where].origin.name
+                    raise Unjoinable(f"they leave different things in `{name}`, which is no buffer")
+        return ending
+
+    def _put_back(self, ending: Ending, values: Iterator[Any]) -> Any:
+        tracer, proxies = self.tracer, dict[Var, Any]()
+        for where, item in ending.items():
+
+            def leaf(item: Any, is_result: bool = where is None) -> Any:
+                if not _may_differ(item, is_result):
+                    return None, item
+                if type(value := next(values)) is not Var:
+                    return None, value
+                if value not in proxies:
+                    proxies[value] = tracer.proxy_for(value) if value.tensor is None else value.tensor
+                return None, proxies[value]
+
+            _, ending[where] = self._walker.walk(item, leaf)
+        assigned = set(tracer.history.assigned.values())
+        for where, change in self._changes.items():
+            # A submodule that has replaced its own buffer has done so on the tape too.
+            is_recorded = getattr(ending[where], "value", None) in assigned
+            steps, self.frame.steps = self.frame.steps, [] if is_recorded else self.frame.steps
+            change.put(ending[where])
+            self.frame.steps = steps
+        return ending[None]
+
+
+def _may_differ(item: Any, is_result: bool) -> bool:
+    """An attribute's plain number may not: a later call could depend on it."""
+    return isinstance(item, torch.Tensor | TracedNumber) or (is_result and type(item) in (int, float, bool))

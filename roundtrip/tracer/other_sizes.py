@@ -1,0 +1,64 @@
+"""Sizes at which a branch goes the other way, and tracing at those for a while."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import sympy
+
+from roundtrip.tracer.shapes.inference import ResultTypes
+from roundtrip.tracer.symbolic_sizes import Hints, SymbolicSizes, evaluate
+
+if TYPE_CHECKING:
+    from roundtrip.tracer.tracer import Tracer
+
+
+def nearby_sizes(condition: Any, symbols: Sequence[sympy.Symbol], hints: Hints) -> Iterator[Hints]:
+    """Sizes that may change a condition. Multiples come first: they suit models that need divisibility."""
+    bounds = sorted({abs(int(number)) for number in condition.atoms(sympy.Number) if number.is_finite})
+    for group in [*([symbol] for symbol in symbols), *([symbols] if symbols[1:] else [])]:
+        size = hints[group[0]]
+        tries = [size * 2, size // 2, *((bound // size + 1) * size for bound in bounds), 1, 2]
+        tries += [hints[other] for other in symbols]
+        tries += [bound + step for bound in bounds for step in (0, 1, -1)]
+        tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)]
+        tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
+        for attempt in dict.fromkeys(attempt for attempt in tries if attempt > 0):
+            yield hints | dict.fromkeys(group, attempt)
+
+
+def sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) -> Hints | None:
+    """Sizes of the input axes at which all the conditions hold. Only the last one's axes leave `start`."""
+    symbols = sorted(sizes.axes_of(conditions[-1]), key=str)
+    for axes in nearby_sizes(conditions[-1], symbols, start):
+        axes |= {symbol: axes[other] for symbol, other in sizes.settled.items() if other in axes}
+        hints = sizes.hints_at(axes) if sizes.terms else axes
+        if all(evaluate(condition, hints) is True for condition in reversed(conditions)):
+            return axes
+    return None
+
+
+@contextmanager
+def tracing_at(tracer: Tracer, axes: Hints) -> Iterator[set[sympy.Symbol]]:
+    """Take these for the example's sizes. Gives a set, which ends up with the changed axes that got settled.
+
+    Such an axis was specialised at a size that is not the example's, so that is undone.
+    """
+    sizes, result_types, misled = tracer.sizes, tracer.result_types, set[sympy.Symbol]()
+    own, settled, specialised = sizes.axes(), dict(sizes.settled), dict(sizes.specialised)
+    changed = {symbol for symbol, size in axes.items() if size != own[symbol]}
+    try:
+        if changed:
+            sizes.resize(axes)
+            tracer.result_types = ResultTypes(sizes)
+        yield misled
+    finally:
+        if changed:
+            sizes.resize(own)
+            tracer.result_types = result_types
+        for symbol in sizes.settled.keys() - settled.keys():
+            misled |= changed & {symbol, sizes.settled[symbol]}
+        if misled:
+            sizes.settled, sizes.specialised = settled, specialised
