@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from traceback import walk_tb
@@ -191,6 +191,12 @@ def _captured(
         attributes = Attributes(module, trace)
     except Refusal as refusal:
         error = refusal.input_error
+        if check and training is not False and (error is None or not refusal.paths):
+            # There is no train mode to lose if the model has none that works.
+            with suppress(Refusal):
+                captured = _captured(module, examples, shapes, dtypes, False, check, eval_only, keep_sizes)
+                if checking.fails_in_training(captured):
+                    return captured
         if check and error is not None and examples and checking.runs_on(module, examples[0]):
             refusal.obstacle = f"it cannot be traced here. {error}"
             refusal.advice = "The model itself runs on the example. Write that line with other torch calls."

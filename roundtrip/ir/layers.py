@@ -128,14 +128,21 @@ def _table_defaults(layer: str) -> dict[str, str | None]:
 def _by_signature(module: nn.Module, layer: str, **known: Tree) -> Settings:
     settings = {}
     for name, parameter in parameters_of(layer).items():
-        item = known[name] if name in known else getattr(module, name)
-        if name == "bias" and not isinstance(item, bool):
-            item = item is not None or getattr(module, "weight", 0) is None
+        item = (
+            known[name] if name in known else _has_bias(module) if name == "bias" else getattr(module, name)
+        )
         # Keyword-only settings are torch's newest. Leaving out their defaults suits its older versions too.
         is_new = parameter.kind is parameter.KEYWORD_ONLY
         if not is_new or signatures.spelt(item) != _table_defaults(layer)[name]:
             settings[name] = item
     return settings
+
+
+def _has_bias(module: nn.Module) -> bool:
+    """It reads no attribute: a pruned bias has none once loaded, and `spectral_norm` would take a step."""
+    own = vars(module) | module._parameters | module._buffers
+    bias = own.get("bias", True)
+    return bias if isinstance(bias, bool) else bias is not None or own.get("weight", 0) is None
 
 
 def _literal(tree: Tree) -> Tree:

@@ -15,7 +15,8 @@ from torch import nn
 from roundtrip.errors import ExportError
 from roundtrip.testing.assertions import assert_imports, assert_roundtrip
 
-IMPORTS = ["import torch", "import torch.nn.functional as F", "from torch import nn", "import roundtrip"]
+IMPORTS = ["import torch", "import torch.nn.functional as F", "from torch import nn"]
+IMPORTS += ["from torch.nn.utils import prune", "import roundtrip"]
 
 
 class Layer:

@@ -128,6 +128,52 @@ STATE = [
     ("self.register_buffer('{0}', torch.arange({1}, dtype=torch.int32))", ""),
 ]
 
+# An `autograd.Function`: the parameters and lines of its `forward`, those of its `backward`, and a call of it.
+FUNCTIONS = [
+    ("ctx, x", "return x.sin()", "return gradient", "x = {0}.apply(x)"),
+    (
+        "ctx, x, scale",
+        "ctx.scale = scale; return x",
+        "return -gradient * ctx.scale, None",
+        "x = {0}.apply(x, x.shape[0])",
+    ),
+    (
+        "ctx, x",
+        "ctx.save_for_backward(x); return x * x.sigmoid()",
+        "(x,) = ctx.saved_tensors; gate = x.sigmoid(); return gradient * gate * (1 + x * (1 - gate))",
+        "x = {0}.apply(x)",
+    ),
+    (
+        "ctx, x",
+        "ctx.shape = x.shape; y = x.tanh().flatten(1); ctx.save_for_backward(y); return y",
+        "return (gradient * (2 - ctx.saved_tensors[0])).reshape(ctx.shape)",
+        "x = {0}.apply(x)",
+    ),
+    (
+        "ctx, x",
+        "ctx.mark_dirty(x); ctx.mask = x > 0; return x.clamp_(min=0)",
+        "gradient = gradient.clone(); gradient[ctx.mask] = 0.5; return gradient",
+        "x = {0}.apply(x.clone())",
+    ),
+    (
+        "ctx, x, y",
+        "size = y.abs(); ctx.mark_non_differentiable(size); return x + y, size",
+        "return gradient * 2, gradient / gradient.numel() if ctx.needs_input_grad[1] else None",
+        "x = torch.add(*{0}.apply(x, x.cos()))",
+    ),
+    ("ctx, x", "return x + 1", "return gradient + torch.rand_like(gradient)", "x = {0}.apply(x)"),
+]
+
+# Ways to compute the weight of the layer `{}` in each call.
+REPARAMETRISATIONS = [
+    "nn.utils.weight_norm({})",
+    "nn.utils.spectral_norm({}, n_power_iterations=2)",
+    "nn.utils.parametrizations.weight_norm({}, dim=None)",
+    "nn.utils.parametrizations.spectral_norm({})",
+    "prune.l1_unstructured({}, 'weight', 0.25)",
+    "prune.random_unstructured({}, 'bias', 1)",
+]
+
 # What a subclass of a stock layer adds to it.
 OVERRIDES = [
     ["pass"],

@@ -1,5 +1,6 @@
 """The strategies for models and opsets."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -149,6 +150,7 @@ class _ModelWriter:
         """Add one step, and go on with odds of `odds - 1` to one."""
         kinds = [self.layer] * 6 + [self.call] * 3 + [self.state] * 2 + [self.child] * 3
         kinds += [self.branch, self.branch, self.repeat, self.share, self.tie, self.region]
+        kinds += [self.function, self.reparametrisation]
         while True:
             self.steps_left -= 1
             any(self.pick(kinds)(draft) for _ in range(_TRIES))
@@ -191,6 +193,30 @@ class _ModelWriter:
         name = draft.name("state")
         init, forward = (line.format(name, draft.x.shape[-1]) for line in self.pick(idioms.STATE))
         return draft.attempt(DraftStep(forward.split("; ") if forward else [], [init]))
+
+    def function(self, draft: ModuleDraft) -> bool:
+        """An `autograd.Function`."""
+        name = draft.name("Function")
+        parameters, forward, backward, call = self.pick(idioms.FUNCTIONS)
+        once = ["@torch.autograd.function.once_differentiable"] * self.one_in(4)
+        body = ["@staticmethod", f"def forward({parameters}):", *indent(forward.split("; ")), ""]
+        body += [
+            "@staticmethod",
+            *once,
+            "def backward(ctx, gradient, *others):",
+            *indent(backward.split("; ")),
+        ]
+        source = [f"class {name}(torch.autograd.Function):", *indent(body), ""]
+        return draft.attempt(DraftStep([call.format(name)], [], source))
+
+    def reparametrisation(self, draft: ModuleDraft) -> bool:
+        """A layer whose weight is computed in each call, alone or in a stock container."""
+        if (layer := self.plain_layer(draft)) is None or not re.match(r"nn\.(Linear|Conv)", layer.source):
+            layer = _Child(f"nn.Linear({draft.x.shape[-1]}, 3)", ["{}(x)"], [])
+        source = self.pick(["{}", "nn.Sequential({})"]).format(self.pick(idioms.REPARAMETRISATIONS))
+        if "'bias'" in source and "bias=False" in layer.source:
+            return False
+        return self.add(draft, _Child(source.format(layer.source), layer.calls, []))
 
     def child(self, draft: ModuleDraft) -> bool:
         return self.add(

@@ -30,6 +30,8 @@ _HARMLESS = {
     "_load_from_state_dict",
     "_compiled_call_impl",
 }
+# These read their children's weights, and a loaded layer has no attribute for one that it computes.
+_READS_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class TracedModel:
@@ -60,6 +62,7 @@ class TracedModel:
             if (layer := self.specs[path].layer) != "Module"
             and inherits_all(type(module), layer)
             and not any(callable(item) and _is_method(name, layer) for name, item in vars(module).items())
+            and not (isinstance(module, _READS_CHILDREN) and any(map(_computes_weight, module.modules())))
         }
         self.own_train = [path for path, module in self.modules.items() if _overrides(module, "train")]
         if _overrides(model, "eval") and "" not in self.own_train:
@@ -132,6 +135,12 @@ def _captured(function: types.FunctionType) -> dict[str, Any]:
         codes += [item for item in code.co_consts if isinstance(item, types.CodeType)]
     found = {name: function.__globals__[name] for name in names if name in function.__globals__}
     return found | dict(inspect.getclosurevars(function).nonlocals)
+
+
+def _computes_weight(module: nn.Module) -> bool:
+    """Whether a parametrisation, or a hook such as that of `weight_norm`, has replaced a parameter."""
+    is_hooked = bool(module._forward_pre_hooks) and any(map(torch.is_tensor, vars(module).values()))
+    return is_hooked or nn.utils.parametrize.is_parametrized(module)
 
 
 def _overrides(module: nn.Module, name: str) -> bool:

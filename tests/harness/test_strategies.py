@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 import torch
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -51,6 +51,12 @@ def test_every_idiom_runs():
     steps = [DraftStep(line.split("; ")) for line in ACTIVATIONS + CALLS]
     steps += [DraftStep(forward.format("a", 4).split("; "), [init.format("a", 4)]) for init, forward in STATE]
     assert [step for step in steps if not accepted(step, (2, 4, 4, 4))] == []
+
+
+@pytest.mark.parametrize("text", ["torch.autograd.Function", "nn.utils."])
+def test_training_idioms_are_drawn_and_kept(text):
+    brief = settings(max_examples=500, derandomize=True, database=None, phases=[Phase.generate])
+    find(models([nn.Linear], max_steps=2), lambda case: text in case.source, settings=brief).check()
 
 
 class Swish(nn.Module):

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import pickle
+import random
 import runpy
 
 import pytest
@@ -233,6 +234,29 @@ def test_the_check_compares_gradients():
         roundtrip.to_onnx(Net(lambda m, x: sly(m.a(x))), X)
 
 
+def needs_targets(m, x, targets=None):
+    if m.training and targets is None:
+        raise ValueError("no targets")
+    return m.a(x)
+
+
+@pytest.mark.parametrize("given", [{"example": X}, {"shapes": [("batch", 4)]}])
+@pytest.mark.parametrize("forward", [needs_targets, lambda m, x: m.a(x) * (1 - None if m.training else 1)])
+def test_a_model_that_fails_in_train_mode_saves_and_fails_there(forward, given):
+    model = nn.Sequential(nn.Dropout(), Net(forward)).eval()
+    back = roundtrip.load(proto := roundtrip.to_onnx(model, **given))
+    assert torch.equal(back(X), model(X))
+    assert roundtrip.to_onnx(back) == proto
+    with pytest.raises(CallError, match="train mode"):
+        back.train()(X)
+
+
+def test_a_model_that_fails_in_train_mode_at_one_size_keeps_its_refusal():
+    model = Net(lambda m, x: m.norm(x) * (random.random() if m.training else 1), norm=nn.BatchNorm1d(4))
+    with pytest.raises(ExportError, match="training=False"):
+        roundtrip.to_onnx(model, X[:1])
+
+
 reshaping = function(lambda ctx, x: x.round(), lambda ctx, g: g.reshape(-1, 8) * 2)
 
 
@@ -302,3 +326,19 @@ PARENTS = {
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_reparametrised_layers(wrap, parent):
     assert_roundtrip(PARENTS[parent](WRAPS[wrap](nn.Linear(4, 4))), X, others=[X[:2]])
+
+
+def test_saving_takes_no_step_of_the_power_iteration():
+    model = parametrizations.spectral_norm(nn.Linear(4, 4, bias=False))
+    model.parametrizations.weight.original.data.normal_()
+    before = copy.deepcopy(model.state_dict())
+    roundtrip.to_onnx(model, X)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("path", ["linear1", "self_attn.out_proj"])
+def test_a_stock_layer_that_reads_a_computed_weight(path):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    parametrizations.weight_norm(layer.get_submodule(path))
+    back = roundtrip.load(roundtrip.to_onnx(layer, shapes=[("batch", "length", 4)]))
+    assert_same_gradients(back.train(), layer.train(), X.expand(2, 3, 4))

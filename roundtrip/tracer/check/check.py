@@ -50,6 +50,19 @@ def check(captured: Captured) -> None:
         _Check(captured).run()
 
 
+def fails_in_training(captured: Captured) -> bool:
+    """Whether the model itself runs in eval mode, and in train mode fails at every size that is tried."""
+    inputs = CaseInputs(captured)
+    runner, example = Runner(captured, inputs), inputs.example
+    others = filter(None, (inputs.in_step(example | change) for change in other_sizes(example)))
+
+    def runs(sizes: Hints, training: bool) -> bool:
+        cases = (CheckCase(sizes, training, grad=training, values=values) for values in VALUES)
+        return any(runner.run("model", case).error is None for case in cases)
+
+    return runs(example, False) and not any(runs(sizes, True) for sizes in (example, *others))
+
+
 class _Check:
     def __init__(self, captured: Captured) -> None:
         self.captured, self.model = captured, captured.traced.model
