@@ -1,4 +1,4 @@
-"""Fake quantisation, as the QuantizeLinear and DequantizeLinear pairs that runtimes turn into integer kernels."""
+"""Fake quantisation, as the QuantizeLinear and DequantizeLinear pairs that runtimes fuse."""
 
 import torch
 

@@ -126,7 +126,12 @@ def _kernel(
     more["kernel_shape"] = kernel if all(type(size) is int for size in kernel) else None
     if isinstance(more["group"], Number):
         return lambda x: _group_by_group(op, operator, x, weight, bias, **more)
-    return lambda x: op.node(operator, x, weight, bias, **more)
+    return lambda x: _ranked(op.node(operator, x, weight, bias, **more), x.rank)
+
+
+def _ranked(y: Value, rank: int) -> Value:
+    """ONNX infers nothing where the kernel's size is dynamic."""
+    return y if y.known_shape else y.declare(tuple(unknown_size() for _ in range(rank)))
 
 
 def _group_by_group(
@@ -148,9 +153,7 @@ def _group_by_group(
     parts = [op.transpose(in_rounds(x, 1), 0, 1), *[in_rounds(y, 0) for y in (weight, bias) if y]]
 
     def one_round(*inputs: Value) -> Value:
-        y = op.node(operator, *inputs, group=fixed, **settings)
-        # ONNX infers nothing where the kernel's size is dynamic.
-        return y if y.known_shape else y.declare(tuple(unknown_size() for _ in x.shape))
+        return _ranked(op.node(operator, *inputs, group=fixed, **settings), x.rank)
 
     body = op.subgraph(one_round, *[Value.of(y.dtype, y.shape[1:]) for y in parts])
     stacked = op.Scan(*parts, body=body, num_scan_inputs=len(parts))

@@ -9,6 +9,7 @@ from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     fake_quantisation,
     gradients,
     layers,
+    longformer,
     onnx_op,
     opaque_op,
     torchvision_detection,

@@ -4,6 +4,7 @@ import builtins
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial, reduce
+from numbers import Number
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -49,8 +50,16 @@ def _recorded(target: str, function: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], torch.Tensor) and target in ("int", "float"):
             args = (args[0].item(),)
+        if (
+            len(args) == 1
+            and target in ("min", "max")
+            and not kwargs
+            and not isinstance(args[0], torch.Tensor)
+        ):
+            return reduce(call, items) if (items := list(args[0])) else function(items)
         traced = next((arg for arg in args if isinstance(arg, TracedNumber)), None)
-        if traced is None or kwargs or (target == "math.log" and args[1:]):
+        is_numeric = all(isinstance(arg, Number) for arg in args)
+        if traced is None or not is_numeric or kwargs or (target == "math.log" and args[1:]):
             return function(*args, **kwargs)
         if target in ("min", "max") and args[2:]:
             return reduce(call, args)

@@ -328,6 +328,19 @@ FAMILIES = {
         real(z.flip(0).roll(1, 1).clone().detach()), real(z.sum(0).mean(0)), real(z.contiguous().view(-1))
         real(z[None].expand(2, -1, -1, -1).repeat(1, 1, 1, 2)), z.real, z.imag, real(z.conj() + z), z.angle()
         real(torch.view_as_complex(b[..., :2])), real(torch.polar(x, y).exp()), z.abs(), real(z * z / (z - 9))
+        real(z.movedim(0, 1).swapaxes(0, 2).select(0, 1).t().T.mT.data.tril().triu(-1)), real(z[0].diagonal())
+        real(z.index_select(2, k % 3).cumsum(0).tile(2).repeat_interleave(2, 0)), real(z.gather(2, g))
+        real(z[0, 0].broadcast_to(2, 3)), real(z.log() + z.reciprocal()), real(F.pad(z, (1, 0), value=2.0))
+        real(z @ z.mT), real(z.matmul(z[0, 0])), real(z.bmm(z.mT)), real(z[0].mm(z[0].T).mv(z[0, :, 0]))
+        real(z[0, 0].outer(z[0, 0]).kron(z[0])), real(z[0, 0].dot(z[0, 0])), real(torch.tensordot(z, z[0]))
+        real(torch.einsum("abc,dbc->ad", z, z)), real(F.linear(z, z[0], z[0, :, 0]))
+        real(F.conv1d(z, z)), real(F.conv2d(z[None, None], z[None, None, :1, :1], z[0, 0, :1]))
+        real(F.conv3d(z[None], z[None, None, :1, :1])), real(F.conv_transpose1d(z, z[0, :, None]))
+        real(F.conv_transpose2d(z, z[:, None, :1])), real(F.conv_transpose3d(z[None], z[None, None, :1, :1]))
+        real(put(z, at[..., 0], 2j)), real(torch.where(p, z, y).masked_fill(q, 1)), real(z.clone().copy_(y))
+        real(torch.zeros(3, dtype=z.dtype) + torch.ones(3, dtype=z.dtype) + z.new_zeros(3) + z.new_ones(3))
+        real(torch.zeros_like(z) + torch.ones_like(z) + torch.empty_like(z).copy_(z)), real(x.cfloat())
+        real(torch.empty(3, dtype=z.dtype).copy_(v) + z.new_empty(3).copy_(v))
         real(torch.fft.fftshift(z)), real(torch.fft.ifftshift(z, 1)), torch.fft.fftshift(x, (0, 2))
         real(torch.fft.fft(x)), real(torch.fft.ifft(z)), real(torch.fft.rfft(x)), torch.fft.irfft(z)
         real(torch.fft.fft2(x)), real(torch.fft.ifft2(z)), real(torch.fft.rfft2(x)), torch.fft.irfft2(z)
@@ -339,6 +352,12 @@ FAMILIES = {
     "control": """
         torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), onnx_op("Softsign", x, opset=13)
         torch.while_loop(lambda n: n.sum() < 99, lambda n: (n * 2,), (x.abs() + 1,))
-        scan(lambda total, row: (total + row, total * row), y[0], x)
+        scan(lambda total, row: (total + row, total * row), y[0], x), torch.vmap(torch.outer, 1)(x[0], m)
+    """,
+    "experts and quantisers": """
+        torch.histc(i.float(), 4, -3, 5), F.conv1d(x.flatten(0, 1)[None], y, groups=x.size(0))
+        torch._grouped_mm(a[..., 0].repeat(2, 1), fill(2, 4, 4), torch.arange(1, 3).int() * a.size(0))
+        torch.fake_quantize_per_tensor_affine(x, 0.25, 3, 0, 15)
+        torch.fake_quantize_per_channel_affine(a, e, e.int(), 1, -128, 127)
     """,
 }

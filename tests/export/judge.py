@@ -85,7 +85,9 @@ def distinct_files(captured, since):
             (operator, onnx.defs.get_schema(operator, opset).since_version)
             for operator in set(operators(proto))
         }
-        if not any(version == 22 and re.match(_NOT_RUN_SINCE_22, name) for name, version in versions):
+        is_run = not any(version == 22 and re.match(_NOT_RUN_SINCE_22, name) for name, version in versions)
+        # onnxruntime has no kernel for that revision either.
+        if is_run and ("QuantizeLinear", 28) not in versions:
             found[proto.graph.SerializeToString(), frozenset(versions)] = opset, proto
     for _, proto in found.values():
         onnx.checker.check_model(proto, full_check=True)

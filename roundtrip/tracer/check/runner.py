@@ -86,7 +86,7 @@ class Runner:
             try:
                 with log:
                     call_model(_enter_mode, model, case)
-                    log.trains, before = case.trains, side == "model" and len(state.changes(_IGNORED))
+                    log.trains, before = case.trains, side == "model" and _count_changes(state)
                     call = self._caller(model, case.sizes)
                     outputs = [flattened(call_model(call, tensors), lambda x: x) for tensors in calls]
                     given = {f"the input `{spec.name}`": x for spec, x in zip(self.inputs.specs, calls[-1])}
@@ -110,7 +110,7 @@ class Runner:
             tensors={name: log.current(x).detach() for name, x in results.items()},
             terms={name: log.state_of(x) for name, x in results.items()},
             is_stateful=side == "model"
-            and (len(state.changes(_IGNORED)) > before or log.generators.may_have_drawn()),
+            and (_count_changes(state) > before or log.generators.may_have_drawn()),
         )
 
     def _caller(self, model: nn.Module | None, sizes: Hints) -> Callable[[list[torch.Tensor]], Any]:
@@ -153,6 +153,12 @@ class _ShapeChecker(Interpreter):
         if type(dim) is not int and dim not in self._sizes:
             self._sizes[dim] = evaluate(dim, self._hints)
         return dim if type(dim) is int else self._sizes[dim]
+
+
+def _count_changes(state: ModelState) -> int:
+    """A new list of the same tensors, as `[x.to(device) for x in self.tables]` gives, is no change."""
+    changes = state.changes(_IGNORED).values()
+    return sum(not x.new or [*map(id, x.old)] != [*map(id, x.new)] for x in changes)
 
 
 def _weights_of(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -45,8 +45,7 @@ def _observe_and_quantise(
 def _refuse_conversion(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     raise tracer.refusal(
         "it computes with torch's quantised tensors",
-        "Save the model from before `convert`: its fake quantisation becomes QuantizeLinear and DequantizeLinear. "
-        "Or save the float model, and quantise the file.",
+        "Save the model from before `convert`, or the float model.",
     )
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from roundtrip import _torch
+from roundtrip.ir.memory_layout import memory_order
 from roundtrip.ir.tape import ALIAS, Dim, Var
 from roundtrip.tracer.builtin_patches import shadow
 from roundtrip.tracer.patches.unknown_sizes import record, unknown_size
@@ -100,11 +101,15 @@ def _cross_map_norm(tracer: Tracer, x: torch.Tensor, size: int, alpha: float, be
 
 def _as_strided(function: Any, tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     layout = tracer.history.layout(tracer.tree(x))
-    if not layout.is_contiguous() or layout.untyped_storage().nbytes() != layout.nbytes:
+    order = memory_order(layout.stride())
+    if not layout.permute(order).is_contiguous() or layout.untyped_storage().nbytes() != layout.nbytes:
         raise tracer.refusal(
-            "it calls `as_strided` on a transposed or sliced tensor. ONNX cannot say how that lies in memory",
+            "it calls `as_strided` on a sliced or expanded tensor. ONNX cannot say how that lies in memory",
             "Use `unfold`, or give it a contiguous `clone` and that tensor's strides.",
         )
+    if not layout.is_contiguous():
+        # The call reads the memory, which this view shows in order.
+        x = tracer.call(torch.Tensor.permute, (x, tuple(order)), {})
     return tracer.call(function, (x, *args), kwargs)
 
 

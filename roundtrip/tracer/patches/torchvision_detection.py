@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from roundtrip.nn.control import scan
+from roundtrip.tracer.builtin_patches import shadow
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import Tracer
 from roundtrip.tracer.undo import redirect
@@ -37,6 +38,12 @@ def _box_by_box(original: Callable[..., Any], maps: torch.Tensor, boxes: torch.T
     return results if results[1:] else results[0]
 
 
+def _pasted(original: Callable[..., Any], masks: torch.Tensor, boxes: torch.Tensor, *rest: Any) -> Any:
+    """With one box more, since a scan over no boxes would not know the image's size."""
+    masks, boxes = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in (masks, boxes))
+    return _box_by_box(original, masks, boxes, *rest)[:-1]
+
+
 def _with_plain_box(original: Callable[..., Any], mask: torch.Tensor, box: torch.Tensor, *rest: Any) -> Any:
     return original(mask, box.tolist(), *rest)
 
@@ -48,7 +55,7 @@ _SUBSTITUTES: dict[tuple[str, ...], Callable[..., Any]] = {
     (f"{_DETECTION}._utils", "BoxCoder", "decode"): _decode,
     (f"{_DETECTION}.roi_heads", "heatmaps_to_keypoints"): _box_by_box,
     (f"{_DETECTION}.roi_heads", "paste_mask_in_image"): _with_plain_box,
-    (f"{_DETECTION}.transform", "paste_masks_in_image"): _box_by_box,
+    (f"{_DETECTION}.transform", "paste_masks_in_image"): _pasted,
 }
 
 
@@ -60,4 +67,11 @@ def _without_counting_boxes(tracer: Tracer) -> None:
             redirect(home, name, partial(substitute, original))
 
 
-EXTRA_PATCHES.append(_without_counting_boxes)
+def _with_symbolic_builtins(tracer: Tracer) -> None:
+    """To find out that these files need them would take a trace each."""
+    for name in ("transform", "_utils", "roi_heads"):
+        if home := sys.modules.get(f"{_DETECTION}.{name}"):
+            shadow(vars(home), {"len", "min", "max", "int", "float"})
+
+
+EXTRA_PATCHES.extend([_without_counting_boxes, _with_symbolic_builtins])

@@ -23,13 +23,18 @@ def reshape(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
         return Meta(x.dtype, tuple(_rest(s, total, given) if dim == -1 else dim for dim in shape), 0)
     if not s.hint(total) or not s.hint(given) or s.hint(given) < 0 or s.hint(total) % s.hint(given):
         return None
-    ratio = sympy.sympify(total) / given
-    above, below = map(plain, ratio.as_numer_denom())
+    above, below = map(plain, _quotient(total, given).as_numer_denom())
     if -1 in shape:
         shape[shape.index(-1)] = floor_div(above, below)
     elif not s.match(above, below):
         return None
     return Meta(x.dtype, tuple(shape), 0)
+
+
+def _quotient(total: Dim, given: Dim) -> Any:
+    """Sums that differ only by a factor cancel here. To find that out later would take sympy seconds."""
+    (a, above), (b, below) = (sympy.sympify(size).as_content_primitive() for size in (total, given))
+    return above / below * (a / b)
 
 
 def _rest(s: Shaper, total: Dim, given: Dim) -> Dim:
