@@ -17,11 +17,13 @@ def with_backward(
     kept: Sequence[Any] = (),
     dirty: Sequence[int] = (),
     non_differentiable: Sequence[int] = (),
+    autocast: str | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """The outputs, with `backward(*their gradients, *saved, *kept)` as the gradients of the inputs.
 
     `saved` goes through `save_for_backward`, and `kept` is held as it is. `dirty` has the positions of the
-    outputs that are inputs changed in place. If `backward` is None, the backward pass raises.
+    outputs that are inputs changed in place. `autocast` is a type of device on which `backward` runs
+    under this call's autocast state. If `backward` is None, the backward pass raises.
 
     >>> x = torch.tensor([0.4, 1.7], requires_grad=True)
     >>> (y,) = roundtrip.nn.functional.with_backward(lambda gradient: (gradient,), [x], [x.detach().round()])
@@ -29,10 +31,12 @@ def with_backward(
     ([0.0, 2.0], (tensor([1., 1.]),))
     """
     if has_torch_function(tuple(outputs)):
-        marks = {"dirty": dirty, "non_differentiable": non_differentiable}
+        marks = {"dirty": dirty, "non_differentiable": non_differentiable, "autocast": autocast}
         return handle_torch_function(with_backward, outputs, backward, inputs, outputs, saved, kept, **marks)
     if not torch.is_grad_enabled():
         return tuple(outputs)
+    if backward and autocast and torch.is_autocast_enabled(autocast):
+        backward = torch.autocast(autocast, torch.get_autocast_dtype(autocast))(backward)
     # Autograd does not look inside a tuple, so only `inputs` get an edge.
     parts = backward, outputs, saved, kept, dirty, non_differentiable
     return WithBackward.apply(parts, *inputs)  # type: ignore[no-any-return]

@@ -128,7 +128,7 @@ STATE = [
     ("self.register_buffer('{0}', torch.arange({1}, dtype=torch.int32))", ""),
 ]
 
-# An `autograd.Function`: the parameters and lines of its `forward`, those of its `backward`, and a call of it.
+# An `autograd.Function`: the parameters and lines of its `forward`, the lines of its `backward`, and a call.
 FUNCTIONS = [
     ("ctx, x", "return x.sin()", "return gradient", "x = {0}.apply(x)"),
     (

@@ -1,17 +1,24 @@
 """Traces a function that runs in the backward pass, as a `Body` that reads nothing but its inputs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 
+from roundtrip.ir.functions import WITH_BACKWARD
 from roundtrip.ir.graph import Tree, leaves
 from roundtrip.ir.tape import Body, ModuleCall, Step, Var, flat_steps
+from roundtrip.tracer.control.joining import Unjoinable
+from roundtrip.tracer.control.paths import explore
 from roundtrip.tracer.introspection import torch_state
+from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.proxy import TracedNumber
+from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import CallFrame, Tracer
 from roundtrip.tracer.undo import on_exit, override, undoes
 
@@ -66,7 +73,7 @@ class BackwardTracer(Tracer):
         return inner
 
     @undoes
-    def run(self, function: Callable[[], Any]) -> None:
+    def run(self, function: Callable[[], Any], keeps_both_sides: bool = False) -> None:
         """Call it in an extension, where tracing is off. Whatever goes wrong is raised."""
         outer, call = self.outer, self.call_record
         self.frames = [CallFrame(call, outer.frame.module, call.steps, torch_state.autocast_depth())]
@@ -82,6 +89,8 @@ class BackwardTracer(Tracer):
         try:
             # A graph holds only the changes of grad mode from the one that its module was entered in.
             with torch.set_grad_enabled(bool(call.state.grad)), self:
+                if keeps_both_sides:
+                    function = partial(explore, self, {"sizes", "values"}, function, (), {})
                 call.result = self.tree(function())
             if outer.reads_grad_mode:
                 raise self.refusal("it asks whether gradients are on", "")
@@ -89,10 +98,8 @@ class BackwardTracer(Tracer):
             outer.numbers.forced_in |= self.numbers.forced_in
             outer.numbers.mentioned |= self.numbers.mentioned
             outer.reads_sizes |= self.reads_sizes
-            if refusal := next(iter(self.numbers.guesses.values()), self.refused or outer.refused):
+            if refusal := self.refused or outer.refused:
                 raise refusal
-        for guard in self.numbers.guards:
-            outer.specialise([guard.condition], "has a `backward` that branches on it")
 
     def drop_unread(self) -> None:
         """A loaded model should not hold on to a tensor that its backward pass has no use for."""
@@ -104,6 +111,61 @@ class BackwardTracer(Tracer):
     def as_body(self) -> Body:
         inputs = (*self.gradients, *self.saved, *self.kept)
         return Body(inputs, self.call_record.steps, self.call_record.result)
+
+
+# It gives a tracer its inputs, and returns the function to trace.
+Prepare = Callable[[BackwardTracer], Callable[[], Any]]
+
+
+def trace_backward(tracer: Tracer, prepare: Prepare, reachable: list[Any]) -> BackwardTracer:
+    """What it does to the `reachable` objects is undone, and must not affect its next call."""
+    state = ModelState(nn.Module(), objects=reachable)
+    try:
+        first = _with_branches(tracer, prepare, state.restore)
+        if state.changes():
+            both = first, _with_branches(tracer, prepare, lambda: None)
+            ours, theirs = (fingerprint(each.call_record, tracer.sizes) for each in both)
+            if ours != theirs:
+                raise tracer.make_refusal("each call depends on what the last one left in Python", "")
+    finally:
+        state.restore()
+    first.drop_unread()
+    return first
+
+
+def _with_branches(tracer: Tracer, prepare: Prepare, rewind: Callable[[], None]) -> BackwardTracer:
+    first, second = BackwardTracer(tracer), BackwardTracer(tracer)
+    try:
+        first.run(prepare(first))
+    except Exception:
+        # The side that was guessed may lead to a `raise`, as in an assertion.
+        if not first.numbers.guesses:
+            raise
+    if not first.numbers.places():
+        return first
+    rewind()
+    with suppress(Unjoinable):
+        second.run(prepare(second), keeps_both_sides=True)
+        first = second
+    for refusal in first.numbers.guesses.values():
+        raise refusal
+    for guard in first.numbers.guards:
+        tracer.specialise([guard.condition], "has a `backward` that branches on it")
+    return first
+
+
+def record_backward(
+    tracer: Tracer, inner: BackwardTracer | None, inputs: Any, outputs: Any, marks: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Add the call of `with_backward`, and return proxies for its results."""
+    given, made = tracer.tree((list(inputs), list(outputs)))
+    keywords = ({"saved": [*inner.saved.values()], "kept": [*inner.kept.values()]} if inner else {}) | marks
+    keywords = {name: item for name, item in keywords.items() if item}
+    results = tuple(Var(x.dtype, x.shape, base=x) for x in made)
+    step = tracer.add(WITH_BACKWARD, (inner and inner.as_body(), given, made), keywords, results)
+    for value in results:
+        value.step = step
+    return tuple(map(tracer.proxy_for, results))
 
 
 def _gather_reads(steps: list[Step | ModuleCall], read: set[Var]) -> None:

@@ -401,7 +401,7 @@ class Run:
         return (
             len(given) == len(seen)
             and all(a is b for a, b in zip(given, seen))
-            and not any(step.writes for step in own_lines)
+            and not any(step.writes or step.target == functions.WITH_BACKWARD for step in own_lines)
             and not leaves(vars(module), TracedTensor)
         )
 

@@ -89,7 +89,7 @@ class Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return -gradient
+        return torch.from_numpy(-gradient.numpy())
 
 
 def test_train_mode_is_not_lost_with_a_forward():

@@ -128,10 +128,10 @@ def clamped_by_sign(old):
 
 
 def hook_if_training(m, x):
-    y = m.a(x)
+    z = m.b(y := m.a(x))
     if y.requires_grad:
         y.register_hook(lambda gradient: -gradient)
-    return y
+    return z
 
 
 def masked_gradient():

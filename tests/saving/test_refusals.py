@@ -23,7 +23,7 @@ class Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return -gradient
+        return torch.from_numpy(-gradient.numpy())
 
 
 def remembers(m, x):

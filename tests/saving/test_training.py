@@ -127,7 +127,31 @@ def under_autocast(m, x):
         return Swish.apply(m.a(x)).float()
 
 
+def with_hooks(m, x):
+    y = m.a(x)
+    if y.requires_grad:
+        y.register_hook(lambda gradient: -gradient / x.shape[0])
+        (z := m.b(y)).register_hook(lambda gradient: print(gradient.mean()))
+        return z + y
+    return m.b(y) + y
+
+
+def shake(ctx, x):
+    ctx.save_for_backward(gate := x.sum())
+    return x * 2 if gate > 1 else x
+
+
+def checked(ctx, gradient):
+    assert gradient.isfinite().all()
+    return gradient * 2 if len(gradient) > 4 else gradient
+
+
+shaking = function(shake, lambda ctx, g: g * 3 if ctx.saved_tensors[0].item() > 1 else -g)
+
 FORWARDS = {
+    "hooks": with_hooks,
+    "branch on values": lambda m, x: shaking(m.a(x)) + shaking(-m.a(x)),
+    "branch on sizes": lambda m, x: function(lambda ctx, x: x + 1, checked)(m.a(x)),
     "straight through": lambda m, x: F.linear(rounding(m.a(x)), rounding(m.b.weight * 4)),
     "swish": lambda m, x: m.b(Swish.apply(m.a(x))),
     "reversal": lambda m, x: m.b(reverse(m.a(x), 0.5)) + reverse(x, x.shape[0]),
@@ -171,6 +195,24 @@ def test_second_derivatives(name):
     assert_same_gradients(roundtrip.load(roundtrip.to_onnx(model, X)), model, order=2)
 
 
+def test_custom_bwd_follows_the_callers_autocast():
+    model = Net(FORWARDS["custom_fwd"])
+    back = roundtrip.load(roundtrip.to_onnx(model, X))
+    for each in (model, back):
+        each.forward = torch.autocast("cpu")(each.forward)
+    assert_same_gradients(back, model)
+
+
+def test_a_forward_hook_that_puts_a_hook_on_a_gradient():
+    def doubles(layer, args, result):
+        if result.requires_grad:
+            result.register_hook(lambda gradient: gradient * 2)
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    model[0].register_forward_hook(doubles)
+    assert_same_gradients(roundtrip.load(roundtrip.to_onnx(model, X)), model)
+
+
 def test_copies_and_source_keep_it(tmp_path):
     model = Net(FORWARDS["swish"])
     back = roundtrip.load(roundtrip.to_onnx(model, X, training=False))
@@ -208,7 +250,6 @@ class Counting(Function):
     ("apply", "message"),
     [
         (function(lambda ctx, x: x + 1, lambda ctx, g: torch.from_numpy(g.numpy())), "out of torch"),
-        (function(lambda ctx, x: x + 1, lambda ctx, g: g if g.sum() > 0 else -g), "branches"),
         (Counting.apply, "the last one"),
     ],
 )
@@ -278,6 +319,21 @@ def test_edits_keep_the_backward(apply):
     edit.replace_head(back, 2)
     same = Swish.apply if apply is not reshaping else function(lambda ctx, x: x.round(), lambda ctx, g: g * 2)
     assert_same_gradients(back, Net(lambda m, x: m.b(same(m.a(x))), a=back.first, b=back.head))
+
+
+def test_other_edits_and_views_keep_it(tmp_path):
+    model = Net(lambda m, x: m.b(Swish.apply(m.a(x))))
+    back = roundtrip.load(proto := roundtrip.to_onnx(model, shapes=[(3, 4)]))
+    assert_same_gradients(roundtrip.load(proto, fuse=True), model)
+    assert roundtrip.verify(back, proto, X).ok
+    roundtrip.summary(back), roundtrip.picture(back)
+    edit.set_shapes(back, [("batch", 4)])
+    assert_same_gradients(back, model, X[:2])
+    edit.prune(back, 0.5)
+    assert back.b.in_features == 2
+    assert_same_gradients(back, Net(model.function, a=back.a, b=back.b), X[:2])
+    edit.cut(back, end="a")
+    assert "backward" not in inspect.getsource(back.forward)
 
 
 class SpectralNorm(nn.Module):

@@ -33,6 +33,7 @@ from roundtrip.edit.sizes.expression import (
     product,
     shown,
 )
+from roundtrip.ir.functions import WITH_BACKWARD
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.tape import ALIAS, Step, Var, is_fixed
 from roundtrip.tracer.replay import RANDOM
@@ -312,6 +313,8 @@ class Propagation:
         return None
 
     def _by_rule(self, step: Step) -> list[Axes]:
+        if step.target == WITH_BACKWARD:
+            return [self.axes(output) for output in step.args[2]]
         if bodies_of(step):
             return self._control_flow(step)
         function, found = RULES.get(function_of(step)), None

@@ -240,7 +240,8 @@ class CallLog(RealRun):
         effects = {
             STOP: is_trained and is_off,
             "is recomputed in the backward pass": torch_state.saved_tensor_hooks() != self.saved_tensor_hooks,
-            "puts a hook on a gradient": "hook" in name,
+            # Other hooks run, and the gradients are compared.
+            "puts a hook on a weight's gradient": "hook" in name and id(tensors[0]) in self._own,
         }
         return tuple(effect for effect, applies in effects.items() if applies)
 

@@ -68,7 +68,7 @@ class _Check:
         self.captured, self.model = captured, captured.traced.model
         self.inputs = CaseInputs(captured)
         self.runner = Runner(captured, self.inputs)
-        self.reads_addresses = self.needs_values = False
+        self.reads_addresses = self.needs_values = self.has_hooks = False
         # The sizes at which the calls have differed, so that numbers had to be computed.
         self.computed: list[Hints] = []
         # The modes in which repeated calls have been tried.
@@ -146,6 +146,7 @@ class _Check:
 
     def _compare(self, case: CheckCase, real: Outcome) -> None:
         self.reads_addresses |= real.log.reads_addresses
+        self.has_hooks |= case.trains and any(e.name == "register_hook" for e in real.log.entries.values())
         has_tape = not case.training and case.calls == 1 and not (case.grad and self.captured.is_for_no_grad)
         sides: list[Side] = ["loaded", "tape"] if has_tape else ["loaded"]
         for side in sides:
@@ -166,8 +167,8 @@ class _Check:
                 raise self._refusal(case, Difference(f"a hook changes the gradient of `{name}`"))
 
     def _check_gradients(self, case: CheckCase) -> None:
-        """Equal calls give equal gradients, unless the model has a `backward` of its own."""
-        if not (calls := custom_backwards(self.captured.program)):
+        """Equal calls give equal gradients, unless the model has a `backward` or a hook of its own."""
+        if not (calls := custom_backwards(self.captured.program)) and not self.has_hooks:
             return
         # In eval mode, a `backward` that cannot be traced is no reason to refuse.
         for training in [True, False] if all(call.args[0] for call in calls) else [True]:

@@ -47,16 +47,25 @@ def call_on_every_path(tracer: Tracer, function: Callable[..., Any], args: Any, 
     """Make the running module's call, with both sides of its branches if its class is known to need that."""
     forks, frame = tracer.sizes.forks, tracer.frame
     while forks.wanted and (kinds := forks.kinds_of(type(frame.module), frame.call.training)):
+        try:
+            return explore(tracer, kinds, function, args, kwargs)
+        except Unjoinable as failure:
+            # A size can be specialised instead. For values, this becomes the refusal if the branch matters.
+            forks.failed[type(frame.module), min(kinds), frame.call.training] = failure.__cause__ or failure
+    return function(*args, **kwargs)
+
+
+def explore(tracer: Tracer, kinds: set[Kind], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function with both sides of such branches, or raise `Unjoinable` with nothing added."""
+    while True:
         explorer = Explorer(tracer, kinds, function, args, kwargs)
         try:
             return explorer.explore()
         except _Outdated:
             explorer.rewind()
-        except Unjoinable as failure:
-            # A size can be specialised instead. For values, this becomes the refusal if the branch matters.
-            forks.failed[type(frame.module), min(kinds), frame.call.training] = failure.__cause__ or failure
+        except Unjoinable:
             explorer.rewind()
-    return function(*args, **kwargs)
+            raise
 
 
 class Explorer:

@@ -1,28 +1,24 @@
 """Tracing an `autograd.Function`: its `forward` in place, and its `backward` in a `with_backward` call."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.function import BackwardCFunction, Function, FunctionCtx
 from torch.overrides import handle_torch_function, has_torch_function
 
 from roundtrip import _torch
-from roundtrip.ir.functions import WITH_BACKWARD
 from roundtrip.ir.graph import Tree
-from roundtrip.ir.tape import Var, root_of
+from roundtrip.ir.tape import root_of
 from roundtrip.nn.backward import with_backward
-from roundtrip.tracer.backward_tracer import BackwardTracer
+from roundtrip.tracer.backward_tracer import BackwardTracer, record_backward, trace_backward
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import last_own_line, raised_on_purpose
-from roundtrip.tracer.model_state import ModelState
-from roundtrip.tracer.patches.unknown_sizes import record
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.shapes import KernelError
-from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import EXTENSIONS, Refusal, Tracer
 from roundtrip.tracer.undo import redirect
 
@@ -129,15 +125,33 @@ def _is_dirty(tracer: Tracer, output: torch.Tensor, context: _Context) -> bool:
 
 def _attach(tracer: Tracer, call: _Application) -> list[Any]:
     tensors = [x for x in call.outputs if isinstance(x, torch.Tensor)]
-    marks = {
+    marks: dict[str, Any] = {
         "dirty": [at for at, x in enumerate(tensors) if _is_dirty(tracer, x, call.context)],
         "non_differentiable": [
             at for at, x in enumerate(tensors) if _is_among(x, call.context.non_differentiable)
         ],
     }
+    marks["autocast"] = _follows_autocast(call)
     inputs = list(filter(_is_differentiable, call.args))
-    results = iter(_record(tracer, _backward_of(tracer, call), inputs, tensors, marks))
+    results = iter(record_backward(tracer, _backward_of(tracer, call), inputs, tensors, marks))
     return [next(results) if isinstance(x, torch.Tensor) else x for x in call.outputs]
+
+
+def _follows_autocast(call: _Application) -> str | None:
+    """The type of device on which `custom_bwd` would repeat an autocast that only a caller opens."""
+    forward = _settings_of(call.function.forward, torch.amp.custom_fwd)
+    device = _settings_of(call.function.backward, torch.amp.custom_bwd).get("device_type")
+    follows = device and forward and forward["cast_inputs"] is None and not torch_state.autocast_dtype(device)
+    return device if follows else None
+
+
+def _settings_of(function: Any, decorator: Callable[..., Any]) -> dict[str, Any]:
+    """The variables that the decorator has left in its wrapper, if the function has that one."""
+    while function is not None:
+        if getattr(function, "__code__", ...) in decorator.__code__.co_consts:
+            return dict(inspect.getclosurevars(function).nonlocals)
+        function = getattr(function, "__wrapped__", None)
+    return {}
 
 
 def _backward_of(tracer: Tracer, call: _Application) -> BackwardTracer | None:
@@ -154,7 +168,8 @@ def _backward_of(tracer: Tracer, call: _Application) -> BackwardTracer | None:
     )
     for needs in filter(any, choices):
         try:
-            return _repeatable(tracer, call, needs)
+            reachable = [call.function, dict(vars(call.context))]
+            return trace_backward(tracer, partial(_prepare, call, needs), reachable)
         except Exception as error:
             if isinstance(error, Refusal):
                 obstacle, line = error.obstacle, error.line
@@ -168,26 +183,8 @@ def _backward_of(tracer: Tracer, call: _Application) -> BackwardTracer | None:
     return None
 
 
-def _repeatable(tracer: Tracer, call: _Application, needs: tuple[bool, ...]) -> BackwardTracer:
-    """Trace the `backward`, and undo what it does to Python objects. That must not affect its next call."""
-    holder = nn.Module()
-    vars(holder)["reachable"] = call.function, dict(vars(call.context))
-    state = ModelState(holder)
-    try:
-        first = _trace_backward(tracer, call, needs)
-        if state.changes():
-            both = first, _trace_backward(tracer, call, needs)
-            ours, theirs = (fingerprint(each.call_record, tracer.sizes) for each in both)
-            if ours != theirs:
-                raise tracer.make_refusal("each call depends on what the last one left in Python", "")
-    finally:
-        state.restore()
-    first.drop_unread()
-    return first
-
-
-def _trace_backward(tracer: Tracer, call: _Application, needs: tuple[bool, ...]) -> BackwardTracer:
-    inner, context, function = BackwardTracer(tracer), _Context(), call.function
+def _prepare(call: _Application, needs: tuple[bool, ...], inner: BackwardTracer) -> Callable[[], Any]:
+    tracer, context, function = inner.outer, _Context(), call.function
     gradients = [
         inner.gradient(tracer.value(x)) if isinstance(x, torch.Tensor) else None for x in call.outputs
     ]
@@ -199,6 +196,8 @@ def _trace_backward(tracer: Tracer, call: _Application, needs: tuple[bool, ...])
         setattr(context, name, inner.receive(item, is_saved=name == "to_save"))
     context.needs_input_grad = needs
     backward = function.backward if function.vjp is Function.vjp else function.vjp
+    if _follows_autocast(call):
+        backward = _settings_of(backward, torch.amp.custom_bwd)["bwd"]
     given = [gradients] if getattr(function, "boxed_grads_call", False) else gradients
 
     def run() -> tuple[Any, ...]:
@@ -208,8 +207,7 @@ def _trace_backward(tracer: Tracer, call: _Application, needs: tuple[bool, ...])
             raise RuntimeError("it returns too few gradients")
         return tuple(gradient for gradient, arg in zip(found, call.args) if _is_differentiable(arg))
 
-    inner.run(run)
-    return inner
+    return run
 
 
 def _with_backward(
@@ -217,22 +215,12 @@ def _with_backward(
 ) -> Tree:
     """The call as a loaded model makes it."""
     if backward is None:
-        return _record(tracer, None, inputs, outputs, marks)
+        return record_backward(tracer, None, inputs, outputs, marks)
     inner = BackwardTracer(tracer)
     gradients = [inner.gradient(tracer.value(x)) for x in outputs]
     given = *gradients, *inner.receive(saved, is_saved=True), *inner.receive(kept)
     inner.run(lambda: tuple(backward(*given)))
-    return _record(tracer, inner, inputs, outputs, marks)
-
-
-def _record(
-    tracer: Tracer, inner: BackwardTracer | None, inputs: Any, outputs: Any, marks: dict[str, Any]
-) -> Tree:
-    given, made = tracer.tree((list(inputs), list(outputs)))
-    keywords = ({"saved": inner.saved.values(), "kept": inner.kept.values()} if inner else {}) | marks
-    keywords = {name: list(items) for name, items in keywords.items() if items}
-    results = [Var(x.dtype, x.shape, base=x) for x in made]
-    return record(tracer, WITH_BACKWARD, (inner and inner.as_body(), given, made), keywords, results)
+    return record_backward(tracer, inner, inputs, outputs, marks)
 
 
 EXTENSIONS.update({_attach: _attach, with_backward: _with_backward})

@@ -10,12 +10,15 @@ import torch.utils.checkpoint
 from torch import nn
 
 from roundtrip import _torch
-from roundtrip.ir.tape import Checkpoint
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Body, Checkpoint, flat_steps
+from roundtrip.tracer.backward_tracer import BackwardTracer, record_backward, trace_backward
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
 from roundtrip.tracer.proxy import TracedTensor
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tensor_queries import handles
+from roundtrip.tracer.to_program.ownership import is_number
 from roundtrip.tracer.traced_model import TracedModel
 from roundtrip.tracer.tracer import Refusal, Tracer
 from roundtrip.tracer.undo import on_exit, redirect, undoes
@@ -45,9 +48,37 @@ def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
 
 
 @handles("register_hook register_post_accumulate_grad_hook")
-def gradient_hook(tracer: Tracer, function: Any, *args: Any) -> Any:
-    tracer.untrainable("it puts a hook on a gradient")
+def gradient_hook(tracer: Tracer, function: Any, x: torch.Tensor, hook: Callable[..., Any]) -> Any:
+    if function.__name__ != "register_hook" or not _is_unread(tracer, x):
+        tracer.untrainable("it puts a hook on a gradient of a weight, an argument or a result that is in use")
+    else:
+        _keep_hook(tracer, x, hook)
     return torch.utils.hooks.RemovableHandle(nn.Module()._forward_hooks)
+
+
+def _is_unread(tracer: Tracer, x: torch.Tensor) -> bool:
+    """Whether the running module has just made it, so that all of its gradient will come from later calls."""
+    value, steps = tracer.value(x), list(flat_steps(tracer.frame.steps))
+    if type(x) is not TracedTensor or value.step not in steps or value.base is not None:
+        return False
+    later = (step for step in steps[steps.index(value.step) + 1 :] if not is_number(step))
+    given: list[Any] = leaves([(step.args, step.kwargs) for step in later], object)
+    return not any(item is value or type(item) is Body for item in given)
+
+
+def _keep_hook(tracer: Tracer, x: Any, hook: Callable[..., Any]) -> None:
+    def prepare(inner: BackwardTracer) -> Callable[[], Any]:
+        gradient = inner.gradient(x.value)
+        return lambda: (gradient if (result := hook(gradient)) is None else result,)
+
+    try:
+        inner = trace_backward(tracer, prepare, [hook])
+    except Exception as error:
+        reason = error.obstacle if isinstance(error, Refusal) else str(error).rstrip(".")
+        return tracer.untrainable(f"it puts a hook on a gradient that cannot be traced: {reason}")
+    body = inner.as_body()
+    if body.output != body.inputs[:1] or any(step.writes for step in flat_steps(body.steps)):
+        x.value = record_backward(tracer, inner, [x], [x], {})[0].value
 
 
 @undoes
