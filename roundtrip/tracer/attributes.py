@@ -5,6 +5,7 @@ Such a float went straight into torch calls, and nowhere else. A second trace, w
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -27,6 +28,7 @@ from roundtrip.tracer.capture import Captured
 
 # The calls in which a float does not decide a size, which the rest of the trace could have relied on.
 _KEEPS_SIZES = re.compile(r"(torch|F|Tensor)\.(?!interpolate|upsample|a?range|fractional)")
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
 
 class Attributes:
@@ -80,7 +82,14 @@ class Attributes:
         module, name = key
         if key not in self._seen.floats or fixed_by_class(module).get(name, ()) is None:
             return False
-        return name not in self._seen.names.get(module, ()) or key in self._confirmed
+        if name not in self._seen.names.get(module, ()):
+            return True  # Only a generated `forward` has read it.
+        return self._is_worth_a_trace(module) and key in self._confirmed
+
+    def _is_worth_a_trace(self, module: nn.Module) -> bool:
+        """Nearly every library's layers have an `eps` or a `scale`, and the trace adds a third to a save."""
+        file = getattr(sys.modules.get(type(module).__module__), "__file__", None) or ""
+        return module is self._model or not _INSTALLED.search(file)
 
     def _direct_uses(self, spec: ModuleSpec) -> dict[str, list[int]]:
         """The positions of each attribute among the float literals, if all are arguments of torch calls."""
@@ -109,6 +118,7 @@ class Attributes:
             (module, name): _Probe(number, at)
             for at, ((module, name), number) in enumerate(self._seen.floats.items())
             if name in self._direct_uses(self._specs[module]) and (module, name) not in assigned
+            if self._is_worth_a_trace(module)
         }
         try:
             probed = _specs(self._trace_with(dict(probes)))
