@@ -14,6 +14,7 @@ from roundtrip.ir.tape import Var
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.bytecode import caught_in
 from roundtrip.tracer.introspection.frames import own_frame
+from roundtrip.tracer.symbolic_sizes import Specialisation
 
 if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
@@ -79,6 +80,10 @@ class TracedNumber:
         # Libraries such as einops expect this of a symbolic size, and then bypass their caches.
         if not self.has_expired and "TypeError" in caught_in(own_frame()):
             raise TypeError("unhashable type: a symbolic size")
+        if self.tracer.frames and self.node.hint is not None:
+            # A library may have a path without that cache, for when it is exported.
+            why = Specialisation(f"{self.tracer.where()} needs it as a plain number", by_branch=True)
+            self.tracer.sizes.specialise(self.value.expr, why)
         return hash(self.tracer.numbers.force(self))
 
     def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:

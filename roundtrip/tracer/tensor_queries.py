@@ -95,12 +95,6 @@ def is_contiguous(tracer: Tracer, function: Any, x: torch.Tensor, **kwargs: Any)
     return function(tracer.history.layout(tracer.tree(x)), **kwargs)
 
 
-@handles("stride storage_offset")
-def strides(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any) -> Any:
-    tracer.specialise(tracer.sized(x).shape or (), "reads strides")
-    return function(tracer.history.layout(tracer.tree(x)), *args)
-
-
 @handles("__repr__ __str__ __format__")
 def text(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> str:
     return f"tensor(shape={tuple(x.shape)}, dtype={x.dtype})"

@@ -334,7 +334,7 @@ FAMILIES = {
         real(z @ z.mT), real(z.matmul(z[0, 0])), real(z.bmm(z.mT)), real(z[0].mm(z[0].T).mv(z[0, :, 0]))
         real(z[0, 0].outer(z[0, 0]).kron(z[0])), real(z[0, 0].dot(z[0, 0])), real(torch.tensordot(z, z[0]))
         real(torch.einsum("abc,dbc->ad", z, z)), real(F.linear(z, z[0], z[0, :, 0]))
-        real(F.conv1d(z, z)), real(F.conv2d(z[None, None], z[None, None, :1, :1], z[0, 0, :1]))
+        real(F.conv1d(z, z)), real(F.conv2d(z[None], z[None, :, :1, :1], z[0, 0, :1]))
         real(F.conv3d(z[None], z[None, None, :1, :1])), real(F.conv_transpose1d(z, z[0, :, None]))
         real(F.conv_transpose2d(z, z[:, None, :1])), real(F.conv_transpose3d(z[None], z[None, None, :1, :1]))
         real(put(z, at[..., 0], 2j)), real(torch.where(p, z, y).masked_fill(q, 1)), real(z.clone().copy_(y))

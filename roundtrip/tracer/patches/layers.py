@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from roundtrip import _torch
-from roundtrip.ir.memory_layout import memory_order
 from roundtrip.ir.tape import ALIAS, Dim, Var
 from roundtrip.tracer.builtin_patches import shadow
 from roundtrip.tracer.patches.unknown_sizes import record, unknown_size
@@ -99,20 +98,6 @@ def _cross_map_norm(tracer: Tracer, x: torch.Tensor, size: int, alpha: float, be
     return x * (torch.einsum("cd,ndhw->nchw", window.to(x.dtype), x * x) * (alpha / size) + k) ** -beta
 
 
-def _as_strided(function: Any, tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    layout = tracer.history.layout(tracer.tree(x))
-    order = memory_order(layout.stride())
-    if not layout.permute(order).is_contiguous() or layout.untyped_storage().nbytes() != layout.nbytes:
-        raise tracer.refusal(
-            "it calls `as_strided` on a sliced or expanded tensor. ONNX cannot say how that lies in memory",
-            "Use `unfold`, or give it a contiguous `clone` and that tensor's strides.",
-        )
-    if not layout.is_contiguous():
-        # The call reads the memory, which this view shows in order.
-        x = tracer.call(torch.Tensor.permute, (x, tuple(order)), {})
-    return tracer.call(function, (x, *args), kwargs)
-
-
 def _shape(tracer: Tracer, x: torch.Tensor) -> tuple[Dim, ...]:
     return tracer.value(x).shape or ()
 
@@ -137,7 +122,6 @@ EXTENSIONS.update(
     {_torch.shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}
 )
 EXTRA_PATCHES.append(lambda tracer: redirect(_torch.CrossMapLRN2d, "apply", partial(_cross_map_norm, tracer)))
-EXTENSIONS.update({f: partial(_as_strided, f) for f in (torch.as_strided, torch.Tensor.as_strided)})
 if _fused_loss := getattr(F, "linear_cross_entropy", None):
     EXTENSIONS[_fused_loss] = partial(_from_within, _fused_loss)
 EXTRA_PATCHES.append(lambda tracer: shadow(vars(nn.modules.rnn)))
