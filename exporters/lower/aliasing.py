@@ -3,7 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from roundtrip.exporters.lower.builder import Builder
 from roundtrip.exporters.lower.registry import RULES
@@ -142,3 +142,18 @@ class Aliasing:
 
     def _root(self, traced: Var) -> Var:
         return self._views[traced].root if traced in self._views else traced
+
+
+def with_further_results(step: tape.Step, written: dict[Var, Var]) -> tape.Step:
+    """A `cond` or `repeat` that also gives, as these values, what it leaves in the tensors that it writes."""
+    if step.target == "cond":
+        sides = [replace(side, output=(*side.output, *written)) for side in step.args[1:]]
+        return replace(step, args=(step.args[0], *sides), result=(*step.result, *written.values()))
+    # They become further state, with which each round begins.
+    body, count = step.args[0], len(step.args[4:])
+    inputs = [Var(old.dtype, old.shape) for old in written]
+    copies = [tape.Step("Tensor.copy_", pair, {}, None, pair[0]) for pair in zip(written, inputs)]
+    output = (*body.output[:count], *written, *body.output[count:])
+    body = tape.Body((*body.inputs, *inputs), [*copies, *body.steps], output)
+    result = (*step.result[:count], *written.values(), *step.result[count:])
+    return replace(step, args=(body, *step.args[1:], *written), result=result)

@@ -4,14 +4,14 @@ import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 from roundtrip.errors import ExportError
-from roundtrip.exporters.lower.aliasing import Aliasing
+from roundtrip.exporters.lower.aliasing import Aliasing, with_further_results
 from roundtrip.exporters.lower.builder import Builder, is_small, size_functions, stored_type
 from roundtrip.exporters.lower.complex_tensors import complex_rule, stored_index
 from roundtrip.exporters.lower.fallback import export_alone
@@ -138,17 +138,16 @@ class Engine:
                 continue
             self.op.path = step.path
             with _attributed_to(step):
-                self._branch(step) if step.target == "cond" else self._step(step)
+                self._step_with_writes(step) if step.target in ("cond", "repeat") else self._step(step)
 
-    def _branch(self, step: tape.Step) -> None:
-        """What its sides write into tensors from outside becomes further results."""
-        test, *sides = step.args
+    def _step_with_writes(self, step: tape.Step) -> None:
+        """What the bodies write into tensors from outside becomes further results."""
         written = {old: Var(old.dtype, old.shape) for old in tape.written_by([step])}
-        bodies = [replace(side, output=(*side.output, *written)) for side in sides]
-        self._step(replace(step, args=(test, *bodies), result=(*step.result, *written.values())))
+        self._step(with_further_results(step, written))
         for old, new in written.items():
             self._memory.write(old, self._read(new))
-        for result, *options in zip(step.result, *(side.output for side in sides)):
+        sources = [body.output for body in step.args[1:]] if step.target == "cond" else [step.args[4:]]
+        for result, *options in zip(step.result, *sources):
             self._memory.choose(result, leaves(options, Var))
 
     def _step(self, step: tape.Step) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.builder import Builder, TooOld, Value
+from roundtrip.exporters.lower.builder import Builder, Size, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.shapes import movedim
 
@@ -38,6 +38,25 @@ def loop(
     graph = op.subgraph(_flexible(body), Value.of(torch.int64, ()), keep_going, *state)
     results = op.multi("Loop", len(op.result), count, keep_going, *state, body=graph)
     return _finished(op, results, state, graph.outputs[1:])
+
+
+@exports("repeat")
+def repeat(
+    op: Builder, body: Body, start: Size, stop: Size, step: int, *state: Value, like: Any = ()
+) -> list[Value]:
+    def each(position: Value, keep_going: Value, *carried: Value) -> list[Value]:
+        return [keep_going, *body(op.number(position) * step + start, *carried)]
+
+    span = stop - start if step > 0 else start - stop
+    count = op.greatest((span + (abs(step) - 1)) // abs(step), 0)
+    graph = op.subgraph(each, Value.of(torch.int64, ()), Value.of(torch.bool, ()), *state)
+    given = op.cast(count, torch.int64), op.cast(True, torch.bool), *state
+    results = op.multi("Loop", len(op.result), *given, body=graph)
+    for at, x in enumerate(like, len(state)):
+        if x is not None:
+            # With no round, a runtime cannot know the rows' dynamic sizes.
+            results[at] = op.reshape(results[at], [count, *op.sizes(x)], op.result[at].shape)
+    return results
 
 
 @exports("scan")

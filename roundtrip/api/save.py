@@ -182,10 +182,19 @@ def _captured(
     check: bool,
     eval_only: bool = False,
     keep_sizes: bool = True,
+    keep_loops: bool = True,
 ) -> Captured:
     module = as_module(model)
     trace = partial(
-        capture, module, examples, shapes, dtypes, training, eval_only=eval_only, keep_sizes=keep_sizes
+        capture,
+        module,
+        examples,
+        shapes,
+        dtypes,
+        training,
+        eval_only=eval_only,
+        keep_sizes=keep_sizes,
+        keep_control_flow=keep_loops,
     )
     try:
         attributes = Attributes(module, trace)
@@ -216,6 +225,11 @@ def _captured(
         if captured.sizes.keeps_fixed:
             # The code may treat a proxy differently from a plain number, so trace with plain ones.
             return _captured(module, examples, shapes, dtypes, training, check, eval_only, keep_sizes=False)
+        if captured.sizes.plan.looped:
+            # The code may count a loop's rounds in a way that tracing does not show.
+            return _captured(
+                module, examples, shapes, dtypes, training, check, eval_only, False, keep_loops=False
+            )
         if not failure.training or training is not False:
             raise
         return _captured(module, examples, shapes, dtypes, training, check, eval_only=True)

@@ -20,7 +20,9 @@ _RESULTS = {
     "pad": "padded",
     "interpolate": "resized",
 }
-_RESULTS |= dict.fromkeys(("getitem", "rsub", "to", "onnx_op", "opaque_op", "cond", "loop", "scan"), "out")
+_RESULTS |= dict.fromkeys(
+    ("getitem", "rsub", "to", "onnx_op", "opaque_op", "cond", "loop", "repeat", "scan"), "out"
+)
 _RESULTS |= dict.fromkeys(("reshape", "squeeze", "unsqueeze", "expand", "permute", "transpose"), "view")
 
 

@@ -29,7 +29,14 @@ Json = Any
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 # The places among each function's arguments where a block stands. Anywhere else it would be a value.
-_BLOCKS = {"cond": (1, 2), "loop": (0,), "scan": (0,), "vmap": (0,), functions.CHECKPOINT: (0,)}
+_BLOCKS = {
+    "cond": (1, 2),
+    "loop": (0,),
+    "repeat": (0,),
+    "scan": (0,),
+    "vmap": (0,),
+    functions.CHECKPOINT: (0,),
+}
 _BLOCKS[functions.WITH_BACKWARD] = (0,)
 
 

@@ -53,6 +53,34 @@ def loop(
     return *state, *_stacked(rounds, empty, keep_going.device)
 
 
+def repeat(
+    body: Callable[..., Results],
+    start: int,
+    stop: int,
+    step: int,
+    *state: torch.Tensor,
+    like: Sequence[torch.Tensor | None] = (),
+) -> Results:
+    """Run `*state, *rows = body(index, *state)` for each index in `range(start, stop, step)`.
+
+    Returns the last state, then each of the `rows` stacked. `like` shows their shapes, for an empty range.
+
+    >>> add = lambda index, total: (total + index, total)
+    >>> roundtrip.nn.functional.repeat(add, 0, 4, 1, torch.tensor(0))
+    (tensor(6), tensor([0, 0, 1, 3]))
+    """
+    if has_torch_function((stop,)):
+        return handle_torch_function(repeat, (stop,), body, start, stop, step, *state, like=like)
+    rounds = []
+    for index in range(start, stop, step):
+        results = body(index, *state)
+        state = tuple(results[: len(state)])
+        rounds.append(results[len(state) :])
+    if not rounds:
+        return *state, *(None if x is None else x.new_empty(0, *x.shape) for x in like)
+    return *state, *map(torch.stack, zip(*rounds))
+
+
 def scan(
     body: Callable[..., Results],
     state: Sequence[Any],

@@ -5,7 +5,7 @@ from torch.overrides import wrap_torch_function
 
 from roundtrip.nn.backward import with_backward
 from roundtrip.nn.checks import require
-from roundtrip.nn.control import cond, loop, scan
+from roundtrip.nn.control import cond, loop, repeat, scan
 from roundtrip.nn.opaque import opaque_op
 from roundtrip.nn.operators import onnx_op
 from roundtrip.nn.softmax import precise_log_softmax
@@ -18,6 +18,7 @@ __all__ = [
     "onnx_op",
     "opaque_op",
     "precise_log_softmax",
+    "repeat",
     "require",
     "scan",
     "vmap",

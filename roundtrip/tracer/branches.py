@@ -16,7 +16,14 @@ from roundtrip.tracer.other_sizes import nearby_sizes
 from roundtrip.tracer.run import Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.symbolic_numbers import Guard, names_one_size
-from roundtrip.tracer.symbolic_sizes import Hints, Specialisation, SymbolicSizes, evaluate, position_of
+from roundtrip.tracer.symbolic_sizes import (
+    Hints,
+    Retrace,
+    Specialisation,
+    SymbolicSizes,
+    evaluate,
+    position_of,
+)
 from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import Refusal
 
@@ -29,10 +36,6 @@ Outcome = Literal["same", "raises", "unknown"]
 
 # How many branches deep the other side is followed.
 _DEPTH = 4
-
-
-class Retrace(Exception):
-    """More modules are to keep both sides of their branches."""
 
 
 class BranchForcer:
@@ -69,7 +72,7 @@ def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
     history, numbers = run.tracer.history, run.tracer.numbers
     for buffer, refusal in numbers.switches.items():
         if history.writes(buffer) or buffer in history.assigned:
-            if id(buffer.tensor) not in (buffers := run.tracer.sizes.forks.buffers):
+            if id(buffer.tensor) not in (buffers := run.tracer.sizes.plan.buffers):
                 buffers.add(id(buffer.tensor))
                 raise Retrace
             raise refusal
@@ -90,11 +93,11 @@ def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
 
 def _fork_on_values(run: Run, place: Place, refusal: Refusal) -> NoReturn:
     """One such branch that matters marks all, which saves a trace for each of the others."""
-    forks, guessers = run.tracer.sizes.forks, run.tracer.numbers.guessers
-    if any((cls, "values") not in forks.wanted for cls in guessers[place]):
-        forks.wanted |= {(cls, "values") for classes in guessers.values() for cls in classes}
+    plan, guessers = run.tracer.sizes.plan, run.tracer.numbers.guessers
+    if any((cls, "values") not in plan.wanted for cls in guessers[place]):
+        plan.wanted |= {(cls, "values") for classes in guessers.values() for cls in classes}
         raise Retrace
-    for (cls, kind, _), failure in forks.failed.items():
+    for (cls, kind, _), failure in plan.failed.items():
         if kind == "values" and cls in guessers[place]:
             if isinstance(failure, Refusal):
                 raise failure
@@ -159,8 +162,8 @@ class _GuardProber(BranchForcer):
 
     def fork(self, guards: list[Guard]) -> None:
         """Ask for both sides in the modules of these branches, unless that has been tried."""
-        wanted, classes = self.sizes.forks.wanted, {type(self._modules[guard.step.path]) for guard in guards}
-        if any((cls, "sizes") not in wanted for cls in classes):
+        wanted, classes = self.sizes.plan.wanted, {type(self._modules[guard.step.path]) for guard in guards}
+        if self.sizes.plan.keeps_control_flow and any((cls, "sizes") not in wanted for cls in classes):
             wanted |= {(cls, "sizes") for cls in classes}
             raise Retrace
 

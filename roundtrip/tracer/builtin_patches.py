@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from roundtrip.tracer.control import sequences
+from roundtrip.tracer.control.sequences import Items
 from roundtrip.tracer.introspection.frames import called_names
 from roundtrip.tracer.model_state import codes_in, names_in
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
@@ -95,11 +97,19 @@ def _shadow_type(kind: type, convert: Callable[..., Any]) -> type:
         def __hash__(cls) -> int:
             return hash(kind)
 
-    return Shadow(kind.__name__, (kind,), {})
+    return Shadow(kind.__name__, () if kind is range else (kind,), {})
+
+
+def _length(item: Any) -> Any:
+    return item.size(0) if type(item) is TracedTensor else item.length() if type(item) is Items else len(item)
 
 
 _BUILTINS = {
-    "len": lambda item: item.size(0) if type(item) is TracedTensor else len(item),
+    "len": _length,
+    "range": _shadow_type(range, sequences.symbolic_range),
+    "enumerate": _shadow_type(enumerate, sequences.symbolic_enumerate),
+    "reversed": _shadow_type(reversed, sequences.symbolic_reversed),
+    "zip": _shadow_type(zip, sequences.symbolic_zip),
     "int": _shadow_type(int, _recorded("int", int)),
     "float": _shadow_type(float, _recorded("float", float)),
     **{name: _recorded(name, getattr(builtins, name)) for name in ("min", "max")},

@@ -33,7 +33,7 @@ from roundtrip.tracer.patches.gradients import refuse_gradient_hooks
 from roundtrip.tracer.run import Mode, Preset, Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.shapes.inference import ResultTypes
-from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, position_of
+from roundtrip.tracer.symbolic_sizes import ControlPlan, Retrace, Specialisation, SymbolicSizes, position_of
 from roundtrip.tracer.tape_comparison import fingerprint, first_difference
 from roundtrip.tracer.to_program.class_specs import build_class_specs
 from roundtrip.tracer.to_program.interface import NotDynamic, output_specs, settled_inputs
@@ -91,13 +91,15 @@ def capture(
     interface: Interface | None = None,
     eval_only: bool = False,
     keep_sizes: bool = False,
+    keep_control_flow: bool = True,
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
     The Program holds the model's own tensors. With `training=False`, a module whose train mode cannot
     be kept is saved for eval mode alone; the default is what the model was loaded with, or else True.
     With `eval_only`, train mode is not tried. With `keep_sizes`, arithmetic on fixed sizes stays on the tapes
-    and in the Program, if the model's code takes proxies for them.
+    and in the Program, if the model's code takes proxies for them. Without `keep_control_flow`, an axis is
+    specialised wherever the model's code branches on it or loops over it.
     """
     failures: list[Refusal] = []
     tried = {}
@@ -111,7 +113,12 @@ def capture(
         def attempt(inputs: Inputs, keeps_fixed: bool = False) -> Captured:
             kept = known or (wrapped.shared() if wrapped else Interface({}))
             kept = replace(kept, keeps_sizes=_has_no_folded_sizes(module, known))
-            options = kept.training if training is None else training, eval_only, keeps_fixed
+            options = (
+                kept.training if training is None else training,
+                eval_only,
+                keeps_fixed,
+                keep_control_flow,
+            )
             return _Capture(TracedModel(module), inputs, kept, *options).best().finish(wrapped)
 
         for inputs in candidates(module, known, examples, shapes, dtypes, failures):
@@ -134,7 +141,17 @@ def capture(
                 given = {} if dtypes is None else dtypes
                 if not (examples or known) and isinstance(given, Mapping) and tokens.keys() - given.keys():
                     typed = tokens | dict(given)
-                    return capture(module, examples, shapes, typed, training, None, eval_only, keep_sizes)
+                    return capture(
+                        module,
+                        examples,
+                        shapes,
+                        typed,
+                        training,
+                        None,
+                        eval_only,
+                        keep_sizes,
+                        keep_control_flow,
+                    )
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
                 failures.append(refusal)
@@ -171,6 +188,7 @@ class _Capture:
     must_train: bool
     skips_training: bool
     keeps_fixed: bool
+    keeps_control_flow: bool
 
     def __post_init__(self) -> None:
         self.device = _device(self.traced.model, self.inputs)
@@ -208,8 +226,12 @@ class _Capture:
     def _specialisations(self) -> list[Specialisation]:
         return list(self.runs[0].tracer.sizes.specialised.values())
 
+    def _afresh(self) -> ResultTypes:
+        plan = ControlPlan(self.keeps_control_flow)
+        return ResultTypes(SymbolicSizes(self.inputs.dims()[1], self.keeps_fixed, plan))
+
     def _trace_until_settled(self) -> None:
-        result_types = ResultTypes(SymbolicSizes(self.inputs.dims()[1], self.keeps_fixed))
+        result_types = self._afresh()
         while True:
             namespaces = len(self.namespaces)
             self.runs, self.dropped = [], set()
@@ -217,14 +239,14 @@ class _Capture:
             try:
                 if self._trace_eval(result_types) and self._trace_training(result_types):
                     return
-            except branches.Retrace:
+            except Retrace:
                 pass
             except Refusal as refusal:
                 if len(self.namespaces) == namespaces and not _specialise_after(refusal, result_types.sizes):
                     raise
             if len(self.namespaces) > namespaces:
                 # A size that was forced to a number may stay dynamic, now that `len` and `int` are shadowed.
-                result_types = ResultTypes(SymbolicSizes(self.inputs.dims()[1], self.keeps_fixed))
+                result_types = self._afresh()
 
     def _trace_eval(self, result_types: ResultTypes) -> bool:
         """Like the methods below, it returns False if the model has to be traced again."""
@@ -412,6 +434,8 @@ class _Capture:
 def _specialise_after(refusal: Refusal, sizes: SymbolicSizes) -> bool:
     """Code that fails by accident may only need plain sizes. Specialise more axes, if any are left."""
     cause = refusal.__cause__
+    if sizes.plan.unroll_all():
+        return True
     if cause is None or isinstance(cause, KernelError) or raised_on_purpose(cause):
         return False
     dynamic = sizes.axes_of(sympy.Tuple(*sizes.hints))

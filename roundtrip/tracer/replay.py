@@ -21,6 +21,7 @@ RANDOM = re.compile(r"rand|normal|bernoulli|multinomial|uniform|poisson|exponent
 # Whether these return a view or a copy depends on their input's strides.
 _MAY_COPY = re.compile(r"\.(reshape|reshape_as|flatten|ravel|contiguous|to)$")
 _NO_GRADIENT = re.compile(r"\.(detach|data|\w+_like|new_\w+|new|tensor)$")
+_WITH_BODIES = ("cond", "loop", "repeat", "scan")
 _FIRST_ONLY = re.compile(r"\.(to|\w+_as)$")
 
 
@@ -41,6 +42,10 @@ class History:
     def __len__(self) -> int:
         return len(self._order)
 
+    def precedes(self, value: Var, length: int) -> bool:
+        """Whether a value existed when the history was that long."""
+        return value.step is None or self._order.get(value.step, length) < length
+
     def rewinder(self) -> Callable[[], None]:
         """A function that forgets the writes and assignments from now on."""
         writes = {value: list(steps) for value, steps in self._writes.items()}
@@ -54,7 +59,7 @@ class History:
 
     def note(self, step: Step) -> None:
         self._order[step] = len(self._order)
-        for value in written_by([step]) if step.target == "cond" else ():
+        for value in written_by([step]) if step.target in ("cond", "repeat") else ():
             self._writes[value].append(step)
         if step.target == functions.ASSIGN:
             self.assigned[step.args[0]] = step.args[1]
@@ -233,7 +238,7 @@ class History:
 
 def _is_unpredictable(steps: list[Step]) -> bool:
     """Whether they draw random numbers, or have bodies, whose own operands `sources` does not follow."""
-    return any(RANDOM.search(step.target) or step.target in ("cond", "loop", "scan") for step in steps)
+    return any(RANDOM.search(step.target) or step.target in _WITH_BODIES for step in steps)
 
 
 class _AtSizes(Interpreter):

@@ -35,6 +35,7 @@ from roundtrip.tracer.proxy import TracedBool, TracedFloat, TracedInt, TracedNum
 from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Kind, Specialisation, plain
 
 if TYPE_CHECKING:
+    from roundtrip.tracer.control.loops import TracedLoop
     from roundtrip.tracer.control.paths import Explorer
     from roundtrip.tracer.tracer import Refusal, Tracer
 
@@ -90,6 +91,7 @@ class SymbolicNumbers:
         self.guessers: dict[Place, set[type]] = defaultdict(set)
         # The module calls in progress that keep both sides of their branches.
         self.explorers: list[Explorer] = []
+        self.loops: list[TracedLoop] = []
         # The checks that hold a loaded model to each guess. Only those of assertions are kept.
         self.assertions: dict[Place, list[Step]] = {}
         # Where sizes are made text, with their symbols and the reason to fix those if the text matters.
@@ -228,7 +230,7 @@ class SymbolicNumbers:
         """Take one side of a branch on a tensor's values. `confirm_guesses` looks at the other."""
         tracer = self.tracer
         switch = None if test is None else tracer.history.switch(test)
-        if test and switch and not any(id(buffer.tensor) in self.sizes.forks.buffers for buffer in switch[1]):
+        if test and switch and not any(id(buffer.tensor) in self.sizes.plan.buffers for buffer in switch[1]):
             # The file has the buffers' present values. A loaded model checks that they have not changed.
             self.switches |= dict.fromkeys(switch[1], tracer.make_refusal(obstacle, BRANCH_ADVICE))
             if not switch[0]:
@@ -333,6 +335,10 @@ class SymbolicNumbers:
                 return False  # It only checks that `total_length` is long enough.
             self._note_extremes()
             return self.guess("it branches on a number that depends on a tensor's values", test.value)
+        if self.loops and not condition.free_symbols.isdisjoint(self.sizes.indices):
+            # `if t == 0` is settled once the first round is apart.
+            self._note_extremes()
+            self.loops[-1].fail(peel=True)
         if (explorer := self._explorer("sizes")) and not is_assertion(asking_frame()):
             self._note_extremes()
             return explorer.decide(test.value, condition)

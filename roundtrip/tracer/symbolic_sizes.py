@@ -1,5 +1,6 @@
 """The symbols of the dynamic axes, their sizes in the example, and what tracing has learnt of them."""
 
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from roundtrip.tracer.introspection.torch_state import Environment
 
 # The size of each symbol in an example.
 Hints = dict[sympy.Symbol, int]
+# The names of the numbers that depend on data.
+UNKNOWN = re.compile(r"\bz?uf?\d+")
 _LONGEST_TERM = 14
 SYM_TYPES: dict[type, Any] = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
 
@@ -34,22 +37,40 @@ class Specialisation:
 Kind = Literal["sizes", "values"]
 
 
-@dataclass
-class Forks:
-    """The classes of module whose branches of some kind keep both sides. All traces of a model share this."""
+class Retrace(BaseException):
+    """The `ControlPlan` has changed, so the model has to be traced again. Its code must not catch this."""
 
+
+@dataclass
+class ControlPlan:
+    """What has been learnt of how to trace a model's branches and loops. All its traces share this."""
+
+    # If not, an axis is specialised wherever the code branches on it or loops over it.
+    keeps_control_flow: bool = True
+    # The classes of module whose branches of some kind keep both sides.
     wanted: set[tuple[type, Kind]] = field(default_factory=set)
     # Why that has not worked, in train mode or in eval mode.
     failed: dict[tuple[type, Kind, bool], BaseException] = field(default_factory=dict)
     # The identities of the buffers that are both tested and changed.
     buffers: set[int] = field(default_factory=set)
+    # The loops that have been tried, those whose first round differs, and those that cannot be kept.
+    looped: set[Place] = field(default_factory=set)
+    peeled: set[Place] = field(default_factory=set)
+    unrolled: set[Place] = field(default_factory=set)
+
+    def unroll_all(self) -> bool:
+        """Returns whether a loop was still being kept, and so may be why a trace has failed."""
+        had_loops = not self.looped <= self.unrolled
+        self.unrolled |= self.looped
+        self.failed = {} if had_loops else self.failed
+        return had_loops
 
     def kinds_of(self, cls: type, training: bool) -> set[Kind]:
         return {kind for of, kind in self.wanted if of is cls and (cls, kind, training) not in self.failed}
 
 
 class SymbolicSizes:
-    def __init__(self, hints: Hints, keeps_fixed: bool = False) -> None:
+    def __init__(self, hints: Hints, keeps_fixed: bool = False, plan: ControlPlan | None = None) -> None:
         self.hints = dict(hints)
         # Whether fixed sizes are proxies too, so that the arithmetic on them is recorded.
         self.keeps_fixed = keeps_fixed
@@ -64,7 +85,9 @@ class SymbolicSizes:
         self.flipped: set[Place] = set()
         self.guards_since_flip: int | None = None
         self.guesses_since_flip: dict[Place, None] = {}
-        self.forks = Forks()
+        self.plan = plan or ControlPlan()
+        # The indices of the loops that are being traced.
+        self.indices: list[sympy.Symbol] = []
         # The conditions of the `cond`s that are being traced.
         self.assumptions: list[Any] = []
         # The pairs of sizes that the model's code has found equal in a branch.
@@ -94,7 +117,7 @@ class SymbolicSizes:
         other = SymbolicSizes(
             self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"}
         )
-        other.settled, other.keeps_fixed, other.forks = dict(self.settled), self.keeps_fixed, self.forks
+        other.settled, other.keeps_fixed, other.plan = dict(self.settled), self.keeps_fixed, self.plan
         other.derived, other.terms = (dict(self.derived), dict(self.terms)) if hints is None else ({}, {})
         return other
 
@@ -122,6 +145,13 @@ class SymbolicSizes:
         """The size after a branch on sizes."""
         return self._abbreviation(sympy.Piecewise((then, condition), (otherwise, True)))
 
+    def add_index(self, symbol: sympy.Symbol, hint: int, *bounds: Dim) -> None:
+        """To specialise it is to specialise the axes behind its bounds."""
+        self.indices.append(symbol)
+        self.derived[symbol], self.hints[symbol] = self.axes_of(sympy.Tuple(*bounds)), hint
+        self.environment.declare(symbol, hint)
+        self._hint_cache.clear()
+
     def axes(self) -> Hints:
         return {symbol: n for symbol, n in self.hints.items() if symbol not in self.derived}
 
@@ -148,6 +178,17 @@ class SymbolicSizes:
         if self.equal and not dim.is_Symbol:
             dim = sympy.sympify(dim.xreplace(self.equal))
         return int(dim) if dim.is_Integer else dim
+
+    def with_numbered_unknowns(self) -> Callable[[Dim], Dim]:
+        """Like `simplify`. It also numbers the sizes that depend on data, which each run names afresh."""
+        numbers: dict[str, str] = {}
+
+        def simplify(dim: Dim) -> Dim:
+            if dim is None or self.hint(dim := self.simplify(dim)) is not None:
+                return dim
+            return UNKNOWN.sub(lambda name: numbers.setdefault(name[0], f"?{len(numbers)}"), str(dim))
+
+        return simplify
 
     def hint(self, dim: Dim) -> Any:
         """The value at the example's sizes, or None if it depends on data."""

@@ -1,14 +1,10 @@
 """Telling whether two runs compute the same."""
 
-import re
 from typing import Any
 
 from roundtrip.ir.graph import map_tree
 from roundtrip.ir.tape import ALIAS, Body, ModuleCall, Step, Var
-from roundtrip.tracer.symbolic_sizes import SymbolicSizes
-
-# The symbols of numbers that depend on data are numbered afresh in each run.
-_UNKNOWN = re.compile(r"\bz?uf?\d+")
+from roundtrip.tracer.symbolic_sizes import UNKNOWN, SymbolicSizes
 
 
 def fingerprint(
@@ -41,7 +37,7 @@ def _entries(
         if type(leaf) is not Var:
             return repr(leaf)
         if leaf.shape is None:
-            return _UNKNOWN.sub("?", str(sizes.simplify(leaf.expr)))
+            return UNKNOWN.sub("?", str(sizes.simplify(leaf.expr)))
         if leaf.tensor is not None and leaf not in names:
             values = None if leaf.name else leaf.tensor.detach().flatten()[:4096].tolist()
             names[leaf] = leaf.name or (leaf.dtype, leaf.shape, values)

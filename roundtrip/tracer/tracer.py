@@ -22,6 +22,7 @@ from roundtrip.ir.signatures import SignatureMismatch
 from roundtrip.ir.tape import ALIAS, Body, Checkpoint, ModuleCall, Step, Var, root_of
 from roundtrip.onnx.opaque_nodes import is_opaque
 from roundtrip.tracer.containers import from_tree, to_tree
+from roundtrip.tracer.control.loops import TracedLoop
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import is_importing, line_of, own_frame, quote, spells
 from roundtrip.tracer.proxy import TracedTensor
@@ -110,6 +111,8 @@ class Tracer(FunctionMode):
         self.autocasts: list[tuple[str, Any]] = []
         # The steps that `train` or `eval` made ahead of `forward`, and that nothing has needed yet.
         self.precomputed: set[Step] = set()
+        # The loop that each value of a finished loop's rounds is from.
+        self.looped: dict[Var, TracedLoop] = {}
         self.on_draw: Callable[[], None] = lambda: None
         self._imported = len(sys.modules)
         # The first refusal is stored, since the model may catch the exception.
@@ -232,7 +235,10 @@ class Tracer(FunctionMode):
         if getattr(item, "tracer", None) is self:
             if item.value.step in self.precomputed:
                 self._recompute(item.value)
-            return item.value  # type: ignore[no-any-return]
+            value: Var = item.value
+            while loop := self.looped.get(value):
+                value = loop.last(value)
+            return value
         if id(item) not in self._real:
             with torch_state.without_modes():
                 self._real[id(item)] = item, self._constant(item)

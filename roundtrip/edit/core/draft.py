@@ -99,7 +99,14 @@ class Draft:
         return captured
 
     def _capture(self, examples: list[Any]) -> Captured:
-        trace = partial(capture, self.model, examples, training=False, keep_sizes=self.keeps_sizes)
+        trace = partial(
+            capture,
+            self.model,
+            examples,
+            training=False,
+            keep_sizes=self.keeps_sizes,
+            keep_control_flow=False,
+        )
         self._latest = EditedAttributes(self.model, trace)
         return self._latest.captured
 

@@ -100,7 +100,7 @@ class Copier:
         return int(dim) if dim.is_Integer else dim
 
 
-class Pattern:
+class StepPattern:
     """What some steps do, apart from which values they are given. Weights are part of what they do."""
 
     def __init__(self, steps: Steps, simplify: Callable[[Dim], Dim]) -> None:

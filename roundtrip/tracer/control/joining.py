@@ -14,10 +14,10 @@ from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var, root_of, written_by
 from roundtrip.limits import MAX_NESTING
-from roundtrip.tracer.control.copying import Copier, Pattern, Steps, Unavailable, nested, results_of
-from roundtrip.tracer.patches.unknown_sizes import either
+from roundtrip.tracer.control.copying import Copier, StepPattern, Steps, Unavailable, nested, results_of
 from roundtrip.tracer.symbolic_sizes import Hints
 from roundtrip.tracer.tracer import Tracer
+from roundtrip.tracer.unknown_sizes import either
 
 
 class Unjoinable(BaseException):
@@ -176,7 +176,7 @@ class Joiner:
         same: dict[Var, Var] = {}
         count = 0
         for one, other in zip(first, second):
-            a, b = (Pattern([step], self.tracer.sizes.simplify) for step in (one, other))
+            a, b = (StepPattern([step], self.tracer.sizes.simplify) for step in (one, other))
             changes_test = any(
                 step.writes and root_of(step.writes) is root_of(test) for step in nested([one])
             )
@@ -205,7 +205,7 @@ def _common_end(
     """
     pairs, tail = dict.fromkeys(wanted), []
     while first and second:
-        a, b = Pattern(first[-1:], simplify), Pattern(second[-1:], simplify)
+        a, b = StepPattern(first[-1:], simplify), StepPattern(second[-1:], simplify)
         partners, theirs = dict(zip(a.results, b.results)), set(b.results)
         given = [(x, y) for x, y in pairs if x in partners or y in theirs]
         if a.text != b.text or any(partners.get(x) is not y for x, y in given):

@@ -4,7 +4,6 @@ Two paths meet at a later branch if the Python code holds the same there, apart 
 So a row of branches takes two runs, however long it is. All paths meet at the end of the call.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
@@ -24,12 +23,11 @@ from roundtrip.tracer.model_state import ModelState, StateChange
 from roundtrip.tracer.other_sizes import sizes_where, tracing_at
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.shapes import KernelError
-from roundtrip.tracer.symbolic_sizes import Hints, Kind
+from roundtrip.tracer.symbolic_sizes import UNKNOWN, Hints, Kind
 from roundtrip.tracer.tracer import Refusal, Tracer
 
 _MOST_RUNS = 40
 _MOST_BRANCHES = 1000
-_DATA_SIZE = re.compile(r"\bz?uf?\d+")
 _UNSTEADY = "the code does not do the same each time"
 # What a run left: its result and each change to the Python state, by where that is.
 Ending = dict[Any, Any]
@@ -45,14 +43,18 @@ class _Outdated(BaseException):
 
 def call_on_every_path(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make the running module's call, with both sides of its branches if its class is known to need that."""
-    forks, frame = tracer.sizes.forks, tracer.frame
-    while forks.wanted and (kinds := forks.kinds_of(type(frame.module), frame.call.training)):
+    plan, frame = tracer.sizes.plan, tracer.frame
+    while plan.wanted and (kinds := plan.kinds_of(type(frame.module), frame.call.training)):
         try:
             return explore(tracer, kinds, function, args, kwargs)
         except Unjoinable as failure:
             # A size can be specialised instead. For values, this becomes the refusal if the branch matters.
-            forks.failed[type(frame.module), min(kinds), frame.call.training] = failure.__cause__ or failure
-    return function(*args, **kwargs)
+            plan.failed[type(frame.module), min(kinds), frame.call.training] = failure.__cause__ or failure
+    result = function(*args, **kwargs)
+    for loop in tracer.numbers.loops:
+        if loop.frame is frame:
+            loop.fail()  # The code has left it early.
+    return result
 
 
 def explore(tracer: Tracer, kinds: set[Kind], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -258,7 +260,7 @@ class Explorer:
         for found, run in zip(numbers, (steps, first)):
             for value in results_of(run):
                 if value.shape is None:
-                    found.setdefault(_DATA_SIZE.sub("?", str(value.expr)), []).append(value)
+                    found.setdefault(UNKNOWN.sub("?", str(value.expr)), []).append(value)
         for text, values in numbers[0].items():
             self._first_made.update(zip(values, numbers[1].get(text, ())))
 

@@ -102,6 +102,11 @@ def is_unpacked(frame: FrameType) -> bool:
     return following[0] == "UNPACK_SEQUENCE" or following == ["CALL", "UNPACK_SEQUENCE"]
 
 
+def is_iterated(frame: FrameType) -> bool:
+    """Whether a `for`, or a comprehension, is asking for an iterator."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "GET_ITER"
+
+
 def _from(code: CodeType, offset: int) -> list[dis.Instruction]:
     return list(dropwhile(lambda step: step.offset < offset, _instructions(code)))
 

@@ -11,12 +11,13 @@ from roundtrip import _torch
 from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Dim, Var, flat_steps, is_fixed, written_by
-from roundtrip.nn.control import Empty, cond, loop, scan
+from roundtrip.nn.control import Empty, cond, loop, repeat, scan
+from roundtrip.tracer.control.loops import round_count, with_index
 from roundtrip.tracer.other_sizes import sizes_where, tracing_at
-from roundtrip.tracer.patches.unknown_sizes import either, like, record, unknown_size
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 from roundtrip.tracer.undo import redirect
+from roundtrip.tracer.unknown_sizes import either, like, record, unknown_size
 
 Function = Callable[..., Any]
 
@@ -42,16 +43,16 @@ def _side(tracer: Tracer, test: Var, side: bool, function: Function) -> Body:
     """A side of a branch on sizes is traced at sizes that lead there, if it holds for any such sizes."""
     sizes = tracer.sizes
     if test.shape is not None or sizes.hint(test.expr) is None:
-        return _body(tracer, function, [], is_branch=True)
+        return _body(tracer, function, [], may_write=True)
     equal = dict(sizes.equal)
     sizes.assumptions.append(test.expr if side else sympy.Not(test.expr))
     try:
         if sizes.hint(test.expr) != side and (other := sizes_where(sizes, sizes.assumptions, sizes.axes())):
             with tracing_at(tracer, other) as misled:
-                body = _body(tracer, function, [], is_branch=True)
+                body = _body(tracer, function, [], may_write=True)
             if not misled:
                 return body
-        return _body(tracer, function, [], is_branch=True)
+        return _body(tracer, function, [], may_write=True)
     finally:
         # What one side needs of the sizes need not hold after the branch.
         sizes.equal = equal
@@ -68,6 +69,23 @@ def _loop(
     return record(tracer, "loop", (traced, *given), _empty(tracer, empty, rows), results)
 
 
+def _repeat(
+    tracer: Tracer, body: Function, start: Any, stop: Any, step: int, *state: Any, like: Any = ()
+) -> Any:
+    bounds, starts = tracer.tree(((start, stop, step), state))
+    for symbol in with_index(tracer, *bounds):
+        inputs = [Var(torch.int64, None, symbol), *(Var(x.dtype, x.shape) for x in starts)]
+        traced = _body(tracer, body, inputs, may_write=True)
+    count = round_count(tracer, *bounds)
+    shapes = [[tuple(map(tracer.sizes.simplify, x.shape)) for x in side] for side in (starts, traced.output)]
+    if shapes[0] != shapes[1][: len(starts)]:
+        raise tracer.refusal("a loop changes the shape of its state", "Keep it the same, or use `loop`.")
+    results = [Var(x.dtype, (count, *x.shape)[at < len(starts) :]) for at, x in enumerate(traced.output)]
+    return record(
+        tracer, "repeat", (traced, *bounds, *starts), tracer.tree({"like": like} if like else {}), results
+    )
+
+
 def _scan(
     tracer: Tracer, body: Function, state: Sequence[Any], inputs: Sequence[Any], empty: Sequence[Empty] = ()
 ) -> Any:
@@ -78,14 +96,14 @@ def _scan(
     return record(tracer, "scan", (traced, starts, scanned), _empty(tracer, empty, rows), results)
 
 
-def _body(tracer: Tracer, function: Function, inputs: list[Var], is_branch: bool = False) -> Body:
+def _body(tracer: Tracer, function: Function, inputs: list[Var], may_write: bool = False) -> Body:
     body = tracer.body(lambda *args: tuple(function(*args)), inputs)
     is_tensors = all(type(value) is Var and value.shape is not None for value in body.output)
-    if not is_tensors and not (is_branch and all(type(x) in (Var, int, float, bool) for x in body.output)):
+    if not is_tensors and not (may_write and all(type(x) in (Var, int, float, bool) for x in body.output)):
         raise tracer.refusal(
             "a branch or a loop's body returns something other than a tensor", "Return tensors."
         )
-    written = [] if is_branch else written_by(body.steps)
+    written = [] if may_write else written_by(body.steps)
     if any(value.tensor is None for value in written):
         raise tracer.refusal("a loop's body writes into a tensor from outside", "`clone` it first.")
     assigns = any(step.target == ASSIGN for step in flat_steps(body.steps))
@@ -212,7 +230,7 @@ def without_compiler() -> None:
     )
 
 
-EXTENSIONS.update({cond: _cond, loop: _loop, scan: _scan})
+EXTENSIONS.update({cond: _cond, loop: _loop, repeat: _repeat, scan: _scan})
 EXTENSIONS.update({_torch.cond_op: _torch_cond, _torch.while_loop_op: _torch_while})
 EXTENSIONS[_torch.scan_op] = lambda tracer, *args: scan_trees(partial(_scan, tracer), *args)
 EXTRA_PATCHES.append(lambda tracer: without_compiler())

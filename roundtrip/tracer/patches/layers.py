@@ -11,10 +11,10 @@ from torch import nn
 from roundtrip import _torch
 from roundtrip.ir.tape import ALIAS, Dim, Var
 from roundtrip.tracer.builtin_patches import shadow
-from roundtrip.tracer.patches.unknown_sizes import record, unknown_size
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 from roundtrip.tracer.undo import redirect
+from roundtrip.tracer.unknown_sizes import record, unknown_size
 
 _PACK = "torch._pack_padded_sequence"
 

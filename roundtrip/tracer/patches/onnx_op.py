@@ -17,10 +17,10 @@ from roundtrip.onnx.graph import Value
 from roundtrip.onnx.inference import InvalidNode
 from roundtrip.onnx.numbers import Number
 from roundtrip.onnx.schemas import TooOld
-from roundtrip.tracer.patches.unknown_sizes import either, record, unknown_size
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.shapes.registry import KernelError, Meta, floor_div, shapes
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
+from roundtrip.tracer.unknown_sizes import either, record, unknown_size
 
 
 def _capture(

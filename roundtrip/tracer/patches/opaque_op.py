@@ -6,8 +6,8 @@ import torch
 
 from roundtrip.ir.tape import Dim, Var
 from roundtrip.nn.functional import opaque_op
-from roundtrip.tracer.patches.unknown_sizes import record, unknown_size
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
+from roundtrip.tracer.unknown_sizes import record, unknown_size
 
 _DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 

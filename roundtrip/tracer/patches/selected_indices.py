@@ -20,10 +20,10 @@ from roundtrip.tracer.introspection.frames import own_frame
 from roundtrip.tracer.introspection.liveness import live_locals, loop_body
 from roundtrip.tracer.introspection.torch_state import without_modes
 from roundtrip.tracer.model_state import ModelState
-from roundtrip.tracer.patches.unknown_sizes import either, record
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.tensor_queries import to_list
 from roundtrip.tracer.tracer import EXTENSIONS, Refusal, Tracer
+from roundtrip.tracer.unknown_sizes import either, record
 
 _KEEPS_ELEMENTS = re.compile(r"\w+\.(flatten|ravel|squeeze|view|reshape|detach|cpu)")
 _FINDS_PLACES = re.compile(r"\w+\.(nonzero|argwhere|where)")

@@ -11,11 +11,11 @@ from roundtrip import _torch
 from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.tape import Step, Var, flat_steps, root_of
 from roundtrip.nn.vectorised import vmap
-from roundtrip.tracer.patches.unknown_sizes import record
 from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 from roundtrip.tracer.undo import redirect
+from roundtrip.tracer.unknown_sizes import record
 
 Function = Callable[..., Any]
 

@@ -8,7 +8,7 @@ import torch
 
 from roundtrip._torch import Max, Min
 from roundtrip.ir.tape import Dim
-from roundtrip.tracer.shapes.registry import Meta, Shaper, dim_of, floor_div, shapes
+from roundtrip.tracer.shapes.registry import Meta, Shaper, both, dim_of, floor_div, shapes
 from roundtrip.tracer.shapes.selections import masked
 from roundtrip.tracer.symbolic_sizes import plain
 
@@ -40,6 +40,18 @@ def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
             if type(item) is slice or (at is not None and size is not None and not -size <= at < size):
                 return None
     return Meta(x.dtype, (*shape, *rest), 0)
+
+
+@shapes(*both("select"))
+def select(s: Shaper, x: Meta, dim: int, index: Any) -> Meta | None:
+    return basic_index(s, x, (*[slice(None)] * range(len(x.shape))[dim], index))
+
+
+@shapes(*both("narrow"))
+def narrow(s: Shaper, x: Meta, dim: int, start: Any, length: Any) -> Meta | None:
+    first, count, size = (s.hint(dim_of(number)) for number in (start, length, x.shape[dim]))
+    fits = all(type(n) is int for n in (first, count, size)) and 0 <= first <= first + count <= size
+    return x.resized(range(len(x.shape))[dim], dim_of(length), 0) if fits else None
 
 
 def sliced_first(s: Shaper, x: Meta, index: Any) -> tuple[Meta, Any]:

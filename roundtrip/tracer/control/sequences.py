@@ -1,0 +1,167 @@
+"""Ranges and tuples of slices whose length is dynamic, and the built-ins and torch calls that take them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from roundtrip.tracer.control.loops import TracedLoop
+from roundtrip.tracer.introspection.bytecode import is_iterated, is_unpacked
+from roundtrip.tracer.introspection.frames import Place, asking_frame, own_frame
+from roundtrip.tracer.proxy import TracedInt, TracedTensor
+from roundtrip.tracer.tensor_queries import handles
+
+if TYPE_CHECKING:
+    from roundtrip.tracer.tracer import Tracer
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """`[item(index) for index in range(start, stop, step)]`. Only a `for` leaves its length dynamic."""
+
+    tracer: Tracer
+    place: Place
+    kind: type
+    item: Callable[[Any], Any]
+    stop: Any
+    start: Any = 0
+    step: int = 1
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.tracer.frames and is_iterated(frame := own_frame()):
+            return map(
+                self.item, TracedLoop(self.tracer, self.place, self.start, self.stop, self.step).indices()
+            )
+        if self.tracer.frames:
+            # It may be `enumerate` or `zip` that asks, which the next trace replaces.
+            self.tracer.numbers.note_forcing(frame)
+        return iter(self._listed())
+
+    def __len__(self) -> int:
+        return len(range(self.start, self.stop, self.step))
+
+    def __getitem__(self, at: Any) -> Any:
+        is_direct = self.kind is tuple and isinstance(at, int)
+        return self.item(at) if is_direct else self._listed()[at]
+
+    def changed(self, **fields: Any) -> Items:
+        return Items(**vars(self) | fields)
+
+    def length(self) -> Any:
+        return self.stop if self.kind is tuple else len(self)
+
+    def _listed(self) -> tuple[Any, ...]:
+        return tuple(map(self.item, range(self.start, self.stop, self.step)))
+
+
+def _place_of_loop(tracer: Tracer, *bounds: Any) -> Place | None:
+    """Where the model's code asks for a sequence with these bounds, if a loop over it may be kept."""
+    frame, sizes, explorers = own_frame(), tracer.sizes, tracer.numbers.explorers
+    place, dims = (frame.f_code, frame.f_lasti), [getattr(getattr(x, "value", x), "expr", x) for x in bounds]
+    # `Tensor.__iter__` and `split` are written in Python.
+    is_asked = (asker := asking_frame()) is frame or asker.f_code.co_name in ("__iter__", "split")
+    if not (tracer.frames and sizes.plan.keeps_control_flow and is_asked) or tracer.frame.call.stock:
+        return None
+    if place in sizes.plan.unrolled or is_unpacked(frame) or any(x.frame is tracer.frame for x in explorers):
+        return None
+    hints = [sizes.hint(dim) for dim in dims]
+    return place if None not in hints and range(*hints) and any(map(sizes.axes_of, dims)) else None
+
+
+def _slices(tracer: Tracer, x: torch.Tensor, axis: Any, item: Callable[[Any], Any]) -> Items | None:
+    shape = tracer.value(x).shape or ()
+    if type(axis) is not int or not -len(shape) <= axis < len(shape):
+        return None
+    if not (place := _place_of_loop(tracer, shape[axis])):
+        return None
+    with tracer:
+        return Items(tracer, place, tuple, item, x.size(axis))
+
+
+@handles("unbind")
+def unbind(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "dim"), args)) | kwargs
+    x, axis = given["input"], given["dim"]
+    found = _slices(tracer, x, axis, lambda index: x.select(axis, index))
+    return tracer.call(function, args, kwargs) if found is None else found
+
+
+@handles("split")
+def split(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "length", "dim"), args)) | kwargs
+    if type(given.get("length")) is not int or given["length"] != 1:
+        return tracer.call(function, args, kwargs)
+    x, axis = given["input"], given["dim"]
+    found = _slices(tracer, x, axis, lambda index: x.narrow(axis, index, 1))
+    return tracer.call(function, args, kwargs) if found is None else found
+
+
+@handles("stack cat concat concatenate")
+def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Two neighbours from a loop's two rounds stand for all of its rounds."""
+    given = args[0] if args and tracer.looped and type(args[0]) in (list, tuple) else ()
+    values: list[Any] = [getattr(x, "value", None) for x in given]
+    for at, (a, b) in enumerate(pairwise(values)):
+        if (loop := tracer.looped.get(a)) and (loop.later.get(a) is b or loop.later.get(b) is a):
+            axis, is_stack = (*args[1:], *kwargs.values(), 0)[0], function.__name__ == "stack"
+            before, after, backwards = given[:at], given[at + 2 :], loop.later.get(b) is a
+            rest = zip((*before, *after), values[:at] + values[at + 2 :])
+            others = [tracer.value(x) for x, value in rest if value not in tracer.looped]
+            with tracer:
+                rows = loop.joined(a if backwards else b, others, axis, is_stack, backwards)
+                if not before and not after:
+                    return rows
+                if not is_stack:
+                    return torch.cat([*before, rows, *after], axis)
+                ends = [[torch.stack(list(part), axis)] if part else [] for part in (before, after)]
+                return torch.cat([*ends[0], rows, *ends[1]], axis)
+    return tracer.call(function, args, kwargs)
+
+
+def _as_items(item: Any) -> Any:
+    return item.unbind() if type(item) is TracedTensor and item.ndim else item
+
+
+def symbolic_range(*args: Any) -> Any:
+    traced = next((arg for arg in args if type(arg) is TracedInt), None)
+    if traced and len(args) < 4 and all(isinstance(x, int) for x in args[:2]):
+        start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+        if type(step) is int and (place := _place_of_loop(traced.tracer, start, stop, step)):
+            return Items(traced.tracer, place, range, lambda index: index, stop, start, step)
+    return range(*args)
+
+
+def symbolic_enumerate(iterable: Any, start: Any = 0) -> Any:
+    if type(items := _as_items(iterable)) is not Items:
+        return enumerate(items, start)
+    if items.step != 1:
+        return items.changed(
+            kind=list, item=lambda at: ((at - items.start) // items.step + start, items.item(at))
+        )
+    offset = start - items.start
+    is_none = type(offset) is int and not offset
+    return items.changed(kind=list, item=lambda at: (at if is_none else at + offset, items.item(at)))
+
+
+def symbolic_reversed(sequence: Any) -> Any:
+    if type(sequence) is not Items or sequence.step != 1:
+        return reversed(sequence)
+    return sequence.changed(kind=list, start=sequence.stop - 1, stop=sequence.start - 1, step=-1)
+
+
+def symbolic_zip(*iterables: Any, **options: Any) -> Any:
+    parts = [*map(_as_items, iterables)]
+    if not parts or not all(type(part) is Items and part.kind is tuple for part in parts):
+        return zip(*parts, **options)
+    stop, numbers = parts[0].stop, parts[0].tracer.numbers
+    for other in (part.stop for part in parts if part.stop.value.expr != stop.value.expr):
+        stop = numbers.apply("min", stop, other)
+    return parts[0].changed(stop=stop, item=lambda at: tuple(part.item(at) for part in parts))

@@ -1,0 +1,157 @@
+"""A Python loop over a dynamic axis stays a loop."""
+
+import pytest
+import torch
+from torch import nn
+
+import roundtrip
+from roundtrip.testing import assert_roundtrip
+from tests.saving.test_branches import Net, check, operators
+
+
+def cell_over_time(m, x):
+    h, outputs = x.new_zeros(x.size(0), 4), []
+    for t in range(x.size(1)):
+        h = m.cell(x[:, t], h)
+        outputs.append(h)
+    return torch.stack(outputs, 1), h
+
+
+def starts_with_none(m, x):
+    state, outputs = None, []
+    for row in x.unbind(1):
+        state = m.lstm(row, state)
+        outputs += [m.a(state[0]).unsqueeze(1)]
+    return torch.cat(outputs, dim=1).view(x.size(0), -1), state[1]
+
+
+def fills_a_tensor(m, x):
+    out = torch.zeros_like(x)
+    for t in range(x.size(1)):
+        out[:, t] = m.a(x[:, t]) * t
+    return out
+
+
+def backwards(m, x):
+    h, outputs = x[:, 0] * 0, []
+    for t in reversed(range(x.size(1))):
+        h = m.a(h + x[:, t]).tanh()
+        outputs.insert(0, h)
+    return torch.stack(outputs, -1)
+
+
+def total(m, x):
+    result = 0
+    for at, row in enumerate(x):
+        result += m.a(row) / (at + 1)
+    return result
+
+
+def first_round_differs(m, x):
+    outputs = []
+    for t in range(x.size(1)):
+        h = m.a(x[:, t : t + 1]) if t == 0 else m.b(x[:, t : t + 1] + outputs[-1])
+        outputs.append(h.squeeze(1).unsqueeze(1))
+    return torch.cat(outputs, 1)
+
+
+def from_the_second(m, x):
+    outputs = [x[:, 0]]
+    for t in range(1, x.size(1)):
+        outputs.append(x[:, t] + 0.5 * outputs[-1])
+    return torch.stack(outputs, 1)
+
+
+def nested(m, x):
+    rows = []
+    for sample in x:
+        h = sample[0] * 0
+        for step in sample:
+            h = m.a(h + step).tanh()
+        rows.append(h)
+    return torch.stack(rows)
+
+
+def indexed_slices(m, x):
+    steps = x.unbind(1)
+    for t in range(len(steps)):
+        last = m.a(steps[t])
+    return last
+
+
+def branching_child(m, x):
+    return torch.stack([m.choosing(row) for row in x])
+
+
+LOOPS = [
+    *(cell_over_time, starts_with_none, fills_a_tensor, backwards, total, first_round_differs),
+    *(from_the_second, nested, indexed_slices, branching_child),
+    lambda m, x: torch.cat([a * b for a, b in zip(x, m.a(x))]),
+    lambda m, x: sum(m.a(x[:, t]) for t in range(0, x.size(1), 2)),
+    lambda m, x: torch.cat([m.a(part) for part in x.split(1, dim=1)], 1),
+    lambda m, x: torch.stack([x[:, : t + 1].mean(1) for t in range(x.size(1))]),
+]
+
+
+def net(forward):
+    class Choosing(Net):
+        pass
+
+    choosing = Choosing(lambda m, x: m.a(x) if x.sum() > 0 else x)
+    return Net(forward, cell=nn.GRUCell(4, 4), lstm=nn.LSTMCell(4, 4), choosing=choosing)
+
+
+@pytest.mark.parametrize("forward", LOOPS)
+def test_a_loop_is_kept(forward):
+    assert "Loop" in operators(check(net(forward))[1].graph)
+
+
+@pytest.mark.parametrize("forward", [cell_over_time, starts_with_none])
+def test_from_an_example_of_one_round(forward):
+    assert_roundtrip(net(forward), torch.randn(1, 1, 4), others=[torch.randn(3, 6, 4)])
+
+
+def counts_its_rounds(m, x):
+    result, count = x[:, 0], 0
+    for row in x.unbind(1):
+        result, count = result + row, count + 1
+    return result / count
+
+
+def takes_part_of_its_list(m, x):
+    rows = []
+    for row in x.unbind(1):
+        rows.append(m.a(row))
+    return torch.stack(rows[1:])
+
+
+def stops_early(m, x):
+    for row in x.unbind(1):
+        return m.a(row)
+
+
+def grows(m, x):
+    out = x[:, :1]
+    for t in range(x.size(1)):
+        out = torch.cat([out, x[:, t, None]], 1)
+    return out
+
+
+UNEVEN = [
+    *(counts_its_rounds, takes_part_of_its_list, stops_early, grows),
+    lambda m, x: sum((m.a if t % 2 else m.b)(x[:, t]) for t in range(x.size(1))),
+    lambda m, x: sum(x[:, t] * [1, 2, 3, 4, 5][t] for t in range(x.size(1))),
+    lambda m, x: sum([m.a(row) for row in x.unbind(1)]),
+]
+
+
+@pytest.mark.parametrize(
+    ("forward", "checked"),
+    [(forward, False) for forward in UNEVEN]
+    + [(lambda m, x: torch.stack([m.a(row) for row in x.unbind(1)][:2]), True)],
+)
+def test_rounds_that_differ_specialise_the_axis(forward, checked):
+    model, x = net(forward).eval(), torch.randn(2, 5, 4)
+    with pytest.warns(roundtrip.RoundtripWarning, match="axis 1 of `x` is fixed at 5"):
+        back = roundtrip.load(roundtrip.to_onnx(model, x, check=checked))
+    assert torch.equal(back(x[:1]), model(x[:1]))
