@@ -50,6 +50,8 @@ class Builder(NodeBuilder):
         self.result: Any = None
         # The symbols that stand for the inputs' dynamic axes. Any other depends on data.
         self.axes: set[Dim] = set()
+        # Those that stand for two axes of one input. Broadcasting can tie them, and then one may be 1.
+        self.repeated: set[Dim] = set()
         # What the sizes of strided layers and views are made of. They fail where those would come to 0.
         self.positive: set[Dim] = set()
         # The axes' sizes in the example.
@@ -81,16 +83,23 @@ class Builder(NodeBuilder):
         if type(dim) is int:
             return dim
         known: Number | None = self.memo.get(("number", dim))
-        if known:
+        if self.is_ambiguous(dim):
+            axis %= x.rank
+        elif known:
             return known
-        # Read each size from the first tensor that had it.
-        x, axis = self.memo.setdefault(("size", dim), (x, axis % x.rank))
+        else:
+            # Read each size from the first tensor that had it.
+            x, axis = self.memo.setdefault(("size", dim), (x, axis % x.rank))
         if self.opset >= 15:
             vector = self.Shape(x, start=axis, end=axis + 1)
         else:
             vector = self.Gather(self.Shape(x), [axis])
         number = self.memo["number", dim] = Number(self, vector, dim, natural=True)
         return number
+
+    def is_ambiguous(self, dim: Dim) -> bool:
+        """Whether two sizes with this expression may differ, so that each is read from its own tensor."""
+        return bool(self.repeated) and not self.repeated.isdisjoint(getattr(dim, "free_symbols", ()))
 
     def sizes(self, x: Value) -> list[Size]:
         return [self.size(x, axis) for axis in range(x.rank)]

@@ -92,6 +92,9 @@ class Engine:
             value = Value.of(traced.dtype, traced.shape or (), spec.wrappers)
             op.graph.inputs.append(op.packing.add_source(value))
             op.axes.update(*[dim.free_symbols for dim in value.shape if type(dim) is not int])
+            op.repeated.update(
+                dim for dim in value.shape if type(dim) is not int and value.shape.count(dim) > 1
+            )
             self._bind(traced, value)
         self._run(run.root.steps)
         op.path = ""
@@ -295,9 +298,10 @@ class Engine:
         assert step
         if step.target == tape.ALIAS:
             return self._read(step.args[0])
-        if known := op.memo.get(("number", traced.expr)):
+        key = traced if op.is_ambiguous(traced.expr) else traced.expr
+        if known := op.memo.get(("number", key)):
             return known
-        if place := op.memo.get(("size", traced.expr)):
+        if place := op.memo.get(("size", key)):
             return op.size(*place)
         args = map_tree(self._read, step.args)
         if step.target in _SIZE_READS:
@@ -306,7 +310,7 @@ class Engine:
             found = compute(op, step.target, *args)
         natural = isinstance(found, Number) and (found.natural or bool(traced.expr.is_nonnegative))
         number = Number(op, op.vector([found], traced.dtype), traced.expr, natural)
-        op.memo["number", traced.expr] = number
+        op.memo["number", key] = number
         return number
 
     def _inline(self, body: tape.Body, *arguments: Value) -> Tree:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Number, TooOld, Value
+from roundtrip.exporters.rules.reductions import reduced, with_nan
 from roundtrip.exporters.rules.spatial import Sizes, batched, exports_1d_to_3d, per_axis
 from roundtrip.onnx.integer_ranges import rounds_in_doubles
 
@@ -49,6 +50,10 @@ class PoolWindow:
         kernel = tuple(size.expr if isinstance(size, Number) else size for size in self.kernel)
         return kernel == x.shape[-len(kernel) :] and not any(self.before) and max(self.dilation) == 1
 
+    @property
+    def is_dynamic(self) -> bool:
+        return any(isinstance(size, Number) for size in self.kernel)
+
     def attributes(self) -> dict[str, Any]:
         return {"kernel_shape": self.kernel, "strides": self.stride, "pads": self.before + self.after}
 
@@ -73,6 +78,9 @@ def _largest(op: Builder, x: Value, window: PoolWindow, outputs: int = 1) -> lis
         return [op.Gather(distinct, best), *places]
     if outputs == 1 and window.covers(x) and x.dtype.is_floating_point:
         return [op.GlobalMaxPool(x)]
+    if outputs == 1 and window.is_dynamic:
+        tiles, axes = _tiles(op, x, window)
+        return [with_nan(op, reduced("ReduceMax", op, tiles, axes), tiles, axes)]
     if outputs == 2 and op.opset < 8:
         raise TooOld("MaxPool gives no indices")
     attributes = window.attributes()
@@ -86,6 +94,20 @@ def _largest(op: Builder, x: Value, window: PoolWindow, outputs: int = 1) -> lis
     values, *indices = op.multi("MaxPool", outputs, x, **attributes)
     # ONNX counts positions through the whole tensor, and torch within one channel.
     return [values, *[op.Mod(flat, op.product(op.sizes(x)[2:])) for flat in indices]]
+
+
+def _tiles(op: Builder, x: Value, window: PoolWindow) -> tuple[Value, list[int]]:
+    """Each spatial axis split into its windows, and the new axes that run within a window."""
+    first = x.rank - len(window.kernel)
+    sizes, lengths = op.sizes(x)[:first], op.sizes(x)[first:]
+    for axis, (length, kernel, stride) in enumerate(zip(lengths, window.kernel, window.stride), first):
+        n, k, step = (size.expr if isinstance(size, Number) else size for size in (length, kernel, stride))
+        if k not in (n, step) or window.ceil_mode or any(window.before) or max(window.dilation) > 1:
+            raise NotImplementedError("windows of a dynamic size have to tile the input")
+        sizes += [1 if k == n else length // kernel, kernel]
+        if k not in (n, 1):
+            x = op.slice(x, axis, 0, sizes[-2] * kernel)
+    return op.reshape(x, sizes), list(range(first + 1, len(sizes), 2))
 
 
 @exports_1d_to_3d("F.avg_pool{}d")
@@ -103,6 +125,10 @@ def avg_pool(
     window = PoolWindow.of(axes, kernel_size, stride, padding, 1, ceil_mode)
     if window.covers(x) and not divisor_override:
         return batched(op, x, axes, op.GlobalAveragePool)
+    if window.is_dynamic:
+        tiles, within = _tiles(op, x, window)
+        mean = reduced("ReduceSum" if divisor_override else "ReduceMean", op, tiles, within)
+        return op.Div(mean, divisor_override) if divisor_override else mean
     attributes = window.attributes()
     if divisor_override or (count_include_pad and window.after == window.before):
         attributes["count_include_pad"] = 1

@@ -85,7 +85,7 @@ def attribute_setter(base: type[nn.Module], reads: Reads) -> Callable[[nn.Module
         if name not in reads:
             base.__setattr__(module, name, value)
         elif reads[name] and isinstance(value, numbers.Real) and math.isfinite(value):
-            base.__setattr__(module, name, float(value))
+            vars(module)[name] = float(value)
         elif name not in vars(module) or not _is_same(vars(module)[name], value):
             why = "it has to be a finite number" if reads[name] else "its value is written into `forward`"
             raise CallError(

@@ -9,6 +9,8 @@ from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     fake_quantisation,
     gradients,
     layers,
+    legacy_tensors,
+    numpy_calls,
     onnx_op,
     opaque_op,
     selected_indices,

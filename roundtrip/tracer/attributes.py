@@ -155,7 +155,7 @@ def _changed_floats(old: ModuleSpec, new: ModuleSpec) -> dict[int, float] | None
     for a, b in zip(old.constants.values(), new.constants.values()):
         if a is not b and not torch.equal(a, b):
             return None
-    floats = [(a, b) for a, b in zip(before, after) if type(a) is float]
+    floats = [(a, b) for a, b in zip(before, after) if type(a) is float and type(b) is float]
     return {at: b for at, (a, b) in enumerate(floats) if a != b}
 
 

@@ -19,6 +19,7 @@ from roundtrip.tracer.symbolic_sizes import Specialisation
 from roundtrip.tracer.tape_comparison import fingerprint, first_difference
 from roundtrip.tracer.tracer import Refusal, Tracer, module_name
 
+_NO_GRADIENT = ("Tensor.data", "Tensor.detach", "Tensor.size", "Tensor.__eq__")
 _ADVICE = "Keep that state in a buffer, or pass it in and return it."
 
 
@@ -29,6 +30,7 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
     """
     run.final = between = run.changes()
     run.traced.assigned.update((change.origin.path, change.origin.name) for change in between.values())
+    _check_fixed_weights(run)
     touched = _changed(run.initial, between)
     if not touched and not may_vary(run.traced.state):
         return []
@@ -60,6 +62,17 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
         obstacle = "it gets another number from outside torch in each call"
         raise Refusal(module_name("", run.traced.model), obstacle, line, "Draw it with `torch.rand`.", [""])
     return [change for change in moving if change.key is not None and type(change.value) in (int, float)]
+
+
+def _check_fixed_weights(run: Run) -> None:
+    """A loaded model relies on the present values of these, so training must not change them."""
+    for weight, refusal in run.tracer.numbers.switches.items():
+        steps = (step for step in flat_steps(run.root.steps) if step.target not in _NO_GRADIENT)
+        is_trained = getattr(weight.tensor, "requires_grad", False) and any(
+            weight in leaves((step.args, step.kwargs), Var) for step in steps
+        )
+        if is_trained:
+            raise refusal
 
 
 def state_refusal(run: Run, change: StateChange, line: str) -> Refusal:

@@ -30,6 +30,7 @@ from roundtrip.tracer.introspection.unwrapping import set_mode
 from roundtrip.tracer.model_state import Origin, StateChange
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.rng import Generators
+from roundtrip.tracer.shadowed_modules import shadow_modules
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.traced_model import TracedModel
@@ -88,6 +89,7 @@ class Run:
         for function in traced.state.functions:
             if tests_types(function.__code__):
                 shadow(function.__globals__, {"type"})
+        shadow_modules(traced.state.functions)
         for path, module in traced.modules.items():
             if module._buffers or not traced.is_stock(path):
                 vars(module)["_buffers"] = _Buffers(module._buffers, functools.partial(self._assign, path))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,8 @@ import torch
 
 from roundtrip.ir import functions
 from roundtrip.ir.graph import leaves
-from roundtrip.ir.tape import Var, root_of
+from roundtrip.ir.tape import ALIAS, Var, root_of
+from roundtrip.tracer.deferred import Deferred, undeferred
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.bytecode import is_unpacked
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
 
 # By the function's or property's own name. Each gets the tracer, the function and its arguments.
 QUERY_HANDLERS: dict[str, Callable[..., Any]] = {}
+
+_OUT_OF_TORCH = "it takes a tensor's values out of torch", "Keep the computation in torch calls."
+_SAME_VALUES = (ALIAS, "Tensor.data", "Tensor.detach", "Tensor.cpu", "Tensor.clone")
+_MOST_SETTINGS = 4096
 
 
 def handles(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -107,16 +113,38 @@ def deep_copy(tracer: Tracer, function: Any, x: torch.Tensor, memo: Any) -> Any:
 
 @handles("type")
 def cast(tracer: Tracer, function: Any, x: torch.Tensor, dtype: Any = None, **kwargs: Any) -> Any:
+    dtype = torch.Tensor if dtype is TracedTensor else dtype
     sample = function(torch.empty(0, dtype=x.dtype), *([] if dtype is None else [dtype]))
     return sample if dtype is None else tracer.call(torch.Tensor.to, (x, sample.dtype), {})
 
 
 @handles("tensor as_tensor asarray new_tensor")
 def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(args[-1], np.ndarray):
+    is_deferred, args = type(args[-1]) is Deferred, (*args[:-1], undeferred(args[-1]))
+    if type(args[-1]) in (tuple, list) and leaves(args[-1], TracedTensor):
+        with tracer:
+            dtype = kwargs.get("dtype") or (args[0].dtype if args[1:] else None)
+            args = (*args[:-1], _stacked(args[-1], dtype))
+    elif not is_deferred and not isinstance(args[-1], np.ndarray):
         return tracer.call(function, args, kwargs)
+    if isinstance(args[-1], torch.Tensor):
+        # Unlike the others, `as_tensor` gives no warning for a tensor.
+        options = ({"dtype": args[0].dtype} if args[1:] else {}) | kwargs
+        requires_grad = options.pop("requires_grad", False)
+        with tracer:
+            made = torch.as_tensor(args[-1] if "as" in function.__name__ else args[-1].clone(), **options)
+            return made.requires_grad_() if requires_grad else made
     like = [torch.empty(0, dtype=x.dtype) for x in args[:-1]]
     return function(*like, args[-1], **kwargs)
+
+
+def _stacked(data: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """The tensor for nested lists of numbers and of tensors with one element."""
+    if isinstance(data, tuple | list):
+        return torch.stack([_stacked(item, dtype) for item in data])
+    if isinstance(data, torch.Tensor):
+        return data.detach().reshape(()).to(dtype or data.dtype)
+    return torch.tensor(data, dtype=dtype)
 
 
 @handles("new")
@@ -124,7 +152,7 @@ def legacy_new(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwa
     """A `torch.Size` is a shape to it and a tuple is data. A tape has only tuples."""
     if len(args) == 1 and isinstance(args[0], torch.Tensor):
         return tracer.call(function, (x, *args), kwargs)
-    if len(args) == 1 and type(args[0]) in (tuple, list, range, np.ndarray):
+    if len(args) == 1 and type(args[0]) in (tuple, list, range, np.ndarray, Deferred):
         return from_data(tracer, torch.Tensor.new_tensor, x, *args, **kwargs)
     shape = args[0] if args and type(args[0]) is torch.Size else args or (0,)
     return tracer.call(torch.Tensor.new_empty, (x, shape), kwargs)
@@ -203,13 +231,50 @@ def to_list(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
         return known[0].tolist()
     if x.ndim == 0:
         return item(tracer, function, x)
+    if "pack_padded_sequence" in asking_frame().f_code.co_names and x.ndim == 1:
+        # A real list would fix the batch. These lengths become a tensor again.
+        return Deferred(tracer.call(torch.Tensor.clone, (x,), {}), lambda: [n.item() for n in x], list)
     rows = (tracer.call(torch.Tensor.__getitem__, (x, at), {}) for at in range(size(tracer, function, x, 0)))
     return [to_list(tracer, function, row) for row in rows]
 
 
-@handles(
-    "__bool__ __int__ __index__ __float__ __complex__ __array__ numpy is_nonzero equal allclose __contains__"
-)
+@handles("numpy __array__")
+def array(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if (present := _present_values(tracer, x)) is not None:
+        return function(present, *args, **kwargs)
+    if function.__name__ == "numpy" and tracer.history.constant(tracer.tree(x)) is None:
+        return Deferred(tracer.call(torch.Tensor.detach, (x,), {}), partial(_out_of_torch, tracer, x))
+    return contents(tracer, function, x, *args, **kwargs)
+
+
+def _out_of_torch(tracer: Tracer, x: Any) -> Any:
+    if not tracer.frames:
+        return tracer.escaped(x).numpy()
+    raise tracer.refusal(*_OUT_OF_TORCH)
+
+
+def _present_values(tracer: Tracer, x: torch.Tensor) -> torch.Tensor | None:
+    """Those of a weight that serves as a setting. A loaded model checks that they still hold."""
+    value = weight = tracer.value(x)
+    while weight.step is not None and weight.step.target in _SAME_VALUES and weight.step.args[1:] == ():
+        weight = weight.step.args[0]
+    if (
+        not weight.name
+        or weight.tensor is None
+        or weight.tensor.is_meta
+        or weight.tensor.numel() > _MOST_SETTINGS
+    ):
+        return None
+    present = weight.tensor.detach().cpu().clone()
+    if present.isnan().any() or tracer.history.writes(value) or weight in tracer.history.assigned:
+        return None
+    tracer.numbers.switches.setdefault(weight, tracer.make_refusal(*_OUT_OF_TORCH))
+    with tracer:
+        tracer.numbers.require((x == present.to(x.device)).all())
+    return present.clone()
+
+
+@handles("__bool__ __int__ __index__ __float__ __complex__ is_nonzero equal allclose __contains__")
 def contents(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     """A plain Python value can be given only for tensors that are the same in every run."""
     if function.__name__ == "__bool__" and _never_holds(tracer.tree(args[0])):
@@ -249,4 +314,4 @@ def _unknown(tracer: Tracer, function: Any, value: Var, args: Any, kwargs: Any) 
         test = tracer.numbers.flag(target, *args, **kwargs) if target else None
         return tracer.numbers.guess("it branches on a tensor's values", value if name == "__bool__" else test)
     tracer.numbers.note_forcing(asking_frame())
-    raise tracer.refusal("it takes a tensor's values out of torch", "Keep the computation in torch calls.")
+    raise tracer.refusal(*_OUT_OF_TORCH)

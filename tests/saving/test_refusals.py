@@ -67,7 +67,7 @@ def halves_until_small(m, x):
     [
         (lambda m, x: m.a(x) if x.sum() > 0 else x, r"test_refusals.py:\d+\n.*x.sum\(\) > 0.*\n.*torch.cond"),
         (swallows, "branches on a tensor's values"),
-        (lambda m, x: torch.from_numpy(m.a(x).detach().numpy()), "out of torch"),
+        (lambda m, x: torch.from_numpy(m.a(x).detach().numpy() * 2), "out of torch"),
         (lambda m, x: m.a(x) * random.random(), "random number outside torch"),
         (lambda m, x: m.a(x[:, :3]), "fails on the example"),
         (halves_until_small, "torch.while_loop"),

@@ -249,7 +249,7 @@ class Counting(Function):
 @pytest.mark.parametrize(
     ("apply", "message"),
     [
-        (function(lambda ctx, x: x + 1, lambda ctx, g: torch.from_numpy(g.numpy())), "out of torch"),
+        (function(lambda ctx, x: x + 1, lambda ctx, g: torch.from_numpy(g.numpy() * 2)), "out of torch"),
         (Counting.apply, "the last one"),
     ],
 )

@@ -236,7 +236,10 @@ class CallLog(RealRun):
 
     def _effects(self, name: str, tensors: list[torch.Tensor]) -> tuple[str, ...]:
         is_trained = any(x.requires_grad for x in tensors)
-        is_off = name in ("detach", "data", "set data") or not torch_state.is_grad_enabled()
+        is_off = (
+            name in ("detach", "data", "set data", "tensor", "new_tensor")
+            or not torch_state.is_grad_enabled()
+        )
         effects = {
             STOP: is_trained and is_off,
             "is recomputed in the backward pass": torch_state.saved_tensor_hooks() != self.saved_tensor_hooks,

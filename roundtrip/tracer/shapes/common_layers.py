@@ -129,9 +129,13 @@ def max_pool(
 ) -> Any:
     if per_axis(kernel, rank) == list(x.shape[-rank:]) and not any(per_axis(padding, rank)):
         return adaptive_pool(rank, s, x, 1)
-    # ONNX cannot express any other symbolic kernel size, and the fake kernel specialises it.
     if not all(isinstance(size, int) for size in per_axis(kernel, rank)):
-        return None
+        # ONNX's windows have a fixed size, but those that tile an axis are a reshape and a reduction.
+        axes = list(zip(x.shape[-rank:], per_axis(kernel, rank), per_axis(stride or kernel, rank)))
+        tiles = all(k in (n, step) and 0 < (s.hint(k) or 0) <= (s.hint(n) or 0) for n, k, step in axes)
+        if not tiles or ceil_mode or any(per_axis(padding, rank)) or set(per_axis(dilation, rank)) != {1}:
+            return None
+        return adaptive_pool(rank, s, x, [1 if k == n else floor_div(n, k) for n, k, _ in axes])
     sizes = _windows(s, x.shape[-rank:], kernel, stride or kernel, padding, dilation, ceil=ceil_mode)
     return Meta(x.dtype, (*x.shape[:-rank], *sizes)) if sizes and len(x.shape) - rank in (1, 2) else None
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
+from torch import nn
 
 from roundtrip.errors import ExportError
 from roundtrip.ir.graph import Attr, Tree, leaves
+from roundtrip.ir.layers import MODULE_STATE
 from roundtrip.ir.names import identifier
 from roundtrip.ir.program import ModuleSpec
 from roundtrip.ir.tape import Body, ModuleCall, Step, Var, root_of
@@ -127,16 +130,31 @@ class Ownership:
         module = self.traced.modules[visit.call.path]
         name = next((name for name, item in vars(module).items() if item is tensor), None)
         # One that is made anew in each call, from numpy perhaps, is still one constant.
-        name = name or next((name for name, item in constants.items() if _alike(item, tensor)), None)
+        name = name or next((name for name, item in constants.items() if self._alike(item, tensor)), None)
         name = name or identifier("constant", {*dir(module), *constants})
         value.tensor = constants.setdefault(name, tensor)
         return Attr(name)
+
+    @cached_property
+    def _held(self) -> set[int]:
+        """The tensors in attributes, and the buffers of the layers that a plain list or dict holds."""
+        attributes = [
+            item
+            for m in self.traced.modules.values()
+            for name, item in vars(m).items()
+            if name not in MODULE_STATE
+        ]
+        tensors = [item for item in attributes if isinstance(item, torch.Tensor)]
+        return set(map(id, [*tensors, *(x for m in leaves(attributes, nn.Module) for x in m.buffers())]))
+
+    def _alike(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        return a is b or (_has_same_values(a, b) and self._held.isdisjoint((id(a), id(b))))
 
     def _check_write(self, step: Step) -> None:
         root = root_of(step.writes) if step.writes else None
         if root is None or root.tensor is None or root.name:
             return
-        if not any(item is root.tensor for m in self.traced.modules.values() for item in vars(m).values()):
+        if id(root.tensor) not in self._held:
             raise ExportError(
                 f"cannot save `{step.path or 'the model'}`: it writes into a tensor that comes from outside "
                 f"torch's functions or outside the model.\n  {step.line}\n"
@@ -160,6 +178,6 @@ def calls_in(call: ModuleCall) -> list[ModuleCall]:
     return found
 
 
-def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _has_same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     comparable = (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device) and not a.is_meta
-    return a is b or (comparable and not a.requires_grad and not b.requires_grad and torch.equal(a, b))
+    return comparable and not a.requires_grad and not b.requires_grad and torch.equal(a, b)
