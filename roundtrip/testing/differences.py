@@ -5,6 +5,7 @@ None of this uses `compare` or the Program, so that a fault there cannot hide it
 
 import inspect
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def layer_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
         for name, setting in vars(theirs).items():
             if not (name.startswith("_") or name == "training" or isinstance(setting, Tensor)):
                 original = getattr(ours, name, None)
-                if _spelt(setting) != _spelt(original):
+                if not _agrees(setting, original):
                     yield f"{name} of {label} is {setting!r}, not {original!r}"
 
 
@@ -145,6 +146,22 @@ def _sharing(named: Mapping[str, object]) -> list[str]:
 def _is_stock(cls: type) -> bool:
     return cls is Fused or (
         cls.__module__.startswith("torch.nn.modules.") and "Parametrized" not in cls.__name__
+    )
+
+
+def _agrees(kept: Any, original: Any) -> bool:
+    """A config comes back as data, without the fields that are private or are no data."""
+    if isinstance(kept, Mapping):
+        fields = original if isinstance(original, Mapping) else getattr(original, "__dict__", {})
+        return all(
+            _agrees(item, fields[key] if key in fields else getattr(original, str(key), None))
+            for key, item in kept.items()
+        )
+    if isinstance(kept, list | tuple) and isinstance(original, list if isinstance(kept, list) else tuple):
+        return len(kept) == len(original) and all(map(_agrees, kept, original))
+    # A member of an enumeration comes back as its string or integer.
+    return _spelt(kept) == _spelt(
+        original.value if isinstance(original, Enum) and kept is not original else original
     )
 
 
