@@ -47,7 +47,10 @@ class ModuleBuilder:
         cls = self.class_of(spec)
         # Other constructors may look into their children.
         if spec.settings and children and spec.layer != "Fused":
-            return layers.construct(cls, spec.settings, children.__getitem__)
+            # The generated class would refuse the settings that its `forward` has as literals.
+            module = layers.construct(layers.LAYERS[spec.layer], spec.settings, children.__getitem__)
+            module.__class__ = cls
+            return module
         if (key := (spec.layer, repr(spec.settings))) not in self._blanks:
             state = vars(layers.construct(layers.LAYERS[spec.layer], spec.settings, children.__getitem__))
             containers = [name for name, item in state.items() if isinstance(item, dict | set | list)]

@@ -163,7 +163,9 @@ class _Writer:
         lines = []
         for block in blocks_of(node):
             name = self.names[id(block)] = self._fresh(_BLOCK_NAMES.get(node.target, "body"))
-            inputs = ", ".join(self._bind(ref, "state", []) for ref in block.inputs)
+            inputs = ", ".join(
+                self._bind(ref, _input_name(node, at), []) for at, ref in enumerate(block.inputs)
+            )
             body = self.block(block.nodes, block.output, set(block.inputs), "return {}")
             lines += [f"def {name}({inputs}):", *indent(body)]
         source = self._call(statement)
@@ -214,6 +216,12 @@ class _Writer:
         name = identifier(hint, self.taken, self._counts[hint])
         self.taken.add(name)
         return name
+
+
+def _input_name(node: CallNode, position: int) -> str:
+    if node.target != WITH_BACKWARD:
+        return "state"
+    return "gradient" if position < len(leaves(node.out, object)) else "saved"
 
 
 def _region_source(region: Region) -> str:

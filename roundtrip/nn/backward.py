@@ -31,7 +31,11 @@ def with_backward(
     ([0.0, 2.0], (tensor([1., 1.]),))
     """
     if has_torch_function(tuple(outputs)):
-        marks = {"dirty": dirty, "non_differentiable": non_differentiable, "autocast": autocast}
+        marks: dict[str, Any] = {
+            "dirty": dirty,
+            "non_differentiable": non_differentiable,
+            "autocast": autocast,
+        }
         return handle_torch_function(with_backward, outputs, backward, inputs, outputs, saved, kept, **marks)
     if not torch.is_grad_enabled():
         return tuple(outputs)

@@ -17,7 +17,7 @@ from roundtrip.tracer.control.joining import Unjoinable
 from roundtrip.tracer.control.paths import explore
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.model_state import ModelState
-from roundtrip.tracer.proxy import TracedNumber
+from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.tape_comparison import fingerprint
 from roundtrip.tracer.tracer import CallFrame, Tracer
 from roundtrip.tracer.undo import on_exit, override, undoes
@@ -62,6 +62,11 @@ class BackwardTracer(Tracer):
         return {
             key: x or (self._capture(lenders[key]) if key in lenders else None) for key, x in found.items()
         }
+
+    def escaped(self, tensor: TracedTensor) -> torch.Tensor:
+        if self.frames:
+            raise self.refusal("it calls a module, or code that cannot be traced", "")
+        return super().escaped(tensor)
 
     def _capture(self, value: Var) -> Var:
         if value not in self._captured:

@@ -92,7 +92,11 @@ def attempt(model, change):
 
 def zeroed(old, new):
     """A copy of `old` with zeros for the weights that `new` has lost. They are told by their values alone."""
-    clone, kept = copy.deepcopy(old), dict(new.named_parameters())
+    # deepcopy refuses the computed weight that a hook such as `prune`'s leaves in an attribute.
+    computed = {
+        id(x): x.detach() for m in old.modules() for x in vars(m).values() if torch.is_tensor(x) and x.grad_fn
+    }
+    clone, kept = copy.deepcopy(old, computed), dict(new.named_parameters())
     for name, parameter in clone.named_parameters():
         parameter.data *= torch.isin(parameter, kept[name])
     return clone

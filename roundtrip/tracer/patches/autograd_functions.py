@@ -26,9 +26,7 @@ from roundtrip.tracer.undo import redirect
 class _Context(FunctionCtx):
     """The `ctx` that traced code gets. torch's own shows its saved tensors only in a real backward pass."""
 
-    to_save: Sequence[Any] = ()
-    dirty_tensors: Sequence[Any] = ()
-    non_differentiable: Sequence[Any] = ()
+    to_save = dirty_tensors = non_differentiable = tuple[Any, ...]()
     materialize_grads = True
     output_grad_dtypes = None
     needs_input_grad: tuple[bool, ...] = ()
@@ -94,10 +92,12 @@ class _Interceptor:
             if isinstance(x, torch.Tensor) and _is_among(x, args) and not _is_dirty(tracer, x, context):
                 outputs[at] = x.view_as(x)  # Autograd does the same.
                 if _is_among(x, context.non_differentiable):
-                    context.non_differentiable = [*context.non_differentiable, outputs[at]]
+                    context.non_differentiable = (*context.non_differentiable, outputs[at])
         if any(map(_is_differentiable, args)) and any(map(_is_differentiable, outputs)):
             with torch.set_grad_enabled(grad):
-                outputs = handle_torch_function(_attach, (), _Application(function, context, args, outputs))
+                # This hands it to the tracer, which is off while it handles a call.
+                call = _Application(function, context, args, outputs)
+                outputs = handle_torch_function(_attach, (), call)  # type: ignore[call-arg]
         # Proxies take no part in the real graph.
         ctx.mark_non_differentiable(*(x for x in outputs if isinstance(x, torch.Tensor)))
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
