@@ -384,6 +384,10 @@ def test_reparametrised_layers(wrap, parent):
     assert_roundtrip(PARENTS[parent](WRAPS[wrap](nn.Linear(4, 4))), X, others=[X[:2]])
 
 
+def test_a_parametrised_layer_whose_forward_reads_its_settings():
+    assert_roundtrip(parametrizations.spectral_norm(nn.Conv1d(3, 2, 2, stride=2)), X[None])
+
+
 def test_saving_takes_no_step_of_the_power_iteration():
     model = parametrizations.spectral_norm(nn.Linear(4, 4, bias=False))
     model.parametrizations.weight.original.data.normal_()
