@@ -1,5 +1,6 @@
 """`save` and `to_onnx`: trace a model, check the trace, and write it as ONNX."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,7 +13,7 @@ import onnx
 import torch
 from torch import nn
 
-from roundtrip.codegen.build import ModuleBuilder
+from roundtrip.codegen.build import ModuleBuilder, build
 from roundtrip.errors import ExportError, RoundtripError, RoundtripWarning
 from roundtrip.exporters.lower.weight_names import naming_of
 from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
@@ -26,11 +27,13 @@ from roundtrip.onnx.record import add_record
 from roundtrip.onnx.record.digest import OWN_KEYS
 from roundtrip.onnx.record.writer import named_tensors
 from roundtrip.progress import progress
-from roundtrip.tracer import Captured, capture
+from roundtrip.tracer import Captured, capture_calls
 from roundtrip.tracer import check as checking
 from roundtrip.tracer.attributes import Attributes
+from roundtrip.tracer.calls import Methods
 from roundtrip.tracer.inputs import Dtypes, Shapes
 from roundtrip.tracer.model_state import is_library
+from roundtrip.tracer.to_program.bound_methods import keep_only, owner_of
 from roundtrip.tracer.traced_model import as_module
 from roundtrip.tracer.tracer import Refusal
 from roundtrip.tracer.undo import undoes
@@ -44,6 +47,7 @@ def save(
     example: Any = None,
     *,
     examples: Sequence[Any] = (),
+    methods: Methods | None = None,
     shapes: Shapes | None = None,
     dtypes: Dtypes | None = None,
     opset: int | None = None,
@@ -54,14 +58,16 @@ def save(
     check: bool = True,
     external_data: bool | str = False,
 ) -> None:
-    """Write a module or a plain function as ONNX that `load` brings back identical.
+    """Write a module, one of its methods or a plain function as ONNX that `load` brings back identical.
 
     The model, its mode and the random state stay as they are. If it is refused, so does the file.
 
     Args:
         path: A path or a binary file.
         example: A tensor, a tuple of arguments or a dict of keywords. A loaded model needs none.
-        examples: Several of those. The axes that differ among them are dynamic, and the rest fixed.
+        examples: Several of those. Among examples of one form, the axes that differ are dynamic and the
+            rest fixed. The graph is for the first form, and the loaded model takes them all.
+        methods: By name, an example for each further method that is to come back, or a list of them.
         shapes: For each input tensor, in order or by name: an int for a fixed axis, a name or None for
             a dynamic one. By default all are dynamic that can be, and a warning names the others.
         dtypes: The inputs' types, in order or by name, where there is no example to show them.
@@ -83,7 +89,7 @@ def save(
     given = [*([] if example is None else [example]), *examples]
     with progress("Saving"):
         proto, tensors = _export(
-            model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
+            model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata, training, check
         )
         io.write(proto, tensors, path, external_data)
 
@@ -93,6 +99,7 @@ def to_onnx(
     example: Any = None,
     *,
     examples: Sequence[Any] = (),
+    methods: Methods | None = None,
     shapes: Shapes | None = None,
     dtypes: Dtypes | None = None,
     opset: int | None = None,
@@ -110,7 +117,7 @@ def to_onnx(
     """
     given = [*([] if example is None else [example]), *examples]
     proto, tensors = _export(
-        model, given, shapes, dtypes, opset, input_names, output_names, metadata, training, check
+        model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata, training, check
     )
     return io.assemble(proto, tensors)
 
@@ -137,6 +144,7 @@ def _as_refusal() -> Iterator[None]:
 def _export(
     model: Model,
     examples: Sequence[Any],
+    methods: Methods | None,
     shapes: Shapes | None,
     dtypes: Dtypes | None,
     opset: int | None,
@@ -151,12 +159,16 @@ def _export(
             raise ExportError(
                 f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
             )
-    captured = _captured(model, examples, shapes, dtypes, training, check)
+    if inspect.ismethod(model) or owner_of(model):
+        captured = _captured_method(model, examples, methods, shapes, dtypes, training, check)
+    else:
+        captured = _captured(model, examples, methods, shapes, dtypes, training, check)
+    calls = [captured, *captured.further]
     program = captured.program
     naming, paths = naming_of(program), named_tensors(program.root)
     assert program.interface is not None
     interface = _named(program.interface, input_names, output_names, set(map(naming.of, paths)))
-    keeps_sizes = interface.keeps_sizes and not captured.has_folded_sizes
+    keeps_sizes = interface.keeps_sizes and not any(call.has_folded_sizes for call in calls)
     program.interface = replace(
         interface, metadata=interface.metadata | dict(metadata or {}), keeps_sizes=keeps_sizes
     )
@@ -167,15 +179,45 @@ def _export(
     lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming, with_vars=False)
     _write_header(lowered.proto, interface.header)
     add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
-    if captured.specialised:
-        warnings.warn("; ".join(captured.specialised) + ".", RoundtripWarning, stacklevel=5)
+    if specialised := _specialised(captured):
+        warnings.warn("; ".join(specialised) + ".", RoundtripWarning, stacklevel=5)
     return lowered.proto, lowered.tensors
+
+
+def _specialised(captured: Captured) -> list[str]:
+    notices = list(captured.specialised)
+    for call in captured.further:
+        method = call.traced.method
+        where = "in a further example" if method == "forward" else f"in `{method}`"
+        # The loaded model checks the conditions among sizes, and only the graph cannot.
+        notices += [f"{notice} ({where})" for notice in call.specialised if not notice.startswith("the file")]
+    return notices
+
+
+def _captured_method(
+    bound: Model,
+    examples: Sequence[Any],
+    methods: Methods | None,
+    shapes: Shapes | None,
+    dtypes: Dtypes | None,
+    training: bool | None,
+    check: bool,
+) -> Captured:
+    """Trace and check the method on its whole model. Then trace a model of just the part that it reads."""
+    if methods:
+        raise ExportError("`methods` needs the whole model. Save that, or leave `methods` out.")
+    model, name = owner_of(bound) or (bound, "forward")
+    whole = _captured(model, examples, {}, shapes, dtypes, training, check, method=name)
+    keep_only(whole.program, name)
+    part = _captured(build(whole.program), (), None, None, None, training, check=False)
+    return replace(part, specialised=_specialised(whole))
 
 
 @undoes
 def _captured(
     model: Model,
     examples: Sequence[Any],
+    methods: Methods | None,
     shapes: Shapes | None,
     dtypes: Dtypes | None,
     training: bool | None,
@@ -183,19 +225,12 @@ def _captured(
     eval_only: bool = False,
     keep_sizes: bool = True,
     keep_loops: bool = True,
+    method: str = "forward",
 ) -> Captured:
     module = as_module(model)
-    trace = partial(
-        capture,
-        module,
-        examples,
-        shapes,
-        dtypes,
-        training,
-        eval_only=eval_only,
-        keep_sizes=keep_sizes,
-        keep_control_flow=keep_loops,
-    )
+    trace = partial(capture_calls, module, examples, shapes, dtypes, training, methods=methods, method=method)
+    trace = partial(trace, eval_only=eval_only, keep_sizes=keep_sizes, keep_control_flow=keep_loops)
+    again = partial(_captured, module, examples, methods, shapes, dtypes, check=check, method=method)
     try:
         attributes = Attributes(module, trace)
     except Refusal as refusal:
@@ -203,10 +238,13 @@ def _captured(
         if check and training is not False and (error is None or not refusal.paths):
             # There is no train mode to lose if the model has none that works.
             with suppress(Refusal):
-                captured = _captured(module, examples, shapes, dtypes, False, check, eval_only, keep_sizes)
-                if checking.fails_in_training(captured):
+                captured = again(False, eval_only=eval_only, keep_sizes=keep_sizes)
+                lost = [call for call in (captured, *captured.further) if not call.trains]
+                if lost and all(map(checking.fails_in_training, lost)):
                     return captured
-        if check and error is not None and examples and checking.runs_on(module, examples[0]):
+        # With further methods, it is not known here whose example failed.
+        is_alone = len(examples) > 0 and not methods and method == "forward"
+        if check and error is not None and is_alone and all(checking.runs_on(module, x) for x in examples):
             refusal.obstacle = f"it cannot be traced here. {error}"
             refusal.advice = "The model itself runs on the example. Write that line with other torch calls."
         raise
@@ -222,17 +260,16 @@ def _captured(
         if check:
             checking.check(captured)
     except checking.CheckFailed as failure:
-        if captured.sizes.keeps_fixed:
+        calls = [captured, *captured.further]
+        if any(call.sizes.keeps_fixed for call in calls):
             # The code may treat a proxy differently from a plain number, so trace with plain ones.
-            return _captured(module, examples, shapes, dtypes, training, check, eval_only, keep_sizes=False)
-        if captured.sizes.plan.looped:
+            return again(training, eval_only=eval_only, keep_sizes=False)
+        if any(call.sizes.plan.looped for call in calls):
             # The code may count a loop's rounds in a way that tracing does not show.
-            return _captured(
-                module, examples, shapes, dtypes, training, check, eval_only, False, keep_loops=False
-            )
+            return again(training, eval_only=eval_only, keep_sizes=False, keep_loops=False)
         if not failure.training or training is not False:
             raise
-        return _captured(module, examples, shapes, dtypes, training, check, eval_only=True)
+        return again(training, eval_only=True)
     return captured
 
 

@@ -33,10 +33,10 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
     specs: dict[nn.Module, Any] = {}
     program = describe(model, specs)
     if example is not None or not all(is_current(module, spec) for module, spec in specs.items()):
-        from roundtrip.tracer import capture
+        from roundtrip.tracer import capture_calls
         from roundtrip.tracer.attributes import Attributes
 
-        attributes = Attributes(model, lambda: capture(model, [] if example is None else [example]))
+        attributes = Attributes(model, lambda: capture_calls(model, [] if example is None else [example]))
         attributes.describe()
         program = attributes.captured.program
     else:

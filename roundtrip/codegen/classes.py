@@ -23,12 +23,13 @@ from roundtrip.ir.encoding import decode_class_spec, dumps, encode_class_spec
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.members import resolve_paths
 from roundtrip.ir.program import ClassSpec, ModuleSpec, Reads
-from roundtrip.nn import checks, functional, outputs, regions
+from roundtrip.nn import calls, checks, functional, outputs, regions
 
 # What generated code may use beside torch and the standard library.
 RUNTIME = {name: getattr(functional, name) for name in functional.__all__} | {
     item.__name__: item
     for item in (
+        calls.has_kinds,
         checks.fields_of,
         checks.matches,
         checks.require_length,
@@ -72,7 +73,7 @@ class Recipe:
         members = {name for path in self.class_spec.paths for name in path.split(".")} | {*self.constants}
         members |= {name for name, places in self.attributes.items() if places}
         definition: Any = tree.body[0]
-        check_methods([*definition.body, *tree.body[1:]], members)
+        check_methods([*definition.body, *tree.body[1:]], members, self.class_spec.methods)
         return source, tree
 
 
@@ -90,7 +91,7 @@ def recipe_of(cls: type) -> Recipe | None:
 def is_current(module: nn.Module, spec: ModuleSpec) -> bool:
     """Whether the spec that `describe` gave says all that the module does, with no need to trace it."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if "forward" in vars(module) or not all(isinstance(hook, checks.OWN_HOOKS) for hook in hooks):
+    if "forward" in vars(module) or not all(isinstance(hook, calls.OWN_HOOKS) for hook in hooks):
         return False
     if (recipe := recipe_of(type(module))) is None:
         return spec.class_spec is None

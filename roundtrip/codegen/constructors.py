@@ -24,7 +24,7 @@ from roundtrip.ir.program import ModuleSpec
 _WIDTH = 100
 # What a standalone file defines beside its classes.
 OWN_NAMES = RESERVED | {"Fused", "Path", "load", "load_file", "with_members", "Tensor", "Any", "np"}
-OWN_NAMES |= {"FixedSizes", "OPERATORS", "OrderedDict", "member_at", "replace"}
+OWN_NAMES |= {"FixedSizes", "OPERATORS", "OrderedDict", "hook_calls", "member_at", "replace"}
 OWN_NAMES |= {"model", "name", "sizes", "tensor"}
 # These layers turn one number into a tuple by themselves.
 _SPREAD = re.compile(

@@ -1,22 +1,27 @@
 """The methods of a generated class."""
 
 from collections import defaultdict
-from typing import Any
 
 from roundtrip.codegen.expressions import assignment, path_source, tree_source
 from roundtrip.codegen.statements import body_lines, indent
-from roundtrip.ir.graph import ForwardGraph, Ref, Struct, Tree, leaves, map_tree, reads
+from roundtrip.ir.calls import as_pattern
+from roundtrip.ir.graph import ForwardGraph, Ref, Tree, leaves, reads
+from roundtrip.ir.members import is_method_name
 from roundtrip.ir.names import RESERVED, checked
-from roundtrip.ir.program import ClassSpec
+from roundtrip.ir.program import ClassSpec, Method
 
 
 def method_lines(class_spec: ClassSpec, layer: str, lists: dict[str, int], constants: list[str]) -> list[str]:
-    """`forward`, and `train` and `_apply` where they are needed, with a blank line before each."""
+    """`forward`, further methods, and `train` and `_apply` if needed, with a blank line before each."""
     lines = []
     if class_spec.graphs:
-        lines += ["", *_forward(class_spec, lists)]
+        lines += ["", *_method("forward", Method(class_spec.graphs, class_spec.defaults), lists)]
     elif layer == "Module":
         lines += ["", "def forward(self, *args, **kwargs):", '    raise unsaved_call(self, "no call of it")']
+    for name, method in class_spec.methods.items():
+        if not is_method_name(name) or not method.graphs:
+            raise ValueError(f"{name!r:.60} cannot be the name of a method")
+        lines += ["", *_method(name, method, lists)]
     if class_spec.keep_eval or class_spec.keep_train or class_spec.train_graphs:
         lines += ["", "def train(self, mode=True):", *indent(_train(class_spec, lists))]
     if constants:
@@ -46,35 +51,34 @@ def _modes(graph: ForwardGraph) -> list[str]:
     return [test if wanted else f"not {test}" for test, wanted in tests.items() if wanted is not None]
 
 
-def _forward(class_spec: ClassSpec, lists: dict[str, int]) -> list[str]:
+def _method(own_name: str, method: Method, lists: dict[str, int]) -> list[str]:
     parameters = ["self"]
-    for name in class_spec.graphs[0].inputs:
+    for name in method.graphs[0].inputs:
         if checked(name) in RESERVED:
             raise ValueError(f"{name!r} cannot be the name of a parameter")
-        optional = name in class_spec.defaults or "=" in parameters[-1]
-        parameters.append(f"{name}={tree_source(class_spec.defaults.get(name))}" if optional else name)
+        optional = name in method.defaults or "=" in parameters[-1]
+        parameters.append(f"{name}={tree_source(method.defaults.get(name))}" if optional else name)
     # A `Ref` takes anything but None, so graphs that spell more out get their turn first.
-    graphs = sorted(
-        class_spec.graphs, key=lambda graph: sum(type(item) is Ref for item in graph.inputs.values())
-    )
+    graphs = sorted(method.graphs, key=lambda graph: sum(type(item) is Ref for item in graph.inputs.values()))
     variants: dict[str, list[ForwardGraph]] = defaultdict(list)
-    for graph in class_spec.graphs:
-        variants[repr(graph.inputs)].append(graph)
+    for graph in method.graphs:
+        variants[graph.arguments].append(graph)
     lines = []
     for graph in graphs:
         if list(graph.inputs) != list(graphs[0].inputs):
-            raise ValueError(f"the graphs of {class_spec.name!r} have different parameters")
-        conditions = _conditions(graph, variants[repr(graph.inputs)], class_spec.defaults)
+            raise ValueError(f"the graphs of {own_name!r} have different parameters")
+        conditions = _conditions(graph, variants[graph.arguments], method.defaults)
         test, body = " and ".join(conditions), body_lines(graph, lists)
         if not conditions:
             lines += body
             break
         if graph is graphs[-1]:
-            refusal = f"raise unsaved_call(self, {tree_source(' or '.join(map(_describe, graphs)))})"
+            saved = " or ".join(_describe(own_name, other) for other in graphs)
+            refusal = f"raise unsaved_call(self, {tree_source(saved)})"
             lines += [f"if {' or '.join(map(_negated, conditions))}:", f"    {refusal}", *body]
         else:
             lines += [f"if {test}:", *indent(body)]
-    return [f"def forward({', '.join(parameters)}):", *indent(lines)]
+    return [f"def {own_name}({', '.join(parameters)}):", *indent(lines)]
 
 
 def _conditions(graph: ForwardGraph, variants: list[ForwardGraph], defaults: dict[str, Tree]) -> list[str]:
@@ -91,10 +95,10 @@ def _conditions(graph: ForwardGraph, variants: list[ForwardGraph], defaults: dic
         if pattern is None or type(pattern) is bool:
             conditions.append(f"{name} is {pattern}")
         elif type(pattern) is not Ref:
-            conditions.append(f"matches({name}, {tree_source(_to_match(pattern))})")
+            conditions.append(f"matches({name}, {tree_source(as_pattern(pattern))})")
         elif defaults.get(name, ...) is None and pattern in read:
             conditions.append(f"{name} is not None")
-    return conditions
+    return conditions + [f"has_kinds({name}, {tree_source(text)})" for name, text in graph.kinds.items()]
 
 
 def _negated(condition: str) -> str:
@@ -106,21 +110,11 @@ def _negated(condition: str) -> str:
     return f"{words[0]} is {'' if words[2] == 'not' else 'not '}{words[-1]}"
 
 
-def _to_match(pattern: Tree) -> Any:
-    """A pattern as `matches` takes it."""
-    if isinstance(pattern, Struct):
-        pattern = tuple(pattern.fields.values()) if pattern.kind == "namedtuple" else pattern.fields
-    if isinstance(pattern, dict):
-        return {key: _to_match(item) for key, item in pattern.items()}
-    if isinstance(pattern, tuple | list):
-        return tuple(map(_to_match, pattern))
-    return map_tree(lambda leaf: ... if type(leaf) is Ref else leaf, pattern)
-
-
-def _describe(graph: ForwardGraph) -> str:
+def _describe(name: str, graph: ForwardGraph) -> str:
     parts = [
-        n if type(item) is Ref else f"{n}={tree_source(_to_match(item))}" for n, item in graph.inputs.items()
+        n if type(item) is Ref else f"{n}={tree_source(as_pattern(item))}" for n, item in graph.inputs.items()
     ]
     mode = {None: "", True: " in train mode", False: " in eval mode"}[graph.training]
     grad = {None: "", True: " with gradients", False: " without gradients"}[graph.grad]
-    return f"forward({', '.join(parts)}){mode}{grad}"
+    kinds = "".join(f", with {key} of {text}" for key, text in graph.kinds.items())
+    return f"{name}({', '.join(parts)}){mode}{grad}{kinds}"

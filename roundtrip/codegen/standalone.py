@@ -12,13 +12,13 @@ from roundtrip.codegen.classes import RUNTIME
 from roundtrip.codegen.constructors import OWN_NAMES, Constructors, Make, lines_of
 from roundtrip.codegen.expressions import tree_source
 from roundtrip.codegen.statements import indent
-from roundtrip.ir.dataflow import graphs_of
+from roundtrip.ir.calls import hooked_forms, size_rules
 from roundtrip.ir.functions import CHECKPOINT
 from roundtrip.ir.graph import CallNode, walk
-from roundtrip.ir.interface import fixed_sizes
 from roundtrip.ir.memory_layout import overlaps, unusual_strides
 from roundtrip.ir.program import Program, join
 from roundtrip.nn import Fused
+from roundtrip.nn.calls import hook_calls
 from roundtrip.nn.checks import FixedSizes
 from roundtrip.nn.operators import rule_of
 
@@ -51,12 +51,14 @@ def model_source(program: Program, tensors: dict[str, torch.Tensor]) -> str:
         "\n".join(lines) for lines in (*constructors.sources, _load_lines(program, constructors, tensors))
     ]
     used = {node.id for node in ast.walk(ast.parse("\n".join(parts))) if isinstance(node, ast.Name)}
-    helpers = RUNTIME | {item.__name__: item for item in (Fused, FixedSizes, with_members, member_at)}
+    helpers = RUNTIME | {
+        item.__name__: item for item in (Fused, FixedSizes, hook_calls, with_members, member_at)
+    }
     bundle = Bundle(OWN_NAMES, constructors.names, helpers)
     bundle.imports |= {line for name, line in IMPORTS.items() if name in used}
     for name in sorted(used & helpers.keys() - {"onnx_op"}):
         bundle.add(helpers[name])
-    graphs = [graph for _, spec in program.root.walk() for graph in graphs_of(spec)]
+    graphs = [g for _, spec in program.root.walk() if spec.class_spec for g in spec.class_spec.all_graphs]
     nodes = [node for graph in graphs for node in walk(graph.nodes)]
     if foreign := {str(n.target) for n in nodes if str(n.target).startswith("torch.ops.torchvision")}:
         bundle.imports.add(f"import torchvision  # noqa: F401 - registers {min(foreign)}")
@@ -98,7 +100,11 @@ def _load_lines(program: Program, constructors: Constructors, tensors: dict[str,
         offset = tensor.storage_offset() - tensors[outer].storage_offset()
         geometry = tuple(tensor.shape), tensor.stride(), offset
         lines.append(f"{_at(name)}.data = {_at(outer)}.data.as_strided{geometry}")
-    if program.interface and (rules := fixed_sizes(program.interface)):
+    hooked = hooked_forms(program.interface) if program.interface else {}
+    for method, forms in hooked.items():
+        table = Make("[", tuple((None, tree_source(form)) for form in forms), "]")
+        lines += lines_of(Make("hook_calls(", ((None, "model"), (None, tree_source(method)), (None, table))))
+    if program.interface and "forward" not in hooked and (rules := size_rules(program.interface.inputs)):
         table = Make("[", tuple((None, tree_source(rule)) for rule in rules), "]")
         lines += lines_of(table, "sizes = ")
         lines.append("model.register_forward_pre_hook(FixedSizes(sizes), with_kwargs=True)")

@@ -4,11 +4,12 @@ The generator should write nothing else, whatever a file says. This check holds 
 """
 
 import ast
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import torch
 
 from roundtrip.ir import functions
+from roundtrip.ir.members import is_method_name
 from roundtrip.ir.names import RESERVED
 from roundtrip.ir.signatures import TABLE
 
@@ -27,10 +28,14 @@ _BY_NAME = ("getattr", "setattr")
 _OWN_ATTRIBUTES = frozenset({"training", "append", "train", "_apply"})
 
 
-def check_methods(methods: list[ast.stmt], members: Container[str]) -> None:
-    """Raises `ValueError` for anything but a model's code. `members` has the names on its paths."""
+def check_methods(methods: list[ast.stmt], members: Container[str], saved: Iterable[str] = ()) -> None:
+    """Raises `ValueError` for anything but a model's code.
+
+    `members` has the names on its paths, and `saved` those of its further methods.
+    """
+    names = {*_METHODS, *filter(is_method_name, saved)}
     for method in methods:
-        if type(method) is ast.FunctionDef and method.name in _METHODS and method.col_offset:
+        if type(method) is ast.FunctionDef and method.name in names and method.col_offset:
             if free := _Function(method, members).free - RESERVED:
                 raise ValueError(f"its code would use {min(free)!r}, which it does not define")
         elif type(method) is not ast.Pass:

@@ -101,6 +101,7 @@ def _chosen(draft: Draft, path: Paths, up_to: str | None) -> tuple[set[nn.Parame
     modules = {module for outer in paths for module in draft.find(outer).modules()}
     tensors: set[Any] = set()
     if up_to is not None:
+        draft.covers_all_calls = True
         last, known = set(draft.find(up_to).modules()), draft.captured.modules
         steps = [place.step for place in places(draft.roots[-1])]
         ends = [

@@ -36,6 +36,7 @@ def unfuse(model: nn.Module, *, example: Any = None, dry_run: bool = False) -> A
 
 def _regroup(model: nn.Module, change: Callable[[Program], None], example: Any, dry_run: bool) -> Account:
     with editing(model, change.__name__, example, dry_run) as draft:
+        draft.covers_all_calls = True
         program, builder = draft.captured.program, ModuleBuilder()
         old = {spec: draft.captured.modules[path] for path, spec in program.root.walk()}
         change(program)

@@ -63,6 +63,8 @@ class Dataflow:
                     self.holders[child].append((spec, name))
             for graph in graphs_of(spec):
                 self._follow(spec, graph, only=len(graphs_of(spec)) == 1)
+            for graph in spec.class_spec.method_graphs if spec.class_spec else ():
+                self._follow(spec, graph)
         for spec in filter(is_chain, self.specs):
             reached_into = any(self.calls[child] for child in spec.children.values() if child)
             if self.calls[spec] or not reached_into or len(self.holders[spec]) != 1:
@@ -102,7 +104,7 @@ def graphs_of(spec: ModuleSpec) -> tuple[ForwardGraph, ...]:
 
 def calls_opaque_node(program: Program) -> bool:
     class_specs = {id(s.class_spec): s.class_spec for _, s in program.root.walk() if s.class_spec}
-    graphs = (graph for class_spec in class_specs.values() for graph in class_spec.graphs)
+    graphs = (graph for class_spec in class_specs.values() for graph in class_spec.all_graphs)
     return any(node.target == "opaque_op" for graph in graphs for node in walk(graph.nodes))
 
 
@@ -148,6 +150,10 @@ def rewrite(specs: list[ModuleSpec], changes: Changes, move: Callable[[ModuleSpe
                     old,
                     graphs=graphs,
                     train_graphs=tuple(_rewritten(graph, {}, paths) for graph in old.train_graphs),
+                    methods={
+                        name: replace(m, graphs=tuple(_rewritten(g, changes[spec], paths) for g in m.graphs))
+                        for name, m in old.methods.items()
+                    },
                     keep_eval=tuple(paths[path] for path in old.keep_eval),
                     keep_train=tuple(paths[path] for path in old.keep_train),
                 )

@@ -23,7 +23,7 @@ from roundtrip.ir.graph import (
     Tree,
     leaves,
 )
-from roundtrip.ir.program import ClassSpec, TensorSpec
+from roundtrip.ir.program import ClassSpec, Method, TensorSpec
 
 Json = Any
 
@@ -130,13 +130,22 @@ def encode_graph(graph: ForwardGraph) -> Json:
         "inputs": encode_fields(graph.inputs),
         "nodes": [_encode_node(node) for node in graph.nodes],
         "output": encode(graph.output),
-    } | ({} if graph.grad is None else {"grad": graph.grad})
+        **({} if graph.grad is None else {"grad": graph.grad}),
+        **({"kinds": graph.kinds} if graph.kinds else {}),
+    }
 
 
 def encode_class_spec(class_spec: ClassSpec) -> Json:
     # These are written only where they are needed, so that older readers take all other files.
     optional = {
         "keep_train": list(class_spec.keep_train),
+        "methods": {
+            name: {
+                "forms": list(map(encode_graph, method.graphs)),
+                "defaults": encode_fields(method.defaults),
+            }
+            for name, method in class_spec.methods.items()
+        },
         "train_forms": [encode_graph(graph) for graph in class_spec.train_graphs],
     }
     return {
@@ -157,14 +166,19 @@ def decode_class_spec(data: Json) -> ClassSpec:
         data["inherits_forward"],
         tuple(data.get("keep_train", ())),
         tuple(map(_decode_graph, data.get("train_forms", ()))),
+        methods={
+            name: Method(tuple(map(_decode_graph, method["forms"])), decode_fields(method["defaults"]))
+            for name, method in data.get("methods", {}).items()
+        },
     )
 
 
 def _decode_graph(data: Json) -> ForwardGraph:
     nodes = tuple(map(_decode_node, data["nodes"]))
-    return ForwardGraph(
-        decode_fields(data["inputs"]), nodes, decode(data["output"]), data["training"], data.get("grad")
-    )
+    inputs, kinds = decode_fields(data["inputs"]), data.get("kinds", {})
+    if not all(name in inputs and type(text) is str for name, text in kinds.items()):
+        raise ValueError("a graph has kinds for arguments that it does not take")
+    return ForwardGraph(inputs, nodes, decode(data["output"]), data["training"], data.get("grad"), kinds)
 
 
 def dumps(data: Json) -> str:

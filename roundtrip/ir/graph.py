@@ -117,7 +117,8 @@ class ForwardGraph:
 
     `inputs` has a tree for each parameter of `forward`, in order: a `Ref` binds what is passed there,
     and a literal has to be matched. `training` is the mode that the graph is for, or None for both,
-    and `grad` is the same for gradients being on or off.
+    and `grad` is the same for gradients being on or off. `kinds` has the ranks and dtypes that some
+    arguments must have, where nothing else tells two graphs apart.
     """
 
     inputs: dict[str, Tree]
@@ -125,6 +126,12 @@ class ForwardGraph:
     output: Tree
     training: bool | None = None
     grad: bool | None = None
+    kinds: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> str:
+        """Text that is the same for graphs that take the same arguments."""
+        return repr((self.inputs, self.kinds))
 
 
 _BRANCHES = frozenset({tuple, list, dict, slice, Struct})
@@ -251,7 +258,8 @@ def map_graph(function: Callable[[Any], Any], graph: ForwardGraph) -> ForwardGra
     """Apply `function` to each leaf of a graph, in the order of execution."""
     inputs = map_tree(function, graph.inputs)
     nodes = tuple([map_node(function, node) for node in graph.nodes])
-    return ForwardGraph(inputs, nodes, map_tree(function, graph.output), graph.training, graph.grad)
+    output = map_tree(function, graph.output)
+    return ForwardGraph(inputs, nodes, output, graph.training, graph.grad, graph.kinds)
 
 
 def renumber(graph: ForwardGraph, attrs: Mapping[Attr, Attr | Ref] | None = None) -> ForwardGraph:

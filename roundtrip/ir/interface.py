@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from roundtrip.ir.graph import keyed_leaves, map_tree
+from roundtrip.ir.calls import hooked_forms, size_rules
+from roundtrip.ir.graph import map_tree
 from roundtrip.ir.program import Interface, ModuleSpec, TensorSpec, join
-from roundtrip.nn.checks import OWN_HOOKS, FixedSizes, InputNames
+from roundtrip.nn.calls import OWN_HOOKS, HookedMethod, hook_calls
+from roundtrip.nn.checks import FixedSizes, InputNames
 
 _ATTRIBUTE = "_roundtrip_interface"
 
@@ -22,7 +24,8 @@ def interface_of(model: nn.Module) -> Interface | None:
     def converted(leaf: Any) -> Any:
         return replace(leaf, dtype=now) if type(leaf) is TensorSpec and leaf.dtype == before else leaf
 
-    return replace(interface, inputs=map_tree(converted, interface.inputs))  # type: ignore[no-any-return]
+    calls = tuple(replace(call, inputs=map_tree(converted, call.inputs)) for call in interface.calls)
+    return replace(interface, inputs=map_tree(converted, interface.inputs), calls=calls)  # type: ignore[no-any-return]
 
 
 def attach(model: nn.Module, interface: Interface | None) -> None:
@@ -31,24 +34,22 @@ def attach(model: nn.Module, interface: Interface | None) -> None:
     for key, hook in list(model._forward_pre_hooks.items()):
         if isinstance(hook, OWN_HOOKS):
             del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    for key, hook in list(model._forward_hooks.items()):
+        if isinstance(hook, OWN_HOOKS):
+            del model._forward_hooks[key], model._forward_hooks_with_kwargs[key]
+    for name in [name for name, item in vars(model).items() if isinstance(item, HookedMethod)]:
+        del vars(model)[name]
     if interface is None:
         return
     names = {spec.name: name for name, spec in interface.inputs.items() if type(spec) is TensorSpec}
     if aliases := {alias: name for alias, name in names.items() if alias not in interface.inputs}:
         model.register_forward_pre_hook(InputNames(aliases), with_kwargs=True)
-    if rules := fixed_sizes(interface):
+    # The user's own class, which an edit may have kept, takes a cache object by itself.
+    hooked = hooked_forms(interface) if interface.calls or hasattr(type(model), "_recipe") else {}
+    for method, forms in hooked.items():
+        hook_calls(model, method, forms)
+    if "forward" not in hooked and (rules := size_rules(interface.inputs)):
         model.register_forward_pre_hook(FixedSizes(rules), with_kwargs=True)
-
-
-def fixed_sizes(interface: Interface) -> list[Any]:
-    """The rules for `FixedSizes`."""
-    return [
-        (position, name, keys, axis, spec.shape[axis])
-        for position, (name, tree) in enumerate(interface.inputs.items())
-        for keys, spec in keyed_leaves(tree, TensorSpec, by_position=True)
-        for axis in spec.enforced
-        if spec.shape
-    ]
 
 
 def tensors_by_path(root: ModuleSpec) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ from collections import Counter
 from functools import cache
 
 from roundtrip.ir.layers import LAYERS, LISTS, MODULE_STATE
-from roundtrip.ir.names import is_identifier
+from roundtrip.ir.names import RESERVED, is_identifier
 from roundtrip.ir.program import ModuleSpec, join
 
 _RESERVED = MODULE_STATE | {"forward", "_recipe", "_roundtrip_interface", "_flat_weights_names"}
@@ -18,6 +18,7 @@ def check_names(spec: ModuleSpec) -> None:
     """Raises `ValueError` if a member would take the place of something that the module needs."""
     inherited = _inherited(spec.layer)
     own = [*spec.parameters, *spec.buffers, *spec.constants, *spec.attributes, *spec.plain]
+    own += spec.class_spec.methods if spec.class_spec else ()
     # A child is held apart from the class's attributes, and a container runs it under any name.
     wrong = [name for name in own if name in inherited]
     names = [*spec.children, *own]
@@ -43,6 +44,11 @@ def is_free(spec: ModuleSpec, name: str) -> bool:
         and not name.startswith("_roundtrip")
         and not any(name in home for home in (spec.children, spec.parameters, spec.buffers, spec.constants))
     )
+
+
+def is_method_name(name: str) -> bool:
+    """Whether a class can have a further method of this name, and still be a module."""
+    return is_identifier(name) and name not in _RESERVED | RESERVED | _inherited("Module")
 
 
 def resolve_paths(spec: ModuleSpec) -> dict[str, int]:

@@ -11,7 +11,7 @@ from roundtrip.nn import functional
 # What generated code refers to, and so must not bind.
 RESERVED = frozenset(
     {"self", "torch", "nn", "F", "math", "operator", "Output", "named_tuple", "matches", "autocast"}
-    | {"fields_of"}
+    | {"fields_of", "has_kinds"}
     | {"require_length", "unsaved_call", "getattr", "setattr", "super", "zip", "slice", "complex"}
     | {"int", "float", "bool", "abs", "min", "max", "round", "len", "list", "tuple", "sum"}
     | set(functional.__all__)

@@ -18,6 +18,14 @@ Reads = dict[str, list[int] | None]
 
 
 @dataclass(frozen=True)
+class Method:
+    """A method other than `forward`: a graph for each way to call it, and its parameters' defaults."""
+
+    graphs: tuple[ForwardGraph, ...]
+    defaults: dict[str, Tree]
+
+
+@dataclass(frozen=True)
 class ClassSpec:
     """A custom module's class. With no graphs it inherits `forward` from its stock base, if any."""
 
@@ -33,24 +41,33 @@ class ClassSpec:
     keep_train: tuple[str, ...] = ()
     # What `train(mode)` does to weights, before it sets the mode.
     train_graphs: tuple[ForwardGraph, ...] = ()
+    methods: dict[str, Method] = field(default_factory=dict)
+
+    @property
+    def method_graphs(self) -> tuple[ForwardGraph, ...]:
+        return tuple(graph for method in self.methods.values() for graph in method.graphs)
+
+    @property
+    def all_graphs(self) -> tuple[ForwardGraph, ...]:
+        return (*self.graphs, *self.train_graphs, *self.method_graphs)
 
     @cached_property
     def paths(self) -> list[str]:
         """The paths of all the submodules and tensors that it refers to."""
-        found = [attr.path for graph in (*self.graphs, *self.train_graphs) for attr in attrs_in(graph)]
+        found = [attr.path for graph in self.all_graphs for attr in attrs_in(graph)]
         return list(dict.fromkeys([*found, *self.keep_eval, *self.keep_train]))
 
     @cached_property
     def module_paths(self) -> set[str]:
         """The paths that it calls, or sets the mode of."""
-        nodes = [node for graph in (*self.graphs, *self.train_graphs) for node in walk(graph.nodes)]
+        nodes = [node for graph in self.all_graphs for node in walk(graph.nodes)]
         called = {node.target.path for node in nodes if type(node.target) is Attr}
         return called | {*self.keep_eval, *self.keep_train}
 
     @cached_property
     def tensor_paths(self) -> set[str]:
         """The paths that it uses as values."""
-        graphs = (*self.graphs, *self.train_graphs)
+        graphs = self.all_graphs
         found = leaves([graph.output for graph in graphs], Attr)
         for node in (node for graph in graphs for node in walk(graph.nodes)):
             found += attrs_of(node)[type(node.target) is Attr :]
@@ -155,6 +172,15 @@ class Header:
 
 
 @dataclass(frozen=True)
+class SavedCall:
+    """A call of the model other than the graph's: of a further method, or of `forward` in another form."""
+
+    method: str
+    # As in `Interface`.
+    inputs: dict[str, Tree]
+
+
+@dataclass(frozen=True)
 class Interface:
     """What a loaded model knows of its file, so that it can be saved again with no example."""
 
@@ -168,6 +194,7 @@ class Interface:
     header: Header = Header()
     # The inputs that `forward` does not take, by name.
     defaults: dict[str, Default] = field(default_factory=dict)
+    calls: tuple[SavedCall, ...] = ()
     # Whether `forward` computes with sizes wherever its author did, so that no literal in it comes from one.
     keeps_sizes: bool = field(default=False, compare=False, repr=False)
     # None of these is saved: whether the file's padding followed from its sizes, another tool's names for

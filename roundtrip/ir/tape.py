@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -108,6 +109,10 @@ class ModuleCall:
     # Whether hooks change what it takes or gives. Their steps are then among its own.
     hooked: bool = False
     checkpoints: tuple[Checkpoint, ...] = ()
+    # Only the root call of a tape can be of another method.
+    method: str = "forward"
+    # That method's parameters, since an edit takes the method off the model for a time.
+    parameters: tuple[Parameter, ...] = ()
 
 
 @dataclass

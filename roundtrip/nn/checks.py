@@ -95,6 +95,3 @@ class InputNames:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return args, {self.parameters.get(name, name): value for name, value in kwargs.items()}
-
-
-OWN_HOOKS = (InputNames, FixedSizes)

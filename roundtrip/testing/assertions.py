@@ -1,9 +1,11 @@
 """The promises of `save` and `load`, as assertions. They use no `assert`, so they hold under `python -O`."""
 
+import inspect
 import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -61,6 +63,8 @@ def assert_roundtrip(
     >>> x, single = torch.randn(3, 4), torch.randn(1, 4)
     >>> back = roundtrip.testing.assert_roundtrip(nn.Linear(4, 2), x, others=[single])
     """
+    # As a plain function, a bound method keeps its whole model, which these promises are about.
+    model = partial(model) if inspect.ismethod(model) else model
     module = as_module(model)
     proto = _saved(model, module, example, options)
     _require("the file", _file_faults(proto, None if interface_of(module) else domains))
@@ -75,6 +79,7 @@ def assert_roundtrip(
     saved = interface_of(back)
     for inputs in (example, *others) if saved and saved.training else ():
         _require("training", _training_differences(module, back, inputs, tolerance))
+    _require("calls", _call_differences(module, back, options, tolerance))
     _require("compare", compare(module, back))
     if to_onnx(back).SerializeToString() != proto.SerializeToString():
         _require("fixed point", ["saving the loaded model gives other bytes"])
@@ -151,13 +156,36 @@ def _file_faults(proto: onnx.ModelProto, domains: Collection[str] | None) -> Ite
                 yield f"it contains {mark!r}"
 
 
-def _training_differences(model: nn.Module, back: nn.Module, example: Any, tolerance: float) -> Iterator[str]:
+def _call_differences(
+    model: nn.Module, back: nn.Module, options: dict[str, Any], tolerance: float
+) -> Iterator[str]:
+    saved, calls = interface_of(back), {"__call__": list(options.get("examples", ()))}
+    for method, given in (
+        (calls | dict(options.get("methods") or {})).items() if saved and saved.calls else ()
+    ):
+        for example in given if type(given) is list else [given]:
+            found = [
+                *run_differences(
+                    run(model, example, method=method), run(back, example, method=method), tolerance
+                )
+            ]
+            found += (
+                _training_differences(model, back, example, tolerance, method)
+                if saved and saved.training
+                else ()
+            )
+            yield from (f"in `{method}`, {difference}" for difference in found)
+
+
+def _training_differences(
+    model: nn.Module, back: nn.Module, example: Any, tolerance: float, method: str = "__call__"
+) -> Iterator[str]:
     try:
-        expected = run(model, example, training=True)
+        expected = run(model, example, training=True, method=method)
     except (RuntimeError, ValueError):
         # The original cannot train on this, as BatchNorm cannot on a single value.
         return
-    yield from run_differences(expected, run(back, example, training=True), tolerance)
+    yield from run_differences(expected, run(back, example, training=True, method=method), tolerance)
 
 
 def _changed(after: SeededRun, before: SeededRun, tolerance: float = 0) -> Iterator[str]:

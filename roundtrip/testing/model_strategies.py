@@ -16,6 +16,7 @@ from roundtrip.codegen.statements import indent
 from roundtrip.exporters.pipeline import DEFAULT_OPSET
 from roundtrip.onnx.schemas import OLDEST_OPSET
 from roundtrip.testing import idioms
+from roundtrip.testing.call_forms import with_call_forms
 from roundtrip.testing.cases import IMPORTS, Case, Layer, execute
 from roundtrip.testing.layer_strategies import STOCK, Draw, LayerMaker, ranks_of, stock_layer
 from roundtrip.testing.module_drafts import DraftStep, ModuleDraft
@@ -111,6 +112,10 @@ class _ModelWriter:
         examples = [f"({''.join(a.format(shape, typed) + ',' for a in arguments)})" for shape in shapes]
         options = self.pick(["{}", f"dict(shapes={[declared] * len(arguments)})", "dict(examples=others)"])
         lines += [f"inputs = {examples[0]}", f"others = [{', '.join(examples[1:])}]", f"options = {options}"]
+        if model == "Model()" and self.one_in(3):
+            subclass, more = with_call_forms(self.draw, "Model", "x, mask" if arguments[1:] else "x")
+            rest = (line.replace("model = Model()", "model = Calls()") for line in lines[len(classes) :])
+            lines = [*classes, *subclass, *rest, *more]
         case = Case.from_source(lines, self.foreign)
         if not _works(case, [axis for axis, size in enumerate(declared) if isinstance(size, str)]):
             reject()

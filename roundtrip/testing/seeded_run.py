@@ -34,6 +34,7 @@ def run(
     training: bool = False,
     seed: int = 0,
     within: AbstractContextManager[Any] | None = None,
+    method: str = "__call__",
 ) -> SeededRun:
     sources: list[Tensor] = []
 
@@ -54,7 +55,7 @@ def run(
         torch.default_generator.manual_seed(seed)
         model.train(training)
         with within or nullcontext():
-            returned = model(*args, **kwargs)
+            returned = getattr(model, method)(*args, **kwargs)
         result = SeededRun(flattened(returned, lambda tensor: tensor))
         if losses := [x.abs().float().sin().sum() + x.real.sum() for x in result.tensors if x.requires_grad]:
             named = {**dict(model.named_parameters()), **{f"input {i}": x for i, x in enumerate(sources)}}

@@ -1,9 +1,11 @@
 """From a torch module to its Program and its tape, without running a kernel. The model is left as it was."""
 
+from roundtrip.tracer.calls import capture_calls
 from roundtrip.tracer.capture import Captured, capture
 from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     autograd_functions,
     control_flow,
+    decoder_masks,
     devices,
     experts,
     fake_quantisation,
@@ -21,4 +23,4 @@ from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     vmap,
 )
 
-__all__ = ["Captured", "capture"]
+__all__ = ["Captured", "capture", "capture_calls"]

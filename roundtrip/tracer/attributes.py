@@ -16,7 +16,6 @@ from torch import nn
 
 from roundtrip.codegen.attributes import fixed_by_class, float_literals, own_attributes
 from roundtrip.errors import ExportError
-from roundtrip.ir.dataflow import graphs_of
 from roundtrip.ir.encoding import encode_class_spec
 from roundtrip.ir.graph import leaves, walk
 from roundtrip.ir.layers import stock_attributes
@@ -64,7 +63,7 @@ class Attributes:
             return {}
         stock = stock_attributes(spec.layer, spec.settings)
         # A stock `forward` goes on reading its settings, and torch manages its layers' private attributes.
-        is_inherited = not spec.class_spec.graphs
+        is_inherited = not (spec.class_spec.graphs or spec.class_spec.methods)
         names = {
             name
             for name in names
@@ -100,7 +99,8 @@ class Attributes:
             for at, number in enumerate(float_literals(spec.class_spec)):
                 if id(number) in self._names:
                     places.setdefault(self._names[id(number)], []).append(at)
-            nodes = (node for graph in graphs_of(spec) for node in walk(graph.nodes)) if places else ()
+            graphs = (*spec.class_spec.graphs, *spec.class_spec.method_graphs)
+            nodes = (node for graph in graphs for node in walk(graph.nodes)) if places else ()
             given = [(node.args, node.kwargs) for node in nodes if _KEEPS_SIZES.match(str(node.target))]
             counts = Counter(self._names.get(id(number)) for number in leaves(given, float))
             found = {name: at for name, at in places.items() if counts[name] == len(at)}

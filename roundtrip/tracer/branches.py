@@ -251,4 +251,10 @@ def _balances_inputs(condition: Any, sizes: SymbolicSizes) -> bool:
 def _witnesses(condition: Any, hints: Hints) -> Iterator[Hints]:
     """Sizes at which the condition fails."""
     nearby = nearby_sizes(condition, sorted(condition.free_symbols, key=str), hints)
-    return (sizes for sizes in nearby if evaluate(condition, sizes) is False)
+    for sizes in (sizes for sizes in nearby if evaluate(condition, sizes) is False):
+        yield sizes
+        # Labels have to be as long as the tokens, though a loss on both flattened does not tie their axes.
+        moved = {hints[axis]: size for axis, size in sizes.items() if size != hints[axis]}
+        others = {axis: moved.get(n, n) for axis, n in hints.items() if axis not in condition.free_symbols}
+        if sizes | others != sizes:
+            yield sizes | others

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -72,6 +72,11 @@ class Captured:
     # Whether the model's `eval()` would change its weights, and whether the tape is only for `no_grad`.
     switches_weights: bool
     is_for_no_grad: bool
+    # Whether this call's train mode is kept.
+    trains: bool
+    # The model's other calls. They share this Program, and no ONNX graph is made from their tapes.
+    further: list["Captured"] = field(default_factory=list)
+    is_graph: bool = True
 
     @property
     def has_folded_sizes(self) -> bool:
@@ -92,6 +97,7 @@ def capture(
     eval_only: bool = False,
     keep_sizes: bool = False,
     keep_control_flow: bool = True,
+    method: str = "forward",
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
@@ -105,8 +111,8 @@ def capture(
     tried = {}
     with LOCK:
         module = as_module(model)
-        known = interface or interface_of(module)
-        wrapped = None if known else Wrapped.inside(module)
+        known = interface or (interface_of(module) if method == "forward" else None)
+        wrapped = None if known or method != "forward" else Wrapped.inside(module)
         if wrapped and not examples and shapes is None:
             known = wrapped.as_taken_by(module)
 
@@ -119,9 +125,9 @@ def capture(
                 keeps_fixed,
                 keep_control_flow,
             )
-            return _Capture(TracedModel(module), inputs, kept, *options).best().finish(wrapped)
+            return _Capture(TracedModel(module, method), inputs, kept, *options).best().finish(wrapped)
 
-        for inputs in candidates(module, known, examples, shapes, dtypes, failures):
+        for inputs in candidates(module, known, examples, shapes, dtypes, failures, method):
             if keep_sizes and any(type(dim) is int for spec in inputs.specs for dim in spec.shape or ()):
                 # Whatever goes wrong here is reported, if it is a fault, by the trace with plain numbers.
                 with suppress(Exception):
@@ -151,6 +157,7 @@ def capture(
                         eval_only,
                         keep_sizes,
                         keep_control_flow,
+                        method,
                     )
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
@@ -414,6 +421,7 @@ class _Capture:
         return Captured(
             *(program, tape, roots[1:], specialised, self.traced.modules, self.dropped, modes, reads_sizes),
             *(self.traced, inputs, sizes, self.device, first.has_switched_weights, not first.mode.grad),
+            trains,
         )
 
     def _tidy(self, run: Run) -> None:

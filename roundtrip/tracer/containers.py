@@ -13,9 +13,12 @@ import torch
 from torch import nn
 
 from roundtrip.ir.graph import LITERAL_TYPES, Struct, Tree, leaves
+from roundtrip.ir.names import is_identifier
 from roundtrip.ir.tape import Body, Var
+from roundtrip.nn.caches import is_cache, is_cache_layer
 from roundtrip.nn.checks import fields_of
 from roundtrip.nn.outputs import Output, named_tuple
+from roundtrip.tracer.caches import cache_tree
 from roundtrip.tracer.proxy import TracedNumber
 
 Convert = Callable[[Any], Any]
@@ -54,7 +57,7 @@ def to_tree(item: Any, leaf: Convert, other: Convert) -> Tree:
 
 
 def flattened(item: Any, leaf: Convert) -> Tree:
-    """Like `to_tree`. Any other object, such as a cache, becomes nested tuples of the tensors in it."""
+    """Like `to_tree`. Any other object, such as a cache, becomes named tuples of the tensors in it."""
     return to_tree(item, leaf, partial(_tensors_inside, leaf, set()))
 
 
@@ -64,21 +67,31 @@ def _tensors_inside(leaf: Convert, seen: set[int], item: Any) -> Tree:
     if id(item) in seen:
         return None
     seen.add(id(item))
-    found = tuple(
-        inner for part in _contents(item) if (inner := _tensors_inside(leaf, seen, part)) is not None
-    )
+    if is_cache(item):
+        return cache_tree(item, leaf)
+    parts = [_tensors_inside(leaf, seen, part) for part in _contents(item)]
+    found = tuple(part for part in parts if part is not None)
     if len(found) == 1 and not isinstance(item, tuple | list):
         return found[0]
+    if found and not isinstance(item, tuple | list | Mapping):
+        fields = {name: part for name, part in zip(_attributes(item), parts) if part is not None}
+        if all(is_identifier(name) and name[0] != "_" for name in (type(item).__name__, *fields)):
+            return Struct("namedtuple", type(item).__name__, fields)
     return found or None
 
 
 def _contents(item: Any) -> list[Any]:
     if isinstance(item, tuple | list | Mapping):
         return list(item.values() if isinstance(item, Mapping) else item)
+    return list(_attributes(item).values())
+
+
+def _attributes(item: Any) -> Any:
     if isinstance(item, _SEALED):
-        return []
-    found = fields_of(item) if dataclasses.is_dataclass(item) else getattr(item, "__dict__", {})
-    return list(found.values())
+        return {}
+    if is_cache_layer(item):
+        return {"keys": item.keys, "values": item.values}
+    return fields_of(item) if dataclasses.is_dataclass(item) else getattr(item, "__dict__", {})
 
 
 def holds_tensors(item: Any, depth: int = 6) -> bool:
@@ -89,7 +102,7 @@ def holds_tensors(item: Any, depth: int = 6) -> bool:
 
 def counters(item: Any, depth: int = 6) -> Iterator[tuple[str, int, list[torch.Tensor]]]:
     """The integer attributes of objects that come back as tuples, each with the tensors beside it."""
-    if depth == 0 or isinstance(item, torch.Tensor) or not holds_tensors(item):
+    if depth == 0 or isinstance(item, torch.Tensor) or is_cache(item) or not holds_tensors(item):
         return
     if not isinstance(item, tuple | list | Mapping) and not dataclasses.is_dataclass(item):
         tensors = tensors_in(item)
@@ -120,7 +133,7 @@ def copied(item: Any, swap: Convert, depth: int = 8) -> Any:
         return made
     if not isinstance(item, torch.Tensor) and _contents(item):
         made = copy.copy(item)
-        for name, part in (fields_of(item) if dataclasses.is_dataclass(item) else vars(item)).items():
+        for name, part in _attributes(item).items():
             object.__setattr__(made, name, inner(part))
         return made
     return swap(item)

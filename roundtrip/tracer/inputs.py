@@ -9,16 +9,19 @@ import sympy
 import torch
 from torch import nn
 
+from roundtrip.codegen.classes import recipe_of
 from roundtrip.errors import ExportError
-from roundtrip.ir.graph import Tree, keyed_leaves, leaves, map_tree
+from roundtrip.ir.calls import caches_in
+from roundtrip.ir.graph import Struct, Tree, leaves, map_tree
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.names import identifier
 from roundtrip.ir.program import Interface, TensorSpec
 from roundtrip.ir.tape import Dim, Var
+from roundtrip.tracer.caches import as_cache_object, cache_names, unwindowed
 from roundtrip.tracer.containers import counters, flattened, from_tree, tensors_in, with_tensors
 from roundtrip.tracer.example_sizes import guesses
 from roundtrip.tracer.introspection.parameters import by_name, parameters_of
-from roundtrip.tracer.symbolic_sizes import Specialisation, axis_symbol
+from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, axis_symbol
 from roundtrip.tracer.tracer import Tracer
 
 Shape = Sequence[int | str | None]
@@ -92,7 +95,9 @@ class Inputs:
         return with_tensors(self.objects, lambda _: next(queue))  # type: ignore[no-any-return]
 
     def proxies(self, tracer: Tracer) -> tuple[dict[str, Any], list[Var]]:
-        shapes = (tuple(map(tracer.sizes.simplify, shape)) for shape in self.dims()[0])
+        dims = self.dims()[0]
+        self._settle_caches(tracer.sizes, dims)
+        shapes = (tuple(map(tracer.sizes.simplify, shape)) for shape in dims)
         values = [Var(spec.dtype, shape, wrappers=spec.wrappers) for spec, shape in zip(self.specs, shapes)]
         objects = self.filled(map(tracer.proxy_for, values))
         # A cache that counts its own length would keep the example's count at every other length.
@@ -104,12 +109,26 @@ class Inputs:
                     )
         return objects, values
 
+    def _settle_caches(self, sizes: SymbolicSizes, dims: list[tuple[Dim, ...]]) -> None:
+        """The weights fix a cache's heads and their width. Its layers have one batch and one length."""
+        why = Specialisation("a cache has the sizes of its layers", by_layer=True)
+        shapes = {id(spec): shape for spec, shape in zip(self.specs, dims)}
+        for cache in caches_in(self.trees):
+            firsts: dict[Any, tuple[Dim, ...]] = {}
+            for shape in (
+                shapes[id(spec)] for spec in leaves(cache, TensorSpec) if len(spec.shape or ()) == 4
+            ):
+                sizes.specialise(sympy.Tuple(shape[1], shape[3]), why)
+                first = firsts.setdefault(tuple(map(sizes.hint, shape[::2])), shape)
+                for a, b in zip(first[::2], shape[::2]):
+                    sizes.equate(a, b, why)
+
 
 def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple is positional arguments, a mapping is keywords, and anything else is the one argument."""
-    if type(example) is tuple:
-        return example, {}
-    return ((), dict(example)) if isinstance(example, Mapping) else ((example,), {})
+    if isinstance(example, Mapping):
+        return (), {name: unwindowed(item) for name, item in example.items()}
+    return tuple(map(unwindowed, example if type(example) is tuple else [example])), {}
 
 
 def candidates(
@@ -119,15 +138,16 @@ def candidates(
     shapes: Shapes | None,
     dtypes: Dtypes | None,
     failures: Sequence[Exception] = (),
+    method: str = "forward",
 ) -> Iterator[Inputs]:
     """The inputs to trace on. Where sizes are guessed, each of the `failures` leads to another try."""
     if examples:
-        inputs = _from_examples(model, examples)
+        inputs = _from_examples(model, examples, method)
         inputs = _inherit(inputs, known.inputs, len(examples) == 1 and shapes is None) if known else inputs
     elif known:
-        inputs = Inputs(known.inputs)
+        inputs = Inputs(known.inputs, _with_cache_objects(model, known.inputs))
     elif shapes is not None:
-        inputs = _from_shapes(model, shapes)
+        inputs = _from_shapes(model, shapes, method)
     else:
         raise ExportError("this model does not know its inputs. Pass an example, or `shapes`.")
     if known and len(old := leaves(known.inputs, TensorSpec)) == len(inputs.specs):
@@ -151,25 +171,47 @@ def candidates(
     yield from map(inputs.with_specs, guesses(specs, lambda sized: inputs.with_specs(sized).dims(), failures))
 
 
-def named_leaves(tree: Tree, name: str, kind: type[Any]) -> list[tuple[str, Any]]:
-    """The leaves of one type, each named after the way to it: `state_0`, `batch_image`."""
-    return [
-        ("_".join(filter(None, [name, *map(str, keys)])), leaf) for keys, leaf in keyed_leaves(tree, kind)
-    ]
+def named_leaves(
+    tree: Tree, name: str, kind: type[Any], cache: str = "past_key_values"
+) -> list[tuple[str, Any]]:
+    """The leaves of one type, each named after the way to it: `state_0`, `batch_image`, `present.0.key`."""
+    if names := cache_names(tree, cache):
+        return list(zip(names, leaves(tree, kind)))
+    parts = (
+        tree.fields
+        if type(tree) is Struct
+        else dict(enumerate(tree))
+        if type(tree) in (tuple, list)
+        else tree
+    )
+    if not isinstance(parts, dict):
+        return [(name, tree)] if isinstance(tree, kind) else []
+    paths = (("_".join(filter(None, [name, str(key)])), part) for key, part in parts.items())
+    return [leaf for path, part in paths for leaf in named_leaves(part, path, kind, cache)]
 
 
-def _from_examples(model: nn.Module, examples: Sequence[Any]) -> Inputs:
-    calls = [by_name(model, *split_example(example)) for example in examples]
-    found = [
-        flattened(call, lambda x: TensorSpec("", x.dtype, (None,) * x.ndim, tuple(x.shape))) for call in calls
-    ]
-    structures = [
-        repr(map_tree(lambda x: (x.dtype, x.shape) if type(x) is TensorSpec else x, f)) for f in found
-    ]
-    if len(set(structures)) > 1:
-        raise ExportError(
-            "the examples differ in more than their sizes. Give each the same arguments and ranks."
-        )
+def _with_cache_objects(model: nn.Module, trees: dict[str, Tree]) -> dict[str, Any] | None:
+    """Arguments for the original of a loaded model, whose own code needs a cache to be an object."""
+    if not caches_in(trees) or any(recipe_of(type(module)) for module in model.modules()):
+        return None
+
+    def blank(leaf: Any) -> Any:
+        return torch.empty((1,) * len(leaf.shape or ()), device="meta") if type(leaf) is TensorSpec else leaf
+
+    config = getattr(model, "config", None)
+    return {name: as_cache_object(item, config) for name, item in from_tree(trees, blank).items()}
+
+
+def specs_of(arguments: dict[str, Any]) -> Any:
+    return flattened(arguments, lambda x: TensorSpec("", x.dtype, (None,) * x.ndim, tuple(x.shape)))
+
+
+def _from_examples(model: nn.Module, examples: Sequence[Any], method: str) -> Inputs:
+    """They are all of one form."""
+    calls = [by_name(model, *split_example(example), method) for example in examples]
+    # An axis that is traced at size 0, as an empty cache's, would take no other.
+    calls.sort(key=lambda call: any(0 in x.shape for x in tensors_in(call)))
+    found = [specs_of({name: call.get(name) for name in calls[0]}) for call in calls]
     inputs = Inputs(found[0], calls[0])
     specs = [replace(spec, name=name) for name, spec in named_leaves(found[0], "", TensorSpec)]
     if len(examples) > 1:
@@ -203,18 +245,20 @@ def _inherit(inputs: Inputs, known: dict[str, Tree], axes_too: bool) -> Inputs:
     return inputs.with_specs(specs)
 
 
-def _from_shapes(model: nn.Module, shapes: Shapes) -> Inputs:
+def _from_shapes(model: nn.Module, shapes: Shapes, method: str) -> Inputs:
     weights = (p.dtype for p in model.parameters() if p.is_floating_point())
     blank = TensorSpec("", next(weights, torch.get_default_dtype()), None)
     if isinstance(shapes, Mapping):
-        parameters = parameters_of(model)
+        parameters = parameters_of(model, method)
         if not any(p.kind is p.VAR_KEYWORD for p in parameters) and (
             odd := set(shapes) - {p.name for p in parameters}
         ):
             raise ExportError(
-                f"`shapes` names {sorted(odd)}, but `forward` takes {[p.name for p in parameters]}."
+                f"`shapes` names {sorted(odd)}, but `{method}` takes {[p.name for p in parameters]}."
             )
-    named = by_name(model, *(((), dict(shapes)) if isinstance(shapes, Mapping) else (tuple(shapes), {})))
+    named = by_name(
+        model, *(((), dict(shapes)) if isinstance(shapes, Mapping) else (tuple(shapes), {})), method
+    )
     # An input that a loaded part of the model knows by name has the dtype that it has there.
     inner = leaves([known.inputs for known in map(interface_of, model.modules()) if known], TensorSpec)
     dtypes = {spec.name: spec.dtype for spec in inner}

@@ -25,7 +25,7 @@ from roundtrip.tracer.containers import flattened, to_tree
 from roundtrip.tracer.control.paths import call_on_every_path
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import call_model, is_own, line_of, own_frame
-from roundtrip.tracer.introspection.parameters import as_call, by_name
+from roundtrip.tracer.introspection.parameters import as_call, by_name, parameters_of
 from roundtrip.tracer.introspection.unwrapping import set_mode
 from roundtrip.tracer.model_state import Origin, StateChange
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
@@ -148,8 +148,11 @@ class Run:
         outside = self._open()
         named, self.inputs = arguments(tracer)
         tracer.inputs = self.inputs
-        args, kwargs = as_call(root, named)
-        self._under_tracer(root, *args, **kwargs)
+        args, kwargs = as_call(root, named, method := self.traced.method)
+        if method == "forward":
+            self._under_tracer(root, *args, **kwargs)
+        else:
+            self._under_tracer(self._enter, root, getattr(root, method), args, kwargs, method)
         self.equal, self.changed_weights = dict(tracer.sizes.equal), tracer.history.changed_weights()
         self.root = next(step for step in outside.steps if isinstance(step, ModuleCall))
         return self.root
@@ -257,6 +260,8 @@ class Run:
             frame = self.tracer.frame
             if frame.module is not module or len(self.tracer.frames) == 1:
                 return self._enter(module, forward, args, kwargs)
+            if frame.call.method != "forward":
+                return forward(*args, **kwargs)
             # Hooks are the model's own code, but what they surround may be a stock layer.
             outside, frame.call.stock = frame.call.stock, self.traced.is_stock(frame.call.path)
             result = forward(*args, **kwargs)
@@ -308,13 +313,21 @@ class Run:
                     return True
         return False
 
-    def _enter(self, module: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter(
+        self,
+        module: nn.Module,
+        run: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        method: str = "forward",
+    ) -> Any:
         tracer, path = self.tracer, self._paths.get(id(module))
         caller, is_root = tracer.frame, len(tracer.frames) == 1
         if path is None:
             return run(*args, **kwargs)
-        stock = self.traced.is_stock(path)
-        hooked = bool(module._forward_hooks or module._forward_pre_hooks) and self.traced.has_hooks(path)
+        stock = self.traced.is_stock(path) and method == "forward"
+        has_hooks = bool(module._forward_hooks or module._forward_pre_hooks) and self.traced.has_hooks(path)
+        hooked = has_hooks and method == "forward"
         is_held = self.traced.holds(caller.call.path, path)
         if not is_root and (not is_held or (not caller.call.stock and self._is_altered(module, stock))):
             # The caller has no name for this module, or has changed it: its calls count as the caller's own.
@@ -322,11 +335,15 @@ class Run:
         with torch_state.without_modes():
             if not stock:
                 args, kwargs = self._with_distinct_proxies(module, args, kwargs)
-            call = ModuleCall(path, module.training, {}, tracer.state(), stock=stock and not hooked)
+            call = ModuleCall(
+                path, module.training, {}, tracer.state(), stock=stock and not hooked, method=method
+            )
             # A stock caller passes objects on as they are. A custom one passes just the tensors needed.
             trees = tuple(self._tree(arg, is_root or caller.call.stock) for arg in args)
             keywords = {name: self._tree(arg, is_root or caller.call.stock) for name, arg in kwargs.items()}
-            call.args, call.kwargs, call.arguments = trees, keywords, by_name(module, trees, keywords)
+            call.args, call.kwargs, call.arguments = trees, keywords, by_name(module, trees, keywords, method)
+            if method != "forward":
+                call.parameters = tuple(parameters_of(module, method))
             source = own_frame()
             call.line, call.borrowed = line_of(source), tracer.borrowed(call.arguments, source)
             call.checkpoints = caller.checkpoints

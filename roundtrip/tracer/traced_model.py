@@ -16,7 +16,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.names import identifier
 from roundtrip.ir.program import ModuleSpec, join
-from roundtrip.nn.checks import OWN_HOOKS
+from roundtrip.nn.calls import OWN_HOOKS
 from roundtrip.tracer.introspection.frames import is_own_file
 from roundtrip.tracer.introspection.unwrapping import originals_of, unwrapped
 from roundtrip.tracer.model_state import ModelState
@@ -35,8 +35,8 @@ _READS_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transfo
 
 
 class TracedModel:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, method: str = "forward") -> None:
+        self.model, self.method = model, method
         self.modules = dict(model.named_modules())
         for path, module in self.modules.items():
             if reason := _why_unsupported(module):
@@ -70,7 +70,8 @@ class TracedModel:
 
     @cached_property
     def state(self) -> ModelState:
-        return ModelState(self.model, *originals_of(self.model))
+        methods = [] if self.method == "forward" else [getattr(self.model, self.method)]
+        return ModelState(self.model, *originals_of(self.model), objects=methods)
 
     def below(self, spec: ModuleSpec) -> dict[int, str]:
         """The path from a module spec to each module spec, parameter and buffer under it, by identity."""

@@ -146,3 +146,20 @@ def many_constructors():
 def test_a_short_record_cannot_ask_for_long_work(record):
     with pytest.warns(RoundtripWarning, match="far more code than a file of this size"):
         roundtrip.load(signed(record(), compress=True))
+
+
+@pytest.mark.parametrize(
+    ("method", "called"),
+    [
+        (name, name)
+        for name in ("__getattr__", "_apply", "to", "torch", "training", "a(self): pass\n#", "child")
+    ]
+    + [("encode", "cpu")],
+)
+def test_a_method_cannot_take_the_place_of_anything(method, called):
+    record = reaching("child")
+    own = record["blueprints"][record["scopes"][-1]["blueprint"]]
+    own["methods"] = {method: {"forms": own["forms"], "defaults": {}}}
+    record["calls"] = [{"method": called, "inputs": {}}]
+    with pytest.warns(RoundtripWarning, match="cannot be the name|names two|a method that the model lacks"):
+        roundtrip.load(signed(record))

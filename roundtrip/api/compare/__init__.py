@@ -18,7 +18,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Interface, ModuleSpec, Program, TensorSpec, join
 from roundtrip.onnx.io import Source
-from roundtrip.tracer import capture
+from roundtrip.tracer import capture_calls
 from roundtrip.tracer.undo import undoes
 
 __all__ = ["compare"]
@@ -62,16 +62,17 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
 def _strictest(models: list[nn.Module]) -> Interface | None:
     """The signature to trace both on. Saving can have specialised axes, and has found sizes that work."""
 
-    def strictness(interface: Interface) -> tuple[int, int]:
+    def strictness(interface: Interface) -> tuple[int, ...]:
         specs = leaves(interface.inputs, TensorSpec)
-        return sum(len(spec.enforced) for spec in specs), sum(spec.example is not None for spec in specs)
+        enforced, sized = sum(len(s.enforced) for s in specs), sum(s.example is not None for s in specs)
+        return len(interface.calls), enforced, sized
 
     return max(filter(None, map(interface_of, models)), key=strictness, default=None)
 
 
 def _traced(models: list[nn.Module], known: Interface) -> Iterator[str]:
     try:
-        a, b = (capture(model, training=False, interface=known).program for model in models)
+        a, b = (capture_calls(model, training=False, interface=known).program for model in models)
     except RoundtripError as error:
         yield f"{label('')}: forward cannot be compared: {str(error).splitlines()[0]}"
         return
@@ -94,4 +95,6 @@ def _forwards(a: Program, b: Program) -> Iterator[str]:
             left, right = (side.class_spec and repr(encode_class_spec(side.class_spec)) for side in (x, y))
             verdicts[pair] = left == right
         if not verdicts[pair] or x.layer != y.layer:
-            yield f"{label(path)}: forward differs"
+            methods = [side.class_spec.methods if side.class_spec else {} for side in (x, y)]
+            names = [n for n in methods[0] | methods[1] if repr(methods[0].get(n)) != repr(methods[1].get(n))]
+            yield from (f"{label(path)}: {name} differs" for name in names or ["forward"])

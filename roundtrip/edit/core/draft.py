@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
@@ -17,6 +17,7 @@ from roundtrip.codegen.classes import recipe_for, recipe_of
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.concrete_shapes import ConcreteShapes
 from roundtrip.edit.core.file_names import CHAINS, Locator, Spot
+from roundtrip.edit.core.further_calls import FurtherCalls
 from roundtrip.edit.core.module_tree import slots_in
 from roundtrip.edit.core.plain_attributes import EditedAttributes
 from roundtrip.edit.core.refusals import Refused, cause_of, listed
@@ -24,13 +25,15 @@ from roundtrip.edit.core.snapshot import Snapshot
 from roundtrip.edit.core.tapes import StepPosition, places, unaliased
 from roundtrip.errors import EditError, ExportError
 from roundtrip.gc_pause import paused_collection
+from roundtrip.ir.dataflow import graphs_of
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.interface import attach, interface_of
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.program import ClassSpec, Interface, ModuleSpec, TensorSpec
 from roundtrip.ir.tape import ALIAS, ModuleCall
 from roundtrip.progress import progress
-from roundtrip.tracer import Captured, capture
+from roundtrip.tracer import Captured, capture, capture_calls
+from roundtrip.tracer.calls import merge_calls
 from roundtrip.tracer.capture import capture_switches
 from roundtrip.tracer.introspection.unwrapping import is_wrapped
 from roundtrip.tracer.to_program.class_specs import build_class_specs
@@ -55,6 +58,7 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
         with progress("Editing"), paused_collection(), torch.inference_mode(False):
             yield draft
             draft.reshare()
+            draft.restore_calls()
             draft.account.fill(draft.snapshots[0], model)
     except BaseException as error:
         draft.undo()
@@ -77,6 +81,9 @@ class Draft:
         self.is_rewritten = False
         # Whether the tapes record arithmetic on fixed sizes, rather than folding it.
         self.keeps_sizes = False
+        # Whether the edit is right for all of the model's calls. Otherwise the further ones are set aside.
+        self.covers_all_calls = False
+        self._aside: tuple[FurtherCalls, Snapshot] | None = None
         # Each module's class spec when it was traced. Without an entry, its `forward` is regenerated.
         self.class_specs: dict[nn.Module, ClassSpec | None] = {}
         # Resized constants that no module has as an attribute, by identity.
@@ -96,11 +103,45 @@ class Draft:
             raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
         self._check_unshared(captured)
         self._begin_at(captured)
+        if not self.covers_all_calls and (known := interface_of(self.model)) and known.calls:
+            further = FurtherCalls(self.model, known.calls)
+            self.captured = captured
+            self.interface = replace(self.interface, calls=())
+            self._match_classes()
+            self._aside = further, Snapshot(self.model)
         return captured
 
+    def restore_calls(self) -> None:
+        """Bring back the methods that the edit has not touched, and say which calls have gone."""
+        if self._aside:
+            further, before = self._aside
+            if kept := further.untouched(before):
+                self._begin_at(first := self._capture([]))
+                self.captured = merge_calls(first, kept)
+                # The methods' tapes have the attributes' values, so those can no longer be set.
+                for module, spec in self._match_classes():
+                    spec.reads = dict.fromkeys(spec.reads)
+                    module.__class__ = ModuleBuilder().class_of(spec)
+            self.account.notes += further.note(kept)
+
+    def _match_classes(self) -> list[tuple[nn.Module, ModuleSpec]]:
+        """Give the generated classes the code of just the calls that were captured. Returns the changed."""
+        builder, changed = ModuleBuilder(), []
+        for path, spec in self.captured.program.root.walk():
+            recipe = recipe_of(type(module := self.captured.modules[path]))
+            is_called = not path or graphs_of(spec)
+            if recipe and is_called and repr(recipe.class_spec) != repr(spec.class_spec):
+                self.class_specs.pop(module, None)
+                self.rewrite(module, spec, builder)
+                self.class_specs[module] = spec.class_spec
+                changed.append((module, spec))
+        attach(self.model, self.interface)
+        return changed
+
     def _capture(self, examples: list[Any]) -> Captured:
+        capturer: Callable[..., Captured] = capture_calls if self.covers_all_calls else capture
         trace = partial(
-            capture,
+            capturer,
             self.model,
             examples,
             training=False,

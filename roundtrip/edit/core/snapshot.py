@@ -9,7 +9,14 @@ from torch import nn
 from roundtrip.ir.interface import interface_of
 
 # Hook handles refer to these dicts, so they are restored in place.
-_CONTAINERS = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+_CONTAINERS: tuple[str, ...] = (
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+_CONTAINERS += ("_forward_hooks", "_forward_hooks_with_kwargs")
 
 
 @dataclass

@@ -10,7 +10,7 @@ from roundtrip.ir.encoding import Json, decode, decode_class_spec, decode_fields
 from roundtrip.ir.graph import Attr, Tree
 from roundtrip.ir.interface import tensors_by_path
 from roundtrip.ir.memory_layout import as_real, memory_order
-from roundtrip.ir.program import ClassSpec, Default, Interface, ModuleSpec, Program, TensorSpec
+from roundtrip.ir.program import ClassSpec, Default, Interface, ModuleSpec, Program, SavedCall, TensorSpec
 from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.onnx.io import OnnxFile
 from roundtrip.onnx.protos import domain_of
@@ -44,8 +44,19 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
     defaults = defaults_of(file.proto.graph, len(outputs), record["tensors"], tensors, specs[-1])
     metadata, written = user_metadata(file.proto), read_provenance(file.proto)
     keeps_sizes = written.get("keeps_sizes") is True
+    calls = tuple(
+        SavedCall(call["method"], literal(decode_fields(call["inputs"]), TensorSpec))
+        for call in record.get("calls", ())
+    )
     interface = Interface(
-        inputs, outputs, opset, metadata, record["training"], defaults=defaults, keeps_sizes=keeps_sizes
+        inputs,
+        outputs,
+        opset,
+        metadata,
+        record["training"],
+        defaults=defaults,
+        calls=calls,
+        keeps_sizes=keeps_sizes,
     )
     stored = {name: tensors[name] for name in stored_names(record["tensors"])}
     return Program(specs[-1], interface), changed_weights(written, stored)

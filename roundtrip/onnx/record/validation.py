@@ -13,12 +13,31 @@ from roundtrip.onnx.record.compression import UnusableRecord, unpack
 from roundtrip.onnx.record.cost import least_file_size
 from roundtrip.onnx.record.digest import DIGEST_KEY, RECORD_KEY, digest, inline_data
 
-_RECORD_KEYS = ("format", "inputs", "outputs", "training", "tensors", "blueprints", "scopes", "shared")
+_RECORD_KEYS = (
+    "format",
+    "inputs",
+    "outputs",
+    "training",
+    "tensors",
+    "blueprints",
+    "scopes",
+    "shared",
+    "calls",
+)
 _TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count", "empty", "complex")
 _MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")
 _MODULE_KEYS = ("layer", "settings", "blueprint", "non_persistent", "plain", "reads", *_MEMBERS)
-_CLASS_KEYS = ("name", "forms", "defaults", "keep_eval", "inherits_forward", "keep_train", "train_forms")
-_GRAPH_KEYS = ("training", "inputs", "nodes", "output", "grad")
+_CLASS_KEYS = (
+    "name",
+    "forms",
+    "defaults",
+    "keep_eval",
+    "inherits_forward",
+    "keep_train",
+    "train_forms",
+    "methods",
+)
+_GRAPH_KEYS = ("training", "inputs", "nodes", "output", "grad", "kinds")
 
 
 def checked_record(file: OnnxFile) -> Json:
@@ -40,7 +59,11 @@ def checked_record(file: OnnxFile) -> Json:
     _check_keys(record["blueprints"], _CLASS_KEYS)
     for class_spec in record["blueprints"]:
         _check_keys(class_spec["forms"] + class_spec.get("train_forms", []), _GRAPH_KEYS)
+        for method in class_spec.get("methods", {}).values():
+            _check_keys([method], ("forms", "defaults"))
+            _check_keys(method["forms"], _GRAPH_KEYS)
     _check_modules(record["scopes"])
+    _check_calls(record)
     if (least := least_file_size(record)) and file.proto.ByteSize() < least:
         raise UnusableRecord("describes far more code than a file of this size can need")
     return record
@@ -50,6 +73,15 @@ def _check_keys(entries: Collection[Json], known: Collection[str]) -> None:
     """A later version may add a key without a new format. To skip it would be to build another model."""
     for key in (key for entry in entries for key in entry if key not in known):
         raise UnusableRecord(f"has the key {key!r:.60}, which needs a newer roundtrip")
+
+
+def _check_calls(record: Json) -> None:
+    """Saving the model again runs these methods, so each has to be one that the record defines."""
+    _check_keys(calls := record.get("calls", ()), ("method", "inputs"))
+    root = record["scopes"][-1]
+    methods = record["blueprints"][root["blueprint"]].get("methods", {}) if "blueprint" in root else {}
+    if any(call["method"] != "forward" and call["method"] not in methods for call in calls):
+        raise UnusableRecord("is damaged: it has a call of a method that the model lacks")
 
 
 def _check_modules(entries: list[Json]) -> None:

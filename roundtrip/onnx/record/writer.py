@@ -52,12 +52,14 @@ def add_record(
                 raise ExportError(f"cannot save `{name}`: ONNX has no {tensor.dtype}. Convert it first.")
             proto.graph.initializer.add(name=name, dims=tensor.shape, data_type=ONNX_DTYPES[tensor.dtype])
             stored[name] = tensor.detach()
+    calls = [{"method": call.method, "inputs": encode_fields(call.inputs)} for call in interface.calls]
     record = pack(
         {
             "format": FORMAT,
             "inputs": encode_fields(interface.inputs),
             "outputs": encode(interface.outputs),
             "training": interface.training,
+            **({"calls": calls} if calls else {}),
             "tensors": entries,
             **_tree(program.root, {id(tensor): name for name, tensor in tensors.items()}),
         },

@@ -89,4 +89,5 @@ class CaseInputs:
             f"`{spec.name}` {shape}" for spec, shape in zip(self.specs[:4], self.shapes(case.sizes))
         )
         mode = f"{'train' if case.training else 'eval'} mode, with gradients {'on' if case.grad else 'off'}"
-        return f"in {mode}, on {inputs}" + (f", within {case.calls} calls" if case.calls > 1 else "")
+        method = "" if self.captured.traced.method == "forward" else f"in `{self.captured.traced.method}`, "
+        return f"{method}in {mode}, on {inputs}" + (f", within {case.calls} calls" if case.calls > 1 else "")

@@ -47,7 +47,8 @@ def check(captured: Captured) -> None:
         _warn_unchecked(captured.traced.model, "the model has an opaque node, and cannot run.")
     # Only other tools' files take sequences, and nothing says how long to make one.
     elif not any(spec.wrappers for spec in captured.inputs.specs):
-        _Check(captured).run()
+        for call in (captured, *captured.further):
+            _Check(call).run()
 
 
 def fails_in_training(captured: Captured) -> bool:
@@ -75,8 +76,7 @@ class _Check:
         self.repeated: set[bool] = set()
 
     def run(self) -> None:
-        assert self.captured.program.interface is not None
-        trains, example = self.captured.program.interface.training, self.inputs.example
+        trains, example = self.captured.trains, self.inputs.example
         first = CheckCase(example, training=False, grad=False)
         if error := self._try(first, VALUES):
             return self._cannot_run(error)
@@ -102,7 +102,12 @@ class _Check:
                 self._check_hooks(case)
                 self._check_gradients(case)
                 specs = (spec for _, spec in self.captured.program.root.walk())
-                if any(graph.training for spec in specs for graph in graphs_of(spec)):
+                if any(
+                    g.training
+                    for s in specs
+                    if s.class_spec
+                    for g in (*graphs_of(s), *s.class_spec.method_graphs)
+                ):
                     self._try(replace(case, sizes=other, grad=False), VALUES[:2])
                 return
 
@@ -148,7 +153,7 @@ class _Check:
         self.reads_addresses |= real.log.reads_addresses
         self.has_hooks |= case.trains and any(e.name == "register_hook" for e in real.log.entries.values())
         has_tape = not case.training and case.calls == 1 and not (case.grad and self.captured.is_for_no_grad)
-        sides: list[Side] = ["loaded", "tape"] if has_tape else ["loaded"]
+        sides: list[Side] = ["loaded", "tape"] if has_tape and self.captured.is_graph else ["loaded"]
         for side in sides:
             if makes_same_calls(real, self.runner.run(side, case, replaying=real)):
                 continue

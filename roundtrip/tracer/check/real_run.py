@@ -13,6 +13,7 @@ from roundtrip import _torch
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.nn.control import scan
 from roundtrip.nn.vectorised import vmap
+from roundtrip.tracer.caches import keep_every_position
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.patches.control_flow import scan_trees, without_compiler
@@ -45,6 +46,7 @@ class RealRun(FunctionMode):
             if device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
                 _seed_for_now(device)
         without_compiler()
+        keep_every_position()
         as_one_call()
         redirect(nn.TransformerEncoder, "forward", partial(_encode, nn.TransformerEncoder.forward))
         for module in state.modules:

@@ -125,8 +125,8 @@ class Runner:
             inputs = (
                 self.captured.inputs if model is self.model else replace(self.captured.inputs, objects=None)
             )
-            args, kwargs = as_call(model, inputs.filled(tensors))
-            return model(*args, **kwargs)
+            args, kwargs = as_call(model, inputs.filled(tensors), method := self.captured.traced.method)
+            return (model if method == "forward" else getattr(model, method))(*args, **kwargs)
 
         return call
 

@@ -14,8 +14,9 @@ _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def parameters_of(module: nn.Module) -> list[_Parameter]:
-    forward = getattr(module.forward, "watches", module.forward)
+def parameters_of(module: nn.Module, method: str = "forward") -> list[_Parameter]:
+    forward = getattr(module, method)
+    forward = getattr(forward, "watches", forward)
     return _of_method(forward.__func__)[1:] if inspect.ismethod(forward) else _parameters(forward)
 
 
@@ -38,9 +39,11 @@ def _parameters(function: Callable[..., Any]) -> list[_Parameter]:
         return [_Parameter("input", _Parameter.VAR_POSITIONAL)]
 
 
-def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], method: str = "forward"
+) -> dict[str, Any]:
     """In the order of the signature. What goes to `*args` is called `args_0`, `args_1` and so on."""
-    parameters = parameters_of(module)
+    parameters = parameters_of(module, method)
     names = [p.name for p in parameters if p.kind in _POSITIONAL]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     names += [f"{rest}_{index}" for index in range(len(args) - len(names))]
@@ -54,11 +57,13 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return {identifier(name): item for name, item in (given | kwargs).items()}
 
 
-def as_call(module: nn.Module, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_call(
+    module: nn.Module, named: dict[str, Any], method: str = "forward"
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The inverse of `by_name`."""
     left, args, kwargs = dict(named), [], {}
     in_order = True
-    for parameter in parameters_of(module):
+    for parameter in parameters_of(module, method):
         name = identifier(parameter.name)
         if parameter.kind is parameter.VAR_POSITIONAL:
             args += [left.pop(key) for key in named if key.rpartition("_")[0] == parameter.name]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from roundtrip.errors import ExportError
+from roundtrip.ir.calls import kinds_in
 from roundtrip.ir.encoding import same
 from roundtrip.ir.graph import LITERAL_TYPES, ForwardGraph, Tree, leaves, renumber
 from roundtrip.ir.layers import CONTAINERS
 from roundtrip.ir.names import identifier
-from roundtrip.ir.program import ClassSpec, ModuleSpec
+from roundtrip.ir.program import ClassSpec, Method, ModuleSpec
 from roundtrip.ir.tape import ModuleCall, Step
 from roundtrip.tracer.introspection.parameters import parameters_of
 from roundtrip.tracer.to_program.graphs import GraphRecorder, arguments_of
@@ -27,11 +28,15 @@ def build_class_specs(
     ownership = Ownership(traced, roots, dropped, modes.switches)
     visits: dict[ModuleSpec, list[Visit]] = defaultdict(list)
     switches: dict[ModuleSpec, list[ForwardGraph]] = defaultdict(list)
+    # The root's further methods.
+    methods: dict[str, list[Visit]] = defaultdict(list)
     for call in modes.switches:
         visit = ownership.visits.pop(call)
         switches[visit.spec].append(renumber(GraphRecorder(ownership, visit).graph()))
     for visit in ownership.visits.values():
-        if not visit.stock:
+        if visit.call.method != "forward":
+            methods[visit.call.method].append(visit)
+        elif not visit.stock:
             visits[visit.spec].append(visit)
     paths = {spec: path for path, spec in traced.specs.items()}
     keep_eval, keep_train = (_by_train_owner(traced, kept) for kept in (modes.kept_eval, modes.kept_train))
@@ -40,7 +45,7 @@ def build_class_specs(
     for spec in _children_first(traced.program.root, set()):
         path = paths[spec]
         if spec.class_spec is None and not (
-            visits[spec] or keep_eval[path] or keep_train[path] or switches[spec]
+            visits[spec] or keep_eval[path] or keep_train[path] or switches[spec] or (methods and not path)
         ):
             continue
         class_spec = ClassSpec(
@@ -50,10 +55,13 @@ def build_class_specs(
             train_graphs=_merged(switches[spec]),
         )
         if visits[spec]:
-            class_spec = _with_graphs(class_spec, ownership, visits[spec])
+            forward = _method(ownership, visits[spec])
+            class_spec = replace(class_spec, graphs=forward.graphs, defaults=forward.defaults)
         elif not traced.is_stock(path) and spec.layer not in _WITHOUT_FORWARD:
             # A subclass whose own `forward` never ran must not come back with its base's.
             class_spec = replace(class_spec, inherits_forward=False)
+        if methods and not path:
+            class_spec = replace(class_spec, methods={n: _method(ownership, v) for n, v in methods.items()})
         spec.class_spec = shared.setdefault(repr(class_spec), class_spec)
     return ownership
 
@@ -77,15 +85,17 @@ def _by_train_owner(traced: TracedModel, kept: list[str]) -> dict[str, list[str]
     return found
 
 
-def _with_graphs(class_spec: ClassSpec, ownership: Ownership, visits: list[Visit]) -> ClassSpec:
+def _method(ownership: Ownership, visits: list[Visit]) -> Method:
     module = ownership.traced.modules[visits[0].call.path]
-    declared = {identifier(p.name): p.default for p in parameters_of(module)}
+    parameters = parameters_of(module) if visits[0].call.method == "forward" else visits[0].call.parameters
+    declared = {identifier(p.name): p.default for p in parameters}
     graphs = [GraphRecorder(ownership, visit).graph() for visit in visits]
     given = dict.fromkeys(name for graph in graphs for name in graph.inputs)
     names = [name for name in declared if name in given] + [name for name in given if name not in declared]
+    optional = {n for v in visits if v.caller is None for n in names if n not in v.call.arguments}
     absent = {name: declared.get(name) if _is_literal(declared.get(name)) else None for name in names}
     graphs = [renumber(replace(g, inputs={n: g.inputs.get(n, absent[n]) for n in names})) for g in graphs]
-    graphs = _by_grad_mode(graphs, visits)
+    graphs = _by_kinds(_by_grad_mode(graphs, visits), visits)
     variants = _variants(graphs, visits)
     if any(variants):
         names.append(variant := identifier("variant", names))
@@ -96,13 +106,13 @@ def _with_graphs(class_spec: ClassSpec, ownership: Ownership, visits: list[Visit
         passed = [graph.inputs[name] for graph in graphs]
         if _is_literal(passed[0]) and all(same(item, passed[0]) for item in passed):
             defaults[name] = passed[0]
-        elif defaults or _is_literal(declared.get(name)):
+        elif defaults or _is_literal(declared.get(name)) or name in optional:
             defaults[name] = absent[name]
     for visit, graph in zip(visits, graphs):
         arguments = graph.inputs | arguments_of(visit)
         omitted = {n for n in defaults if _is_literal(graph.inputs[n]) and same(graph.inputs[n], defaults[n])}
         visit.passed = {name: tree for name, tree in arguments.items() if name not in omitted}
-    return replace(class_spec, graphs=_merged(graphs), defaults=defaults)
+    return Method(_merged(graphs), defaults)
 
 
 def _is_literal(tree: Tree) -> bool:
@@ -127,6 +137,24 @@ def _by_grad_mode(graphs: list[ForwardGraph], visits: list[Visit]) -> list[Forwa
     ]
 
 
+def _by_kinds(graphs: list[ForwardGraph], visits: list[Visit]) -> list[ForwardGraph]:
+    """A user or a stock layer passes no variant, so there the ranks and dtypes tell calls apart."""
+    if len(graphs) == 1 or not any(visit.caller is None or visit.caller.stock for visit in visits):
+        return graphs
+    bodies: dict[tuple[str, bool | None, bool | None], set[str]] = defaultdict(set)
+    for graph in graphs:
+        bodies[graph.arguments, graph.training, graph.grad].add(repr(graph))
+    ambiguous = {call[0] for call, found in bodies.items() if len(found) > 1}
+    kinds = [{name: kinds_in(tree) for name, tree in visit.call.arguments.items()} for visit in visits]
+    differing = {name for own in kinds for name in own if len({k[name] for k in kinds if name in k}) > 1}
+    return [
+        replace(graph, kinds={name: text for name, text in own.items() if text and name in differing})
+        if graph.arguments in ambiguous
+        else graph
+        for graph, own in zip(graphs, kinds)
+    ]
+
+
 def _variants(graphs: list[ForwardGraph], visits: list[Visit]) -> list[int]:
     """Calls that look alike but do different things, on other ranks say, are told apart by a number."""
     if len(graphs) == 1:
@@ -135,7 +163,7 @@ def _variants(graphs: list[ForwardGraph], visits: list[Visit]) -> list[int]:
     extras: dict[tuple[str, int], int] = {}
     numbers = []
     for graph, visit in zip(graphs, visits):
-        inputs, body, number = repr(graph.inputs), repr(graph), 0
+        inputs, body, number = graph.arguments, repr(graph), 0
         while (
             extras.setdefault((inputs, number), len(visit.extra_outputs)) != len(visit.extra_outputs)
             or bodies.setdefault((inputs, number, graph.training, graph.grad), body) != body

@@ -73,7 +73,7 @@ def output_specs(
     for value, spec in zip(inputs, specs):
         for dim, name in zip(value.shape or (), spec.shape or ()):
             names.setdefault(dim, name)
-    found = named_leaves(result, "" if isinstance(result, dict | Struct) else "output", Var)
+    found = named_leaves(result, "" if isinstance(result, dict | Struct) else "output", Var, "present")
     outputs = [
         TensorSpec(
             name,

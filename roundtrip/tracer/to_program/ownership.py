@@ -43,7 +43,10 @@ class Ownership:
         """`switches` are calls of `train`."""
         self.traced, self.dropped = traced, dropped
         self._custom = {
-            traced.specs[call.path] for root in roots for call in calls_in(root) if not call.stock
+            traced.specs[call.path]
+            for root in roots
+            for call in calls_in(root)
+            if not call.stock and call.method == "forward"
         }
         while True:
             try:
@@ -61,7 +64,7 @@ class Ownership:
         for spec in self.traced.specs.values():
             spec.constants = {}
         for root in roots:
-            self._visit(root, None)
+            self._visit(root, None, root.method == "forward")
         for call in switches:
             self._visit(call, None, is_forward=False)
 
