@@ -191,3 +191,26 @@ def test_a_transformers_config_is_data_that_peft_can_use(tmp_path):
     adapted = peft.get_peft_model(back, peft.LoraConfig())
     adapted.train()(ids).logits.sum().backward()
     adapted.save_pretrained(tmp_path)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.strength = strength
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient * ctx.strength, None
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, m: Reverse.apply(x, m.tau), lambda x, m: x / m.tau - 1 if x.sum() > 0 else x + m.tau]
+)
+def test_a_float_is_followed_into_a_backward_and_both_sides_of_a_branch(use):
+    model = Scaled(use)
+    back = roundtrip.load(roundtrip.to_onnx(model, X))
+    model.tau = back.tau = 0.75
+    for x in (X.abs().requires_grad_(), (-X.abs()).requires_grad_()):
+        assert torch.equal(back(x), model(x))
+        assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (model, back)))

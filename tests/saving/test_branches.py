@@ -302,7 +302,7 @@ def writes_a_choice(m, x):
     [
         (lambda m, x: x if x.sum() > 0 else x.sum(), "different dtypes or ranks"),
         (lambda m, x: (x, None) if x.sum() > 0 else (x, x), "different kinds of result"),
-        (lambda m, x: torch.from_numpy(x.numpy()) if x.sum() > 0 else x, "out of torch"),
+        (lambda m, x: torch.from_numpy(x.numpy() * 2) if x.sum() > 0 else x, "out of torch"),
         (endless, "loops on a tensor's values"),
         (sets_a_flag, "different things in `seen`"),
     ],
