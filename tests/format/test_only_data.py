@@ -49,6 +49,9 @@ FORGED = {
     "does not say which operator": record_of([call("onnx_op", "Relu", REF, opset=14, outputs="open")]),
     "is not a setting": record_of([], members=[(["a"], IDENTITY | {"settings": {"open(": 1}})]),
     "'_call_impl' cannot be the name": record_of([], root_spec={"attributes": {"_call_impl": None}}),
+    "'_apply' cannot be the name": record_of([], root_spec={"plain": {"_apply": None}}),
+    "'a.b' cannot be the name of a plain": record_of([], root_spec={"reads": {"a.b": [0]}}),
+    "which is no float": record_of([], root_spec={"plain": {"a": "text"}, "reads": {"a": [0]}}),
     "takes more than a mode": record_of(
         [],
         class_spec={
