@@ -298,6 +298,8 @@ class Engine:
         assert step
         if step.target == tape.ALIAS:
             return self._read(step.args[0])
+        if step.target == "Tensor.requires_grad":
+            return Number(op, op.vector([False], torch.bool))
         key = traced if op.is_ambiguous(traced.expr) else traced.expr
         if known := op.memo.get(("number", key)):
             return known

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.exporters.lower.builder import Builder, Size, TooOld, Value
+from roundtrip.exporters.lower.builder import Builder, Number, Size, TooOld, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.shapes import movedim
 
@@ -17,6 +17,8 @@ def cond(op: Builder, condition: Value, then: Body, otherwise: Body) -> list[Val
     def as_tensors(body: Body) -> Body:
         return lambda: [x if type(x) is Value else op.cast(x, r.dtype) for x, r in zip(body(), op.result)]
 
+    if isinstance(condition, Number) and (known := condition.vector.constant) is not None:
+        return list(as_tensors(then if known else otherwise)())
     first, second = op.subgraph(as_tensors(then)), op.subgraph(as_tensors(otherwise))
     test = op.cast(condition, torch.bool)
     results = op.multi("If", len(op.result), test, then_branch=first, else_branch=second)

@@ -41,6 +41,8 @@ class Interpreter:
     def step(self, step: Step) -> None:
         if step.target in (functions.ASSIGN, "require") or _is_for_require(step):
             return
+        if step.target == "Tensor.requires_grad":
+            return self.bind(step, step.result, False)  # As in the graph.
         args, kwargs = map_tree(self.read, (step.args, step.kwargs))
         function: Any = functions.resolve(step.target)
         self.bind(step, step.result, args[0] if step.target == ALIAS else function(*args, **kwargs))
@@ -62,9 +64,7 @@ class Interpreter:
 
 
 def _is_for_require(step: Step) -> bool:
-    return step.target == "Tensor.requires_grad" or (
-        step.target == "operator.not_" and step.args[0].shape is not None
-    )
+    return step.target == "operator.not_" and step.args[0].shape is not None
 
 
 def _mentioned(step: Step) -> list[Var]:

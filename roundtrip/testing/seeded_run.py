@@ -54,6 +54,8 @@ def run(
         args, kwargs = split_example(copied(example, fresh))
         torch.default_generator.manual_seed(seed)
         model.train(training)
+        # A buffer that starts empty is a cache, which a loaded model does without.
+        kept = tensors_of(model).keys()
         with within or nullcontext():
             returned = getattr(model, method)(*args, **kwargs)
         result = SeededRun(flattened(returned, lambda tensor: tensor))
@@ -64,7 +66,7 @@ def run(
                 found = torch.autograd.grad(losses, list(trained.values()), allow_unused=True)
                 result.gradients = dict(zip(trained, found))
         result.output = flattened(result.output, lambda tensor: tensor.detach().clone())
-        result.state = {name: tensor.detach().clone() for name, tensor in tensors_of(model).items()}
+        result.state = {name: x.detach().clone() for name, x in tensors_of(model).items() if name in kept}
         return result
 
 

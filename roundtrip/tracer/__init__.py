@@ -7,6 +7,7 @@ from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     control_flow,
     decoder_masks,
     devices,
+    einx_calls,
     experts,
     fake_quantisation,
     gradients,

@@ -200,7 +200,7 @@ class _Capture:
     def __post_init__(self) -> None:
         self.device = _device(self.traced.model, self.inputs)
         self.namespaces: dict[tuple[int, str], dict[str, Any]] = {}
-        self.exporting = self.reads_is_exporting = False
+        self.exporting = self.reads_is_exporting = self.branches_on_inputs_grad = False
         self.eval_only: set[str] = set()
         self.guessed_true: set[Place] = set()
         self.emptied: tuple[Preset, ...] = ()
@@ -304,7 +304,10 @@ class _Capture:
         if refusal := run.tracer.if_inputs_differ:
             probe = self._probe(result_types.at(sizes.fork()), replace(mode, inputs_require_grad=True))
             if fingerprint(probe.root, sizes) != fingerprint(run.root, sizes):
-                raise refusal
+                if self.branches_on_inputs_grad:
+                    raise refusal
+                self.branches_on_inputs_grad = True
+                raise Retrace
         other = self._run(result_types, replace(mode, grad=False))
         self.runs.insert(-1, other)
         if not self._settle(result_types, other):
@@ -358,6 +361,7 @@ class _Capture:
     def _start(self, result_types: ResultTypes, mode: Mode) -> Run:
         run = Run(self.traced, result_types, mode, self.device)
         run.tracer.numbers.guessed_true = self.guessed_true
+        run.tracer.branches_on_inputs_grad = self.branches_on_inputs_grad
         for (_, name), namespace in self.namespaces.items():
             shadow(namespace, {name})
         # Libraries keep paths for torch's own exporter, and ask whether to take them.

@@ -105,6 +105,8 @@ class Tracer(FunctionMode):
         # What the inputs are taken to do, and the refusal to give if the model turns out to depend on that.
         self.inputs_require_grad = False
         self.if_inputs_differ: Refusal | None = None
+        # Once it has turned out to, the question is a branch like one on values.
+        self.branches_on_inputs_grad = False
         # Whether the running code is that of an `autograd.Function`.
         self.is_in_function = False
         # The device type and the dtype that each open `autocast` names.

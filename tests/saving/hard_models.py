@@ -245,7 +245,6 @@ HARD = {
     "an input's requires_grad": Hard(
         net(lambda m, x: m.a(x) if x.requires_grad else m.b(x)),
         (QUERY_HANDLERS, replacing(requires_grad=pass_through)),
-        refusal="whether an input requires a gradient",
     ),
     "data_ptr": Hard(net(same_memory), (QUERY_HANDLERS, replacing(data_ptr=lambda *_: 0))),
     "try round a view": Hard(net(catches_a_view), NO_CATCHING, warning="catches an error"),

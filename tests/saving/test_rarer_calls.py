@@ -161,3 +161,30 @@ def test_grouped_products(ranks):
 @pytest.mark.parametrize("limits", [(0, 0), (-1, 1), (2, 2)])
 def test_histc(limits):
     check(lambda x: torch.histc(x, 5, *limits), (4, 9), (1, 1))
+
+
+@slow
+def test_strides_and_sizes_in_tensors_stay_dynamic():
+    def windows(x):
+        rows = x.transpose(0, 1)
+        count = torch.div(rows.size(0), 2, rounding_mode="trunc") - 1
+        step, across = rows.stride()
+        return rows.as_strided((count, 4, rows.size(1)), (2 * step, step, across)) * 2
+
+    check(windows, (2, 8), (3, 11))
+
+
+@slow
+def test_the_extremes_of_a_shape_stay_dynamic():
+    check(lambda x: x * min(x.shape) / max(size + 1 for size in x.shape), (2, 3), (5, 4))
+
+
+@slow
+def test_elementwise_calls_of_einx_stay_dynamic():
+    einx = pytest.importorskip("einx")
+
+    def gaps(x):
+        table = einx.subtract("... j, ... i -> 1 ... i j", x, x * 2)
+        return einx.where("b j, a b i j,", x > 0, table, 0.5), einx.multiply("j b, b j -> b j", x.T, x)
+
+    check(gaps, (2, 3), (4, 5))

@@ -1,4 +1,4 @@
-"""Mixtures of experts in transformers, which choose among kernels that compute the same."""
+"""Where transformers has several ways to compute the same thing, take the one that suits any size."""
 
 import sys
 from collections.abc import Callable
@@ -30,4 +30,11 @@ def _with_one_kernel(tracer: Tracer) -> None:
             redirect(home, name, partial(substitute, original))
 
 
-EXTRA_PATCHES.append(_with_one_kernel)
+def _without_caches(tracer: Tracer) -> None:
+    """Position tables are cached by their sizes, unless this one file believes that it is being compiled."""
+    home = sys.modules.get("transformers.pytorch_utils")
+    if hasattr(home, "is_torchdynamo_compiling"):
+        redirect(home, "is_torchdynamo_compiling", lambda: True)
+
+
+EXTRA_PATCHES.extend([_with_one_kernel, _without_caches])

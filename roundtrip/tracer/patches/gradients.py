@@ -38,6 +38,9 @@ def requires_grad(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
         flag = tracer.numbers.flag("Tensor.requires_grad", x.value)
         tracer.grad_checks.append(tracer.numbers.guard(flag))
     elif tracer.history.requires_grad(x.value, inputs_do=True):
+        if tracer.branches_on_inputs_grad and function.__self__.__name__ == "requires_grad":
+            flag = tracer.numbers.flag("Tensor.requires_grad", x.value)
+            return tracer.numbers.guess("it branches on whether an input requires a gradient", flag)
         tracer.if_inputs_differ = tracer.if_inputs_differ or tracer.make_refusal(
             "it branches on whether an input requires a gradient, which is up to each caller",
             "Test `torch.is_grad_enabled()` or `self.training` instead.",
