@@ -10,7 +10,7 @@ from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import TensorSpec
 from roundtrip.testing import assert_roundtrip
 from roundtrip.tracer.containers import tensors_in
-from tests.models.zoo import SWEEP
+from tests.models.more_libraries import SWEEP
 
 
 def check(name):

@@ -1,19 +1,39 @@
-"""Every family comes back identical, and agrees with onnxruntime at a new size."""
+"""Every family comes back identical, agrees with onnxruntime at a new size, and has the documented axes."""
+
+import re
+from pathlib import Path
 
 import pytest
 
+from tests.models.more_libraries import SWEEP
 from tests.models.sweep import check
-from tests.models.zoo import SWEEP
 
 QUICK = ("torchvision/squeezenet1_1", "transformers/bert", "transformers/gpt2", "transformers/llama")
+SHORT = "falls short"
 
 
-@pytest.mark.parametrize("name", QUICK)
-def test_a_common_family_keeps_its_axes_dynamic(name):
-    assert check(name) == "batch and size"
+def documented():
+    """The first column of each family's row in the manual."""
+    found = {}
+    for section in (Path(__file__).parents[2] / "docs/models.md").read_text().split("\n## ")[1:]:
+        library = section.partition(":")[0]
+        for axes, names in re.findall(r"^\| ([a-z ]+) \| (`.*) \|$", section, re.MULTILINE):
+            found |= {f"{library}/{name}": axes for name in re.findall(r"`([\w-]+)`", names)}
+    return found
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SWEEP if name not in QUICK])
-def test_family(name):
-    check(name)
+AXES = documented()
+
+
+def test_the_manual_lists_every_family():
+    assert AXES.keys() == SWEEP.keys()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in AXES]
+)
+def test_family(name, request):
+    pytest.importorskip(name.partition("/")[0])
+    if AXES[name] == SHORT:
+        request.applymarker(pytest.mark.xfail(reason="see docs/models.md", strict=True))
+    assert check(name) == AXES[name] or AXES[name] == SHORT

@@ -114,6 +114,13 @@ def pixels(*sizes):
     return lambda batch, which: {"pixel_values": images(*sizes)(batch, which)}
 
 
+def padded_pixels(batch, which):
+    values = images(32, 48)(batch, which)
+    mask = torch.ones_like(values[:, 0], dtype=torch.long)
+    mask[-1, :, -10:] = 0
+    return {"pixel_values": values, "pixel_mask": mask}
+
+
 _SMALL = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SMALL |= {"intermediate_size": 48, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SEQ2SEQ = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
@@ -290,7 +297,33 @@ TIMM = {
     "tiny_vit_5m_224": timm("tiny_vit_5m_224", (224, 224)),
 }
 
+_ROUTED = {"num_hidden_layers": 1, "num_key_value_heads": 4, "num_experts_per_tok": 2}
+_EXPERTS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16},
+    "olmoe": {"num_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+    | {"moe_intermediate_size": 16, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4},
+}
+_RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8, 8], "depths": [1, 1]}
+
 TRANSFORMERS = {
+    **{kind: hub(kind, **_ROUTED, **settings) for kind, settings in _EXPERTS.items()},
+    "mixtral-eager": hub("mixtral", **_ROUTED, **_EXPERTS["mixtral"], experts_implementation="eager"),
+    "swin": hub(
+        "swin", pixels(32, 40), small={"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2]}, window_size=2
+    ),
+    "detr": hub(
+        "detr",
+        padded_pixels,
+        small={"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 4, "num_queries": 5},
+        backbone_config=_RESNET | {"out_features": ["stage2"]},
+        **_SEQ2SEQ,
+    ),
+    "longformer": hub("longformer", attention_window=4, num_hidden_layers=1),
     **{
         kind: hub(kind)
         for kind in [
