@@ -75,6 +75,15 @@ x = x * 2 if torch.is_grad_enabled() else x + 1
 x = x.sin() if type(x) is torch.Tensor else x.cos()
 x = x[..., x.shape[-1] - 3 :]
 x = torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
+x = x * 2 if x.shape[0] > 2 else x - 1
+x = F.pad(x, (0, 1)) if x.shape[-1] % 2 else x
+x = x.contiguous() if len(x) >= 4 else x
+x = x.tanh() if x.flatten()[0] > 0.1 else x + 1
+x = x if torch.isfinite(x).all() else torch.zeros_like(x)
+x = x if self.training and torch.rand([]) < 0.5 else x.sin()
+x = torch.stack([row * 2 - row.mean() for row in x])
+x = x + sum(x[at] / (at + 1) for at in range(x.shape[0]))
+x = torch.cat([x[..., at : at + 1].sin() * at for at in range(x.shape[-1])], -1)
 """.strip().splitlines()
 
 # The ways in which a branch's result meets the value that it started from, `{0}`.

@@ -381,12 +381,17 @@ class SymbolicNumbers:
             raise CallError("the model does not take inputs of this size")
 
     def _opposite(self, test: TracedBool) -> Any:
-        step = test.value.step
-        assert step is not None
         opposite = not test.value.expr if is_fixed(test.value) else sympy.Not(test.value.expr)
-        if (name := step.target.removeprefix("operator.")) in _OPPOSITES:
-            return self.number(bool, opposite, f"operator.{_OPPOSITES[name]}", *step.args)
-        return self.number(bool, opposite, "operator.eq", test, False)
+        target, args = opposite_call(test.value)
+        return self.number(bool, opposite, target, *args)
+
+
+def opposite_call(test: Var) -> tuple[str, tuple[Any, ...]]:
+    """The target and the arguments of a call that negates a condition on numbers."""
+    assert test.step is not None
+    if (name := test.step.target.removeprefix("operator.")) in _OPPOSITES:
+        return f"operator.{_OPPOSITES[name]}", test.step.args
+    return "operator.eq", (test, False)
 
 
 _literal = lru_cache(maxsize=1024, typed=True)(sympy.sympify)

@@ -67,9 +67,9 @@ def test_control_flow_stays_control_flow_both_ways(kind, operator):
     assert roundtrip.to_onnx(back) == proto
 
 
-def test_a_python_branch_on_values_is_refused_with_its_line_and_the_rewrite():
+def test_a_python_branch_between_ranks_is_refused_with_its_line_and_the_rewrite():
     def function(x):
-        return x if x.sum() > 0 else -x
+        return x if x.sum() > 0 else x[0]
 
     with pytest.raises(
         roundtrip.RoundtripError, match=r"(?s)test_control_flow.py:\d+.*x.sum\(\).*torch.cond"

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import roundtrip
 from roundtrip.onnx.runtime import Runtime
@@ -96,6 +97,14 @@ def asked_twice(m, x):
     return y
 
 
+def counts_what_it_ran(m, x):
+    count = 1
+    for layer in [m.a, m.b] * 2:
+        if x.mean() > 0:
+            x, count = layer(x), count + 1
+    return x * count
+
+
 def other_length(m, x):
     if x.mean() > 3:
         x = torch.cat([x, x], 1)
@@ -138,6 +147,10 @@ VALUES = {
     "comprehension": lambda m, x: sum([f(x) if f(x).mean() > 0 else x for f in (m.a, m.b)]),
     "equal": lambda m, x: m.a(x) if torch.equal(x, x.abs()) else m.b(x),
     "allclose": lambda m, x: m.a(x) if torch.allclose(x, x.abs()) else m.b(x),
+    "checkpointed": lambda m, x: (
+        checkpoint(lambda y: m.a(y) if y.sum() > 0 else y, x, use_reentrant=False) * 2
+    ),
+    "repeated layers": counts_what_it_ran,
     "other length": lambda m, x: m.a(m.inner(x)).mean(1),
     "selection": lambda m, x: x[x > 5].mean() if x[x > 5].numel() > 0 else x.sum(),
 }

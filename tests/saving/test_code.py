@@ -132,11 +132,9 @@ def test_the_models_own_check_comes_back():
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda m, x: sum(m.a(x[:, at]) for at in range(x.shape[1])),
-        lambda m, x: m.a(x) if x.shape[1] < 1000 else m.b(x),
-        lambda m, x: m.a(x) if x.shape[1] % 2 else m.b(x),
-        lambda m, x: m.a(x) if x.shape[1] != 1 else m.b(x),
-        lambda m, x: torch.stack([m.a(row) for row in x.transpose(0, 1)]),
+        lambda m, x: sum((m.a if at % 2 else m.b)(x[:, at]) for at in range(x.shape[1])),
+        lambda m, x: m.a(x) if x.shape[1] < 1000 else m.b(x[0]),
+        lambda m, x: m.a(x) if x.shape[1] % 2 else (x, x),
         lambda m, x: m.a(x).squeeze(1),
         lambda m, x: torch.cat([part.flip(0) for part in m.a(x).sum((0, 2)).split(2)]),
     ],
@@ -328,15 +326,12 @@ def test_a_subclass_that_never_ran_keeps_its_settings_and_raises():
         back.unused(torch.ones(2).long())
 
 
-def test_branches_that_matter_only_together_specialise_an_axis():
+def test_branches_that_matter_only_together_are_kept():
     def forward(m, x):
         many, long = x.shape[0] > 1, x.shape[1] > 1
         return m.a(x) if many or long else m.b(x)
 
-    with pytest.warns(roundtrip.RoundtripWarning, match="is fixed"):
-        back = roundtrip.load(roundtrip.to_onnx(Net(forward), torch.ones(2, 5, 4)))
-    with pytest.raises(roundtrip.RoundtripError):
-        back(torch.ones(1, 1, 4))
+    check(Net(forward))
 
 
 def asserts_on_values(m, x):

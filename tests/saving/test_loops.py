@@ -34,7 +34,7 @@ def fills_a_tensor(m, x):
 
 def backwards(m, x):
     h, outputs = x[:, 0] * 0, []
-    for t in reversed(range(x.size(1))):
+    for t in range(x.size(1) - 1, -1, -1):
         h = m.a(h + x[:, t]).tanh()
         outputs.insert(0, h)
     return torch.stack(outputs, -1)
@@ -86,6 +86,7 @@ def branching_child(m, x):
 LOOPS = [
     *(cell_over_time, starts_with_none, fills_a_tensor, backwards, total, first_round_differs),
     *(from_the_second, nested, indexed_slices, branching_child),
+    lambda m, x: torch.cat([m.a(part) for part in reversed(x.chunk(x.size(1), 1))], 1),
     lambda m, x: torch.cat([a * b for a, b in zip(x, m.a(x))]),
     lambda m, x: sum(m.a(x[:, t]) for t in range(0, x.size(1), 2)),
     lambda m, x: torch.cat([m.a(part) for part in x.split(1, dim=1)], 1),
@@ -137,8 +138,20 @@ def grows(m, x):
     return out
 
 
+def queues(m, x):
+    queue = [x[:, 0] * 0] * 3
+    for t in range(x.size(1)):
+        queue.append(m.a(queue.pop(0) + x[:, t]))
+    return queue[-1]
+
+
+def measures_its_list(m, x):
+    rows = [x[:, t] for t in range(x.size(1))]
+    return torch.stack(rows).sum(0) / len(rows)
+
+
 UNEVEN = [
-    *(counts_its_rounds, takes_part_of_its_list, stops_early, grows),
+    *(counts_its_rounds, takes_part_of_its_list, stops_early, grows, queues, measures_its_list),
     lambda m, x: sum((m.a if t % 2 else m.b)(x[:, t]) for t in range(x.size(1))),
     lambda m, x: sum(x[:, t] * [1, 2, 3, 4, 5][t] for t in range(x.size(1))),
     lambda m, x: sum([m.a(row) for row in x.unbind(1)]),

@@ -43,7 +43,7 @@ def counts(m, x):
 
 def swallows(m, x):
     try:
-        return m.a(x) if x.sum() > 0 else x
+        return m.a(x) if x.sum() > 0 else x[0]
     except Exception:
         return x
 
@@ -51,7 +51,7 @@ def swallows(m, x):
 def asserts_on_one_side(m, x):
     if x.sum() > 0:
         assert x.max() < 100
-        return m.b(x)
+        return m.b(x[0])
     return m.a(x)
 
 
@@ -65,7 +65,10 @@ def halves_until_small(m, x):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda m, x: m.a(x) if x.sum() > 0 else x, r"test_refusals.py:\d+\n.*x.sum\(\) > 0.*\n.*torch.cond"),
+        (
+            lambda m, x: m.a(x) if x.sum() > 0 else x[0],
+            r"test_refusals.py:\d+\n.*x.sum\(\) > 0.*\n.*torch.cond",
+        ),
         (swallows, "branches on a tensor's values"),
         (lambda m, x: torch.from_numpy(m.a(x).detach().numpy() * 2), "out of torch"),
         (lambda m, x: m.a(x) * random.random(), "random number outside torch"),
@@ -94,7 +97,7 @@ def test_refusal_names_the_layer_and_changes_nothing(forward, message, tmp_path)
 
 @pytest.mark.parametrize(
     "forward",
-    [lambda m, x: x if m.training and torch.rand([]) < 0.5 else m.a(x), lambda m, x: Reverse.apply(m.a(x))],
+    [lambda m, x: x if m.training and random.random() < 0.5 else m.a(x), lambda m, x: Reverse.apply(m.a(x))],
 )
 def test_what_only_training_misses_can_be_saved_for_eval(forward):
     model, x = Net(lambda m, x: m.inner(m.drop(x)), inner=Net(forward), drop=nn.Dropout()), torch.randn(3, 4)

@@ -15,6 +15,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var, root_of, written_by
 from roundtrip.limits import MAX_NESTING
 from roundtrip.tracer.control.copying import Copier, StepPattern, Steps, Unavailable, nested, results_of
+from roundtrip.tracer.symbolic_numbers import opposite_call
 from roundtrip.tracer.symbolic_sizes import Hints
 from roundtrip.tracer.tracer import Tracer
 from roundtrip.tracer.unknown_sizes import either
@@ -140,7 +141,7 @@ class Joiner:
             is_size = branch.condition is not None
             expression = sympy.Not(test.expr) if is_size else numbers.unknown_symbol(bool)
             opposite = Var(torch.bool, None, expression)
-            target, args = ("operator.eq", (test, False)) if is_size else ("operator.not_", (test,))
+            target, args = opposite_call(test) if is_size else ("operator.not_", (test,))
             steps.append(self._step(branch, target, args, opposite))
             test = opposite
         steps.append(self._step(branch, "require", (test,), None))

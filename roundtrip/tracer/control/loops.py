@@ -73,6 +73,8 @@ class _Round:
     steps: Steps
     # The plain values that the code holds afterwards. A count of its own would differ in each round.
     literals: Any
+    # The tensors in each variable.
+    tensors: dict[str, list[Var]]
 
 
 class TracedLoop:
@@ -105,8 +107,8 @@ class TracedLoop:
                 yield tracer.proxy_for(index)
                 if tracer.frame is not self.frame or self.frame.steps is not self._outer:
                     self.fail()
-                literals = self._end_round(own_frame())
-                rounds.append(_Round(index, self._outer[first:], literals))
+                held = self._end_round(own_frame())
+                rounds.append(_Round(index, self._outer[first:], *held))
                 del self._outer[first:]
                 # The next round must not take them for constants.
                 tracer.history.unknown.update(results_of(rounds[-1].steps))
@@ -120,8 +122,8 @@ class TracedLoop:
     def fail(self, peel: bool = False) -> NoReturn:
         unroll(self.tracer, self.place, peel)
 
-    def _end_round(self, frame: FrameType) -> Any:
-        """Returns the round's `literals`."""
+    def _end_round(self, frame: FrameType) -> tuple[Any, dict[str, list[Var]]]:
+        """Returns the round's `literals` and `tensors`."""
         held, looped = live_locals(frame), self.tracer.looped
         for x in leaves(held, TracedTensor):
             # An inner loop gives no further results once it is part of this one's body.
@@ -132,7 +134,8 @@ class TracedLoop:
             name for name, item in held.items() if type(item) is list and is_measured(frame.f_code, name)
         ]
         found = [repr(x) for x in leaves(held, object) if type(x) in LITERAL_TYPES and x is not None]
-        return found, [len(held[name]) for name in lists]
+        tensors = {name: [x.value for x in leaves(item, TracedTensor)] for name, item in held.items()}
+        return (found, [len(held[name]) for name in lists]), tensors
 
     def _record(self, first: _Round, second: _Round) -> None:
         tracer = self.tracer
@@ -141,6 +144,13 @@ class TracedLoop:
             self.fail(peel=True)
         self.later = dict(zip(a.results, b.results))
         self._inner = {*a.results, *b.results, first.index, second.index}
+        for name, before in first.tensors.items():
+            # In a queue, a value would reach the body only some rounds later.
+            after = second.tensors.get(name, [])
+            if len(after) == len(before) and any(
+                y in self.later and y is not x for x, y in zip(before, after)
+            ):
+                self.fail()
         carried: dict[Var, Var] = {}
         aliases: Steps = []
         for start, value in zip(a.operands, b.operands):

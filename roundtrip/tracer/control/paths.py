@@ -4,6 +4,7 @@ Two paths meet at a later branch if the Python code holds the same there, apart 
 So a row of branches takes two runs, however long it is. All paths meet at the end of the call.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
@@ -149,6 +150,7 @@ class Explorer:
         self._conditions: list[Any] = []
         self._answers: dict[Any, bool] = {}
         self._visited: set[Any] = set()
+        self._counts: Counter[Any] = Counter()
         self._steps = self.frame.steps = list[Any]()
         try:
             args, kwargs = self._own_arguments()
@@ -304,12 +306,13 @@ class Explorer:
         changes = {where: change.current() for where, change in self._state.changes().items()}
         structure, _ = self._walker.walk([changes, *map(live_locals, frames)], leaf)
         key: Any = places, describe(test), structure, self.tracer.state(), tuple(self._conditions)
-        while key in self._visited:
-            if is_in_while_loop():
-                advice = "Save one round of the loop, or write it with `torch.while_loop`."
-                raise Unjoinable from self.tracer.make_refusal("it loops on a tensor's values", advice)
-            key = key, "again"
+        if key in self._visited and is_in_while_loop():
+            advice = "Save one round of the loop, or write it with `torch.while_loop`."
+            raise Unjoinable from self.tracer.make_refusal("it loops on a tensor's values", advice)
         self._visited.add(key)
+        # A loop's variable may repeat, so its rounds are also told apart by how often the code has branched.
+        self._counts[places] += 1
+        key = key, self._counts[places], max(self._counts.values())
         return (None, []) if is_hidden else (key, list(held))
 
     def _joined(self) -> Any:

@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Var
+from roundtrip.tracer import tensor_queries
 from roundtrip.tracer.control.loops import TracedLoop
 from roundtrip.tracer.introspection.bytecode import is_iterated, is_unpacked
 from roundtrip.tracer.introspection.frames import Place, asking_frame, own_frame
+from roundtrip.tracer.introspection.liveness import is_measured
 from roundtrip.tracer.proxy import TracedInt, TracedTensor
 from roundtrip.tracer.tensor_queries import handles
 
@@ -104,6 +108,15 @@ def split(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return tracer.call(function, args, kwargs) if found is None else found
 
 
+@handles("chunk")
+def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "chunks", "dim"), args)) | kwargs
+    x, count, axis = given["input"], given["chunks"], given["dim"]
+    if type(count) is TracedInt and count.value.expr == (tracer.value(x).shape or (1,))[axis]:
+        return split(tracer, torch.Tensor.split, x, 1, axis)
+    return tensor_queries.chunk(tracer, function, *args, **kwargs)
+
+
 @handles("stack cat concat concatenate")
 def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     """Two neighbours from a loop's two rounds stand for all of its rounds."""
@@ -111,6 +124,8 @@ def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     values: list[Any] = [getattr(x, "value", None) for x in given]
     for at, (a, b) in enumerate(pairwise(values)):
         if (loop := tracer.looped.get(a)) and (loop.later.get(a) is b or loop.later.get(b) is a):
+            if _is_in_measured_list(a):
+                loop.fail()
             axis, is_stack = (*args[1:], *kwargs.values(), 0)[0], function.__name__ == "stack"
             before, after, backwards = given[:at], given[at + 2 :], loop.later.get(b) is a
             rest = zip((*before, *after), values[:at] + values[at + 2 :])
@@ -126,13 +141,23 @@ def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return tracer.call(function, args, kwargs)
 
 
+def _is_in_measured_list(value: Var) -> bool:
+    """Whether the running code counts or cuts a list with this in it, which has two rounds for all."""
+    frame = own_frame()
+    lists = {name: item for name, item in frame.f_locals.items() if type(item) is list}
+    holders = (
+        name for name, item in lists.items() if any(x.value is value for x in leaves(item, TracedTensor))
+    )
+    return any(is_measured(frame.f_code, name) for name in holders)
+
+
 def _as_items(item: Any) -> Any:
     return item.unbind() if type(item) is TracedTensor and item.ndim else item
 
 
 def symbolic_range(*args: Any) -> Any:
     traced = next((arg for arg in args if type(arg) is TracedInt), None)
-    if traced and len(args) < 4 and all(isinstance(x, int) for x in args[:2]):
+    if traced is not None and len(args) < 4 and all(isinstance(x, int) for x in args[:2]):
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
         if type(step) is int and (place := _place_of_loop(traced.tracer, start, stop, step)):
             return Items(traced.tracer, place, range, lambda index: index, stop, start, step)

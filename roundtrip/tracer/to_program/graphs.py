@@ -31,8 +31,9 @@ class GraphRecorder:
         self.ownership, self.visit = ownership, visit
         self.refs: dict[Any, Any] = {}
         self.count = 0
-        # By the identity of a node.
+        # By the identity of a node, which is kept so that no other gets that.
         self.checkpoints: dict[int, tuple[Checkpoint, ...]] = {}
+        self._marked: list[CallNode] = []
 
     def graph(self) -> ForwardGraph:
         call = self.visit.call
@@ -54,13 +55,15 @@ class GraphRecorder:
     def _bind_values(self, leaf: Any) -> Any:
         return self._bind(leaf) if type(leaf) is Var else leaf
 
-    def _read(self, tree: Tree, options: dict[Any, Any] | None = None) -> Tree:
+    def _read(self, tree: Tree, options: dict[Any, Any] | None = None, depth: int = 0) -> Tree:
+        """`depth` is the number of checkpointed regions around the tree's bodies."""
+
         def read(leaf: Any) -> Any:
             if type(leaf) is Body:
                 inputs = tuple(map(self._bind, leaf.inputs))
-                nodes, output = self._nodes(leaf.steps), self._read(leaf.output)
+                nodes, output = self._nodes(leaf.steps, depth), self._read(leaf.output)
                 if self.checkpoints:
-                    nodes = self._checkpointed(nodes, set(leaves(output, Ref)), 0)
+                    nodes = self._checkpointed(nodes, set(leaves(output, Ref)), depth)
                 return Block(inputs, tuple(nodes), output)
             if type(leaf) is Var:
                 return self.refs.get(leaf) or self.ownership.attrs[self.visit.spec, leaf]
@@ -68,7 +71,7 @@ class GraphRecorder:
 
         return map_tree(read, tree)
 
-    def _nodes(self, steps: list[Step | ModuleCall]) -> list[CallNode]:
+    def _nodes(self, steps: list[Step | ModuleCall], depth: int = 0) -> list[CallNode]:
         nodes: list[CallNode] = []
         for step in steps:
             if isinstance(step, ModuleCall):
@@ -92,11 +95,12 @@ class GraphRecorder:
                     nodes.append(CallNode(options[option], read, (self._read(lender),), {}, region))
                 elif option in self.refs:
                     options[option] = self.refs[option]
-            args, kwargs = self._read((args, kwargs), options)
+            args, kwargs = self._read((args, kwargs), options, max(depth, len(step.checkpoints)))
             out = map_tree(lambda leaf: self._bind(leaf) if type(leaf) is Var else None, result)
             nodes.append(CallNode(out, target, args, kwargs, region))
             if step.checkpoints:
                 self.checkpoints |= {id(node): step.checkpoints for node in nodes[first:]}
+                self._marked += nodes[first:]
         return nodes
 
     def _checkpointed(self, nodes: list[CallNode], later: set[Ref], depth: int) -> list[CallNode]:
