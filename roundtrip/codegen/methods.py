@@ -8,14 +8,14 @@ from roundtrip.ir.calls import as_pattern
 from roundtrip.ir.graph import ForwardGraph, Ref, Tree, leaves, reads
 from roundtrip.ir.members import is_method_name
 from roundtrip.ir.names import RESERVED, checked
-from roundtrip.ir.program import ClassSpec, Method
+from roundtrip.ir.program import ClassSpec, MethodSpec
 
 
 def method_lines(class_spec: ClassSpec, layer: str, lists: dict[str, int], constants: list[str]) -> list[str]:
     """`forward`, further methods, and `train` and `_apply` if needed, with a blank line before each."""
     lines = []
     if class_spec.graphs:
-        lines += ["", *_method("forward", Method(class_spec.graphs, class_spec.defaults), lists)]
+        lines += ["", *_method("forward", MethodSpec(class_spec.graphs, class_spec.defaults), lists)]
     elif layer == "Module":
         lines += ["", "def forward(self, *args, **kwargs):", '    raise unsaved_call(self, "no call of it")']
     for name, method in class_spec.methods.items():
@@ -51,7 +51,7 @@ def _modes(graph: ForwardGraph) -> list[str]:
     return [test if wanted else f"not {test}" for test, wanted in tests.items() if wanted is not None]
 
 
-def _method(own_name: str, method: Method, lists: dict[str, int]) -> list[str]:
+def _method(own_name: str, method: MethodSpec, lists: dict[str, int]) -> list[str]:
     parameters = ["self"]
     for name in method.graphs[0].inputs:
         if checked(name) in RESERVED:

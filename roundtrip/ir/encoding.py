@@ -23,7 +23,7 @@ from roundtrip.ir.graph import (
     Tree,
     leaves,
 )
-from roundtrip.ir.program import ClassSpec, Method, TensorSpec
+from roundtrip.ir.program import ClassSpec, MethodSpec, TensorSpec
 
 Json = Any
 
@@ -167,7 +167,7 @@ def decode_class_spec(data: Json) -> ClassSpec:
         tuple(data.get("keep_train", ())),
         tuple(map(_decode_graph, data.get("train_forms", ()))),
         methods={
-            name: Method(tuple(map(_decode_graph, method["forms"])), decode_fields(method["defaults"]))
+            name: MethodSpec(tuple(map(_decode_graph, method["forms"])), decode_fields(method["defaults"]))
             for name, method in data.get("methods", {}).items()
         },
     )

@@ -18,7 +18,7 @@ Reads = dict[str, list[int] | None]
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodSpec:
     """A method other than `forward`: a graph for each way to call it, and its parameters' defaults."""
 
     graphs: tuple[ForwardGraph, ...]
@@ -41,7 +41,7 @@ class ClassSpec:
     keep_train: tuple[str, ...] = ()
     # What `train(mode)` does to weights, before it sets the mode.
     train_graphs: tuple[ForwardGraph, ...] = ()
-    methods: dict[str, Method] = field(default_factory=dict)
+    methods: dict[str, MethodSpec] = field(default_factory=dict)
 
     @property
     def method_graphs(self) -> tuple[ForwardGraph, ...]:

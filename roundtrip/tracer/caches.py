@@ -94,9 +94,10 @@ def unwindowed(item: Any) -> Any:
 def keep_every_position() -> None:
     """Call this inside an `@undoes` function."""
     home = sys.modules.get("transformers.cache_utils")
-    sliding = {"update": _update, "get_seq_length": _length, "get_mask_sizes": _window}
+    sliding: dict[str, Any] = {"update": _update, "get_seq_length": _length, "get_mask_sizes": _window}
     # The library's own length branches on whether the cache is empty.
-    for kind, methods in {SLIDING: sliding, "DynamicLayer": {"get_seq_length": _length}}.items():
+    full: dict[str, Any] = {"get_seq_length": _length}
+    for kind, methods in (SLIDING, sliding), ("DynamicLayer", full):
         for name, method in methods.items() if (cls := getattr(home, kind, None)) else ():
             redirect(cls, name, partial(_unless_subclass, cls, method, getattr(cls, name)))
 

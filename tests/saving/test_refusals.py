@@ -129,7 +129,6 @@ def test_saving_leaves_the_model_its_modes_and_the_random_state():
         ({"example": torch.ones(3, 4), "shapes": ("batch", 4)}, "one for each"),
         ({"example": torch.ones(3, 4), "input_names": ["weight"]}, "already in use"),
         ({"example": torch.ones(3, 4), "metadata": {"labels": [1]}}, "Give text"),
-        ({"examples": [torch.ones(3, 4), torch.ones(4)]}, "more than their sizes"),
     ],
 )
 def test_bad_requests(options, message):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from roundtrip.tracer.caches import keep_every_position
-from roundtrip.tracer.proxy import TracedNumber
+from roundtrip.tracer.proxy import TracedInt
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import Tracer
 from roundtrip.tracer.undo import redirect
@@ -42,7 +42,7 @@ def _padded(original: Any, attention_mask: Any, kv_length: Any, kv_offset: Any, 
     if attention_mask is not None and not options:
         missing = kv_length + kv_offset - attention_mask.shape[-1]
         # With no cache there are just two lengths, which the tracer holds equal at no cost.
-        if isinstance(missing, TracedNumber) and len(getattr(missing.value.expr, "free_symbols", ())) > 2:
+        if isinstance(missing, TracedInt) and len(getattr(missing.value.expr, "free_symbols", ())) > 2:
             return F.pad(attention_mask, (0, torch.sym_max(missing, 0)))
     return original(attention_mask, kv_length, kv_offset, **options)
 

@@ -10,7 +10,7 @@ from roundtrip.ir.encoding import same
 from roundtrip.ir.graph import LITERAL_TYPES, ForwardGraph, Tree, leaves, renumber
 from roundtrip.ir.layers import CONTAINERS
 from roundtrip.ir.names import identifier
-from roundtrip.ir.program import ClassSpec, Method, ModuleSpec
+from roundtrip.ir.program import ClassSpec, MethodSpec, ModuleSpec
 from roundtrip.ir.tape import ModuleCall, Step
 from roundtrip.tracer.introspection.parameters import parameters_of
 from roundtrip.tracer.to_program.graphs import GraphRecorder, arguments_of
@@ -85,7 +85,7 @@ def _by_train_owner(traced: TracedModel, kept: list[str]) -> dict[str, list[str]
     return found
 
 
-def _method(ownership: Ownership, visits: list[Visit]) -> Method:
+def _method(ownership: Ownership, visits: list[Visit]) -> MethodSpec:
     module = ownership.traced.modules[visits[0].call.path]
     parameters = parameters_of(module) if visits[0].call.method == "forward" else visits[0].call.parameters
     declared = {identifier(p.name): p.default for p in parameters}
@@ -112,7 +112,7 @@ def _method(ownership: Ownership, visits: list[Visit]) -> Method:
         arguments = graph.inputs | arguments_of(visit)
         omitted = {n for n in defaults if _is_literal(graph.inputs[n]) and same(graph.inputs[n], defaults[n])}
         visit.passed = {name: tree for name, tree in arguments.items() if name not in omitted}
-    return Method(_merged(graphs), defaults)
+    return MethodSpec(_merged(graphs), defaults)
 
 
 def _is_literal(tree: Tree) -> bool:
