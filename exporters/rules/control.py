@@ -103,5 +103,7 @@ def _finished(
     """The results, each of which is either of two values."""
     for value, traced, a, b in zip(results, op.result, first, second):
         value.type = value.type._replace(wrappers=traced.wrappers)
+        if traced.shape is None:
+            value.declare(a.shape)
         value.loose = bool(traced.wrappers) or a.loose or b.loose or a.rank != b.rank
     return results

@@ -109,7 +109,17 @@ def submodule_differences(model: nn.Module, back: nn.Module, example: Any, toler
     for path, call in calls.items():
         with restoring(model):
             ours, theirs = (run(_Alone(side.get_submodule(path)), call) for side in (model, back))
+        theirs.output = _without_sizes(theirs.output, ours.output)
         yield from (f"{path}: {difference}" for difference in run_differences(ours, theirs, tolerance))
+
+
+def _without_sizes(result: Any, expected: Any) -> Any:
+    """Dynamic sizes that a module returns inside an object of its own class come after its result."""
+
+    def has_sizes(item: Any) -> bool:
+        return type(item) is tuple and len(item) > 1 and all(type(size) is int for size in item[1:])
+
+    return result[0] if has_sizes(result) and not has_sizes(expected) else result
 
 
 class _Alone(nn.Module):
