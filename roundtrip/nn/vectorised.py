@@ -19,6 +19,6 @@ def vmap(
     (tensor([3., 3.]),)
     """
     if has_torch_function(tuple(inputs)):
-        return handle_torch_function(vmap, inputs, body, inputs, in_dims, out_dims, chunk_size)  # type: ignore[no-any-return]
+        return handle_torch_function(vmap, inputs, body, inputs, in_dims, out_dims, chunk_size)
     mapped = torch.vmap(lambda *rows: tuple(body(*rows)), (*in_dims,), (*out_dims,), chunk_size=chunk_size)
     return tuple(mapped(*inputs))

@@ -15,7 +15,7 @@ from roundtrip.tracer.undo import redirect
 _BINARY = (
     "add subtract multiply divide less less_equal greater greater_equal not_equal logical_and logical_or"
 )
-_FUNCTIONS = {name: getattr(torch, name) for name in _BINARY.split()} | {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name in _BINARY.split()} | {
     "equal": torch.eq,
     "where": torch.where,
 }

@@ -23,9 +23,15 @@ def _in_one_chunk(original: Callable[..., Any], rows: torch.Tensor, weights: tor
     return (rows * weights[..., None]).sum(1).to(rows.dtype)
 
 
+_SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_product,
+    "_weighted_sum": _in_one_chunk,
+}
+
+
 def _with_one_kernel(tracer: Tracer) -> None:
     home = sys.modules.get("transformers.integrations.moe")
-    for name, substitute in {"_grouped_mm": _grouped_product, "_weighted_sum": _in_one_chunk}.items():
+    for name, substitute in _SUBSTITUTES.items():
         if original := getattr(home, name, None):
             redirect(home, name, partial(substitute, original))
 

@@ -36,7 +36,7 @@ def _mask_length(tracer: Tracer, x: torch.Tensor) -> int | None:
         return None
     while (step := value.step) and step.args and type(step.args[0]) is Var:
         if _FINDS_PLACES.fullmatch(step.target) and not (step.target.endswith("where") and step.args[1:]):
-            shape = [tracer.sizes.simplify(dim) for dim in step.args[0].shape]
+            shape = [tracer.sizes.simplify(dim) for dim in step.args[0].shape or ()]
             return shape[0] if len(shape) == 1 and type(shape[0]) is int else None
         is_column = step.target == "Tensor.__getitem__" and repr(step.args[1]) == repr((slice(None), 0))
         if not (is_column or step.target == ALIAS or _KEEPS_ELEMENTS.fullmatch(step.target)):
