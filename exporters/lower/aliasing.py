@@ -145,7 +145,7 @@ class Aliasing:
 
 
 def with_further_results(step: tape.Step, written: dict[Var, Var]) -> tape.Step:
-    """A `cond` or `repeat` that also gives, as these values, what it leaves in the tensors that it writes."""
+    """A `cond` or `for_range` that also gives, as these values, what it leaves in those that it writes."""
     if step.target == "cond":
         sides = [replace(side, output=(*side.output, *written)) for side in step.args[1:]]
         return replace(step, args=(step.args[0], *sides), result=(*step.result, *written.values()))

@@ -141,7 +141,7 @@ class Engine:
                 continue
             self.op.path = step.path
             with _attributed_to(step):
-                self._step_with_writes(step) if step.target in ("cond", "repeat") else self._step(step)
+                self._step_with_writes(step) if step.target in ("cond", "for_range") else self._step(step)
 
     def _step_with_writes(self, step: tape.Step) -> None:
         """What the bodies write into tensors from outside becomes further results."""

@@ -23,6 +23,9 @@ def cond(op: Builder, condition: Value, then: Body, otherwise: Body) -> list[Val
     test = op.cast(condition, torch.bool)
     results = op.multi("If", len(op.result), test, then_branch=first, else_branch=second)
     results = _finished(op, results, first.outputs, second.outputs)
+    for result, traced in zip(results, op.result):
+        if traced.shape is None:
+            result.declare(())
     # Where both sides only pass one value on, no If is needed.
     sources = [(_passed_on(a), _passed_on(b)) for a, b in zip(first.outputs, second.outputs)]
     return [a if a is b else result for result, (a, b) in zip(results, sources)]
@@ -42,8 +45,8 @@ def loop(
     return _finished(op, results, state, graph.outputs[1:])
 
 
-@exports("repeat")
-def repeat(
+@exports("for_range")
+def for_range(
     op: Builder, body: Body, start: Size, stop: Size, step: int, *state: Value, like: Any = ()
 ) -> list[Value]:
     def each(position: Value, keep_going: Value, *carried: Value) -> list[Value]:

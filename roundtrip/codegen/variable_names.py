@@ -21,7 +21,7 @@ _RESULTS = {
     "interpolate": "resized",
 }
 _RESULTS |= dict.fromkeys(
-    ("getitem", "rsub", "to", "onnx_op", "opaque_op", "cond", "loop", "repeat", "scan"), "out"
+    ("getitem", "rsub", "to", "onnx_op", "opaque_op", "cond", "loop", "for_range", "scan"), "out"
 )
 _RESULTS |= dict.fromkeys(("reshape", "squeeze", "unsqueeze", "expand", "permute", "transpose"), "view")
 

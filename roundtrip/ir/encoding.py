@@ -32,7 +32,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _BLOCKS = {
     "cond": (1, 2),
     "loop": (0,),
-    "repeat": (0,),
+    "for_range": (0,),
     "scan": (0,),
     "vmap": (0,),
     functions.CHECKPOINT: (0,),

@@ -53,7 +53,7 @@ def loop(
     return *state, *_stacked(rounds, empty, keep_going.device)
 
 
-def repeat(
+def for_range(
     body: Callable[..., Results],
     start: int,
     stop: int,
@@ -66,11 +66,11 @@ def repeat(
     Returns the last state, then each of the `rows` stacked. `like` shows their shapes, for an empty range.
 
     >>> add = lambda index, total: (total + index, total)
-    >>> roundtrip.nn.functional.repeat(add, 0, 4, 1, torch.tensor(0))
+    >>> roundtrip.nn.functional.for_range(add, 0, 4, 1, torch.tensor(0))
     (tensor(6), tensor([0, 0, 1, 3]))
     """
     if has_torch_function((stop,)):
-        return handle_torch_function(repeat, (stop,), body, start, stop, step, *state, like=like)
+        return handle_torch_function(for_range, (stop,), body, start, stop, step, *state, like=like)
     rounds = []
     for index in range(start, stop, step):
         results = body(index, *state)

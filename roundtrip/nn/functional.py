@@ -5,7 +5,7 @@ from torch.overrides import wrap_torch_function
 
 from roundtrip.nn.backward import with_backward
 from roundtrip.nn.checks import require
-from roundtrip.nn.control import cond, loop, repeat, scan
+from roundtrip.nn.control import cond, for_range, loop, scan
 from roundtrip.nn.opaque import opaque_op
 from roundtrip.nn.operators import onnx_op
 from roundtrip.nn.softmax import precise_log_softmax
@@ -14,11 +14,11 @@ from roundtrip.nn.vectorised import vmap
 __all__ = [
     "as_packed",
     "cond",
+    "for_range",
     "loop",
     "onnx_op",
     "opaque_op",
     "precise_log_softmax",
-    "repeat",
     "require",
     "scan",
     "vmap",

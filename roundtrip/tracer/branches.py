@@ -174,6 +174,8 @@ class _GuardProber(BranchForcer):
         looked: set[Any] = set()
         # Each branch, with the sizes at which it was met: one may show only on another's other side.
         queue = [(guard, sizes.hints) for guard in guards]
+        # In `if a.shape != b.shape: pad` and then `cat`, it is only this side that needs the sizes equal.
+        self.fork([guard for guard in guards if _holds_by_later_calls(guard, sizes)])
         for guard, hints in queue:
             condition = sympy.sympify(sizes.simplify(guard.condition))
             if guard.condition in harmless or condition in looked or not sizes.axes_of(condition):
@@ -233,6 +235,12 @@ class _GuardProber(BranchForcer):
         self.sizes.specialise(
             guard.condition, Specialisation(f"{_where(guard.step)} {reason}", by_branch=True)
         )
+
+
+def _holds_by_later_calls(guard: Guard, sizes: SymbolicSizes) -> bool:
+    """Whether it is on the axes of one input, and the calls after it have needed it to be true."""
+    inputs = {position_of(symbol)[0] for symbol in sizes.axes_of(guard.condition)}
+    return len(inputs) == 1 and sizes.simplify(guard.condition) is sympy.true
 
 
 def _where(step: Step) -> str:

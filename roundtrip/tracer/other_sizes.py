@@ -31,13 +31,18 @@ def nearby_sizes(condition: Any, symbols: Sequence[sympy.Symbol], hints: Hints) 
 
 def sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) -> Hints | None:
     """Sizes of the input axes at which all the conditions hold. Only the last one's axes leave `start`."""
-    symbols = sorted(sizes.axes_of(conditions[-1]), key=str)
-    for axes in nearby_sizes(conditions[-1], symbols, start):
-        axes |= {symbol: axes[other] for symbol, other in sizes.settled.items() if other in axes}
-        hints = sizes.hints_at(axes) if sizes.terms else axes
-        if all(evaluate(condition, hints) is True for condition in reversed(conditions)):
-            return axes
-    return None
+    symbols, terms = sorted(sizes.axes_of(conditions[-1]), key=str), [*map(sizes.terms_in, conditions)]
+
+    def holds(axes: Hints) -> bool:
+        tests = reversed([*zip(conditions, terms)])
+        return all(evaluate(test, sizes.hints_at(axes, needed)) is True for test, needed in tests)
+
+    key, known = (*conditions, *start.items(), *sizes.settled.items()), sizes.plan.sizes_for
+    if key not in known:
+        nearby = nearby_sizes(conditions[-1], symbols, start)
+        tied = (axes | {a: axes[b] for a, b in sizes.settled.items() if b in axes} for axes in nearby)
+        known[key] = next(filter(holds, tied), None)
+    return known[key]
 
 
 @contextmanager

@@ -21,7 +21,7 @@ RANDOM = re.compile(r"rand|normal|bernoulli|multinomial|uniform|poisson|exponent
 # Whether these return a view or a copy depends on their input's strides.
 _MAY_COPY = re.compile(r"\.(reshape|reshape_as|flatten|ravel|contiguous|to)$")
 _NO_GRADIENT = re.compile(r"\.(detach|data|\w+_like|new_\w+|new|tensor)$")
-_WITH_BODIES = ("cond", "loop", "repeat", "scan")
+_WITH_BODIES = ("cond", "loop", "for_range", "scan")
 _FIRST_ONLY = re.compile(r"\.(to|\w+_as)$")
 
 
@@ -59,7 +59,7 @@ class History:
 
     def note(self, step: Step) -> None:
         self._order[step] = len(self._order)
-        for value in written_by([step]) if step.target in ("cond", "repeat") else ():
+        for value in written_by([step]) if step.target in ("cond", "for_range") else ():
             self._writes[value].append(step)
         if step.target == functions.ASSIGN:
             self.assigned[step.args[0]] = step.args[1]

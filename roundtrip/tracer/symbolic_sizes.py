@@ -57,6 +57,8 @@ class ControlPlan:
     looped: set[Place] = field(default_factory=set)
     peeled: set[Place] = field(default_factory=set)
     unrolled: set[Place] = field(default_factory=set)
+    # The sizes that have been found for some conditions.
+    sizes_for: dict[Any, Hints | None] = field(default_factory=dict)
 
     def unroll_all(self) -> bool:
         """Returns whether a loop was still being kept, and so may be why a trace has failed."""
@@ -162,10 +164,17 @@ class SymbolicSizes:
             self.environment.declare(symbol, size)
         self._hint_cache.clear()
 
-    def hints_at(self, axes: Hints) -> Hints:
+    def terms_in(self, expression: Any) -> dict[sympy.Symbol, Dim]:
+        """The abbreviations behind it, each after those in its own term."""
+        found: dict[sympy.Symbol, Dim] = {}
+        for symbol in symbols_in(expression) & self.terms.keys():
+            found |= self.terms_in(self.terms[symbol]) | {symbol: self.terms[symbol]}
+        return found
+
+    def hints_at(self, axes: Hints, terms: dict[sympy.Symbol, Dim] | None = None) -> Hints:
         """The values of the input axes and of the abbreviations, if some axes had other sizes."""
         hints = self.axes() | axes
-        for symbol, term in self.terms.items():
+        for symbol, term in (self.terms if terms is None else terms).items():
             if (size := evaluate(term, hints)) is not None:
                 hints[symbol] = size
         return hints

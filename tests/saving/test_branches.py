@@ -125,6 +125,14 @@ def pad_to_even(m, x):
     return m.a(x).view(x.shape[0], x.shape[1] // 2, 8)
 
 
+def pad_to_match(m, x):
+    y = F.pad(x, (0, 0, 0, 2))
+    up = F.interpolate(F.max_pool1d(y.mT, 2), scale_factor=2).mT
+    if up.shape[1] != y.shape[1]:
+        up = F.pad(up, (0, 0, 0, 1))
+    return torch.cat([y, up], -1)
+
+
 def sizes_asked_twice(m, x):
     if x.shape[1] > 5:
         rest = x[:, 5:].sum()
@@ -160,6 +168,7 @@ SIZES = {
     "one row": lambda m, x: m.a(x) if x.size(0) == 1 else m.b(x - x.mean(0)),
     "pad to even": pad_to_even,
     "two": sizes_asked_twice,
+    "a number as well": lambda m, x: x[:, : m.counting(x)],
     "in a child": lambda m, x: m.padding(x).flatten(1).sum(1)[:, None, None] + x,
 }
 
@@ -169,7 +178,8 @@ def test_both_sides_are_kept(forward):
     class Inner(Net):
         pass
 
-    _, proto = check(Net(forward, inner=Inner(other_length), padding=Inner(pad_to_even)))
+    counting = Inner(lambda m, x: x.size(1) // 2 if x.size(1) > 5 else 1)
+    _, proto = check(Net(forward, inner=Inner(other_length), padding=Inner(pad_to_even), counting=counting))
     assert "If" in operators(proto.graph)
 
 
@@ -181,6 +191,10 @@ def test_sides_that_compute_the_same_need_no_if():
         return m.a(x)
 
     assert operators(check(Net(forward))[1].graph) == ["Transpose", "MatMul", "Add"]
+
+
+def test_sizes_that_only_one_side_needs_equal():
+    assert_roundtrip(Net(pad_to_match), torch.randn(2, 6, 4), others=[torch.randn(1, 5, 4)])
 
 
 def test_what_both_sides_share_is_written_once():

@@ -83,9 +83,15 @@ def branching_child(m, x):
     return torch.stack([m.choosing(row) for row in x])
 
 
+def between_branches(m, x):
+    x = x * 2 if x.size(1) > 4 else x
+    x, h = cell_over_time(m, m.b(x) if x.sum() > 0 else x)
+    return x + h[:, None] if h.mean() > 0 else x
+
+
 LOOPS = [
     *(cell_over_time, starts_with_none, fills_a_tensor, backwards, total, first_round_differs),
-    *(from_the_second, nested, indexed_slices, branching_child),
+    *(from_the_second, nested, indexed_slices, branching_child, between_branches),
     lambda m, x: torch.cat([m.a(part) for part in reversed(x.chunk(x.size(1), 1))], 1),
     lambda m, x: torch.cat([a * b for a, b in zip(x, m.a(x))]),
     lambda m, x: sum(m.a(x[:, t]) for t in range(0, x.size(1), 2)),

@@ -1,4 +1,4 @@
-"""A `for` over a dynamic axis as one `repeat`.
+"""A `for` over a dynamic axis as one `for_range`.
 
 Python goes round twice, with a symbolic index. If both rounds make the same calls, the second is the body,
 and what it reads of the first is the state. Otherwise one round is peeled off, and failing that the axis is
@@ -58,6 +58,13 @@ def with_index(tracer: Tracer, start: Any, stop: Any, step: int) -> Iterator[sym
         # What the body needs of the sizes need not hold where there is no round.
         sizes.equal = equal
         sizes.indices.remove(symbol)
+
+
+def unroll_open_loops(tracer: Tracer) -> None:
+    """The running module has left its loop early, or branches inside it."""
+    for loop in tracer.numbers.loops:
+        if loop.frame is tracer.frame:
+            loop.fail()
 
 
 def unroll(tracer: Tracer, place: Place, peel: bool = False) -> NoReturn:
@@ -173,7 +180,7 @@ class TracedLoop:
         self._lasts = {x: Var(x.dtype, x.shape) for x in outputs}
         self._body = Body((second.index, *carried), aliases + second.steps, tuple(outputs))
         args = (self._body, *self._bounds, *carried.values())
-        self._step = tracer.add("repeat", args, {}, tuple(self._lasts.values()))
+        self._step = tracer.add("for_range", args, {}, tuple(self._lasts.values()))
         for value in self._lasts.values():
             value.step = self._step
         tracer.looped = dict.fromkeys(self._inner, self) | tracer.looped
@@ -199,13 +206,15 @@ class TracedLoop:
     def rows(self, value: Var, like: Var | None = None) -> Var:
         """Its values in all the rounds, stacked. `like` has its shape, for when there is no round."""
         tracer, step = self.tracer, self._step
-        if value not in self.later.values() or root_of(value) in self._written or step not in self._outer:
+        if value not in self.later.values() or root_of(value) in self._written:
             self.fail()
         if not _has_known_shape(tracer, value) or any(
             _has_index(tracer, n, self._body) for n in value.shape or ()
         ):
             self.fail()
         if value not in self._rows:
+            if not self._can_grow():
+                self.fail()
             shape = (round_count(tracer, *self._bounds), *(value.shape or ()))
             self._rows[value] = Var(value.dtype, shape, step=step)
             self._body.output += (value,)
@@ -215,6 +224,11 @@ class TracedLoop:
             likes = dict.fromkeys(self._rows) | dict(zip(self._rows, likes)) | {value: like}
             step.kwargs["like"] = list(likes.values())
         return self._rows[value]
+
+    def _can_grow(self) -> bool:
+        """Whether it can give further results. Not once it is in another's body, or a branch follows."""
+        is_explored = self.tracer.sizes.plan.kinds_of(type(self.frame.module), self.frame.call.training)
+        return self._step in self._outer and (not is_explored or self.frame.steps is self._outer)
 
     def joined(self, value: Var, others: list[Var], axis: int, is_stack: bool, backwards: bool) -> Any:
         """Its values in all the rounds, joined along an axis. `others` are joined beside them."""

@@ -15,6 +15,7 @@ import torch
 from roundtrip.ir.tape import Var
 from roundtrip.tracer.control.copying import Steps, nested, results_of
 from roundtrip.tracer.control.joining import Branch, Joiner, Stretch, Unjoinable
+from roundtrip.tracer.control.loops import unroll_open_loops
 from roundtrip.tracer.control.python_state import StateWalker
 from roundtrip.tracer.introspection.bytecode import is_caught, is_in_while_loop
 from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames, own_frame, raised_on_purpose
@@ -52,9 +53,7 @@ def call_on_every_path(tracer: Tracer, function: Callable[..., Any], args: Any, 
             # A size can be specialised instead. For values, this becomes the refusal if the branch matters.
             plan.failed[type(frame.module), min(kinds), frame.call.training] = failure.__cause__ or failure
     result = function(*args, **kwargs)
-    for loop in tracer.numbers.loops:
-        if loop.frame is frame:
-            loop.fail()  # The code has left it early.
+    unroll_open_loops(tracer)
     return result
 
 
@@ -168,20 +167,34 @@ class Explorer:
                 raise Unjoinable(
                     f"one of them fails ({type(error).__name__}: {error})"
                 ) from self.tracer.refused
+            unroll_open_loops(self.tracer)
             self._at.sides[self._side] = None
             return [error]
         if self.tracer.refused:
             raise Unjoinable from self.tracer.refused
         if self._side in self._at.sides:
             raise Unjoinable(_UNSTEADY)
-        self._inner.update(results_of(self._steps))
-        stretch = self._at.sides[self._side] = Stretch(self._held, self._steps, self._end, [])
+        unroll_open_loops(self.tracer)
         changes = self._state.changes()
         self._changes |= changes
-        self._endings[stretch] = {where: change.current() for where, change in changes.items()} | {
-            None: result
-        }
+        ending = {where: change.current() for where, change in changes.items()} | {None: result}
+        with without_modes():
+            self._end_loops(ending)
+        self._inner.update(results_of(self._steps))
+        stretch = self._at.sides[self._side] = Stretch(self._held, self._steps, self._end, [])
+        self._endings[stretch] = ending
         return []
+
+    def _end_loops(self, held: Any) -> None:
+        """Have the loops of this stretch give the values that the code still holds."""
+
+        def leaf(item: Any) -> tuple[Any, Any]:
+            if type(item) is TracedTensor and item.value in self.tracer.looped:
+                item.value = self.tracer.value(item)
+            return None, item
+
+        if self.tracer.looped:
+            self._walker.walk(held, leaf)
 
     def _own_arguments(self) -> Any:
         """With proxies of their own, so that the caller's never stand for what a branch has chosen."""
@@ -204,6 +217,7 @@ class Explorer:
         about = (test, self.tracer.history.writes(test)) if condition is None else condition
         if about in self._answers:
             return self._answers[about]
+        unroll_open_loops(self.tracer)
         if self.frame.steps is not self._steps:
             raise Unjoinable("it stands in a function that is itself traced for torch")
         with without_modes():
@@ -304,7 +318,9 @@ class Explorer:
 
         places = tuple((frame.f_code, frame.f_lasti) for frame in frames)
         changes = {where: change.current() for where, change in self._state.changes().items()}
-        structure, _ = self._walker.walk([changes, *map(live_locals, frames)], leaf)
+        self._end_loops(objects := [changes, *map(live_locals, frames)])
+        self._inner.update(results_of(self._steps))
+        structure, _ = self._walker.walk(objects, leaf)
         key: Any = places, describe(test), structure, self.tracer.state(), tuple(self._conditions)
         if key in self._visited and is_in_while_loop():
             advice = "Save one round of the loop, or write it with `torch.while_loop`."

@@ -68,13 +68,13 @@ class Items:
 
 def _place_of_loop(tracer: Tracer, *bounds: Any) -> Place | None:
     """Where the model's code asks for a sequence with these bounds, if a loop over it may be kept."""
-    frame, sizes, explorers = own_frame(), tracer.sizes, tracer.numbers.explorers
+    frame, sizes = own_frame(), tracer.sizes
     place, dims = (frame.f_code, frame.f_lasti), [getattr(getattr(x, "value", x), "expr", x) for x in bounds]
     # `Tensor.__iter__` and `split` are written in Python.
     is_asked = (asker := asking_frame()) is frame or asker.f_code.co_name in ("__iter__", "split")
     if not (tracer.frames and sizes.plan.keeps_control_flow and is_asked) or tracer.frame.call.stock:
         return None
-    if place in sizes.plan.unrolled or is_unpacked(frame) or any(x.frame is tracer.frame for x in explorers):
+    if place in sizes.plan.unrolled or is_unpacked(frame):
         return None
     hints = [sizes.hint(dim) for dim in dims]
     return place if None not in hints and range(*hints) and any(map(sizes.axes_of, dims)) else None

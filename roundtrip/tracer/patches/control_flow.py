@@ -11,7 +11,7 @@ from roundtrip import _torch
 from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Dim, Var, flat_steps, is_fixed, written_by
-from roundtrip.nn.control import Empty, cond, loop, repeat, scan
+from roundtrip.nn.control import Empty, cond, for_range, loop, scan
 from roundtrip.tracer.control.loops import round_count, with_index
 from roundtrip.tracer.other_sizes import sizes_where, tracing_at
 from roundtrip.tracer.run import EXTRA_PATCHES
@@ -69,7 +69,7 @@ def _loop(
     return record(tracer, "loop", (traced, *given), _empty(tracer, empty, rows), results)
 
 
-def _repeat(
+def _for_range(
     tracer: Tracer, body: Function, start: Any, stop: Any, step: int, *state: Any, like: Any = ()
 ) -> Any:
     bounds, starts = tracer.tree(((start, stop, step), state))
@@ -82,7 +82,7 @@ def _repeat(
         raise tracer.refusal("a loop changes the shape of its state", "Keep it the same, or use `loop`.")
     results = [Var(x.dtype, (count, *x.shape)[at < len(starts) :]) for at, x in enumerate(traced.output)]
     return record(
-        tracer, "repeat", (traced, *bounds, *starts), tracer.tree({"like": like} if like else {}), results
+        tracer, "for_range", (traced, *bounds, *starts), tracer.tree({"like": like} if like else {}), results
     )
 
 
@@ -230,7 +230,7 @@ def without_compiler() -> None:
     )
 
 
-EXTENSIONS.update({cond: _cond, loop: _loop, repeat: _repeat, scan: _scan})
+EXTENSIONS.update({cond: _cond, loop: _loop, for_range: _for_range, scan: _scan})
 EXTENSIONS.update({_torch.cond_op: _torch_cond, _torch.while_loop_op: _torch_while})
 EXTENSIONS[_torch.scan_op] = lambda tracer, *args: scan_trees(partial(_scan, tracer), *args)
 EXTRA_PATCHES.append(lambda tracer: without_compiler())
