@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Var
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.symbolic_sizes import Hints, SymbolicSizes, evaluate
 
@@ -29,7 +31,15 @@ def nearby_sizes(condition: Any, symbols: Sequence[sympy.Symbol], hints: Hints) 
             yield hints | dict.fromkeys(group, attempt)
 
 
-def sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) -> Hints | None:
+def sizes_for_call(tracer: Tracer, conditions: Sequence[Any], start: Hints) -> Hints | None:
+    """Sizes at which the conditions hold. If possible, they leave no argument of the running module empty."""
+    sizes, given = tracer.sizes, leaves(tracer.frame.call.arguments, Var)
+    dims = dict.fromkeys(sizes.simplify(dim) for value in given for dim in value.shape or ())
+    filled = [dim >= 1 for dim in dims if type(dim) is not int and sizes.hint(dim)]
+    return _sizes_where(sizes, [*filled, *conditions], start) or _sizes_where(sizes, conditions, start)
+
+
+def _sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) -> Hints | None:
     """Sizes of the input axes at which all the conditions hold. Only the last one's axes leave `start`."""
     symbols, terms = sorted(sizes.axes_of(conditions[-1]), key=str), [*map(sizes.terms_in, conditions)]
 

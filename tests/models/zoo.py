@@ -347,7 +347,7 @@ TRANSFORMERS = {
         kind: hub(kind, num_key_value_heads=2, head_dim=8) for kind in ["gemma2", "llama", "mistral", "qwen3"]
     },
     # Its GELU has a backward of its own.
-    "bloom": hub("bloom", options={"training": False}),
+    "bloom": hub("bloom"),
     "gptj": hub("gptj", rotary_dim=4),
     "convbert": hub("convbert", embedding_size=32),
     "mamba": hub("mamba", state_size=4),

@@ -22,7 +22,7 @@ from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames,
 from roundtrip.tracer.introspection.liveness import has_pending_operands, live_locals
 from roundtrip.tracer.introspection.torch_state import without_modes
 from roundtrip.tracer.model_state import ModelState, StateChange
-from roundtrip.tracer.other_sizes import sizes_where, tracing_at
+from roundtrip.tracer.other_sizes import sizes_for_call, tracing_at
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.symbolic_sizes import UNKNOWN, Hints, Kind
@@ -136,7 +136,7 @@ class Explorer:
             axes: Hints | None = branch.axes
             if branch.condition is not None:
                 wanted = branch.condition if side else sympy.Not(branch.condition)
-                axes = sizes_where(self.tracer.sizes, [*branch.conditions, wanted], branch.axes)
+                axes = sizes_for_call(self.tracer, [*branch.conditions, wanted], branch.axes)
             if axes is None:
                 branch.sides[side] = None
             else:

@@ -13,7 +13,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Dim, Var, flat_steps, is_fixed, written_by
 from roundtrip.nn.control import Empty, cond, for_range, loop, scan
 from roundtrip.tracer.control.loops import round_count, with_index
-from roundtrip.tracer.other_sizes import sizes_where, tracing_at
+from roundtrip.tracer.other_sizes import sizes_for_call, tracing_at
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 from roundtrip.tracer.undo import redirect
@@ -47,7 +47,9 @@ def _side(tracer: Tracer, test: Var, side: bool, function: Function) -> Body:
     equal = dict(sizes.equal)
     sizes.assumptions.append(test.expr if side else sympy.Not(test.expr))
     try:
-        if sizes.hint(test.expr) != side and (other := sizes_where(sizes, sizes.assumptions, sizes.axes())):
+        if sizes.hint(test.expr) != side and (
+            other := sizes_for_call(tracer, sizes.assumptions, sizes.axes())
+        ):
             with tracing_at(tracer, other) as misled:
                 body = _body(tracer, function, [], may_write=True)
             if not misled:

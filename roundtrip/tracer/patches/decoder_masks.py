@@ -43,7 +43,8 @@ def _padded(original: Any, attention_mask: Any, kv_length: Any, kv_offset: Any, 
         missing = kv_length + kv_offset - attention_mask.shape[-1]
         # With no cache there are just two lengths, which the tracer holds equal at no cost.
         if isinstance(missing, TracedInt) and len(getattr(missing.value.expr, "free_symbols", ())) > 2:
-            return F.pad(attention_mask, (0, torch.sym_max(missing, 0)))
+            padding: Any = 0, torch.sym_max(missing, 0)
+            return F.pad(attention_mask, padding)
     return original(attention_mask, kv_length, kv_offset, **options)
 
 

@@ -44,7 +44,8 @@ def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
 
 @shapes(*both("select"))
 def select(s: Shaper, x: Meta, dim: int, index: Any) -> Meta | None:
-    return basic_index(s, x, (*[slice(None)] * range(len(x.shape))[dim], index))
+    found: Meta | None = basic_index(s, x, (*[slice(None)] * range(len(x.shape))[dim], index))
+    return found
 
 
 @shapes(*both("narrow"))
