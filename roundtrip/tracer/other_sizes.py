@@ -49,7 +49,11 @@ def _sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) 
 
     key, known = (*conditions, *start.items(), *sizes.settled.items()), sizes.plan.sizes_for
     if key not in known:
-        nearby = nearby_sizes(conditions[-1], symbols, start)
+        # Kernels and paddings fail on small sizes, so the sizes shrink only as far as they must.
+        nearby = sorted(
+            nearby_sizes(conditions[-1], symbols, start),
+            key=lambda axes: sum(max(start[symbol] - axes[symbol], 0) for symbol in symbols),
+        )
         tied = (axes | {a: axes[b] for a, b in sizes.settled.items() if b in axes} for axes in nearby)
         known[key] = next(filter(holds, tied), None)
     return known[key]

@@ -197,6 +197,15 @@ def test_sizes_that_only_one_side_needs_equal():
     assert_roundtrip(Net(pad_to_match), torch.randn(2, 6, 4), others=[torch.randn(1, 5, 4)])
 
 
+def test_a_side_is_traced_at_a_size_that_suits_its_kernels():
+    def forward(m, x):
+        if rest := x.size(1) % 4:
+            x = F.pad(x.mT, (0, 4 - rest), "reflect").mT
+        return x
+
+    assert_roundtrip(Net(forward), torch.randn(2, 4, 4), others=[torch.randn(1, 9, 4)])
+
+
 def test_what_both_sides_share_is_written_once():
     def forward(m, x):
         negate = bool(x.sum() > 0)

@@ -3,7 +3,6 @@
 The mask's length is fixed, so the loop becomes a `cond` for each place.
 """
 
-import dis
 import re
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -16,6 +15,7 @@ from roundtrip.ir.tape import ALIAS, Body, Var, root_of
 from roundtrip.tracer.control.copying import nested, results_of
 from roundtrip.tracer.control.python_state import StateWalker
 from roundtrip.tracer.control.sequences import unbind
+from roundtrip.tracer.introspection.bytecode import is_iterated
 from roundtrip.tracer.introspection.frames import own_frame
 from roundtrip.tracer.introspection.liveness import live_locals, loop_body
 from roundtrip.tracer.introspection.torch_state import without_modes
@@ -48,11 +48,6 @@ def _mask_length(tracer: Tracer, x: torch.Tensor) -> int | None:
 def _refusal(tracer: Tracer, obstacle: str) -> Refusal:
     advice = "Loop over the whole range, and select with the mask inside the loop."
     return tracer.refusal(f"its loop over the places that a mask selects {obstacle}", advice)
-
-
-def _is_starting_loop(frame: FrameType) -> bool:
-    """Whether a `for` itself is asking for the iterator. `enumerate` and the like would count wrongly."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "GET_ITER"
 
 
 def _rounds(tracer: Tracer, places: torch.Tensor, length: int, item: Callable[[int], Any]) -> Iterator[Any]:
@@ -135,7 +130,7 @@ class _SelectedList:
         self.tracer, self.places, self.length = tracer, places, length
 
     def __iter__(self) -> Iterator[int]:
-        if not _is_starting_loop(own_frame()):
+        if not is_iterated(own_frame()):
             raise _refusal(self.tracer, "is not a plain `for`")
         return _rounds(self.tracer, self.places, self.length, int)
 
@@ -151,7 +146,7 @@ def _to_list(tracer: Tracer, x: torch.Tensor) -> Any:
 
 def _unbind(tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """`Tensor.__iter__` comes this way."""
-    if (length := _mask_length(tracer, x)) is None or not _is_starting_loop(own_frame()):
+    if (length := _mask_length(tracer, x)) is None or not is_iterated(own_frame()):
         return unbind(tracer, torch.Tensor.unbind, x, *args, **kwargs)
     shape = (1,) * (x.ndim - 1)
     return _rounds(tracer, x, length, lambda at: torch.full(shape, at, dtype=torch.int64, device=x.device))
