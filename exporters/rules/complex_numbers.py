@@ -22,12 +22,12 @@ _LINEAR = """
     torch.detach torch.sum torch.mean torch.neg torch.fft.fftshift torch.fft.ifftshift
     torch.resolve_conj operator.getitem Tensor.view Tensor.expand Tensor.repeat Tensor.contiguous
     torch.t torch.movedim torch.swapaxes torch.select torch.index_select torch.gather torch.cumsum torch.tile
-    torch.repeat_interleave torch.diagonal torch.tril torch.triu torch.broadcast_to operator.neg Tensor.T
+    torch.repeat_interleave torch.diagonal torch.tril torch.triu torch.broadcast_to Tensor.T
     Tensor.mT Tensor.data
 """
 # Calls that are linear in each of their tensors.
 _PRODUCTS = """
-    torch.matmul operator.matmul torch.mm torch.bmm torch.mv torch.dot torch.outer torch.einsum
+    torch.matmul torch.mm torch.bmm torch.mv torch.dot torch.outer torch.einsum
     torch.tensordot torch.kron
 """
 # The same, with a bias as the third argument.

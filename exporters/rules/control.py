@@ -50,13 +50,16 @@ def for_range(
     op: Builder, body: Body, start: Size, stop: Size, step: int, *state: Value, like: Any = ()
 ) -> list[Value]:
     def each(position: Value, keep_going: Value, *carried: Value) -> list[Value]:
-        return [keep_going, *body(op.number(position) * step + start, *carried)]
+        index = op.number(position) * step + start
+        return [keep_going, *carried[: len(idle)], *body(index, *carried[len(idle) :])]
 
+    # Before opset 11, a loop has to carry something.
+    idle = [] if state or op.opset >= 11 else [op.cast(0, torch.float32)]
     span = stop - start if step > 0 else start - stop
     count = op.greatest((span + (abs(step) - 1)) // abs(step), 0)
-    graph = op.subgraph(each, Value.of(torch.int64, ()), Value.of(torch.bool, ()), *state)
-    given = op.cast(count, torch.int64), op.cast(True, torch.bool), *state
-    results = op.multi("Loop", len(op.result), *given, body=graph)
+    graph = op.subgraph(each, Value.of(torch.int64, ()), Value.of(torch.bool, ()), *idle, *state)
+    given = op.cast(count, torch.int64), op.cast(True, torch.bool), *idle, *state
+    results = op.multi("Loop", len(idle) + len(op.result), *given, body=graph)[len(idle) :]
     for at, x in enumerate(like, len(state)):
         if x is not None:
             # With no round, a runtime cannot know the rows' dynamic sizes.

@@ -15,6 +15,7 @@ from torch import nn
 
 from roundtrip.codegen.build import ModuleBuilder, build
 from roundtrip.errors import ExportError, RoundtripError, RoundtripWarning
+from roundtrip.exporters.lower.serialise import Lowered
 from roundtrip.exporters.lower.weight_names import naming_of
 from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
 from roundtrip.gc_pause import paused_collection
@@ -159,10 +160,32 @@ def _export(
             raise ExportError(
                 f"the metadata under {key!r} cannot be kept. Give text, under a key of your own."
             )
-    if inspect.ismethod(model) or owner_of(model):
-        captured = _captured_method(model, examples, methods, shapes, dtypes, training, check)
-    else:
-        captured = _captured(model, examples, methods, shapes, dtypes, training, check)
+    trace: Callable[..., Captured] = (
+        _captured_method if inspect.ismethod(model) or owner_of(model) else _captured
+    )
+    given = model, examples, methods, shapes, dtypes, training, check
+    captured = trace(*given)
+    try:
+        lowered = _lowered(captured, opset, input_names, output_names, metadata)
+    except ExportError:
+        if not captured.sizes.plan.spares_axes:
+            raise
+        # What has no nodes at this opset may be a loop, or a side that the example's sizes do not take.
+        captured = trace(*given, keep_control_flow=False)
+        lowered = _lowered(captured, opset, input_names, output_names, metadata)
+    if specialised := _specialised(captured):
+        warnings.warn("; ".join(specialised) + ".", RoundtripWarning, stacklevel=5)
+    return lowered.proto, lowered.tensors
+
+
+def _lowered(
+    captured: Captured,
+    opset: int | None,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    metadata: Mapping[str, str] | None,
+) -> Lowered:
+    """The graph with its record."""
     calls = [captured, *captured.further]
     program = captured.program
     naming, paths = naming_of(program), named_tensors(program.root)
@@ -179,9 +202,7 @@ def _export(
     lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming, with_vars=False)
     _write_header(lowered.proto, interface.header)
     add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
-    if specialised := _specialised(captured):
-        warnings.warn("; ".join(specialised) + ".", RoundtripWarning, stacklevel=5)
-    return lowered.proto, lowered.tensors
+    return lowered
 
 
 def _specialised(captured: Captured) -> list[str]:
@@ -202,12 +223,15 @@ def _captured_method(
     dtypes: Dtypes | None,
     training: bool | None,
     check: bool,
+    keep_control_flow: bool = True,
 ) -> Captured:
     """Trace and check the method on its whole model. Then trace a model of just the part that it reads."""
     if methods:
         raise ExportError("`methods` needs the whole model. Save that, or leave `methods` out.")
     model, name = owner_of(bound) or (bound, "forward")
-    whole = _captured(model, examples, {}, shapes, dtypes, training, check, method=name)
+    whole = _captured(
+        model, examples, {}, shapes, dtypes, training, check, method=name, keep_control_flow=keep_control_flow
+    )
     keep_only(whole.program, name)
     part = _captured(build(whole.program), (), None, None, None, training, check=False)
     return replace(part, specialised=_specialised(whole))
@@ -224,13 +248,23 @@ def _captured(
     check: bool,
     eval_only: bool = False,
     keep_sizes: bool = True,
-    keep_loops: bool = True,
+    keep_control_flow: bool = True,
     method: str = "forward",
 ) -> Captured:
     module = as_module(model)
     trace = partial(capture_calls, module, examples, shapes, dtypes, training, methods=methods, method=method)
-    trace = partial(trace, eval_only=eval_only, keep_sizes=keep_sizes, keep_control_flow=keep_loops)
-    again = partial(_captured, module, examples, methods, shapes, dtypes, check=check, method=method)
+    trace = partial(trace, eval_only=eval_only, keep_sizes=keep_sizes, keep_control_flow=keep_control_flow)
+    again = partial(
+        _captured,
+        module,
+        examples,
+        methods,
+        shapes,
+        dtypes,
+        check=check,
+        method=method,
+        keep_control_flow=keep_control_flow,
+    )
     try:
         attributes = Attributes(module, trace)
     except Refusal as refusal:
@@ -264,9 +298,9 @@ def _captured(
         if any(call.sizes.keeps_fixed for call in calls):
             # The code may treat a proxy differently from a plain number, so trace with plain ones.
             return again(training, eval_only=eval_only, keep_sizes=False)
-        if any(call.sizes.plan.looped for call in calls):
-            # The code may count a loop's rounds in a way that tracing does not show.
-            return again(training, eval_only=eval_only, keep_sizes=False, keep_loops=False)
+        if any(call.sizes.plan.spares_axes for call in calls):
+            # The code may count a loop's rounds in a way that tracing does not show, or fail on a side.
+            return again(training, eval_only=eval_only, keep_sizes=False, keep_control_flow=False)
         if not failure.training or training is not False:
             raise
         return again(training, eval_only=True)

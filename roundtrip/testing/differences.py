@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from roundtrip.closeness import largest_difference
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.nn import Fused
+from roundtrip.nn.calls import HookedMethod
 from roundtrip.testing.seeded_run import SeededRun, restoring, run, same_bits, tensors_of
 
 
@@ -45,7 +46,7 @@ def layer_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
         ):
             yield f"the source of {label} cannot be read"
         for name, setting in vars(theirs).items():
-            if not (name.startswith("_") or name == "training" or isinstance(setting, Tensor)):
+            if not (name.startswith("_") or name == "training" or isinstance(setting, Tensor | HookedMethod)):
                 original = getattr(ours, name, None)
                 if not _agrees(setting, original):
                     yield f"{name} of {label} is {setting!r}, not {original!r}"

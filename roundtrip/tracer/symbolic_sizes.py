@@ -60,6 +60,11 @@ class ControlPlan:
     # The sizes that have been found for some conditions.
     sizes_for: dict[Any, Hints | None] = field(default_factory=dict)
 
+    @property
+    def spares_axes(self) -> bool:
+        """Whether a loop or a branch may have been kept in place of specialising an axis."""
+        return bool(self.looped) or any(kind == "sizes" for _, kind in self.wanted)
+
     def unroll_all(self) -> bool:
         """Returns whether a loop was still being kept, and so may be why a trace has failed."""
         had_loops = not self.looped <= self.unrolled

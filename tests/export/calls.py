@@ -352,6 +352,7 @@ FAMILIES = {
     "control": """
         torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), onnx_op("Softsign", x, opset=13)
         torch.while_loop(lambda n: n.sum() < 99, lambda n: (n * 2,), (x.abs() + 1,))
+        torch.stack([row.sin() for row in x])
         scan(lambda total, row: (total + row, total * row), y[0], x), torch.vmap(torch.outer, 1)(x[0], m)
     """,
     "experts and quantisers": """

@@ -13,6 +13,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip.exporters.lower import torch_exporter
+from roundtrip.testing import assert_roundtrip
 from tests.export.judge import agree, assert_clean, export, operators, session
 from tests.export.nn.helpers import perturbed
 
@@ -142,10 +143,14 @@ def test_a_call_with_no_rule_exports_alike_beside_other_threads():
     assert export(function, x, fallback=True) == proto
 
 
-def test_strides_into_a_tensor_that_is_not_contiguous_are_refused():
-    for view in (lambda x: x.T, lambda x: x[1:], lambda x: x.T.cos()):
-        with pytest.raises(roundtrip.RoundtripError, match="lies in memory"):
-            export(lambda x, view=view: view(x).as_strided((2, 2), (1, 1)), torch.randn(3, 3))
+def test_strides_into_a_transposed_tensor():
+    for view in (lambda x: x.T, lambda x: x.T.cos()):
+        assert_roundtrip(lambda x, view=view: view(x).as_strided((2, 2), (1, 1)), torch.randn(3, 3))
+
+
+def test_strides_into_a_slice_are_refused():
+    with pytest.raises(roundtrip.RoundtripError, match="lies in memory"):
+        export(lambda x: x[1:].as_strided((2, 2), (1, 1)), torch.randn(3, 3))
 
 
 def test_a_call_that_nothing_can_export_is_refused_with_its_line():

@@ -366,3 +366,9 @@ def test_an_axis_is_specialised_where_its_sides_cannot_be_joined():
     model = Net(lambda m, x: x if x.shape[0] > 3 else x.sum())
     with pytest.warns(roundtrip.RoundtripWarning, match="axis 0 of `x` is fixed at 2"):
         roundtrip.to_onnx(model, torch.randn(2, 4))
+
+
+def test_an_axis_is_specialised_where_its_other_side_has_no_nodes():
+    model = Net(lambda m, x: m.a(x) if x.shape[0] < 8 else x * x.nonzero().sum())
+    with pytest.warns(roundtrip.RoundtripWarning, match="axis 0 of `x` is fixed at 2"):
+        roundtrip.to_onnx(model, torch.randn(2, 4), opset=7)

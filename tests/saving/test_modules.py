@@ -75,7 +75,7 @@ def test_a_switch_in_a_buffer_is_kept_as_it_stands(test, value):
         back(torch.ones(2, 5, 4))
 
 
-def test_a_switch_that_forward_flips_is_refused():
+def test_a_switch_that_forward_flips_keeps_both_sides():
     def forward(m, x):
         if not m.ready:
             m.ready.fill_(True)
@@ -84,8 +84,9 @@ def test_a_switch_that_forward_flips_is_refused():
 
     model = Net(forward)
     model.register_buffer("ready", torch.tensor(False))
-    with pytest.raises(roundtrip.RoundtripError, match="branches on a tensor's values"):
-        roundtrip.to_onnx(model, torch.ones(2, 4))
+    back, x = check(model), torch.ones(2, 5, 4)
+    assert torch.equal(back(x), x)
+    assert torch.equal(back(x), model.a(x))
 
 
 def test_a_module_from_torch_export_is_refused():

@@ -6,7 +6,7 @@ import roundtrip
 
 class Branching(nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        return x if x.sum() > 0 else x[0]
 
 
 def test_it_finds_the_module_that_does_not_export():

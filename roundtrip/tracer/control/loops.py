@@ -95,7 +95,6 @@ class TracedLoop:
     def indices(self) -> Iterator[Any]:
         """What the `for` gets."""
         tracer, (start, stop, step), rounds = self.tracer, self._bounds, list[_Round]()
-        tracer.sizes.plan.looped.add(self.place)
         tracer.numbers.loops.append(self)
         if self.place in tracer.sizes.plan.peeled:
             if not _span(tracer, *tracer.tree(self._bounds)).is_positive:

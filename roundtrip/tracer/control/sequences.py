@@ -77,7 +77,10 @@ def _place_of_loop(tracer: Tracer, *bounds: Any) -> Place | None:
     if place in sizes.plan.unrolled or is_unpacked(frame):
         return None
     hints = [sizes.hint(dim) for dim in dims]
-    return place if None not in hints and range(*hints) and any(map(sizes.axes_of, dims)) else None
+    if None in hints or not range(*hints) or not any(map(sizes.axes_of, dims)):
+        return None
+    sizes.plan.looped.add(place)
+    return place
 
 
 def _slices(tracer: Tracer, x: torch.Tensor, axis: Any, item: Callable[[Any], Any]) -> Items | None:
