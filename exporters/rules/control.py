@@ -59,7 +59,9 @@ def for_range(
     count = op.greatest((span + (abs(step) - 1)) // abs(step), 0)
     graph = op.subgraph(each, Value.of(torch.int64, ()), Value.of(torch.bool, ()), *idle, *state)
     given = op.cast(count, torch.int64), op.cast(True, torch.bool), *idle, *state
-    results = op.multi("Loop", len(idle) + len(op.result), *given, body=graph)[len(idle) :]
+    results = op.multi("Loop", len(idle) + len(op.result), *given, body=graph)
+    if idle:
+        results.pop(0).declare(())
     for at, x in enumerate(like, len(state)):
         if x is not None:
             # With no round, a runtime cannot know the rows' dynamic sizes.
