@@ -14,6 +14,7 @@ import torch
 
 from roundtrip.ir.tape import Var
 from roundtrip.tracer.control.copying import Steps, nested, results_of
+from roundtrip.tracer.control.endings import Endings
 from roundtrip.tracer.control.joining import Branch, Joiner, Stretch, Unjoinable
 from roundtrip.tracer.control.loops import unroll_open_loops
 from roundtrip.tracer.control.python_state import StateWalker
@@ -21,7 +22,7 @@ from roundtrip.tracer.introspection.bytecode import is_caught, is_in_while_loop
 from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames, own_frame, raised_on_purpose
 from roundtrip.tracer.introspection.liveness import has_pending_operands, live_locals
 from roundtrip.tracer.introspection.torch_state import without_modes
-from roundtrip.tracer.model_state import ModelState, StateChange
+from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.other_sizes import sizes_for_call, tracing_at
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.shapes import KernelError
@@ -31,8 +32,6 @@ from roundtrip.tracer.tracer import Refusal, Tracer
 _MOST_RUNS = 40
 _MOST_BRANCHES = 1000
 _UNSTEADY = "the code does not do the same each time"
-# What a run left: its result and each change to the Python state, by where that is.
-Ending = dict[Any, Any]
 
 
 class _NothingNew(BaseException):
@@ -84,8 +83,7 @@ class Explorer:
         self._equal = dict(tracer.sizes.equal)
         self._start, self._end = Branch(axes=tracer.sizes.axes()), Branch()
         self._branches: dict[Any, Branch] = {}
-        self._endings: dict[Stretch, Ending] = {}
-        self._changes: dict[Any, StateChange] = {}
+        self._endings = Endings(tracer, self._state, self._walker)
         self._inner: set[Var] = set()
         self._first_made: dict[Var, Var] = {}
 
@@ -175,9 +173,7 @@ class Explorer:
         if self._side in self._at.sides:
             raise Unjoinable(_UNSTEADY)
         unroll_open_loops(self.tracer)
-        changes = self._state.changes()
-        self._changes |= changes
-        ending = {where: change.current() for where, change in changes.items()} | {None: result}
+        ending = self._endings.present(result)
         with without_modes():
             self._end_loops(ending)
         self._inner.update(results_of(self._steps))
@@ -335,7 +331,7 @@ class Explorer:
         tracer, start = self.tracer, self._start.sides[True]
         assert start
         with without_modes():
-            ending = self._line_up_endings()
+            ending = self._endings.line_up()
             joiner = Joiner(tracer, self._end, self._inner, self._first_made)
             steps, values = joiner.join(start)
             self.frame.steps += steps
@@ -345,56 +341,4 @@ class Explorer:
                 tracer.squeezed.note(step)
             checks = {step: joiner.originals.get(step) for step in copies if step.target == "require"}
             tracer.numbers.follow_copies(checks, self._guard_count)
-            return self._put_back(ending, iter(values))
-
-    def _line_up_endings(self) -> Ending:
-        """Give each last stretch its values, in one order. Returns the objects that the last run left."""
-        untouched = {where: change.current() for where, change in self._changes.items()}
-        structures: dict[Any, Any] = {}
-        for stretch, ending in self._endings.items():
-            ending = {None: None} | untouched | ending
-            for where, item in ending.items():
-
-                def leaf(
-                    item: Any, values: list[Any] = stretch.handed_on, is_result: bool = where is None
-                ) -> Any:
-                    if not _may_differ(item, is_result):
-                        return repr(item), item
-                    values.append(self.tracer.tree(item))
-                    return isinstance(item, torch.Tensor), item
-
-                structure, _ = self._walker.walk(item, leaf)
-                if structures.setdefault(where, structure) != structure:
-                    if where is None:
-                        raise Unjoinable("they return different kinds of result")
-                    name = self._changes[where].origin.name
-                    raise Unjoinable(f"they leave different things in `{name}`, which is no buffer")
-        return ending
-
-    def _put_back(self, ending: Ending, values: Iterator[Any]) -> Any:
-        tracer, proxies = self.tracer, dict[Var, Any]()
-        for where, item in ending.items():
-
-            def leaf(item: Any, is_result: bool = where is None) -> Any:
-                if not _may_differ(item, is_result):
-                    return None, item
-                if type(value := next(values)) is not Var:
-                    return None, value
-                if value not in proxies:
-                    proxies[value] = tracer.proxy_for(value) if value.tensor is None else value.tensor
-                return None, proxies[value]
-
-            _, ending[where] = self._walker.walk(item, leaf)
-        assigned = set(tracer.history.assigned.values())
-        for where, change in self._changes.items():
-            # A submodule that has replaced its own buffer has done so on the tape too.
-            is_recorded = getattr(ending[where], "value", None) in assigned
-            steps, self.frame.steps = self.frame.steps, [] if is_recorded else self.frame.steps
-            change.put(ending[where])
-            self.frame.steps = steps
-        return ending[None]
-
-
-def _may_differ(item: Any, is_result: bool) -> bool:
-    """An attribute's plain number may not: a later call could depend on it."""
-    return isinstance(item, torch.Tensor | TracedNumber) or (is_result and type(item) in (int, float, bool))
+            return self._endings.put_back(ending, iter(values))
