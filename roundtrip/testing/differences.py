@@ -107,11 +107,13 @@ def submodule_differences(model: nn.Module, back: nn.Module, example: Any, toler
     finally:
         for hook in hooks:
             hook.remove()
-    for path, call in calls.items():
-        with restoring(model):
-            ours, theirs = (run(_Alone(side.get_submodule(path)), call) for side in (model, back))
-        theirs.output = _without_sizes(theirs.output, ours.output)
-        yield from (f"{path}: {difference}" for difference in run_differences(ours, theirs, tolerance))
+    with restoring(model):
+        for path, call in calls.items():
+            # `run` restores the submodule's own parameters. Copying all each time would take quadratic time.
+            with restoring(model, parameters=False):
+                ours, theirs = (run(_Alone(side.get_submodule(path)), call) for side in (model, back))
+            theirs.output = _without_sizes(theirs.output, ours.output)
+            yield from (f"{path}: {difference}" for difference in run_differences(ours, theirs, tolerance))
 
 
 def _without_sizes(result: Any, expected: Any) -> Any:

@@ -77,10 +77,11 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def restoring(model: nn.Module) -> Iterator[None]:
+def restoring(model: nn.Module, parameters: bool = True) -> Iterator[None]:
     """A deep copy would not do: it separates overlapping tensors, and closures still see the original."""
     modules = [(module, copy.copy(vars(module)), dict(module._buffers)) for module in model.modules()]
-    values = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
+    tensors = [*(model.parameters() if parameters else ()), *model.buffers()]
+    values = [(tensor, tensor.detach().clone()) for tensor in tensors]
     try:
         yield
     finally:
@@ -96,8 +97,10 @@ def restoring(model: nn.Module) -> Iterator[None]:
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Unlike `torch.equal`, it takes NaN as itself and tells 0.0 from -0.0."""
     a, b = (x.detach().to_dense().resolve_conj().cpu() for x in (a, b))
-    return a.dtype == b.dtype and a.shape == b.shape and torch.equal(_bytes(a), _bytes(b))
+    return a.dtype == b.dtype and a.shape == b.shape and torch.equal(_bits(a), _bits(b))
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.numel()).copy_(tensor.reshape(-1)).view(torch.uint8)
+def _bits(tensor: Tensor) -> Tensor:
+    flat = tensor.resolve_neg().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.new_empty(flat.shape).copy_(flat)
+    return flat.view(torch.uint8 if flat.itemsize % 4 else torch.int32)
