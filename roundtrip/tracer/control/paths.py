@@ -94,20 +94,21 @@ class Explorer:
         tracer.numbers.explorers.append(self)
         try:
             for route, axes in self._routes():
-                if len(runs) == _MOST_RUNS:
+                if len(runs) + len(errors) == _MOST_RUNS:
                     raise Unjoinable(f"there are more than {_MOST_RUNS} paths through the module")
                 with tracing_at(tracer, axes) as misled:
-                    errors += self._run(route)
+                    errors += (raised := self._run(route))
                 if misled:
                     raise Unjoinable("one of them works at only one size")
                 if len(tracer.sizes.settled) != settled:
                     raise _Outdated
-                runs.append(tracer.sizes.equal)
+                runs += [] if raised else [tracer.sizes.equal]
                 self._restore()
         finally:
             tracer.numbers.explorers.pop()
         if not self._endings:
             raise errors[0]
+        # Later calls may rely on the equalities that every path needs.
         tracer.sizes.equal = {a: b for a, b in runs[0].items() if all(run.get(a) == b for run in runs)}
         return self._joined()
 
