@@ -24,7 +24,7 @@ def gradients(results: list[torch.Tensor], sources: dict[str, torch.Tensor]) -> 
     if not (results and sources):
         return {}
     # The mode has to stay on in each `backward`, which may write into a buffer or draw random numbers.
-    found = torch.overrides.redispatch_function(
-        torch.autograd.grad, (), (results, list(sources.values()), weights), {"materialize_grads": True}
+    found = torch_state.redispatch(
+        torch.autograd.grad, (results, list(sources.values()), weights), {"materialize_grads": True}
     )
     return {f"the gradient of {name}": x for name, x in zip(sources, found)}

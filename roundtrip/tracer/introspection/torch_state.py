@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import cached_property
+from types import FunctionType, SimpleNamespace
 from typing import Any, Literal
 
 import sympy
@@ -100,6 +101,19 @@ def thread_state_restorer() -> Callable[[], None]:
         _torch.set_fwd_grad_enabled(forward_grad)
 
     return restore
+
+
+def redispatch(function: Any, args: Any, kwargs: Any) -> Any:
+    """Run the body of one of torch's Python functions, with the modes on for the calls that it makes."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, (), args, kwargs)
+    # Older releases lack that, so a copy of the function is told that nothing overrides it.
+    never = {f"has_torch_function{kind}": lambda *_: False for kind in ("", "_unary", "_variadic")}
+    package = SimpleNamespace(**vars(torch) | {"overrides": SimpleNamespace(**never)})
+    names = function.__globals__ | never | {"torch": package}
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy(*args, **kwargs)
 
 
 def saved_tensor_hooks() -> Any:

@@ -11,6 +11,7 @@ from torch import nn
 from roundtrip import _torch
 from roundtrip.ir.tape import ALIAS, Dim, Var
 from roundtrip.tracer.builtin_patches import shadow
+from roundtrip.tracer.introspection.torch_state import redispatch
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 from roundtrip.tracer.undo import redirect
@@ -86,7 +87,7 @@ def _triplet_loss(tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
 def _from_within(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     """Record the calls that one of torch's Python functions makes, in place of its own."""
     with tracer:
-        return torch.overrides.redispatch_function(function, (), args, kwargs)
+        return redispatch(function, args, kwargs)
 
 
 def _cross_map_norm(tracer: Tracer, x: torch.Tensor, size: int, alpha: float, beta: float, k: float) -> Any:

@@ -9,6 +9,7 @@ from torch import nn
 
 from roundtrip.ir.graph import leaves
 from roundtrip.tracer.deferred import Deferred, undeferred
+from roundtrip.tracer.introspection.torch_state import redispatch
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.shadowed_modules import REPLACEMENTS
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
@@ -62,7 +63,7 @@ def _resize_as(tracer: Tracer, x: torch.Tensor, template: torch.Tensor, **option
 
 def _initialise(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
     with tracer:
-        return torch.overrides.redispatch_function(function, (), args, kwargs)
+        return redispatch(function, args, kwargs)
 
 
 REPLACEMENTS["torch"] |= {f"{name}Tensor": _construct for name in _TYPES}
