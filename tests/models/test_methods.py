@@ -1,6 +1,5 @@
 """Library models keep the methods that they are used through."""
 
-import diffusers
 import pytest
 import torch
 import transformers
@@ -33,6 +32,7 @@ def test_clip_keeps_both_towers():
 
 
 def test_a_vae_keeps_both_halves():
+    diffusers = pytest.importorskip("diffusers")
     model = perturbed(diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)).eval()
     x, z = torch.randn(2, 3, 8, 8), torch.randn(2, 4, 8, 8)
     proto = roundtrip.to_onnx(model, x, methods={"encode": x, "decode": z})
