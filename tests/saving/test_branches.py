@@ -12,20 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import roundtrip
 from roundtrip.onnx.runtime import Runtime
 from roundtrip.testing import assert_roundtrip
+from tests.saving.test_code import Net
 
 SHAPES = [(2, 5, 4), (1, 1, 4), (3, 8, 4), (70, 3, 4), (2, 6, 4)]
-
-
-class Net(nn.Module):
-    def __init__(self, function, **children):
-        super().__init__()
-        self.function = function
-        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
-        for name, child in children.items():
-            setattr(self, name, child)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def check(model, **options):

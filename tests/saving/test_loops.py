@@ -6,7 +6,8 @@ from torch import nn
 
 import roundtrip
 from roundtrip.testing import assert_roundtrip
-from tests.saving.test_branches import Net, check, operators
+from tests.saving.test_branches import check, operators
+from tests.saving.test_code import Net
 
 
 def cell_over_time(m, x):

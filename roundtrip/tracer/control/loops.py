@@ -29,9 +29,13 @@ if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
 
 
+def _expressions(tracer: Tracer, *bounds: Any) -> list[Any]:
+    return [sympy.sympify(tracer.sizes.simplify(getattr(bound, "expr", bound))) for bound in bounds]
+
+
 def _span(tracer: Tracer, start: Any, stop: Any, step: int) -> Any:
-    first, last = (tracer.sizes.simplify(getattr(bound, "expr", bound)) for bound in (start, stop))
-    return sympy.sympify(last - first if step > 0 else first - last)
+    first, last = _expressions(tracer, start, stop)
+    return last - first if step > 0 else first - last
 
 
 def round_count(tracer: Tracer, start: Any, stop: Any, step: int) -> Dim:
@@ -44,7 +48,7 @@ def round_count(tracer: Tracer, start: Any, stop: Any, step: int) -> Dim:
 def with_index(tracer: Tracer, start: Any, stop: Any, step: int) -> Iterator[sympy.Symbol]:
     """Gives, once, a symbol for the index of a range. Meanwhile shape inference knows its bounds."""
     sizes = tracer.sizes
-    first, last = (sympy.sympify(sizes.simplify(getattr(bound, "expr", bound))) for bound in (start, stop))
+    first, last = _expressions(tracer, start, stop)
     lowest, above = (first, last) if step > 0 else (last + 1, first + 1)
     sign = "positive" if lowest.is_positive else "nonnegative" if lowest.is_nonnegative else "real"
     symbol = sympy.Symbol(f"d9{len(sizes.indices)}0{len(sign)}", integer=True, **{sign: True})
@@ -65,13 +69,6 @@ def unroll_open_loops(tracer: Tracer) -> None:
     for loop in tracer.numbers.loops:
         if loop.frame is tracer.frame:
             loop.fail()
-
-
-def unroll(tracer: Tracer, place: Place, peel: bool = False) -> NoReturn:
-    """Trace again, with this loop's first round apart or else with its axis specialised."""
-    plan = tracer.sizes.plan
-    (plan.peeled if peel and place not in plan.peeled else plan.unrolled).add(place)
-    raise Retrace
 
 
 @dataclass
@@ -126,7 +123,10 @@ class TracedLoop:
         self._record(*rounds)
 
     def fail(self, peel: bool = False) -> NoReturn:
-        unroll(self.tracer, self.place, peel)
+        """Trace again, with this loop's first round apart or else with its axis specialised."""
+        plan = self.tracer.sizes.plan
+        (plan.peeled if peel and self.place not in plan.peeled else plan.unrolled).add(self.place)
+        raise Retrace
 
     def _end_round(self, frame: FrameType) -> tuple[Any, dict[str, list[Var]]]:
         """Returns the round's `literals` and `tensors`."""
