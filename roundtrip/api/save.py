@@ -32,6 +32,7 @@ from roundtrip.tracer import Captured, capture_calls
 from roundtrip.tracer import check as checking
 from roundtrip.tracer.attributes import Attributes
 from roundtrip.tracer.calls import Methods
+from roundtrip.tracer.carried_state import with_attribute_state
 from roundtrip.tracer.inputs import Dtypes, Shapes
 from roundtrip.tracer.model_state import is_library
 from roundtrip.tracer.to_program.bound_methods import keep_only, owner_of
@@ -266,7 +267,7 @@ def _captured(
         keep_control_flow=keep_control_flow,
     )
     try:
-        attributes = Attributes(module, trace)
+        attributes = Attributes(module, partial(with_attribute_state, module, trace))
     except Refusal as refusal:
         error = refusal.input_error
         if check and training is not False and (error is None or not refusal.paths):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -35,8 +36,10 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
     if example is not None or not all(is_current(module, spec) for module, spec in specs.items()):
         from roundtrip.tracer import capture_calls
         from roundtrip.tracer.attributes import Attributes
+        from roundtrip.tracer.carried_state import with_attribute_state
 
-        attributes = Attributes(model, lambda: capture_calls(model, [] if example is None else [example]))
+        trace = partial(capture_calls, model, [] if example is None else [example])
+        attributes = Attributes(model, partial(with_attribute_state, model, trace))
         attributes.describe()
         program = attributes.captured.program
     else:

@@ -58,7 +58,10 @@ class Attributes:
 
     def reads(self, module: nn.Module, spec: ModuleSpec) -> Reads:
         """The value for `ModuleSpec.reads`. The spec may be from the tapes after an edit."""
-        names = {*self._seen.names.get(module, ()), *fixed_by_class(module)}
+        carried = (
+            n for state in self.captured.traced.carried if state.module is module for n in state.initial
+        )
+        names = {*self._seen.names.get(module, ()), *fixed_by_class(module), *carried}
         if not names or spec.class_spec is None:
             return {}
         stock = stock_attributes(spec.layer, spec.settings)

@@ -17,6 +17,7 @@ from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Interface, Program, join
 from roundtrip.ir.tape import ModuleCall, Step, Tape, Var, is_fixed
 from roundtrip.tracer import branches
+from roundtrip.tracer.attribute_state import AttributeState
 from roundtrip.tracer.branches import TraceAt, confirm_guesses
 from roundtrip.tracer.builtin_patches import shadow
 from roundtrip.tracer.carried_state import (
@@ -24,6 +25,7 @@ from roundtrip.tracer.carried_state import (
     carried_state,
     check_repeats,
     emptied_caches,
+    left_by_training,
     state_refusal,
 )
 from roundtrip.tracer.inputs import Dtypes, Inputs, Shapes, candidates
@@ -98,6 +100,7 @@ def capture(
     keep_sizes: bool = False,
     keep_control_flow: bool = True,
     method: str = "forward",
+    carried: Sequence[AttributeState] = (),
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
@@ -105,7 +108,8 @@ def capture(
     be kept is saved for eval mode alone; the default is what the model was loaded with, or else True.
     With `eval_only`, train mode is not tried. With `keep_sizes`, arithmetic on fixed sizes stays on the tapes
     and in the Program, if the model's code takes proxies for them. Without `keep_control_flow`, an axis is
-    specialised wherever the model's code branches on it or loops over it.
+    specialised wherever the model's code branches on it or loops over it. `carried` is the state in plain
+    attributes that is to become buffers.
     """
     failures: list[Refusal] = []
     tried = {}
@@ -125,7 +129,8 @@ def capture(
                 keeps_fixed,
                 keep_control_flow,
             )
-            return _Capture(TracedModel(module, method), inputs, kept, *options).best().finish(wrapped)
+            traced = TracedModel(module, method, carried)
+            return _Capture(traced, inputs, kept, *options).best().finish(wrapped)
 
         for inputs in candidates(module, known, examples, shapes, dtypes, failures, method):
             if keep_sizes and any(type(dim) is int for spec in inputs.specs for dim in spec.shape or ()):
@@ -158,6 +163,7 @@ def capture(
                         keep_sizes,
                         keep_control_flow,
                         method,
+                        carried,
                     )
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
@@ -257,8 +263,16 @@ class _Capture:
 
     def _trace_eval(self, result_types: ResultTypes) -> bool:
         """Like the methods below, it returns False if the model has to be traced again."""
-        if not self._trace_mode(result_types, Mode(False, presets=self.emptied)):
-            return False
+        try:
+            if not self._trace_mode(result_types, Mode(False, presets=self.emptied)):
+                return False
+        except Refusal as refusal:
+            if self.emptied and refusal.input_error is not None:
+                # Eval mode cannot do without what training replaces, so that is no cache.
+                raise state_refusal(
+                    self.traced, [change for change, _ in self.emptied], refusal.line
+                ) from None
+            raise
         before = len(result_types.sizes.settled)
         self.state = carried_state(self.runs[0])
         return len(result_types.sizes.settled) == before
@@ -271,6 +285,13 @@ class _Capture:
                 self.switches = capture_switches(self.traced)
                 if not self._trace_mode(result_types, Mode(True)):
                     return False
+                if not self.emptied and (emptied := emptied_caches(self.runs[0], self.runs[-1])):
+                    self.emptied = tuple(emptied)
+                    return False
+                self._confirm_unread(
+                    result_types, self.runs[0], left_by_training(self.runs[0], self.runs[-1])
+                )
+                return True
             except Refusal as refusal:
                 del self.runs[count:]
                 if self.must_train:
@@ -283,10 +304,6 @@ class _Capture:
                 if open_paths:
                     continue
                 break
-            if self.emptied or not (emptied := emptied_caches(self.runs[0], self.runs[-1])):
-                return True
-            self.emptied = tuple(emptied)
-            return False
         self.switches = []
         return set(result_types.sizes.settled) == before
 
@@ -333,7 +350,7 @@ class _Capture:
         if failure is None:
             if not run.is_outdated():
                 self.dropped |= confirm_guesses(run, self._prober(result_types, mode))
-                self._confirm_counters(result_types, run, counters)
+                self._confirm_unread(result_types, run, counters)
             return run
         untried = [place for place in numbers.guesses if place not in self.guessed_true]
         if not untried or not raised_on_purpose(failure.__cause__):
@@ -343,12 +360,12 @@ class _Capture:
         self.guessed_true.add(untried[-1])
         return self._run(result_types, mode, repeat)
 
-    def _confirm_counters(self, result_types: ResultTypes, run: Run, counters: list[StateChange]) -> None:
-        """Two calls do not show that `if self.step < 3` matters, so trace with the counters symbolic."""
-        if not counters:
+    def _confirm_unread(self, result_types: ResultTypes, run: Run, changes: list[StateChange]) -> None:
+        """Two calls do not show that `if self.step < 3` matters, so trace with such attributes symbolic."""
+        if not changes:
             return
         sizes, line = result_types.sizes, ""
-        mode = replace(run.mode, presets=(*run.mode.presets, *map(as_unknown, counters)))
+        mode = replace(run.mode, presets=(*run.mode.presets, *map(as_unknown, changes)))
         try:
             probe = self._run(result_types.at(sizes.fork()), mode, repeat=False)
             if fingerprint(probe.root, sizes) == fingerprint(run.root, sizes):
@@ -356,7 +373,7 @@ class _Capture:
             line = first_difference(run.root, probe.root, sizes)
         except Refusal as refusal:
             line = refusal.line
-        raise state_refusal(run, counters[0], line)
+        raise state_refusal(self.traced, changes, line)
 
     def _start(self, result_types: ResultTypes, mode: Mode) -> Run:
         run = Run(self.traced, result_types, mode, self.device)

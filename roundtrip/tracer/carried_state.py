@@ -1,23 +1,31 @@
-"""State that a model keeps between calls. Buffers go into the file, and plain attributes cannot."""
+"""State that a model keeps between calls. It goes into the file as buffers."""
 
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from roundtrip.ir.functions import ASSIGN
-from roundtrip.ir.graph import LITERAL_TYPES, leaves
+from roundtrip.ir.graph import LITERAL_TYPES, leaves, map_tree
+from roundtrip.ir.layers import LAYERS, MODULE_STATE
+from roundtrip.ir.names import is_identifier
 from roundtrip.ir.tape import Var, flat_steps, root_of
+from roundtrip.tracer.attribute_state import AttributeState, MoreState, NotCarried
 from roundtrip.tracer.inputs import Inputs
-from roundtrip.tracer.model_state import StateChange
-from roundtrip.tracer.proxy import TracedTensor
+from roundtrip.tracer.model_state import Origin, StateChange
+from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.rng import may_vary
 from roundtrip.tracer.run import Preset, Run
 from roundtrip.tracer.symbolic_sizes import Specialisation
 from roundtrip.tracer.tape_comparison import fingerprint, first_difference
+from roundtrip.tracer.traced_model import TracedModel
 from roundtrip.tracer.tracer import Refusal, Tracer, module_name
+
+Traced = TypeVar("Traced")
 
 _NO_GRADIENT = ("Tensor.data", "Tensor.detach", "Tensor.size", "Tensor.__eq__")
 _ADVICE = "Keep that state in a buffer, or pass it in and return it."
@@ -52,13 +60,14 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
         kept = {getattr(item, "value", None): change for change in moving for item in change.old}
         for line, value in stale:
             if value in kept or tracer.history.varies(value):
-                raise state_refusal(run, kept.get(value) or (moving or touched)[0], line)
+                blamed = [kept[value]] if value in kept else []
+                raise state_refusal(run.traced, blamed + moving + touched, line)
     elif fingerprint(first, tracer.sizes) != fingerprint(second, tracer.sizes):
         line = first_difference(first, second, tracer.sizes)
         if touched:
             # A tensor that is replaced in each call and never read is not to blame.
-            plain = (c for c in moving + touched if not any(isinstance(x, torch.Tensor) for x in c.new))
-            raise state_refusal(run, next(plain, (moving or touched)[0]), line)
+            plain = [c for c in moving + touched if not any(isinstance(x, torch.Tensor) for x in c.new)]
+            raise state_refusal(run.traced, plain + moving + touched, line)
         obstacle = "it gets another number from outside torch in each call"
         raise Refusal(module_name("", run.traced.model), obstacle, line, "Draw it with `torch.rand`.", [""])
     return [change for change in moving if change.key is not None and type(change.value) in (int, float)]
@@ -75,18 +84,92 @@ def _check_fixed_weights(run: Run) -> None:
             raise refusal
 
 
-def state_refusal(run: Run, change: StateChange, line: str) -> Refusal:
-    origin = change.origin
+class StateRefusal(Refusal):
+    """`origin` is what the calls depend on, and `assigned` are the attributes that they assign."""
+
+    origin: Origin
+    assigned: list[Origin]
+
+
+def with_attribute_state(model: nn.Module, trace: Callable[..., Traced]) -> Traced:
+    """Trace a model, with buffers for the attributes that carry state. `trace` takes `carried`."""
+    states: dict[str, AttributeState] = {}
+    last: StateRefusal | None = None
+    while True:
+        try:
+            try:
+                return trace(carried=list(states.values()))
+            except (MoreState, NotCarried, Refusal) as error:
+                # Whatever has gone wrong, it may have been for want of these.
+                if behind := [state for state in states.values() if state.update]:
+                    for state in behind:
+                        state.catch_up()
+                elif not isinstance(error, StateRefusal) or not _widen(model, states, last := error):
+                    raise
+        except NotCarried as reason:
+            assert last is not None
+            last.obstacle += f", and {reason}".partition("\n")[0].rstrip(".: ")
+            raise last from None
+
+
+def _widen(model: nn.Module, states: dict[str, AttributeState], refusal: StateRefusal) -> bool:
+    """Watch the attributes that calls assign, or else carry the one that is blamed. False if not new."""
+
+    def state_of(origin: Origin) -> AttributeState:
+        return states.setdefault(origin.path, AttributeState(model.get_submodule(origin.path)))
+
+    own = [origin for origin in refusal.assigned if _is_own_attribute(model, origin)]
+    if unwatched := [origin for origin in own if origin.name not in state_of(origin).watched]:
+        for origin in unwatched:
+            state_of(origin).watched.add(origin.name)
+        return True
+    if not _is_own_attribute(model, blamed := refusal.origin) or blamed.name in state_of(blamed).initial:
+        return False
+    state_of(blamed).add(blamed.name)
+    return True
+
+
+def _is_own_attribute(model: nn.Module, origin: Origin) -> bool:
+    module = model.get_submodule(origin.path)
+    is_stock = LAYERS.get(type(module).__name__) is type(module)
+    is_member = origin.name in (*module._buffers, *module._parameters, *module._modules, *MODULE_STATE)
+    is_computed = hasattr(type(getattr(type(module), origin.name, None)), "__get__")
+    return is_identifier(origin.name) and not (origin.is_global or is_stock or is_member or is_computed)
+
+
+def state_refusal(traced: TracedModel, suspects: list[StateChange], line: str) -> Refusal:
+    """It blames the first of the changes."""
+    origin = suspects[0].origin
     place = f"{'the global' if origin.is_global else 'its attribute'} `{origin.name}`"
-    module = f"`{origin.path or type(run.traced.model).__name__}`"
+    module = f"`{origin.path or type(traced.model).__name__}`"
     obstacle = f"each call depends on what the last one left in {place}"
-    return Refusal(module, obstacle, line, _ADVICE, [origin.path])
+    refusal = StateRefusal(module, obstacle, line, _ADVICE, [origin.path])
+    refusal.origin, refusal.assigned = origin, [c.origin for c in _assignments(traced, suspects)]
+    return refusal
 
 
-def as_unknown(counter: StateChange) -> Preset:
-    """Replace a counter with a symbolic number, to find out whether anything depends on it."""
+def as_unknown(change: StateChange) -> Preset:
+    """Replace what a call has left with other values, to find out whether anything depends on them."""
 
-    return counter, lambda tracer: tracer.numbers.unknown(type(counter.value))
+    def other(tracer: Tracer, item: Any) -> Any:
+        if type(item) is TracedTensor:
+            return torch.zeros(item.shape, dtype=item.dtype, device=tracer.device)
+        is_number = isinstance(item, TracedNumber) or type(item) in (int, float)
+        return tracer.numbers.unknown(item.__class__) if is_number else item
+
+    return change, lambda tracer: map_tree(partial(other, tracer), change.value)
+
+
+def left_by_training(inference: Run, training: Run) -> list[StateChange]:
+    """The attributes that only calls in train mode assign. Eval mode may read them."""
+    changes = _assignments(training.traced, _changed(training.initial, training.final))
+    return [change for change in changes if (id(change.home), change.key) not in inference.final]
+
+
+def _assignments(traced: TracedModel, changes: list[StateChange]) -> list[StateChange]:
+    """Those that replace a module's attribute, and do not just change the object in it."""
+    homes = {id(vars(module)) for module in traced.modules.values()}
+    return [change for change in changes if id(change.home) in homes]
 
 
 def emptied_caches(inference: Run, training: Run) -> list[Preset]:

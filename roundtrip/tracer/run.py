@@ -20,6 +20,7 @@ from roundtrip.errors import RoundtripError
 from roundtrip.ir import functions
 from roundtrip.ir.graph import Region, leaves
 from roundtrip.ir.tape import ModuleCall, Var, flat_steps, without_symbols
+from roundtrip.tracer.attribute_state import CarriedAttributes
 from roundtrip.tracer.builtin_patches import shadow, tests_types
 from roundtrip.tracer.containers import flattened, to_tree
 from roundtrip.tracer.control.paths import call_on_every_path
@@ -90,9 +91,14 @@ class Run:
             if tests_types(function.__code__):
                 shadow(function.__globals__, {"type"})
         shadow_modules(traced.state.functions)
+        for state in traced.carried:
+            added = {state.key(place): tensor for place, tensor in state.buffers.items()}
+            vars(state.module)["_buffers"] = state.module._buffers | added
         for path, module in traced.modules.items():
             if module._buffers or not traced.is_stock(path):
                 vars(module)["_buffers"] = _Buffers(module._buffers, functools.partial(self._assign, path))
+        custom = [module for path, module in traced.modules.items() if not traced.is_stock(path)]
+        self._carried = CarriedAttributes(self.tracer, traced.carried, custom)
 
     def enter_mode(self, eval_only: set[str]) -> None:
         """Put the model into this run's mode as a user would, by way of eval mode."""
@@ -145,6 +151,7 @@ class Run:
         tracer, root = self.tracer, self.traced.model
         if not self._start:
             self._watch_modules()
+        self._carried.start()
         outside = self._open()
         named, self.inputs = arguments(tracer)
         tracer.inputs = self.inputs
@@ -153,6 +160,7 @@ class Run:
             self._under_tracer(root, *args, **kwargs)
         else:
             self._under_tracer(self._enter, root, getattr(root, method), args, kwargs, method)
+        self._carried.finish()
         self.equal, self.changed_weights = dict(tracer.sizes.equal), tracer.history.changed_weights()
         self.root = next(step for step in outside.steps if isinstance(step, ModuleCall))
         return self.root
@@ -332,6 +340,9 @@ class Run:
         if not is_root and (not is_held or (not caller.call.stock and self._is_altered(module, stock))):
             # The caller has no name for this module, or has changed it: its calls count as the caller's own.
             return self._inline(module, run, args, kwargs)
+        if self.traced.carried:
+            self._carried.store(module)
+            run = functools.partial(self._carried.call, module, run)
         with torch_state.without_modes():
             if not stock:
                 args, kwargs = self._with_distinct_proxies(module, args, kwargs)

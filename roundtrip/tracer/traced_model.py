@@ -3,7 +3,8 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.names import identifier
 from roundtrip.ir.program import ModuleSpec, join
 from roundtrip.nn.calls import OWN_HOOKS
+from roundtrip.tracer.attribute_state import AttributeState, NotCarried
 from roundtrip.tracer.introspection.frames import is_own_file
 from roundtrip.tracer.introspection.unwrapping import originals_of, unwrapped
 from roundtrip.tracer.model_state import ModelState
@@ -35,8 +37,10 @@ _READS_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transfo
 
 
 class TracedModel:
-    def __init__(self, model: nn.Module, method: str = "forward") -> None:
-        self.model, self.method = model, method
+    def __init__(
+        self, model: nn.Module, method: str = "forward", carried: Sequence[AttributeState] = ()
+    ) -> None:
+        self.model, self.method, self.carried = model, method, carried
         self.modules = dict(model.named_modules())
         for path, module in self.modules.items():
             if reason := _why_unsupported(module):
@@ -44,11 +48,18 @@ class TracedModel:
         specs: dict[nn.Module, ModuleSpec] = {}
         self.program = describe(model, specs)
         self.specs = {path: specs[module] for path, module in self.modules.items()}
+        for state in carried:
+            specs[state.module].buffers |= (buffers := state.named_buffers())
+            specs[state.module].non_persistent |= buffers.keys()
         # The first path of each parameter and buffer, by identity.
         self.names: dict[int, str] = {}
         for path, spec in self.specs.items():
             for name, tensor in (spec.parameters | spec.buffers).items():
                 self.names.setdefault(id(tensor), join(path, name))
+        if carried:
+            held = Counter(id(x) for spec in specs.values() for x in spec.tensors().values())
+            if any(held[id(x)] > 1 for state in carried for x in state.buffers.values()):
+                raise NotCarried("it shares its tensor with another attribute")
         bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
         self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
         # The attributes that a run has changed, by their module's path and their name.

@@ -4,6 +4,7 @@ import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -181,8 +182,8 @@ class PrecomputedTable(CachedTable):
 
 
 def warms_up(m, x):
-    m.step += 1
-    return m.a(x) if m.step < 4 else m.b(x)
+    m.clock.step += 1
+    return m.a(x) if m.clock.step < 4 else m.b(x)
 
 
 def patched_convolution():
@@ -288,10 +289,10 @@ HARD = {
     ),
     "cached table": Hard(CachedTable, (f"{CAPTURE}.capture.emptied_caches", nothing([]))),
     "table made by eval": Hard(PrecomputedTable, (f"{CAPTURE}.capture.emptied_caches", nothing([]))),
-    "step counter": Hard(
-        net(warms_up, step=0),
-        (f"{CAPTURE}.capture._Capture._confirm_counters", nothing()),
-        refusal="attribute `step`",
+    "step counter in an object": Hard(
+        net(warms_up, clock=SimpleNamespace(step=0)),
+        (f"{CAPTURE}.capture._Capture._confirm_unread", nothing()),
+        refusal="attribute `clock`",
     ),
     "patched _conv_forward": Hard(
         patched_convolution, (f"{CAPTURE}.traced_model._is_method", nothing(False))

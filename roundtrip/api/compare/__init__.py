@@ -1,6 +1,8 @@
 """`compare`: the differences between two models or files."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import starmap
 
 from torch import nn
@@ -19,6 +21,7 @@ from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Interface, ModuleSpec, Program, TensorSpec, join
 from roundtrip.onnx.io import Source
 from roundtrip.tracer import capture_calls
+from roundtrip.tracer.carried_state import with_attribute_state
 from roundtrip.tracer.undo import undoes
 
 __all__ = ["compare"]
@@ -45,8 +48,19 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
     specs: dict[nn.Module, ModuleSpec] = {}
     programs = [describe(model, specs) for model in models]
     found = list(Trees().differences(programs[0].root, programs[1].root))
+    known = _strictest(models)
+    if known and _transient_buffers(programs[0]) != _transient_buffers(programs[1]):
+        # A loaded model has such buffers for the state that the original carries in plain attributes.
+        with suppress(RoundtripError):
+            trace = partial(capture_calls, training=known.training, interface=known)
+            x, y = (with_attribute_state(model, partial(trace, model)).program for model in models)
+            if _transient_buffers(x) == _transient_buffers(y):
+                found = list(Trees().differences(x.root, y.root))
+                if not any(isinstance(difference, Structural) for difference in found):
+                    describe_attributes(specs)
+                    found += [*_forwards(x, y), *_constants(x, y), *attributes.kept_differences(*programs)]
+                return list(map(str, found))
     if not any(isinstance(difference, Structural) for difference in found):
-        known = _strictest(models)
         if known is None:
             found += attributes.differences(models[0], models[1], specs)
         elif all(starmap(is_current, specs.items())) and not any(_forwards(*programs)):
@@ -57,6 +71,12 @@ def compare(a: Model | Source, b: Model | Source) -> list[str]:
             describe_attributes(specs)
             found += attributes.kept_differences(*programs)
     return list(map(str, found))
+
+
+def _transient_buffers(program: Program) -> set[str]:
+    """Those that are not in the `state_dict`."""
+    specs = program.root.walk()
+    return {join(path, name) for path, spec in specs for name in spec.non_persistent}
 
 
 def _strictest(models: list[nn.Module]) -> Interface | None:
