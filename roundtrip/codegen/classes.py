@@ -73,7 +73,12 @@ class Recipe:
         members = {name for path in self.class_spec.paths for name in path.split(".")} | {*self.constants}
         members |= {name for name, places in self.attributes.items() if places}
         definition: Any = tree.body[0]
-        check_methods([*definition.body, *tree.body[1:]], members, self.class_spec.methods)
+        check_methods(
+            [*definition.body, *tree.body[1:]],
+            members,
+            self.class_spec.methods,
+            self.class_spec.called_parameters,
+        )
         return source, tree
 
 

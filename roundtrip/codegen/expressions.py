@@ -123,6 +123,8 @@ def call_source(node: CallNode, spell: Speller) -> str:
 
     if not isinstance(target, str):
         return f"{spell(target)}({arguments_source(args, node.kwargs, spell)})"
+    if target == functions.CALL_MODULE:
+        return f"{operand(0)}({arguments_source(args[1:], node.kwargs, spell)})"
     if target == functions.ASSIGN:
         owner, _, name = args[0].path.rpartition(".")
         is_own = is_identifier(name)

@@ -28,15 +28,18 @@ _BY_NAME = ("getattr", "setattr")
 _OWN_ATTRIBUTES = frozenset({"training", "append", "train", "_apply"})
 
 
-def check_methods(methods: list[ast.stmt], members: Container[str], saved: Iterable[str] = ()) -> None:
+def check_methods(
+    methods: list[ast.stmt], members: Container[str], saved: Iterable[str] = (), called: Iterable[str] = ()
+) -> None:
     """Raises `ValueError` for anything but a model's code.
 
-    `members` has the names on its paths, and `saved` those of its further methods.
+    `members` has the names on its paths, `saved` those of its further methods, and `called` those of the
+    parameters that are modules.
     """
     names = {*_METHODS, *filter(is_method_name, saved)}
     for method in methods:
         if type(method) is ast.FunctionDef and method.name in names and method.col_offset:
-            if free := _Function(method, members).free - RESERVED:
+            if free := _Function(method, members, called).free - RESERVED:
                 raise ValueError(f"its code would use {min(free)!r}, which it does not define")
         elif type(method) is not ast.Pass:
             raise _refusal(method)
@@ -45,8 +48,8 @@ def check_methods(methods: list[ast.stmt], members: Container[str], saved: Itera
 class _Function:
     """Checks one function, and finds the names that it takes from outside."""
 
-    def __init__(self, definition: ast.FunctionDef, members: Container[str]) -> None:
-        self._members = members
+    def __init__(self, definition: ast.FunctionDef, members: Container[str], called: Iterable[str]) -> None:
+        self._members, self._called = members, called
         arguments = definition.args
         starred = [item for item in (arguments.vararg, arguments.kwarg) if item]
         if definition.decorator_list or definition.returns or arguments.kwonlyargs or arguments.posonlyargs:
@@ -55,8 +58,8 @@ class _Function:
             raise _refusal(definition)
         self._bound: set[str] = set()
         self._read: set[str] = set()
-        # What may be called by a bare name: a loop's modules, and the conversion that `_apply` is given.
-        self._callable = {"fn"} if definition.name == "_apply" else set()
+        # What may be called by a bare name: a module, and the conversion that `_apply` is given.
+        self._callable = {"fn"} if definition.name == "_apply" else set(called)
         self._visit(arguments.defaults)
         outside, self._read = self._read, set()
         self._bound |= {item.arg for item in (*arguments.args, *starred)}
@@ -79,7 +82,7 @@ class _Function:
                 pending += (*self._callee(node), *node.args, *node.keywords)
             elif type(node) is ast.FunctionDef:
                 self._bound.add(node.name)
-                self._read |= _Function(node, self._members).free
+                self._read |= _Function(node, self._members, self._called).free
             elif type(node) is ast.For and not node.orelse:
                 self._callable |= {name.id for name in ast.walk(node.target) if type(name) is ast.Name}
                 pending += (*node.body[::-1], node.target, node.iter)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from roundtrip.codegen.expressions import BINARY
 from roundtrip.codegen.inlining import Statement, refs_in
 from roundtrip.codegen.loops import Loop
+from roundtrip.ir.functions import CALL_MODULE
 from roundtrip.ir.graph import Attr, CallNode, Ref, leaves, reads
 
 _SIZES = ("Tensor.size", "Tensor.numel")
@@ -95,7 +96,7 @@ def _number_hint(node: CallNode) -> str:
 
 
 def _named_after(target: str | Attr) -> str:
-    if target in BINARY:
+    if target in BINARY or target == CALL_MODULE:
         return "out"
     if isinstance(target, str):
         name = target.rpartition(".")[2].strip("_")

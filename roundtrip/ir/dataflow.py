@@ -54,6 +54,13 @@ class Dataflow:
         self.specs = [spec for _, spec in root.walk()]
         self.calls: defaultdict[ModuleSpec, list[Site]] = defaultdict(list)
         self.holders: defaultdict[ModuleSpec, list[tuple[ModuleSpec, str]]] = defaultdict(list)
+        # What is given to other modules by keyword, which may be a module.
+        self.passed = {
+            spec.find(path)
+            for spec in self.specs
+            if spec.class_spec
+            for *_, path in spec.class_spec.keyword_paths
+        }
         # For a module with one graph: the site that alone reads its input, and the one that gives its output.
         self.first: dict[ModuleSpec, Site | None] = {}
         self.last: dict[ModuleSpec, Site | None] = {}
@@ -71,8 +78,8 @@ class Dataflow:
                 self._follow(spec, chain_graph(spec.children), only=True)
 
     def has_known_callers(self, spec: ModuleSpec) -> bool:
-        """Whether all the calls of a module are known: no stock layer or untraced class holds it."""
-        return all(
+        """Whether all the calls of a module are known: it is no argument, and only traced code holds it."""
+        return spec not in self.passed and all(
             graphs_of(holder) or is_chain(holder) or (holder.layer in CONTAINERS and not self.calls[holder])
             for holder, _ in self.holders[spec]
         )

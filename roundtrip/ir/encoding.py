@@ -204,9 +204,12 @@ def _decode_node(data: Json) -> CallNode:
         raise ValueError("a call has more parts than this version knows")
     target = decode(target)
     target = functions.RENAMED.get(target, target)
-    if not isinstance(target, Attr) and target != functions.ASSIGN and functions.resolve(target) is None:
+    is_function = not isinstance(target, Attr) and target not in (functions.ASSIGN, functions.CALL_MODULE)
+    if is_function and functions.resolve(target) is None:
         raise ValueError(f"it calls {target!r}, which is not in this installation's table of functions")
     kwargs = decode_fields(rest[0]) if rest else {}
+    if target == functions.CALL_MODULE and (not args or type(decode(args[0])) is not Ref):
+        raise ValueError("a `call_module` does not say which parameter it calls")
     if target == "onnx_op":
         named = args[0], kwargs.get("domain", ""), kwargs.get("opset"), kwargs.get("outputs", 1)
         if tuple(map(type, named)) != (str, str, int, int):

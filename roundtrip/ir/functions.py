@@ -25,6 +25,8 @@ Function = Callable[..., Any]
 
 # Targets that are statements. `assign` takes a buffer's `Attr` and its new value.
 ASSIGN = "assign"
+# It takes a module that was passed to `forward`, and then that module's arguments.
+CALL_MODULE = "call_module"
 # It takes a `Block`, and then that block's inputs.
 CHECKPOINT = "torch.utils.checkpoint.checkpoint"
 # It takes a `Block` or None, a list of inputs, and the list of outputs that it passes on.

@@ -101,7 +101,7 @@ def _has_one_caller(spec: ModuleSpec, flow: Dataflow) -> bool:
 def _emptied_slots(flow: Dataflow, absorbed: set[Site]) -> set[tuple[ModuleSpec, str]]:
     """The places of the activations that nothing else calls or reads."""
     activations = {site.callee for site in absorbed if site.callee}
-    slots = {site.slot for site in absorbed if site.callee}
+    slots = {site.slot for site in absorbed if site.callee and site.callee not in flow.passed}
     slots -= {site.slot for spec in activations for site in flow.calls[spec] if site not in absorbed}
     for spec in flow.specs:
         for path in spec.class_spec.paths if spec.class_spec else ():

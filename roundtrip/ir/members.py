@@ -1,12 +1,14 @@
 """Checks that a module's member names are safe, and that each path in its code leads to a member.
 
 Generated code spells a path as `self.a.b`. Python gives a class's own attribute first, so a path through
-such a name would leave the model. Modules are only ever called, and so are never values.
+such a name would leave the model. Modules are only ever called, perhaps by a submodule that is given them.
 """
 
 from collections import Counter
 from functools import cache
 
+from roundtrip.ir.functions import CALL_MODULE
+from roundtrip.ir.graph import Attr, Ref, blocks_of, leaves, walk
 from roundtrip.ir.layers import LAYERS, LISTS, MODULE_STATE
 from roundtrip.ir.names import RESERVED, is_identifier
 from roundtrip.ir.program import ModuleSpec, join
@@ -72,7 +74,37 @@ def resolve_paths(spec: ModuleSpec) -> dict[str, int]:
         if path in (class_spec.tensor_paths if isinstance(found, ModuleSpec) else class_spec.module_paths):
             wanted = "tensor" if isinstance(found, ModuleSpec) else "module"
             raise ValueError(f"`{class_spec.name}` uses {path!r:.60} as a {wanted}, which it is not")
+    seen: set[tuple[ModuleSpec, str]] = set()
+    for callee, keyword, path in class_spec.keyword_paths:
+        if isinstance(spec.find(path), ModuleSpec) and not _only_calls(spec.find(callee), keyword, seen):
+            raise ValueError(f"`{class_spec.name}` passes on {path!r:.60} as a tensor, which it is not")
     return lists
+
+
+def _only_calls(spec: object, parameter: str, seen: set[tuple[ModuleSpec, str]]) -> bool:
+    """Whether its `forward` only calls an argument, or passes it to a submodule of which that holds."""
+    if not isinstance(spec, ModuleSpec) or not spec.class_spec or not spec.class_spec.graphs:
+        return False
+    if (spec, parameter) in seen:
+        return True
+    seen.add((spec, parameter))
+    for graph in spec.class_spec.graphs:
+        if type(ref := graph.inputs.get(parameter)) is not Ref:
+            if leaves(ref, Ref):
+                return False
+            continue
+        values = [graph.output]
+        for node in walk(graph.nodes):
+            onward = [name for name, item in node.kwargs.items() if item is ref]
+            callee = spec.find(node.target.path) if onward and type(node.target) is Attr else None
+            if not all(_only_calls(callee, name, seen) for name in onward):
+                return False
+            is_called = node.target == CALL_MODULE and node.args[0] is ref
+            values += [node.args[is_called:], [item for item in node.kwargs.values() if item is not ref]]
+            values += [block.output for block in blocks_of(node)]
+        if ref in leaves(values, Ref):
+            return False
+    return True
 
 
 def is_list(spec: ModuleSpec) -> bool:

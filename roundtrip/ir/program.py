@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from roundtrip.ir.file_names import FileNames
-from roundtrip.ir.graph import Attr, ForwardGraph, Tree, attrs_in, attrs_of, blocks_of, leaves, walk
+from roundtrip.ir.functions import CALL_MODULE
+from roundtrip.ir.graph import Attr, ForwardGraph, Ref, Tree, attrs_in, attrs_of, blocks_of, leaves, walk
 
 # The plain attributes whose values a class spec holds: the positions of each among its float literals, or
 # None if it cannot be changed.
@@ -66,13 +67,37 @@ class ClassSpec:
 
     @cached_property
     def tensor_paths(self) -> set[str]:
-        """The paths that it uses as values."""
+        """The paths that it uses as values, other than as a keyword argument of a submodule."""
         graphs = self.all_graphs
         found = leaves([graph.output for graph in graphs], Attr)
         for node in (node for graph in graphs for node in walk(graph.nodes)):
-            found += attrs_of(node)[type(node.target) is Attr :]
+            if type(node.target) is Attr:
+                found += leaves((node.args, [x for x in node.kwargs.values() if type(x) is not Attr]), Attr)
+            else:
+                found += attrs_of(node)
             found += [attr for block in blocks_of(node) for attr in leaves(block.output, Attr)]
         return {attr.path for attr in found}
+
+    @cached_property
+    def keyword_paths(self) -> list[tuple[str, str, str]]:
+        """The callee, the keyword and the path of each of those. Only these may be paths of modules."""
+        return [
+            (node.target.path, name, item.path)
+            for graph in self.all_graphs
+            for node in walk(graph.nodes)
+            if type(node.target) is Attr
+            for name, item in node.kwargs.items()
+            if type(item) is Attr
+        ]
+
+    @cached_property
+    def called_parameters(self) -> set[str]:
+        """The parameters of `forward` that it calls as modules."""
+        found: set[str] = set()
+        for graph in self.graphs:
+            called = {node.args[0] for node in walk(graph.nodes) if node.target == CALL_MODULE}
+            found |= {name for name, item in graph.inputs.items() if type(item) is Ref and item in called}
+        return found
 
 
 @dataclass(eq=False)

@@ -82,6 +82,8 @@ class Run:
         self._filled: dict[Any, StateChange] = {}
         # For a module with hooks: what its `forward` itself was given, and what it returned.
         self._inner: dict[ModuleCall, Any] = {}
+        # The paths of the modules that are anywhere in a call's arguments.
+        self._passed: dict[ModuleCall, list[str]] = {}
         self._forwards: dict[int, Any] = {}
         self._frames_at_error: tuple[BaseException, list[CallFrame]] | None = None
         on_exit(self._release)
@@ -336,8 +338,8 @@ class Run:
         stock = self.traced.is_stock(path) and method == "forward"
         has_hooks = bool(module._forward_hooks or module._forward_pre_hooks) and self.traced.has_hooks(path)
         hooked = has_hooks and method == "forward"
-        is_held = self.traced.holds(caller.call.path, path)
-        if not is_root and (not is_held or (not caller.call.stock and self._is_altered(module, stock))):
+        is_named = is_root or self.traced.holds(caller.call.path, path) or self._is_passed(path)
+        if not is_root and (not is_named or (not caller.call.stock and self._is_altered(module, stock))):
             # The caller has no name for this module, or has changed it: its calls count as the caller's own.
             return self._inline(module, run, args, kwargs)
         if self.traced.carried:
@@ -355,6 +357,8 @@ class Run:
             call.args, call.kwargs, call.arguments = trees, keywords, by_name(module, trees, keywords, method)
             if method != "forward":
                 call.parameters = tuple(parameters_of(module, method))
+            if given := leaves((args, kwargs), nn.Module):
+                self._note_passed(call, given, by_name(module, args, kwargs, method))
             source = own_frame()
             call.line, call.borrowed = line_of(source), tracer.borrowed(call.arguments, source)
             call.checkpoints = caller.checkpoints
@@ -377,6 +381,28 @@ class Run:
             raise
         finally:
             tracer.frames.pop()
+
+    def _note_passed(self, call: ModuleCall, modules: list[nn.Module], arguments: dict[str, Any]) -> None:
+        paths, specs = self._paths, self.traced.specs
+        self._passed[call] = [paths[id(module)] for module in modules if id(module) in paths]
+        for name, item in arguments.items():
+            if id(item) in paths:
+                self.traced.module_parameters.setdefault((specs[call.path], specs[paths[id(item)]]), name)
+
+    def _is_passed(self, path: str) -> bool:
+        """Whether the running module was given this one, in a way that generated code can follow."""
+        traced, frames = self.traced, self.tracer.frames[:0:-1]
+        given = self._passed.get(frames[0].call, ())
+        if not any(outer == path or traced.holds(outer, path) for outer in given):
+            return False
+        for frame, caller in pairwise(frames):
+            inner, outer = frame.call.path, caller.call.path
+            # It can be handed down only from a custom module to its own submodule, and into no checkpoint.
+            if frame.checkpoints or traced.is_stock(outer) or not traced.holds(outer, inner):
+                return False
+            if traced.holds(outer, path):
+                return traced.allow_call(frames[0].call.path, path)
+        return False
 
     def _inline(self, module: nn.Module, run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         watched = vars(module)["forward"]

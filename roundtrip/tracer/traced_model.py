@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -64,6 +64,10 @@ class TracedModel:
         self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
         # The attributes that a run has changed, by their module's path and their name.
         self.assigned: set[tuple[str, str]] = set()
+        # For a module and another that it was given as a whole argument: the name of that parameter.
+        self.module_parameters: dict[tuple[ModuleSpec, ModuleSpec], str] = {}
+        # The modules that each module calls without holding them.
+        self._calls_to_passed: dict[ModuleSpec, set[ModuleSpec]] = defaultdict(set)
         self._below: dict[ModuleSpec, dict[int, str]] = {}
         # A run wraps the modules' methods, so this has to be found before any run.
         inherits_all: Callable[[type, str], bool] = cache(_inherits_all)
@@ -96,6 +100,22 @@ class TracedModel:
     def holds(self, outer: str, inner: str) -> bool:
         is_prefix = inner.startswith(f"{outer}.") if outer else bool(inner)
         return is_prefix or id(self.specs[inner]) in self.below(self.specs[outer])
+
+    def allow_call(self, caller: str, path: str) -> bool:
+        """Whether a call of a module that was an argument can stay a call. If so, it is noted.
+
+        Stock layers are callable alone anyway, and no class spec may depend on itself.
+        """
+        if not any(self.holds(path, inner) or inner == path for inner in self.specs.keys() - self.stock):
+            return False
+        reached = [self.specs[path]]
+        for spec in reached:
+            callees = {*filter(None, spec.children.values()), *self._calls_to_passed[spec]}
+            reached += callees.difference(reached)
+        if self.specs[caller] in reached:
+            return False
+        self._calls_to_passed[self.specs[caller]].add(self.specs[path])
+        return True
 
     def is_stock(self, path: str) -> bool:
         return path in self.stock

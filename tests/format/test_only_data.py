@@ -33,6 +33,13 @@ def block(*nodes):
     return ["block", ["tuple"], list(nodes), ["tuple", ["ref", "inner"], ["ref", "inner"]]]
 
 
+def passing(*nodes, output=None):
+    """The root gives its module `b` to its module `a`, whose `forward` has these nodes."""
+    members = [(["a"], {"layer": "Module", "blueprint": 1}), (["b"], {"layer": "ParameterDict"})]
+    record = record_of([call(["attr", "a"], input=["attr", "b"])], members=members)
+    return record | {"blueprints": record["blueprints"] + record_of(list(nodes), output)["blueprints"]}
+
+
 FORGED = {
     "'__func__' cannot be the name": reaching("to", "__func__"),
     "'__init__' cannot be the name": reaching("__init__"),
@@ -42,6 +49,10 @@ FORGED = {
     "as a tensor, which it is not": record_of(
         [call("operator.getitem", ["attr", "a"], "__class__")], members=[(["a"], {"layer": "ParameterDict"})]
     ),
+    "passes on 'b' as a tensor": passing(call("operator.getitem", REF, "__class__")),
+    "passes on 'b' as a tensor, which": passing(output=REF),
+    "passes on 'b' as a tensor, which it": passing(call("call_module", REF, REF)),
+    "does not say which parameter": record_of([call("call_module", "open")]),
     "stands where only a literal may": record_of([], ["dict", [["attr", "__class__"], 1]]),
     "is not a value": record_of([call("max", ["list", 1], block())]),
     "`max` has no argument 'key'": record_of([call("max", ["list", MARK], key=REF)]),

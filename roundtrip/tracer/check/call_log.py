@@ -16,7 +16,8 @@ from roundtrip import _torch
 from roundtrip.ir.functions import WITH_BACKWARD
 from roundtrip.ir.graph import LITERAL_TYPES
 from roundtrip.nn.control import cond
-from roundtrip.tracer.check.real_run import RealRun, may_draw, name_of, written_by
+from roundtrip.tracer.check.real_run import RealRun, may_draw, name_of, written_arguments
+from roundtrip.tracer.check.repeated_layers import LayerResults, is_costly
 from roundtrip.tracer.check.skipped_layers import skipped
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import is_importing, line_of, own_frame
@@ -100,6 +101,7 @@ class CallLog(RealRun):
         # Whether what calls do to gradients counts too, and the hooks that are no checkpoint's.
         self.trains = False
         self.saved_tensor_hooks: Any = None
+        self.layer_results: LayerResults | None = None
 
     @property
     def has_skipped(self) -> bool:
@@ -157,7 +159,7 @@ class CallLog(RealRun):
         autocast = tensors and torch_state.autocast_dtype(tensors[0].device.type)
         draws = self.draws.count if may_draw(name) else None
         term = self._term((func, arguments, effects, autocast or None, draws))
-        written = written_by(name, args, kwargs)
+        written = written_arguments(name, args, kwargs)
         entry = Entry(
             name, arguments, "", [n for s in sources for n in (s.term, s.memory[0])], effects=effects
         )
@@ -199,6 +201,10 @@ class CallLog(RealRun):
         may_skip = self._short and any(self._source(tensor).is_from_input for tensor in tensors)
         if may_skip and (result := skipped(func, entry.name, args, kwargs, tensors)) is not None:
             self._skips += 1
+        elif self.layer_results and self._is_repeatable(entry.name, args, tensors):
+            settings = entry.arguments[0][1:], entry.arguments[1]
+            call = func, settings, torch_state.autocast_dtype(tensors[0].device.type)
+            result = self.layer_results.result(call, tensors, lambda: func(*args, **kwargs))
         else:
             result = self.execute(func, entry.name, args, kwargs, written)
         # The bodies of control flow have made calls of their own.
@@ -210,6 +216,16 @@ class CallLog(RealRun):
             found, entry.nesting = _torch.tree_flatten(result)
         entry.results = [self._blank(x, tensors) if isinstance(x, torch.Tensor) else x for x in found]
         return result, found
+
+    def _is_repeatable(self, name: str, args: Any, tensors: list[torch.Tensor]) -> bool:
+        """Whether it is a costly layer on the model's own weights, which this run has not changed."""
+        return (
+            is_costly(name, tensors)
+            and bool(args)
+            and args[0] is tensors[0]
+            and all(id(weight) in self._own for weight in tensors[1:])
+            and all(self.current(x) is x for x in tensors)
+        )
 
     def _attach_backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The model's own `apply` is no call to a mode, so this leaves no entry either."""

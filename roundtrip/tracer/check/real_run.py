@@ -54,7 +54,7 @@ class RealRun(FunctionMode):
 
     def handle(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
-        return self.execute(func, name, args, kwargs, written_by(name, args, kwargs))
+        return self.execute(func, name, args, kwargs, written_arguments(name, args, kwargs))
 
     def execute(self, func: Any, name: str, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
         if args and id(args[0]) in self._own:
@@ -136,7 +136,7 @@ def _is_in_place(name: str) -> bool:
     return IN_PLACE.search(f".{name}") is not None and name != "requires_grad_"
 
 
-def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that a call may write into."""
     if kwargs.get("out") is not None:
         return leaves(kwargs["out"], torch.Tensor)

@@ -10,6 +10,7 @@ from roundtrip.tracer.introspection.frames import is_own, model_frames
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_FAST", "LOAD_DEREF", "BUILD_TUPLE")
 _ENDS = ("STORE_", "POP_", "JUMP", "RETURN_", "FOR_ITER", "YIELD_")
 _CHECKS = frozenset({"_assert", "_check", "torch_compilable_check"})
+_BUILDS_TEXT = ("FORMAT_", "LOAD_", "BUILD_STRING", "PRECALL")
 _CATCH_ALL = frozenset({"Exception", "BaseException"})
 
 
@@ -65,12 +66,29 @@ def is_assertion(frame: FrameType) -> bool:
     return _asserts(frame.f_code, frame.f_lasti)
 
 
+def is_message(frame: FrameType) -> bool:
+    """Whether the text that is being formatted is the last argument of `torch._assert`, and nothing else."""
+    return _is_message(frame.f_code, frame.f_lasti)
+
+
 @lru_cache(maxsize=4096)
 def _asserts(code: CodeType, offset: int) -> bool:
+    return not _CHECKS.isdisjoint(_names_before(code, offset)) or _may_raise(code, offset, 3)
+
+
+@lru_cache(maxsize=4096)
+def _is_message(code: CodeType, offset: int) -> bool:
+    following = [step.opname for step in _from(code, offset)]
+    rest = [*dropwhile(lambda name: name.startswith(_BUILDS_TEXT), following)]
+    is_last = following[0].startswith("FORMAT_") and rest[:2] == ["CALL", "POP_TOP"]
+    return is_last and _names_before(code, offset)[:2] == ["torch", "_assert"]
+
+
+def _names_before(code: CodeType, offset: int) -> list[str]:
+    """The globals and attributes that the running statement has read so far."""
     earlier = [step for step in _instructions(code) if step.offset < offset]
-    statement = takewhile(lambda step: not step.opname.startswith(_ENDS), reversed(earlier))
-    names = [step.argval for step in statement if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")]
-    return not _CHECKS.isdisjoint(names) or _may_raise(code, offset, 3)
+    statement = [*takewhile(lambda step: not step.opname.startswith(_ENDS), reversed(earlier))][::-1]
+    return [step.argval for step in statement if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")]
 
 
 def _may_raise(code: CodeType, offset: int, depth: int) -> bool:

@@ -37,6 +37,13 @@ class Environment(ShapeEnv):
         answer = self._decide(sym_node)
         return super().evaluate_sym_node(sym_node, *args, **kwargs) if answer is None else answer
 
+    # In these two, torch would import most of its compiler to find the user's line for its log.
+    def _get_stack_summary(self, is_debug: bool = False, framework_loc: str | None = None) -> Any:
+        return super()._get_stack_summary(is_debug, framework_loc or "roundtrip")
+
+    def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
     def declare(self, symbol: sympy.Symbol, hint: int) -> None:
         hints = self.backed_var_to_val if hasattr(self, "backed_var_to_val") else self.var_to_val
         hints[symbol] = sympy.Integer(hint)

@@ -42,7 +42,11 @@ def build_class_specs(
     keep_eval, keep_train = (_by_train_owner(traced, kept) for kept in (modes.kept_eval, modes.kept_train))
     # Equal class specs become one object, and so one class.
     shared: dict[str, ClassSpec] = {}
-    for spec in _children_first(traced.program.root, set()):
+    callees: dict[ModuleSpec, list[ModuleSpec]] = defaultdict(list)
+    for visit in ownership.visits.values():
+        if visit.caller:
+            callees[visit.caller.spec].append(visit.spec)
+    for spec in _callees_first(traced.program.root, callees, set()):
         path = paths[spec]
         if spec.class_spec is None and not (
             visits[spec] or keep_eval[path] or keep_train[path] or switches[spec] or (methods and not path)
@@ -66,11 +70,13 @@ def build_class_specs(
     return ownership
 
 
-def _children_first(spec: ModuleSpec, done: set[ModuleSpec]) -> Iterator[ModuleSpec]:
+def _callees_first(
+    spec: ModuleSpec, callees: dict[ModuleSpec, list[ModuleSpec]], done: set[ModuleSpec]
+) -> Iterator[ModuleSpec]:
     done.add(spec)
-    for child in spec.children.values():
+    for child in (*spec.children.values(), *callees[spec]):
         if child is not None and child not in done:
-            yield from _children_first(child, done)
+            yield from _callees_first(child, callees, done)
     yield spec
 
 
@@ -109,7 +115,7 @@ def _method(ownership: Ownership, visits: list[Visit]) -> MethodSpec:
         elif defaults or _is_literal(declared.get(name)) or name in optional:
             defaults[name] = absent[name]
     for visit, graph in zip(visits, graphs):
-        arguments = graph.inputs | arguments_of(visit)
+        arguments = graph.inputs | arguments_of(ownership, visit)
         omitted = {n for n in defaults if _is_literal(graph.inputs[n]) and same(graph.inputs[n], defaults[n])}
         visit.passed = {name: tree for name, tree in arguments.items() if name not in omitted}
     return MethodSpec(_merged(graphs), defaults)

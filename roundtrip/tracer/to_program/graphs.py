@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from roundtrip.ir.functions import CHECKPOINT
+from roundtrip.ir.functions import CALL_MODULE, CHECKPOINT
 from roundtrip.ir.graph import (
     Attr,
     Block,
@@ -20,6 +20,7 @@ from roundtrip.ir.graph import (
     reads,
 )
 from roundtrip.ir.names import identifier
+from roundtrip.ir.program import ModuleSpec
 from roundtrip.ir.tape import ALIAS, Body, Checkpoint, ModuleCall, Step, Var
 from roundtrip.tracer.to_program.ownership import Ownership, Visit, is_number
 
@@ -39,10 +40,10 @@ class GraphRecorder:
         call = self.visit.call
         inputs = {
             name: self._bind(tree) if _is_dtype_or_device(tree) else map_tree(self._bind_values, tree)
-            for name, tree in arguments_of(self.visit).items()
+            for name, tree in arguments_of(self.ownership, self.visit).items()
         }
         nodes = self._nodes(call.steps)
-        output = self._read(results_of(self.visit))
+        output = self._read(outputs_of(self.visit))
         if self.checkpoints:
             nodes = self._checkpointed(nodes, set(leaves(output, Ref)), 0)
         return ForwardGraph(inputs, tuple(nodes), output, call.training)
@@ -53,7 +54,7 @@ class GraphRecorder:
         return ref
 
     def _bind_values(self, leaf: Any) -> Any:
-        return self._bind(leaf) if type(leaf) is Var else leaf
+        return self._bind(leaf) if type(leaf) in (Var, ModuleSpec) else leaf
 
     def _read(self, tree: Tree, options: dict[Any, Any] | None = None, depth: int = 0) -> Tree:
         """`depth` is the number of checkpointed regions around the tree's bodies."""
@@ -67,6 +68,8 @@ class GraphRecorder:
                 return Block(inputs, tuple(nodes), output)
             if type(leaf) is Var:
                 return self.refs.get(leaf) or self.ownership.attrs[self.visit.spec, leaf]
+            if type(leaf) is ModuleSpec:
+                return self.refs.get(leaf) or Attr(self.ownership.traced.below(self.visit.spec)[id(leaf)])
             return options.get(leaf, leaf) if options and _is_dtype_or_device(leaf) else leaf
 
         return map_tree(read, tree)
@@ -76,9 +79,11 @@ class GraphRecorder:
         for step in steps:
             if isinstance(step, ModuleCall):
                 callee = self.ownership.visits[step]
-                target: str | Attr = Attr(self.ownership.traced.below(self.visit.spec)[id(callee.spec)])
+                target: str | Attr = self._read(callee.spec)
                 args, kwargs = (step.args, step.kwargs) if callee.stock else _as_arguments(callee)
-                result = results_of(callee)
+                if type(target) is not Attr:
+                    target, args = CALL_MODULE, (callee.spec, *args)
+                result = outputs_of(callee)
             elif step in self.ownership.dropped or (is_number(step) and step not in self.ownership.needed):
                 continue
             elif step.target == ALIAS:
@@ -135,14 +140,29 @@ class GraphRecorder:
         return Region(None if state.grad == entry.grad else state.grad, autocast, state.elsewhere)
 
 
-def arguments_of(visit: Visit) -> dict[str, Tree]:
+def arguments_of(ownership: Ownership, visit: Visit) -> dict[str, Tree]:
     arguments = dict(visit.call.arguments)
+    for spec in visit.extra_modules:
+        arguments[_parameter_for(ownership, visit, spec, arguments)] = spec
     for value in visit.extra_inputs:
         arguments[identifier(value.name.rpartition(".")[2] or "extra", arguments)] = value
     return arguments
 
 
-def results_of(visit: Visit) -> Tree:
+def _parameter_for(ownership: Ownership, visit: Visit, module: ModuleSpec, arguments: dict[str, Tree]) -> str:
+    """A module that was a whole argument keeps its parameter, unless another call has a tensor there."""
+    traced = ownership.traced
+    taken = {name for name, tree in arguments.items() if tree is not None}
+    taken |= {name for spec, name in ownership.tensor_parameters if spec is visit.spec}
+    name = traced.module_parameters.get((visit.spec, module))
+    return (
+        name
+        if name and name not in taken
+        else identifier(traced.below(traced.program.root)[id(module)], taken)
+    )
+
+
+def outputs_of(visit: Visit) -> Tree:
     return (visit.call.result, *visit.extra_outputs) if visit.extra_outputs else visit.call.result
 
 

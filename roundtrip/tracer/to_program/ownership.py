@@ -32,6 +32,8 @@ class Visit:
     known: set[Var] = field(default_factory=set)
     extra_inputs: list[Var] = field(default_factory=list)
     extra_outputs: list[Var] = field(default_factory=list)
+    # The modules that it calls or passes on, and does not hold.
+    extra_modules: list[ModuleSpec] = field(default_factory=list)
     # What its caller passes, by parameter, once its module's class spec is built.
     passed: dict[str, Tree] = field(default_factory=dict)
 
@@ -79,6 +81,7 @@ class Ownership:
         for step in steps:
             if isinstance(step, ModuleCall):
                 self._need_all(visit, (step.arguments, step.borrowed))
+                self._need_module(visit, self.traced.specs[step.path])
                 self._visit(step, visit)
             elif not is_number(step) and step not in self.dropped:
                 self._need_all(visit, (step.args, step.kwargs, step.borrowed))
@@ -95,6 +98,11 @@ class Ownership:
                 self._need_all(visit, leaf.output)
             elif type(leaf) is Var:
                 self._need(visit, leaf)
+
+    def _need_module(self, visit: Visit, spec: ModuleSpec) -> None:
+        if visit.caller and id(spec) not in self.traced.below(visit.spec) and spec not in visit.extra_modules:
+            visit.extra_modules.append(spec)
+            self._need_module(visit.caller, spec)
 
     def _need(self, visit: Visit, value: Var) -> None:
         step = value.step
@@ -137,6 +145,16 @@ class Ownership:
         name = name or identifier("constant", {*dir(module), *constants})
         value.tensor = constants.setdefault(name, tensor)
         return Attr(name)
+
+    @cached_property
+    def tensor_parameters(self) -> set[tuple[ModuleSpec, str]]:
+        """The parameters that get a tensor or a size in some call, each after its module."""
+        return {
+            (visit.spec, name)
+            for visit in self.visits.values()
+            for name, tree in visit.call.arguments.items()
+            if leaves(tree, Var)
+        }
 
     @cached_property
     def _held(self) -> set[int]:
