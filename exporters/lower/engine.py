@@ -12,6 +12,7 @@ import torch
 
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.aliasing import Aliasing, with_further_results
+from roundtrip.exporters.lower.broadcast_axes import told_apart
 from roundtrip.exporters.lower.builder import Builder, is_small, size_functions, stored_type
 from roundtrip.exporters.lower.complex_tensors import complex_rule, stored_index
 from roundtrip.exporters.lower.fallback import export_alone
@@ -82,8 +83,12 @@ class Engine:
         self._refusals: dict[Node, Unexportable] = {}
 
     def run_tape(self, run: tape.Tape, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
+        self.op.hints = dict(run.hints)
+        with told_apart(self.op, run):
+            self._run_tape(run, inputs, outputs)
+
+    def _run_tape(self, run: tape.Tape, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> None:
         op = self.op
-        op.hints = run.hints
         for traced, spec in zip(run.inputs, inputs, strict=True):
             if spec.dtype.is_complex:
                 raise ExportError(f"the input `{spec.name}` is complex. Pass `torch.view_as_real` of it.")

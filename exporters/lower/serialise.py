@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import onnx
@@ -143,9 +144,10 @@ class _Writer:
                     self._sizes.setdefault(dim, label)
             self.taken.update(label for label in spec.shape or () if isinstance(label, str) and "/" in label)
         # Runtimes would report an output's unnamed size under the name that it has inside.
-        for value in op.graph.outputs:
-            for dim in value.known_shape or ():
-                self._sizes.setdefault(dim, None)
+        for value, spec in zip(op.graph.outputs, outputs):
+            for dim, label in zip_longest(value.known_shape or (), spec.shape or ()):
+                if label is None:
+                    self._sizes.setdefault(dim, None)
 
     def name(self, value: Value, name: str) -> None:
         self.names[value] = name

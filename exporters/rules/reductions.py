@@ -44,6 +44,8 @@ def _bound(operator: str, op: Builder, x: Value, dim: Dims = None, keepdim: bool
 
 def count(op: Builder, x: Value, dim: Dims) -> Size:
     axes = [] if dim is None or x.rank == 0 else listed([dim])
+    if x.loose and not axes:
+        return op.number(op.Size(x))
     return op.product([op.size(x, axis) for axis in axes or range(x.rank)])
 
 

@@ -73,8 +73,19 @@ def squeeze(op: Builder, x: Value, *dims: Any, dim: Axes | None = None) -> Value
             result.loose = True
             return result
         asked = list(range(x.rank))
+    if x.rank and any(x.shape[axis] in op.axes for axis in asked):
+        return _squeeze_if_one(op, x, {axis % x.rank for axis in asked})
     axes = sorted({axis % x.rank for axis in asked if x.rank and x.shape[axis] == 1})
     return op.Squeeze(x, axes) if axes else x
+
+
+def _squeeze_if_one(op: Builder, x: Value, axes: set[int]) -> Value:
+    """ONNX's Squeeze fails on a longer axis, where torch leaves it in place."""
+    sizes = op.Shape(x)
+    goes = op.Equal(sizes, [1 if axis in axes else -1 for axis in range(x.rank)])
+    result = op.Reshape(x, op.Compress(sizes, op.Not(goes), axis=0)).declare(op.result.shape)
+    result.loose = True
+    return result
 
 
 @exports("torch.unsqueeze")

@@ -127,6 +127,8 @@ class Tape:
     hints: dict[Any, int]
     # Each weight or buffer that a call changes, and what it holds afterwards.
     state: dict[Var, Var] = field(default_factory=dict)
+    # The symbols in sizes that were equal where they were broadcast together. Either may also be 1.
+    broadcast: set[Dim] = field(default_factory=set)
 
 
 def flat_steps(steps: list[Step | ModuleCall]) -> Iterator[Step]:

@@ -12,6 +12,7 @@ import torch
 
 from roundtrip.tracer.control import sequences
 from roundtrip.tracer.control.sequences import Items
+from roundtrip.tracer.deferred import Deferred, undeferred
 from roundtrip.tracer.introspection.frames import called_names
 from roundtrip.tracer.model_state import codes_in, names_in
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
@@ -31,7 +32,7 @@ def shadow(namespace: dict[str, Any], names: set[str] | None = None) -> None:
     """Shadow some built-ins, or all, in one Python module. They behave differently only on proxies."""
     shadows = _shadows_for(namespace)
     shadows = {name: item for name, item in shadows.items() if names is None or name in names}
-    if (shadows.keys() & {"int", "float"} or "type" in (names or ())) and "type" not in namespace:
+    if (shadows.keys() & {"int", "float", "list"} or "type" in (names or ())) and "type" not in namespace:
         shadows["type"] = _shadow_type(type, partial(_type_in, namespace))
     for name, item in shadows.items():
         override(namespace, name, item)
@@ -75,7 +76,9 @@ def _type_in(namespace: dict[str, Any], *args: Any) -> Any:
     if type(args[0]) is TracedTensor:
         return torch.Tensor
     found = args[0].kind if isinstance(args[0], TracedNumber) else type(*args)
-    return namespace.get(found.__name__, found) if found is int or found is float else found
+    return (
+        namespace.get(found.__name__, found) if any(found is kind for kind in (int, float, list)) else found
+    )
 
 
 def _shadow_type(kind: type, convert: Callable[..., Any]) -> type:
@@ -104,7 +107,15 @@ def _length(item: Any) -> Any:
     return item.size(0) if type(item) is TracedTensor else item.length() if type(item) is Items else len(item)
 
 
+def _listed(*args: Any) -> Any:
+    """`list(range(n))` may only be on its way to becoming an index."""
+    if len(args) == 1 and type(args[0]) is Items and args[0].kind is range:
+        return Deferred(undeferred(args[0]), lambda: [*args[0]], list)
+    return list(*args)
+
+
 _BUILTINS = {
+    "list": _shadow_type(list, _listed),
     "len": _length,
     "range": _shadow_type(range, sequences.symbolic_range),
     "enumerate": _shadow_type(enumerate, sequences.symbolic_enumerate),

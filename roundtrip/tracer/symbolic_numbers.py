@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 from roundtrip._torch import SymNode
 from roundtrip.errors import CallError, ExportError
 from roundtrip.ir import functions
-from roundtrip.ir.graph import map_tree
+from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.tape import Dim, Step, Var, is_fixed
 from roundtrip.tracer.builtin_patches import forcing_names
 from roundtrip.tracer.introspection.bytecode import is_assertion, is_in_while_loop
@@ -29,10 +29,12 @@ from roundtrip.tracer.introspection.frames import (
     is_own,
     keeps_conditions,
     own_frame,
+    running_operator,
 )
 from roundtrip.tracer.introspection.torch_state import without_modes
 from roundtrip.tracer.proxy import TracedBool, TracedFloat, TracedInt, TracedNumber
-from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Kind, Specialisation, plain
+from roundtrip.tracer.repeated_lists import repeated
+from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Kind, Retrace, Specialisation, plain
 
 if TYPE_CHECKING:
     from roundtrip.tracer.control.loops import TracedLoop
@@ -131,7 +133,7 @@ class SymbolicNumbers:
 
     def apply(self, target: str, *operands: Any) -> Any:
         if not all(isinstance(operand, numbers.Number) for operand in operands):
-            return NotImplemented
+            return repeated(*operands) if target == "operator.mul" and self.tracer.frames else NotImplemented
         exact = functions.resolve(target)
         assert exact is not None
         if not self.tracer.frames:
@@ -153,10 +155,36 @@ class SymbolicNumbers:
                 # torch has no symbolic form of it.
                 return exact(*(self.force(o) if isinstance(o, TracedNumber) else o for o in operands))
         kind = next((kind for kind, cls in SYM_TYPES.items() if type(result) is cls), type(result))
+        if self.sizes.broadcast and not self.tracer.frame.call.stock:
+            self._tie_cancelled([tree for tree in trees if type(tree) is Var], plain(result))
         number = self.number(kind, plain(result), target, *operands)
         # `flag is True` and `is_causal=flag` need a real bool, so a comparison counts as a branch at once.
         is_known = type(number) is TracedBool and number.node.hint is not None
         return self.branch(number) if is_known and not keeps_conditions(own_frame()) else number
+
+    def _tie_cancelled(self, operands: list[Var], result: Dim) -> None:
+        """Sizes that were broadcast together share a symbol, so `a.size(0) == b.size(0)` is simply true.
+
+        Where it matters like this that they are equal, the loaded model has to check it.
+        """
+        sizes = self.sizes
+        if len(operands) != 2:
+            return
+        lost = (sizes.axes_of(operands[0].expr) & sizes.axes_of(operands[1].expr)) - sizes.axes_of(result)
+        untied = (group for group in sizes.broadcast if not group <= sizes.tied)
+        groups = [group for group in untied if set() < sizes.axes_of(sympy.Tuple(*group)) <= lost]
+        if not groups or is_assertion(asking_frame()):
+            return
+        if self._inputs_behind(operands[0]) != self._inputs_behind(operands[1]):
+            sizes.tied.update(*groups)
+
+    def _inputs_behind(self, value: Var) -> set[Var]:
+        found, queue = {value}, [value]
+        for item in queue:
+            new = {*leaves((item.step.args, item.step.kwargs), Var)} - found if item.step else set()
+            found |= new
+            queue += new
+        return found.intersection(self.tracer.inputs)
 
     def _counted(self, condition: TracedBool) -> Any:
         """0 or 1."""
@@ -201,6 +229,10 @@ class SymbolicNumbers:
                 "Keep it in a tensor, or loop with `torch.while_loop`.",
             )
         if self.sizes.axes_of(expression):
+            source = asking_frame()
+            if is_own(source) and running_operator(source) == "%" and not self.tracer.frame.call.stock:
+                return number.kind(self._shown(number))  # As in `"%d" % size`.
+            self._retrace_for_numel()
             self.note_forcing()
             self.tracer.specialise([expression], "needs it as a plain number")
         elif is_fixed(number.value) and number.value not in self._forced and self._is_kept((number,)):
@@ -209,17 +241,26 @@ class SymbolicNumbers:
             self.guard(self.number(bool, True, "operator.eq", number, hint).value)
         return number.kind(hint)
 
+    def _retrace_for_numel(self) -> None:
+        """It may be `torch.Size.numel` that asks. The next trace gives that code a stand-in."""
+        code, known = own_frame().f_code, self.sizes.plan.counts_elements
+        if "numel" in code.co_names and code not in known:
+            known.add(code)
+            raise Retrace
+
     def text(self, number: TracedNumber, style: str) -> str:
-        """Format a size. A probe that flips this place gets another size, to see whether the text matters."""
-        if (hint := number.node.hint) is None:
-            return "?"
+        return "?" if number.node.hint is None else format(self._shown(number), style)
+
+    def _shown(self, number: TracedNumber) -> Any:
+        """For text. A probe that flips this place gets another size, to see whether the text matters."""
+        hint: Any = number.node.hint
         axes = self.sizes.axes_of(number.value.expr) if self.tracer.frames else ()
         if axes and not self.tracer.frame.call.stock and is_own(source := asking_frame()):
             place = source.f_code, source.f_lasti
             reason = Specialisation(f"{self.tracer.where()} makes text of it, and depends on that text")
             self.texts.setdefault(place, (set(), reason))[0].update(axes)
             hint += place in self.sizes.flipped
-        return format(hint, style)
+        return hint
 
     def note_forcing(self, source: FrameType | None = None) -> None:
         source = source or own_frame()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2s
+from itertools import combinations
+from types import CodeType
 from typing import Any, Literal
 
 import sympy
@@ -57,6 +59,8 @@ class ControlPlan:
     looped: set[Place] = field(default_factory=set)
     peeled: set[Place] = field(default_factory=set)
     unrolled: set[Place] = field(default_factory=set)
+    # The functions that may call `numel` on a shape.
+    counts_elements: set[CodeType] = field(default_factory=set)
     # The sizes that have been found for some conditions.
     sizes_for: dict[Any, Hints | None] = field(default_factory=dict)
 
@@ -103,6 +107,10 @@ class SymbolicSizes:
         self.equal: dict[Dim, Dim] = {}
         # Each pair of sizes that some call has needed to be equal.
         self.required: set[tuple[Dim, Dim]] = set()
+        # The axes behind the pairs that were only broadcast together, so that either may also be 1.
+        self.broadcast: set[frozenset[sympy.Symbol]] = set()
+        # The first axes that are broadcast to a fixed size, and so have that size or 1.
+        self.stretched: dict[sympy.Symbol, Specialisation] = {}
         # Symbols for long terms and for numbers that went through a tensor, and the axes behind each.
         self.derived: dict[sympy.Symbol, set[sympy.Symbol]] = {}
         # The expressions that the model's code has read as a tensor's size, and so are never negative.
@@ -255,6 +263,7 @@ class SymbolicSizes:
             # `4 * batch` against `4 * other_batch`.
             self.equate(ratio[0], ratio[1], why)
         elif isinstance(a, int):
+            b = self._cancel_alike_axes(b)
             # `x[:, :4]` has 4 columns at any larger size too, and so specialises nothing.
             for symbol in self.axes_of(b):
                 if evaluate(b, self.hints_at({symbol: 4 * self.hints[symbol] + 7})) != a:
@@ -269,6 +278,38 @@ class SymbolicSizes:
         elif not b.is_Symbol:
             self.equal[b] = a
         return self.simplify(a)
+
+    def _cancel_alike_axes(self, dim: Dim) -> Dim:
+        """The -1 of `labels.view(batch, -1)` is the same at every size if the two batches are equal."""
+        for a, b in combinations(sorted(self.axes_of(dim), key=str), 2):
+            is_alike = position_of(a)[1] == position_of(b)[1] and self.hints[a] == self.hints[b]
+            if is_alike and {a, b} <= self.axes_of(dim) and a not in self.axes_of(dim.xreplace({b: a})):
+                self._settle(b, a)
+                self.tied |= {a, b}
+                dim = self.simplify(dim)
+        return dim
+
+    def stretch(self, a: Dim, b: Dim, why: Specialisation) -> bool:
+        """Whether one is a first axis, which stays dynamic although it is broadcast to the other, fixed size.
+
+        Any other axis is most likely the channels. In a branch, the size may be needed on one side only.
+        """
+        size, axis = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
+        is_first = axis in self.axes() and position_of(axis)[1] == 0
+        if not (is_first and type(size) is int and size > 1) or why.by_layer or self.plan.wanted:
+            return False
+        self.stretched.setdefault(axis, why)
+        return True
+
+    def note_broadcast(self, a: Dim, b: Dim) -> None:
+        if self.simplify(a) != self.simplify(b) and self.axes_of(a) and self.axes_of(b):
+            self.broadcast.add(frozenset(self.axes_of(a) | self.axes_of(b)))
+
+    def broadcast_symbols(self) -> set[sympy.Symbol]:
+        """Those that may stand for 1 in one tensor, and for more in another."""
+        axes = {axis for group in self.broadcast if not group <= self.tied for axis in group}
+        axes = self.axes_of(sympy.Tuple(*axes))
+        return axes | {symbol for symbol in self.terms if self.axes_of(symbol) & axes}
 
     def _settle(self, symbol: sympy.Symbol, size: Dim) -> None:
         self.settled = {old: size if was == symbol else was for old, was in self.settled.items()}

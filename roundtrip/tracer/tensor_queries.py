@@ -20,6 +20,7 @@ from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.bytecode import is_unpacked
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
 from roundtrip.tracer.proxy import TracedTensor
+from roundtrip.tracer.size_tuples import size_tuple
 
 if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
@@ -79,7 +80,7 @@ def size(tracer: Tracer, function: Any, x: torch.Tensor, dim: int | None = None)
     value = tracer.sized(x)
     assert value.shape is not None
     if dim is None:
-        return torch.Size([size(tracer, function, x, axis) for axis in range(len(value.shape))])
+        return size_tuple([size(tracer, function, x, axis) for axis in range(len(value.shape))])
     tracer.squeezed.needs_rank(value)
     tracer.sizes.naturals.add(tracer.sizes.shortened(value.shape[dim]))
     return tracer.numbers.number(int, value.shape[dim], "Tensor.size", value, dim % len(value.shape))
@@ -120,7 +121,9 @@ def cast(tracer: Tracer, function: Any, x: torch.Tensor, dtype: Any = None, **kw
 
 @handles("tensor as_tensor asarray new_tensor")
 def from_data(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
-    is_deferred, args = type(args[-1]) is Deferred, (*args[:-1], undeferred(args[-1]))
+    with tracer:
+        data = undeferred(args[-1])
+    is_deferred, args = data is not args[-1], (*args[:-1], data)
     if type(args[-1]) in (tuple, list) and leaves(args[-1], TracedTensor):
         with tracer:
             dtype = kwargs.get("dtype") or (args[0].dtype if args[1:] else None)
@@ -154,7 +157,7 @@ def legacy_new(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwa
         return tracer.call(function, (x, *args), kwargs)
     if len(args) == 1 and type(args[0]) in (tuple, list, range, np.ndarray, Deferred):
         return from_data(tracer, torch.Tensor.new_tensor, x, *args, **kwargs)
-    shape = args[0] if args and type(args[0]) is torch.Size else args or (0,)
+    shape = args[0] if args and isinstance(args[0], torch.Size) else args or (0,)
     return tracer.call(torch.Tensor.new_empty, (x, shape), kwargs)
 
 
@@ -178,11 +181,12 @@ def all_or_any(tracer: Tracer, function: Any, x: torch.Tensor) -> Any:
 
 @handles("squeeze")
 def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Squeezing a dynamic axis would change the rank at size 1, which no file can follow."""
+    """A dynamic axis would go at size 1. `Squeezed` follows that for an input's own axis, and no other."""
     shape = tracer.value(x).shape or (1,)
-    for axis in leaves((args, kwargs), int):
-        if -len(shape) <= axis < len(shape) and tracer.sizes.hint(shape[axis]) not in (1, None):
-            tracer.specialise([shape[axis]], "would squeeze it away at size 1")
+    for dim in (shape[axis] for axis in leaves((args, kwargs), int) if -len(shape) <= axis < len(shape)):
+        is_followed = tracer.sizes.simplify(dim) in tracer.sizes.axes() and not tracer.frame.call.stock
+        if tracer.sizes.hint(dim) not in (1, None) and not is_followed:
+            tracer.specialise([dim], "would squeeze it away at size 1")
     return tracer.call(function, (x, *args), kwargs)
 
 

@@ -26,6 +26,7 @@ from roundtrip.tracer.control.loops import TracedLoop
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import is_importing, line_of, own_frame, quote, spells
 from roundtrip.tracer.proxy import TracedTensor
+from roundtrip.tracer.repeated_lists import JOINS, Repeated
 from roundtrip.tracer.replay import RANDOM, History
 from roundtrip.tracer.shapes import Meta, NamedResults
 from roundtrip.tracer.shapes.inference import ResultTypes
@@ -137,6 +138,15 @@ class Tracer(FunctionMode):
         name = getattr(func, "__name__", "")
         if type(owner) is GetSetDescriptorType and name == "__get__":
             name = owner.__name__
+        if (
+            name in JOINS
+            and args
+            and type(args[0]) is Repeated
+            and not args[0].is_fixed
+            and "out" not in kwargs
+        ):
+            with self:
+                return args[0].joined(name == "stack", *args[1:], **kwargs)
         if func in EXTENSIONS:
             return EXTENSIONS[func](self, *args, **kwargs)
         if name in QUERY_HANDLERS and not isinstance(func, torch_state.OPERATOR_TYPES):

@@ -29,7 +29,7 @@ _RESHAPES = re.compile(r"\.(view|reshape|unflatten|view_as|reshape_as)$")
 def infer_or_raise(tracer: Tracer, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
     """The call's result shapes, or the error that torch would raise."""
     sizes = tracer.sizes
-    settled, equal = len(sizes.settled), len(sizes.equal)
+    settled, equal, stretched = len(sizes.settled), len(sizes.equal), len(sizes.stretched)
     try:
         shapes = tracer.result_types.infer(name, function, args, kwargs, lambda: tracer.need(name))
         if name == "Tensor.view" and is_caught(*_ERRORS):
@@ -41,6 +41,7 @@ def infer_or_raise(tracer: Tracer, name: str, function: Any, args: Tree, kwargs:
         raise error.as_torch_raises_it() from error.__cause__
     # The call works only where these sizes are equal, or divide.
     needs = [*list(sizes.settled.items())[settled:], *list(sizes.equal.items())[equal:]]
+    needs += [(axis, 1) for axis in list(sizes.stretched)[stretched:]]
     if _RESHAPES.search(name) and type(shapes) is Meta:
         needs += [(dim, 1) for dim in shapes.shape if type(dim) is not int and not dim.is_polynomial()]
     if needs and is_caught(*_ERRORS):

@@ -135,7 +135,7 @@ def test_the_models_own_check_comes_back():
         lambda m, x: sum((m.a if at % 2 else m.b)(x[:, at]) for at in range(x.shape[1])),
         lambda m, x: m.a(x) if x.shape[1] < 1000 else m.b(x[0]),
         lambda m, x: m.a(x) if x.shape[1] % 2 else (x, x),
-        lambda m, x: m.a(x).squeeze(1),
+        lambda m, x: m.a(x).squeeze(1).sum(-2),
         lambda m, x: torch.cat([part.flip(0) for part in m.a(x).sum((0, 2)).split(2)]),
     ],
 )

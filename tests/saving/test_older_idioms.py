@@ -32,7 +32,28 @@ def in_runtime(data, x):
     return torch.from_numpy(onnxruntime.InferenceSession(data).run(None, {"x": x.numpy()})[0])
 
 
+def diagonal_doubled(m, x):
+    rows, y = list(range(x.size(0))), x.clone()
+    y[rows, :, rows] = 2 * x[rows, :, rows]
+    return y if type([]) is list and isinstance(rows, list) else None
+
+
+def grid(m, x):
+    lines = np.meshgrid(np.linspace(-1, 1, x.size(2)), np.linspace(0.1, x.size(1), x.size(1), endpoint=False))
+    return torch.from_numpy(np.stack(lines, axis=-1))
+
+
 IDIOMS = {
+    "range as an index": lambda m, x: x[range(len(x)), x[:, :, 0].argmax(1)],
+    "list of a range": diagonal_doubled,
+    "tensor of a range": lambda m, x: x[torch.LongTensor(range(1, len(x)))] * torch.tensor(range(x.size(2))),
+    "elements of a shape": lambda m, x: x.view(-1, x.shape[1:].numel()) / torch.Size([*x.shape]).numel(),
+    "sizes in a message": lambda m, x: (ValueError("%d by %.1f" % x.shape[1:]), x + 1)[1],  # noqa: UP031
+    "numpy grid": grid,
+    "numpy arithmetic": lambda m, x: torch.from_numpy(
+        3 / (np.arange(x.size(1))[:, None] + 1) - np.linspace(0, 1, x.size(2)).reshape(1, -1) * x.size(0)
+    ),
+    "repeated list": lambda m, x: torch.cat(len(x) * [x[:1]]) + torch.stack([x[:, 0]] * x.size(1), dim=-2),
     "typed constructor": lambda m, x: x + torch.FloatTensor(x.size(0), 1, x.size(2)).fill_(2),
     "constructor of a size": lambda m, x: x * torch.Tensor(x.size()).fill_(isinstance(x, torch.Tensor)),
     "list of sizes": lambda m, x: torch.LongTensor([x.size(0), x.size(2)]),

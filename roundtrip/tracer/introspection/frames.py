@@ -81,6 +81,14 @@ def called_names(code: CodeType) -> set[str]:
     }
 
 
+def running_operator(frame: FrameType) -> str:
+    """The operator that the running instruction applies, such as `%` or `[]`, if it is one."""
+    for step in dis.get_instructions(frame.f_code):
+        if step.offset == frame.f_lasti:
+            return step.argrepr if step.opname == "BINARY_OP" else "[]" if "_SUBSCR" in step.opname else ""
+    return ""
+
+
 def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

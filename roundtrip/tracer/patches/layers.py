@@ -11,6 +11,7 @@ from torch import nn
 from roundtrip import _torch
 from roundtrip.ir.tape import ALIAS, Dim, Var
 from roundtrip.tracer.builtin_patches import shadow
+from roundtrip.tracer.deferred import undeferred
 from roundtrip.tracer.introspection.torch_state import redispatch
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
@@ -49,8 +50,18 @@ def _pad_sequence(
         return torch.stack(rows, 0 if batch_first else 1)
 
 
+def _subscript(tracer: Tracer, index: Any) -> Any:
+    """`x[range(n), labels]` picks what `x[torch.arange(n), labels]` does."""
+    with tracer:
+        return tuple(map(undeferred, index)) if type(index) is tuple else undeferred(index)
+
+
+def _setitem(tracer: Tracer, x: torch.Tensor, index: Any, value: Any) -> Any:
+    return tracer.call(torch.Tensor.__setitem__, (x, _subscript(tracer, index), value), {})
+
+
 def _getitem(tracer: Tracer, x: torch.Tensor, index: Any) -> Any:
-    item = tracer.call(torch.Tensor.__getitem__, (x, index), {})
+    item = tracer.call(torch.Tensor.__getitem__, (x, _subscript(tracer, index)), {})
     if tracer.frame.call.stock and isinstance(tracer.frame.module, nn.RNNBase) and x.dtype == torch.int64:
         # A recurrent layer takes `batch_sizes[0]` for the size of its state.
         return tracer.numbers.number(int, _batch(tracer, x), "Tensor.item", item)
@@ -118,7 +129,8 @@ def _batch(tracer: Tracer, batch_sizes: torch.Tensor) -> Dim:
 
 EXTENSIONS.update({_torch.pack_padded_sequence: _pack, _torch.pad_packed_sequence: _pad})
 EXTENSIONS[_torch.pad_sequence] = _pad_sequence
-EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, F.one_hot: _one_hot, F.l1_loss: _l1_loss})
+EXTENSIONS.update({torch.Tensor.__getitem__: _getitem, torch.Tensor.__setitem__: _setitem})
+EXTENSIONS.update({F.one_hot: _one_hot, F.l1_loss: _l1_loss})
 EXTENSIONS.update(
     {_torch.shape_as_tensor: _shape_as_tensor, F.triplet_margin_with_distance_loss: _triplet_loss}
 )

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 from roundtrip.ir.graph import leaves
-from roundtrip.tracer.deferred import Deferred, undeferred
+from roundtrip.tracer.deferred import undeferred
 from roundtrip.tracer.introspection.torch_state import redispatch
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.shadowed_modules import REPLACEMENTS
+from roundtrip.tracer.size_tuples import size_tuple
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 
 _TYPES = ("", "Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
@@ -24,9 +25,9 @@ def _construct(real: Any, *args: Any, **kwargs: Any) -> Any:
     if all(isinstance(size, int) and not isinstance(size, bool) for size in args):
         return torch.empty(args or (0,), dtype=dtype)
     data = undeferred(args[0]) if len(args) == 1 else None
-    if type(data) is torch.Size:
+    if isinstance(data, torch.Size):
         return torch.empty(data, dtype=dtype)
-    if type(data) is TracedTensor and type(args[0]) is Deferred:
+    if type(data) is TracedTensor and data is not args[0]:
         return data.to(dtype)
     if type(data) is TracedTensor and (real is torch.Tensor or data.dtype == dtype):
         return data.view_as(data)
@@ -67,6 +68,7 @@ def _initialise(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any
 
 
 REPLACEMENTS["torch"] |= {f"{name}Tensor": _construct for name in _TYPES}
+REPLACEMENTS["torch"]["Size"] = lambda real, *args: size_tuple(*args) if args else real()
 EXTENSIONS.update({torch.Tensor.resize_: _resize, torch.Tensor.resize_as_: _resize_as})
 for _function in (nn.init.uniform_, nn.init.normal_, nn.init.constant_, nn.init.kaiming_uniform_):
     EXTENSIONS[_function] = partial(_initialise, _function)

@@ -9,7 +9,7 @@ import torch
 
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import is_fixed
-from roundtrip.tracer.deferred import Deferred, torch_dtype, undeferred
+from roundtrip.tracer.deferred import Deferred, is_pending_array, plain, torch_dtype, undeferred
 from roundtrip.tracer.proxy import TracedInt, TracedTensor
 from roundtrip.tracer.shadowed_modules import REPLACEMENTS
 
@@ -37,6 +37,49 @@ def _counted(make: Any, usual: type, real: Any, *args: Any, **kwargs: Any) -> An
     return Deferred(make(*args, dtype=dtype), lambda: real(*map(int, args), **kwargs))
 
 
+def _linspace(real: Any, *args: Any, **kwargs: Any) -> Any:
+    """With NumPy's own formula, since `torch.linspace` rounds otherwise."""
+    given: Any = {"endpoint": True} | dict(zip(("start", "stop", "num", "endpoint"), args)) | kwargs
+    start, stop, count = (given.get(name) for name in ("start", "stop", "num"))
+    dtype = torch_dtype(given.pop("dtype", None))
+    is_plain = len(args) < 5 and len(given) == 4 and {start.__class__, stop.__class__} <= {int, float}
+    if not (is_plain and dtype and dtype.is_floating_point and _is_dynamic(count)):
+        return real(*args, **kwargs)
+    gaps = torch.sym_max(count - 1, 1) if given["endpoint"] else count
+    index = torch.arange(count, dtype=torch.float64)
+    points = (index * ((stop - start) / gaps) + start).masked_fill(index == gaps, stop)
+    return Deferred(
+        points.to(dtype),
+        lambda: real(*map(plain, (start, stop, count)), given["endpoint"], dtype=kwargs.get("dtype")),
+    )
+
+
+def _meshgrid(real: Any, *lines: Any, **kwargs: Any) -> Any:
+    if kwargs.keys() - {"indexing"} or not all(map(is_pending_array, lines)):
+        return real(*lines, **kwargs)
+    tensors = [undeferred(line).flatten() for line in lines]
+    if len({x.dtype for x in tensors}) != 1:
+        return real(*lines, **kwargs)
+    grids = torch.meshgrid(*tensors, indexing=kwargs.get("indexing", "xy"))
+    return tuple(
+        Deferred(grid.contiguous(), partial(lambda at: real(*lines, **kwargs)[at], at))
+        for at, grid in enumerate(grids)
+    )
+
+
+def _joined(make: Any, real: Any, arrays: Any, axis: Any = 0, *args: Any, **kwargs: Any) -> Any:
+    is_pending = type(arrays) in (list, tuple) and all(map(is_pending_array, arrays))
+    if (
+        args
+        or kwargs
+        or type(axis) is not int
+        or not is_pending
+        or len({undeferred(x).dtype for x in arrays}) != 1
+    ):
+        return real(arrays, axis, *args, **kwargs)
+    return Deferred(make([*map(undeferred, arrays)], axis), partial(real, tuple(arrays), axis))
+
+
 def _triangle(make: Any, real: Any, m: Any, k: Any = 0) -> Any:
     if type(tensor := undeferred(m)) is not TracedTensor or tensor is m or tensor.ndim < 2:
         return real(m, k)
@@ -59,6 +102,10 @@ REPLACEMENTS["numpy"] |= {
     "zeros": partial(_filled, torch.zeros),
     "ones": partial(_filled, torch.ones),
     "arange": partial(_counted, torch.arange, np.int64),
+    "linspace": _linspace,
+    "meshgrid": _meshgrid,
+    "stack": partial(_joined, torch.stack),
+    "concatenate": partial(_joined, torch.cat),
     "identity": partial(_counted, torch.eye, np.float64),
     "triu": partial(_triangle, torch.triu),
     "tril": partial(_triangle, torch.tril),

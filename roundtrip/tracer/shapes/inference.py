@@ -13,6 +13,7 @@ from roundtrip.ir.graph import Tree, leaves, map_tree
 from roundtrip.ir.tape import Dim, Var, is_fixed
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.shapes import SHAPE_RULES, KernelError, Meta, NamedResults, Shaper, sliced_first
+from roundtrip.tracer.shapes.arithmetic import elementwise
 from roundtrip.tracer.symbolic_numbers import DTYPES, KINDS
 from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes, plain, symbols_in
 
@@ -24,6 +25,8 @@ class _Outcome:
     equalities: list[tuple[Dim, Dim]] = field(default_factory=list)
     # The sizes that the kernel found to be 1, including those that it computed itself.
     ones: Sequence[Dim] = ()
+    # Whether one of each pair may be 1 instead. Only a rule can tell that it may not.
+    broadcasts: bool = True
 
 
 # Rules know nothing of autocast, which leaves these alone.
@@ -60,6 +63,10 @@ class ResultTypes:
             ):
                 self._outcomes[key] = outcome
         for a, b in outcome.equalities:
+            if SHAPE_RULES.get(name) is elementwise and self.sizes.stretch(a, b, why()):
+                continue
+            if outcome.broadcasts:
+                self.sizes.note_broadcast(a, b)
             self.sizes.equate(a, b, why())
         return outcome.result
 
@@ -86,7 +93,7 @@ class ResultTypes:
         shaper = Shaper(self.sizes, name, function)
         rule_applies = not autocast or name in _NEVER_CAST
         if rule_applies and (ruled := _apply_rule(name, shaper, args, kwargs)) is not None:
-            return _Outcome(ruled, shaper.equalities)
+            return _Outcome(ruled, shaper.equalities, broadcasts=shaper.broadcasts)
         outcome = self._recall_or_run(name, function, args, kwargs, autocast)
         if autocast and outcome.equalities and type(outcome.result) is Meta:
             # Only the dtype needed the kernel. The rule may leave more sizes dynamic.

@@ -55,6 +55,8 @@ class Shaper:
         self.name, self.function = name, function
         self.hint, self.naturals, self._environment = sizes.hint, sizes.naturals, sizes.environment
         self.equalities: list[tuple[Dim, Dim]] = []
+        # Whether a size of 1 would do in place of an equal one.
+        self.broadcasts = False
 
     def unknown(self) -> Dim:
         return plain(self._environment.unknown_size())
@@ -77,6 +79,7 @@ class Shaper:
     def broadcast(self, a: Sequence[Dim], b: Sequence[Dim]) -> tuple[Dim, ...] | None:
         rank = max(len(a), len(b))
         shape = []
+        self.broadcasts = True
         for x, y in zip((1,) * (rank - len(a)) + tuple(a), (1,) * (rank - len(b)) + tuple(b)):
             if x == 1 or y == 1:
                 shape.append(y if x == 1 else x)

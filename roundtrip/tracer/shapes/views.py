@@ -73,6 +73,7 @@ def expand(s: Shaper, x: Meta, *sizes: Any) -> Meta | None:
     if (wanted := dims_of(sizes)) is None or (new := len(wanted) - len(x.shape)) < 0 or -1 in wanted[:new]:
         return None
     shape = [old if size == -1 else size for old, size in zip(x.shape, wanted[new:])]
+    s.broadcasts = True
     fits = all(old == 1 or s.match(old, size) for old, size in zip(x.shape, shape))
     return Meta(x.dtype, (*wanted[:new], *shape), 0) if fits else None
 

@@ -12,7 +12,7 @@ from roundtrip.ir.program import Interface, TensorSpec
 from roundtrip.ir.tape import Var
 from roundtrip.onnx.opaque_nodes import is_opaque
 from roundtrip.tracer.inputs import Inputs, axis_name, named_leaves
-from roundtrip.tracer.symbolic_sizes import SymbolicSizes
+from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes
 
 
 class NotDynamic(ExportError):
@@ -27,11 +27,17 @@ def settled_inputs(
     specialised: dict[str, list[str]] = defaultdict(list)
     names: dict[sympy.Symbol, str] = {}
     taken = {dim for spec in inputs.specs for dim in spec.shape or () if isinstance(dim, str)}
+    stretched = {sizes.simplify(axis): why for axis, why in sizes.stretched.items()}
     for position, (spec, dims) in enumerate(zip(inputs.specs, inputs.dims()[0])):
         shape, enforced = list(spec.shape or ()), set(spec.enforced)
         for axis, dim in enumerate(dims):
             size = sizes.simplify(dim)
             if not isinstance(size, int):
+                if why := stretched.get(size):
+                    allowed = f"axis {axis} of `{spec.name}` can only be {sizes.hint(size)} or 1"
+                    if (position, axis) in inputs.promised:
+                        raise _not_dynamic(spec, axis, sizes.hint(size), why)
+                    specialised[why.reason].append(allowed)
                 name = shape[axis] or names.get(size) or axis_name(spec.name, axis, taken)
                 shape[axis] = name = names.get(size, name) if dim in sizes.tied else name
                 enforced |= {axis} if dim in sizes.tied else set()
@@ -44,10 +50,7 @@ def settled_inputs(
                 else None
             )
             if why and (position, axis) in inputs.promised:
-                raise NotDynamic(
-                    f"cannot keep axis {axis} of `{spec.name}` dynamic: {why.reason}.\n"
-                    f"Fix it at {size} in `shapes`, or make that code work at any size."
-                )
+                raise _not_dynamic(spec, axis, size, why)
             if why and not why.by_layer and (position, axis) not in expected:
                 specialised[why.reason].append(f"axis {axis} of `{spec.name}` is fixed at {size}")
             if not why.by_layer if why else reads_sizes and (position, axis) not in inputs.decided:
@@ -59,6 +62,13 @@ def settled_inputs(
         named = condition.xreplace({symbol: sympy.Symbol(name) for symbol, name in names.items()})
         notices.append(f"the file holds only where {named}, as in the example: {where} branches on that")
     return specs, notices
+
+
+def _not_dynamic(spec: TensorSpec, axis: int, size: int, why: Specialisation) -> NotDynamic:
+    return NotDynamic(
+        f"cannot keep axis {axis} of `{spec.name}` dynamic: {why.reason}.\n"
+        f"Fix it at {size} in `shapes`, or make that code work at any size."
+    )
 
 
 def _some(items: list[str]) -> str:
