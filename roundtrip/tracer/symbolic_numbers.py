@@ -21,7 +21,7 @@ from roundtrip.ir import functions
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.tape import Dim, Step, Var, is_fixed
 from roundtrip.tracer.builtin_patches import forcing_names
-from roundtrip.tracer.introspection.bytecode import is_assertion, is_in_while_loop
+from roundtrip.tracer.introspection.bytecode import is_assertion, is_in_while_loop, is_message
 from roundtrip.tracer.introspection.frames import (
     Place,
     asking_frame,
@@ -255,7 +255,8 @@ class SymbolicNumbers:
         """For text. A probe that flips this place gets another size, to see whether the text matters."""
         hint: Any = number.node.hint
         axes = self.sizes.axes_of(number.value.expr) if self.tracer.frames else ()
-        if axes and not self.tracer.frame.call.stock and is_own(source := asking_frame()):
+        is_custom = bool(axes) and not self.tracer.frame.call.stock
+        if is_custom and is_own(source := asking_frame()) and not is_message(source):
             place = source.f_code, source.f_lasti
             reason = Specialisation(f"{self.tracer.where()} makes text of it, and depends on that text")
             self.texts.setdefault(place, (set(), reason))[0].update(axes)
