@@ -1,6 +1,6 @@
 """Casts, copies and new tensors. The engine casts every result, so most of these need not."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -149,6 +149,7 @@ def eye(op: Builder, n: Size, m: Size | None = None, *, dtype: Any = None) -> Va
 
 @exports("torch.fill_diagonal")
 def fill_diagonal(op: Builder, x: Value, fill_value: Operand, wrap: bool = False) -> Value:
-    if x.rank != 2 or wrap:
-        raise NotImplementedError("its rule takes only a matrix, with no wrapping")
-    return op.Where(eye(op, *op.sizes(x)), fill_value, x)
+    if wrap:
+        raise NotImplementedError("its rule does not wrap")
+    first, *others = (op.unsqueeze(op.arange(n), *range(1, x.rank - at)) for at, n in enumerate(op.sizes(x)))
+    return op.Where(reduce(op.And, [op.Equal(first, other) for other in others]), fill_value, x)

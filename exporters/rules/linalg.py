@@ -14,6 +14,48 @@ def det(op: Builder, x: Value) -> Value:
     return op.full(op.sizes(x)[:-2], 1, x.dtype) if 0 in x.shape else op.Det(x)
 
 
+@exports("torch.slogdet", "torch.linalg.slogdet")
+def slogdet(op: Builder, x: Value) -> tuple[Value, Value]:
+    """Gaussian elimination in a Loop, since the determinant of a large matrix is out of a float's range."""
+
+    def eliminate(index: Value, keep_going: Value, *state: Value) -> list[Value]:
+        rest, unused, sign, size = state
+        column = op.Mul(op.Gather(rest, index, axis=x.rank - 1), unused)
+        best = op.ArgMax(op.Add(op.Abs(column), op.Sub(unused, 1)), axis=x.rank - 2)
+        chosen = op.cast(op.Equal(best, rows), torch.float64)
+        pivot = total(op.Mul(column, chosen))
+        # Each unused row above the pivot's is one swap.
+        swaps = op.cast(total(op.Mul(unused, op.cast(op.Less(rows, best), torch.float64))), torch.int64)
+        parity = op.cast(op.Sub(1, op.Mul(op.Mod(swaps, 2), 2)), torch.float64)
+        factors = op.Div(column, op.Add(pivot, op.cast(op.Equal(pivot, 0), torch.float64)))
+        row = op.MatMul(op.unsqueeze(chosen, -2), rest)
+        return [
+            keep_going,
+            op.Sub(rest, op.Mul(op.unsqueeze(factors, -1), row)),
+            op.Sub(unused, chosen),
+            op.Mul(sign, op.Mul(op.Sign(pivot), parity)),
+            op.Add(size, op.Log(op.Abs(pivot))),
+        ]
+
+    def total(values: Value) -> Value:
+        return op.ReduceSum(values, axes=[x.rank - 2], keepdims=1)
+
+    *batch, length, _ = op.sizes(x)
+    rows = op.arange(length)
+    starts = [op.full([*batch, n], fill, torch.float64) for n, fill in ((length, 1), (1, 1), (1, 0))]
+    given = op.cast(True, torch.bool), op.cast(x, torch.float64), *starts
+    graph = op.subgraph(eliminate, Value.of(torch.int64, ()), *given)
+    results = op.multi("Loop", 4, op.cast(length, torch.int64), *given, body=graph)
+    *_, sign, size = (op.declare(y, start.shape) for y, start in zip(results, given[1:]))
+    return op.Squeeze(sign, [x.rank - 2]), op.Squeeze(size, [x.rank - 2])
+
+
+@exports("torch.logdet")
+def logdet(op: Builder, x: Value) -> Value:
+    sign, size = slogdet(op, x)
+    return op.Add(size, op.Log(sign))
+
+
 @exports("torch.inverse", "torch.linalg.inv")
 def inverse(op: Builder, x: Value) -> Value:
     """Gauss-Jordan elimination, which takes each column's largest unused row as its pivot."""

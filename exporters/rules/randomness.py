@@ -84,6 +84,41 @@ def randint_like(op: Builder, x: Value, *bounds: Any, **named: Any) -> Value:
     return randint(op, *bounds, size=op.sizes(x), **{k: v for k, v in named.items() if k in ("low", "high")})
 
 
+@exports("torch.poisson")
+def poisson(op: Builder, x: Value) -> Value:
+    """Count the exponential times that fit into each rate."""
+
+    def arrive(_: Value, keep_going: Value, left: Value, count: Value) -> list[Value]:
+        left = op.Add(left, op.Log(op.Sub(1, op.RandomUniformLike(rate))))
+        fits = op.cast(op.Greater(left, 0), torch.float64)
+        return [op.Greater(op.ReduceSum(fits, keepdims=0), 0), left, op.Add(count, fits)]
+
+    rate = op.cast(x, torch.float64)
+    # An infinite rate becomes NaN, so that the loop ends.
+    zeros = op.Sub(rate, rate)
+    given = op.cast(True, torch.bool), op.Add(rate, zeros), zeros
+    graph = op.subgraph(arrive, Value.of(torch.int64, ()), *given)
+    _, count = (op.declare(y, x.shape) for y in op.multi("Loop", 2, None, *given, body=graph))
+    return count
+
+
+@exports("global_random")
+def global_random(op: Builder, name: str, parameters: Sequence[Any], size: Any = None) -> Value:
+    kind, size = name.partition(".")[2], size or ()
+    if kind == "randint":
+        # Python's upper bound is included.
+        return randint(op, parameters[0], parameters[1] + (name == "random.randint"), size)
+    a, b = parameters or (0, 1)
+    if kind in ("gauss", "normal", "standard_normal"):
+        return normal(op, a, b, size)
+    if kind == "binomial" and type(a) is int:
+        trials = op.Less(_draw("Uniform", op, [a, *size]), op.cast(b, torch.float32))
+        return op.ReduceSum(op.cast(trials, torch.float32), axes=[0], keepdims=0)
+    if kind not in ("random", "uniform"):
+        raise NotImplementedError(f"ONNX cannot draw from `{name}` with these parameters")
+    return op.Add(op.Mul(op.cast(_draw("Uniform", op, size), torch.float64), b - a), a)
+
+
 @exports("torch.randperm")
 def randperm(op: Builder, n: Size, *, dtype: Any = None) -> Value:
     return op.multi("TopK", 2, _draw("Uniform", op, [n]), [n])[1]

@@ -6,6 +6,7 @@ from torch.overrides import wrap_torch_function
 from roundtrip.nn.backward import with_backward
 from roundtrip.nn.checks import require
 from roundtrip.nn.control import cond, for_range, loop, scan
+from roundtrip.nn.draws import global_random
 from roundtrip.nn.opaque import opaque_op
 from roundtrip.nn.operators import onnx_op
 from roundtrip.nn.softmax import precise_log_softmax
@@ -15,6 +16,7 @@ __all__ = [
     "as_packed",
     "cond",
     "for_range",
+    "global_random",
     "loop",
     "onnx_op",
     "opaque_op",

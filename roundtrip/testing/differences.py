@@ -56,6 +56,9 @@ def weight_differences(model: nn.Module, back: nn.Module) -> Iterator[str]:
     if (keys := list(back.state_dict())) != list(model.state_dict()):
         yield f"the state_dict has {keys}, not {list(model.state_dict())}"
     ours, theirs = tensors_of(model), tensors_of(back)
+    # State that the model carries in plain attributes comes back as buffers outside the `state_dict`.
+    for name in dict(back.named_buffers()).keys() - ours.keys() - set(keys):
+        del theirs[name]
     if _sharing(ours) != _sharing(theirs):
         yield f"the tensors are {_sharing(theirs)}, not {_sharing(ours)}"
         return
@@ -80,7 +83,8 @@ def run_differences(ours: SeededRun, theirs: SeededRun, tolerance: float = 0) ->
     yield from _unequal(
         "result {}", dict(enumerate(ours.tensors)), dict(enumerate(theirs.tensors)), tolerance
     )
-    yield from _unequal("after the call, {}", ours.state, theirs.state, tolerance)
+    state = {name: theirs.state.get(name) for name in ours.state}
+    yield from _unequal("after the call, {}", ours.state, state, tolerance)
     yield from _unequal("the gradient of {}", ours.gradients, theirs.gradients, tolerance)
 
 

@@ -35,8 +35,10 @@ class Reference:
         self.model, self.example = model, example
         self.run = run(model, example)
         outputs = [output.name for output in file.graph.output] if file else []
-        self._state = [name.removeprefix(NEXT) for name in outputs if name.startswith(NEXT)]
-        self._state = [name for name in self._state if name in self.run.state]
+        state = {at: name.removeprefix(NEXT) for at, name in enumerate(outputs) if name.startswith(NEXT)}
+        self._state = [name for name in state.values() if name in self.run.state]
+        # The model has no buffer to compare with for what it carries in a plain attribute.
+        self._ignored = {at for at in state if at >= len(self.run.tensors) and state[at] not in self._state}
         self._expected = self._results(self.run)
         self._noise = cache(self._measure_noise)
 
@@ -44,6 +46,7 @@ class Reference:
         return made.tensors + [made.state[name] for name in self._state]
 
     def differences(self, found: Sequence[Tensor]) -> list[str]:
+        found = [tensor for at, tensor in enumerate(found) if at not in self._ignored]
         if len(found) != len(self._expected):
             return [f"there are {len(found)} results, not {len(self._expected)}"]
         differences, gaps, excess = [], {}, {}

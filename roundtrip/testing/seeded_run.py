@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from roundtrip.ir.graph import leaves
 from roundtrip.tracer.containers import copied, flattened
 from roundtrip.tracer.inputs import split_example
+from roundtrip.tracer.rng import draw_privately
+from roundtrip.tracer.undo import undoes
 
 
 @dataclass
@@ -28,6 +30,7 @@ class SeededRun:
         return leaves(self.output, Tensor)
 
 
+@undoes
 def run(
     model: nn.Module,
     example: Any,
@@ -53,6 +56,7 @@ def run(
     ):
         args, kwargs = split_example(copied(example, fresh))
         torch.default_generator.manual_seed(seed)
+        draw_privately(seed)
         model.train(training)
         # A buffer that starts empty is a cache, which a loaded model does without.
         kept = tensors_of(model).keys()

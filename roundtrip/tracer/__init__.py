@@ -16,6 +16,7 @@ from roundtrip.tracer.patches import (  # noqa: F401 - importing registers them
     numpy_calls,
     onnx_op,
     opaque_op,
+    python_draws,
     selected_indices,
     sizes_in_tensors,
     strides,

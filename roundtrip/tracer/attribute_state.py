@@ -90,8 +90,8 @@ class AttributeState:
         given = {name: leaves([item], object) for name, item in (initial or {}).items()}
         for name, at, slot in _slots(layout):
             item = given[name][at] if initial else torch.zeros(slot.shape or (), dtype=slot.dtype)
-            is_tensor = isinstance(item, torch.Tensor)
-            self.buffers.setdefault((name, at, slot), item if is_tensor else _as_tensor(item, slot))
+            tensor = item if isinstance(item, torch.Tensor) else _as_tensor(item, slot)
+            self.buffers.setdefault((name, at, slot), tensor)
         if len(self.phases) == 2:
             self.buffers[_PHASE] = torch.tensor(0)
 
@@ -268,7 +268,7 @@ def _fixed_shape(tracer: Tracer, tensor: torch.Tensor) -> tuple[int, ...]:
 
 def _slots(layout: Layout) -> list[tuple[str, int, Slot]]:
     places = ((name, *pair) for name, tree in layout.items() for pair in enumerate(leaves([tree], object)))
-    return [place for place in places if type(place[2]) is Slot]
+    return [(name, at, leaf) for name, at, leaf in places if type(leaf) is Slot]
 
 
 def _filled(tree: Tree, items: list[Any]) -> Any:

@@ -12,7 +12,7 @@ from torch import nn
 
 from roundtrip.codegen.classes import recipe_of
 from roundtrip.errors import ExportError
-from roundtrip.ir.graph import leaves
+from roundtrip.ir.graph import Tree, leaves, map_tree
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Interface, Program, join
 from roundtrip.ir.tape import ModuleCall, Step, Tape, Var, is_fixed
@@ -35,6 +35,7 @@ from roundtrip.tracer.patches.gradients import refuse_gradient_hooks
 from roundtrip.tracer.run import Mode, Preset, Run
 from roundtrip.tracer.shapes import KernelError
 from roundtrip.tracer.shapes.inference import ResultTypes
+from roundtrip.tracer.symbolic_numbers import DTYPES
 from roundtrip.tracer.symbolic_sizes import ControlPlan, Retrace, Specialisation, SymbolicSizes, position_of
 from roundtrip.tracer.tape_comparison import fingerprint, first_difference
 from roundtrip.tracer.to_program.class_specs import build_class_specs
@@ -431,14 +432,15 @@ class _Capture:
         sizes.equal = first.equal
         self._tidy(first)
         specs = named_inputs(arrivals, self.inputs.specs, specs)
-        outputs = output_specs(first.root.result, first.inputs, specs, self.known)
+        result = _with_an_output(first.root)
+        outputs = output_specs(result, first.inputs, specs, self.known)
         outputs = wrapped.named_outputs(first.root, outputs) if wrapped else outputs
         if not outputs:
-            raise ExportError("cannot save a model that returns no tensor.")
+            raise ExportError("cannot save a model that returns no tensor and no number.")
         trains = last.mode.training and not self.eval_only
         inputs = self.inputs.with_specs(specs)
         program.interface = replace(self.known, inputs=inputs.trees, outputs=tuple(outputs), training=trains)
-        tape = Tape(first.root, first.inputs, leaves(first.root.result, Var), sizes.hints, self.state)
+        tape = Tape(first.root, first.inputs, leaves(result, Var), sizes.hints, self.state)
         return Captured(
             *(program, tape, roots[1:], specialised, self.traced.modules, self.dropped, modes, reads_sizes),
             *(self.traced, inputs, sizes, self.device, first.has_switched_weights, not first.mode.grad),
@@ -458,6 +460,20 @@ class _Capture:
                 value.expr = sizes.simplify(value.expr)
             else:
                 value.shape = tuple(map(sizes.simplify, value.shape))
+
+
+def _with_an_output(root: ModuleCall) -> Tree:
+    """A graph needs an output, so the constant numbers stand in where a model returns nothing else."""
+
+    def constant(leaf: Any) -> Any:
+        if type(leaf) not in DTYPES:
+            return leaf
+        value = Var(DTYPES[type(leaf)], ())
+        value.step = Step("torch.tensor", (leaf,), {"dtype": value.dtype}, value, None, root.state)
+        root.steps.append(value.step)
+        return value
+
+    return root.result if leaves(root.result, Var) else map_tree(constant, root.result)
 
 
 def _specialise_after(refusal: Refusal, sizes: SymbolicSizes) -> bool:

@@ -1,4 +1,4 @@
-"""Finding randomness that a file cannot keep: draws outside torch, and seeds that `forward` sets."""
+"""Finding randomness that a file cannot keep: rarer draws outside torch, and seeds that `forward` sets."""
 
 import gc
 import pickle
@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from roundtrip.nn.draws import DRAWS, HOMES
 from roundtrip.progress import is_alone
 from roundtrip.tracer.model_state import GENERATORS, ModelState, is_library, names_in
 from roundtrip.tracer.undo import on_exit, redirect
 
 # These Python modules act as global generators themselves.
 _SHARED: tuple[Any, ...] = (random, np.random)
+_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 # Code that mentions one of these may get other numbers in each call, with no state for us to watch.
 _FRESH_SOURCES = frozenset(
     {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "secrets", "time", "perf_counter"}
@@ -52,8 +54,7 @@ class Generators:
     """
 
     def __init__(self, state: ModelState) -> None:
-        shared = [random.random.__self__, np.random.rand.__self__, torch.default_generator]  # type: ignore[attr-defined]
-        own = [generator for generator in state.generators if all(generator is not g for g in shared)]
+        own = [generator for generator in state.generators if all(generator is not g for g in _GLOBAL)]
         self._is_alone = is_alone()
         self._watched = [*_SHARED, *own]
         self._start = self._states()
@@ -107,6 +108,14 @@ class Generators:
     def _has_moved(self, before: list[bytes], now: list[bytes], is_suspect: bool) -> bool:
         first = 0 if self._is_alone or is_suspect else len(_SHARED)
         return before[first:] != now[first:]
+
+
+def draw_privately(seed: int = 0) -> None:
+    """Each real run gets the same numbers from the draws that a file keeps, whatever other threads draw."""
+    private = {"random": random.Random(seed), "numpy": np.random.RandomState(seed)}
+    for name in (*DRAWS, "numpy.rand", "numpy.randn"):
+        home, _, function = name.partition(".")
+        redirect(HOMES[home], function, getattr(private[home], function))
 
 
 def _may_draw(function: FunctionType) -> bool:

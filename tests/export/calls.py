@@ -246,6 +246,9 @@ FAMILIES = {
         v.addmm(m.T, m), v.addmm(m.T, m, beta=2, alpha=3), v.baddbmm(x.mT, y), v.addbmm(x.mT, y), m.addr(k, v)
         (x.mT @ x + torch.eye(3)).flip(1).inverse(), torch.linalg.solve(m.T @ m + torch.eye(3), v)
         torch.linalg.vecdot(x, y), torch.linalg.cross(x, y), x.cross(y, 2), m.kron(x), (m.T @ m / 9).det()
+        torch.slogdet((x.mT @ x + torch.eye(3)).flip(1)), torch.logdet(m.T @ m + torch.eye(3))
+        torch.logdet(torch.eye(300) * (v[0].abs() + 2)), torch.linalg.slogdet(m.T @ m * 0)
+        (v[:, None, None] * v[:, None] * v).fill_diagonal_(2)
         torch.einsum("abc,adc->abd", x, y), torch.einsum("...c,bc", x, m), torch.einsum("abc->ca", x)
         torch.einsum("abc,bc,c->a", x, m, v), torch.einsum("cc", m.T @ m), torch.einsum("b,c->cb", m[:, 0], v)
         torch.einsum("abc,abc->c", x, y[:1]), torch.tensordot(x, m), torch.tensordot(x, y, ([0], [0]))
@@ -266,6 +269,11 @@ FAMILIES = {
         about(noise(x).bernoulli_(0.8), 0.8), about(torch.randint(1, 4, noise(x).shape), 2)
         about(torch.randint_like(noise(x), 3), 1), torch.randperm(x.size(0)).sort()[0]
         about(torch.multinomial(v * 0 + 1, 9000, True), 1), torch.multinomial(x[0].abs(), 3).sum(1)
+        about(torch.poisson(torch.rand_like(noise(x))), 0.5), about(torch.poisson(noise(x, 1)) == 0, 0.37)
+        about(global_random("numpy.uniform", (1, 2), noise(x).shape).float(), 1.5)
+        about(global_random("numpy.normal", (2, 1), noise(x).shape).float(), 2)
+        about(global_random("numpy.binomial", (2, 0.3), noise(x).shape), 0.6)
+        global_random("random.randint", (3, 3)) * x, global_random("random.random", ()).floor() + x
         F.gumbel_softmax(x).sum(-1), about(F.dropout(noise(x, 1)), 1)
     """,
     "layers": """

@@ -8,7 +8,7 @@ REFUSALS = {
     "it has no rule": """
         cholesky_inverse cholesky_solve lu lu_solve lu_unpack matrix_exp ormqr pinverse svd triangular_solve
         linalg.cholesky* linalg.cond linalg.eig* linalg.householder_product linalg.inv_ex linalg.ldl_*
-        linalg.lu* linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr linalg.slogdet
+        linalg.lu* linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr
         linalg.solve_ex linalg.solve_triangular linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.vander
 
         digamma erfinv i0 igamma igammac lgamma mvlgamma.* polygamma.* special.airy_ai special.*bessel_*

@@ -20,7 +20,7 @@ from roundtrip.exporters.lower import complex_tensors
 from roundtrip.exporters.lower.builder import Builder
 from roundtrip.exporters.lower.registry import RULES, ExportRule
 from roundtrip.exporters.pipeline import DEFAULT_OPSET
-from roundtrip.nn.functional import onnx_op, precise_log_softmax
+from roundtrip.nn.functional import global_random, onnx_op, precise_log_softmax
 from roundtrip.tracer import capture
 from tests.export.calls import EXAMPLE, FAMILIES, HELPERS, LABELS, arguments
 from tests.export.judge import agree, distinct_files, export, lowered, session
@@ -31,6 +31,7 @@ CASES = {
     for number, line in enumerate(text.strip().splitlines())
 }
 NAMES = {"torch": torch, "F": torch.nn.functional, "ops": torchvision.ops, "math": math, "at": np.s_}
+NAMES |= {"global_random": global_random}
 NAMES |= {"scan": scan, "onnx_op": onnx_op, "precise_log_softmax": precise_log_softmax, **HELPERS}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

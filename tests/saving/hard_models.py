@@ -273,7 +273,7 @@ HARD = {
         net(lambda m, x: m.a(x) * GENERATOR.random()), NO_DRAWS, refusal="random number outside torch"
     ),
     "python's generator": Hard(
-        net(lambda m, x: m.a(x) * random.gauss()), NO_DRAWS, refusal="random number outside torch"
+        net(lambda m, x: m.a(x) * random.triangular()), NO_DRAWS, refusal="random number outside torch"
     ),
     "new generator": Hard(
         net(lambda m, x: m.a(x) * np.random.default_rng().random()),

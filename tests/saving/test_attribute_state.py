@@ -10,6 +10,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip.errors import CallError, ExportError
+from roundtrip.testing import assert_roundtrip
 
 
 class Stateful(nn.Module):
@@ -193,3 +194,10 @@ def test_state_that_grows_is_refused():
     with pytest.raises(ExportError, match="`seen`, and it gets another length or shape"):
         saved(model)
     assert model.seen.shape == (1, 3) and "seen" not in vars(Stateful)
+
+
+@pytest.mark.slow
+def test_the_harness_and_verify_take_such_a_model():
+    model, x = MODELS["differenced"]().eval(), torch.randn(2, 3)
+    assert_roundtrip(model, x)
+    assert roundtrip.verify(model, roundtrip.to_onnx(model, x), x).ok and model.count == 0

@@ -1,5 +1,6 @@
 """Calls that research code makes: grouped products, `vmap`, complex weights, computed `groups` and more."""
 
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -188,3 +189,12 @@ def test_elementwise_calls_of_einx_stay_dynamic():
         return einx.where("b j, a b i j,", x > 0, table, 0.5), einx.multiply("j b, b j -> b j", x.T, x)
 
     check(gaps, (2, 3), (4, 5))
+
+
+@pytest.mark.parametrize("result", [0, (0.5, None, True)])
+def test_a_model_that_returns_only_constant_numbers(result):
+    proto = roundtrip.to_onnx(lambda x: result, x := torch.ones(2))
+    back = roundtrip.load(proto)
+    assert back(x) == result and roundtrip.to_onnx(back) == proto
+    found = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})
+    assert [y.item() for y in found] == ([0.5, True] if result else [0])

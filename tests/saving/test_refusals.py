@@ -27,8 +27,8 @@ class Reverse(torch.autograd.Function):
 
 
 def remembers(m, x):
-    m.state = m.a(x) + getattr(m, "state", 0)
-    return m.state
+    m.state = torch.cat([m.a(x).sum(0), getattr(m, "state", x[0])])
+    return x * m.state.sum()
 
 
 def queues(m, x):
@@ -37,7 +37,7 @@ def queues(m, x):
 
 
 def counts(m, x):
-    m.calls = getattr(m, "calls", 0) + 1
+    m.calls = getattr(m, "calls", np.int64(0)) + 1
     return m.a(x) * m.calls
 
 
@@ -71,7 +71,7 @@ def halves_until_small(m, x):
         ),
         (swallows, "branches on a tensor's values"),
         (lambda m, x: torch.from_numpy(m.a(x).detach().numpy() * 2), "out of torch"),
-        (lambda m, x: m.a(x) * random.random(), "random number outside torch"),
+        (lambda m, x: m.a(x) * random.triangular(), "random number outside torch"),
         (lambda m, x: m.a(x[:, :3]), "fails on the example"),
         (halves_until_small, "torch.while_loop"),
         (asserts_on_one_side, "branches on a tensor's values"),
@@ -97,7 +97,10 @@ def test_refusal_names_the_layer_and_changes_nothing(forward, message, tmp_path)
 
 @pytest.mark.parametrize(
     "forward",
-    [lambda m, x: x if m.training and random.random() < 0.5 else m.a(x), lambda m, x: Reverse.apply(m.a(x))],
+    [
+        lambda m, x: x if m.training and random.triangular() < 0.5 else m.a(x),
+        lambda m, x: Reverse.apply(m.a(x)),
+    ],
 )
 def test_what_only_training_misses_can_be_saved_for_eval(forward):
     model, x = Net(lambda m, x: m.inner(m.drop(x)), inner=Net(forward), drop=nn.Dropout()), torch.randn(3, 4)

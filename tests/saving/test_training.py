@@ -293,7 +293,7 @@ def test_a_model_that_fails_in_train_mode_saves_and_fails_there(forward, given):
 
 
 def test_a_model_that_fails_in_train_mode_at_one_size_keeps_its_refusal():
-    model = Net(lambda m, x: m.norm(x) * (random.random() if m.training else 1), norm=nn.BatchNorm1d(4))
+    model = Net(lambda m, x: m.norm(x) * (random.triangular() if m.training else 1), norm=nn.BatchNorm1d(4))
     with pytest.raises(ExportError, match="training=False"):
         roundtrip.to_onnx(model, X[:1])
 

@@ -28,6 +28,7 @@ from roundtrip.tracer.introspection.frames import last_own_line
 from roundtrip.tracer.introspection.unwrapping import originals_of, to_eval
 from roundtrip.tracer.model_state import ModelState, is_library
 from roundtrip.tracer.patches.gradients import altering_hook
+from roundtrip.tracer.rng import draw_privately
 from roundtrip.tracer.symbolic_sizes import Hints
 from roundtrip.tracer.tracer import Refusal, module_name
 from roundtrip.tracer.undo import undoes
@@ -214,6 +215,7 @@ def _warn_unchecked(model: nn.Module, reason: str) -> None:
 @undoes
 def runs_on(model: nn.Module, example: Any) -> bool:
     """Whether the model itself runs on an example, in eval mode."""
+    draw_privately()
     with torch.inference_mode(False), torch.no_grad(), RealRun(ModelState(model, *originals_of(model))):
         try:
             to_eval(model)

@@ -23,6 +23,7 @@ from roundtrip.tracer.introspection.frames import call_model
 from roundtrip.tracer.introspection.parameters import as_call
 from roundtrip.tracer.introspection.unwrapping import set_mode, to_eval
 from roundtrip.tracer.model_state import ModelState
+from roundtrip.tracer.rng import draw_privately
 from roundtrip.tracer.symbolic_sizes import Hints, evaluate
 from roundtrip.tracer.undo import undoes
 
@@ -67,6 +68,7 @@ class Runner:
         state = self.captured.traced.state if side == "model" else self._loaded_state
         shared = state, self.captured.traced.names, self._terms, self._limit * case.calls
         log = Replay(*shared, replaying.log) if replaying else CallLog(*shared, short)
+        draw_privately()
         model = {"model": self.model, "loaded": self.loaded}.get(side)
         own = self.captured.device.type
         with (
