@@ -17,6 +17,7 @@ from roundtrip.tracer import Captured
 from roundtrip.tracer.check.call_log import CallLog, NeedsValues, Replay
 from roundtrip.tracer.check.cases import CaseInputs, CheckCase
 from roundtrip.tracer.check.gradients import gradients
+from roundtrip.tracer.check.repeated_layers import LayerResults
 from roundtrip.tracer.containers import flattened, from_tree
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import call_model
@@ -60,6 +61,7 @@ class Runner:
         self._loaded_state = ModelState(self.loaded)
         self._limit = 100_000 + 50 * sum(1 for _ in flat_steps(captured.tape.root.steps))
         self._terms: dict[Any, int] = {}
+        self._layer_results = LayerResults()
 
     @undoes
     def run(
@@ -69,6 +71,9 @@ class Runner:
         shared = state, self.captured.traced.names, self._terms, self._limit * case.calls
         log = Replay(*shared, replaying.log) if replaying else CallLog(*shared, short)
         draw_privately()
+        if side == "model":
+            self._layer_results = LayerResults()
+        log.layer_results = None if case.backward or short else self._layer_results
         model = {"model": self.model, "loaded": self.loaded}.get(side)
         own = self.captured.device.type
         with (
