@@ -16,7 +16,7 @@ def test_a_size_in_the_message_of_an_assertion_costs_no_trace():
         return m.a(x)
 
     def formatted(m, x):
-        torch._assert(x.ndim == 3, f"wrong shape {x.shape[:2]} for {x.ndim}")
+        torch._assert(x.ndim == 3, f"wrong shape {x.size(1)} for {x.ndim}")
         return m.a(x)
 
     def traces(forward):
