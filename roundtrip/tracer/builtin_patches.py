@@ -15,7 +15,7 @@ from roundtrip.tracer.control.sequences import Items
 from roundtrip.tracer.deferred import Deferred, undeferred
 from roundtrip.tracer.introspection.frames import called_names
 from roundtrip.tracer.model_state import codes_in, names_in
-from roundtrip.tracer.proxy import TracedNumber, TracedTensor
+from roundtrip.tracer.proxy import OPAQUE_MATH, TracedNumber, TracedTensor
 from roundtrip.tracer.undo import override
 
 
@@ -125,6 +125,9 @@ _BUILTINS = {
     "float": _shadow_type(float, _recorded("float", float)),
     **{name: _recorded(name, getattr(builtins, name)) for name in ("min", "max")},
 }
-_MATH = {name: _recorded(f"math.{name}", getattr(math, name)) for name in ("sqrt", "log", "log2", "pow")}
+_MATH = {
+    name: _recorded(f"math.{name}", getattr(math, name))
+    for name in ("sqrt", "log", "log2", "pow", *OPAQUE_MATH)
+}
 _LIBRARY: dict[int, Any] = {id(getattr(math, name)): shadow for name, shadow in _MATH.items()}
 _LIBRARY[id(math)] = SimpleNamespace(**vars(math) | _MATH)

@@ -1,8 +1,8 @@
 """`capture_calls`: traces each form of `forward` and each further method, and makes one Program of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -52,16 +52,21 @@ def capture_calls(
                 wanted.append((call.method, [], call.inputs))
     for name, given in _checked(module, methods or {}).items():
         wanted += [(name, group, {}) for group in _by_form(module, name, given).values()]
-    first = capture(
-        module, next(iter(groups.values()), ()), shapes, dtypes, training, interface, method=method, **options
-    )
-    assert first.program.interface is not None
-    first.program.interface = replace(first.program.interface, calls=())
-    further = []
+    examples = next(iter(groups.values()), ())
+    traces = [
+        partial(capture, module, examples, shapes, dtypes, training, interface, method=method, **options)
+    ]
     for name, group, inputs in wanted:
         own = Interface(inputs, training=known.training if known else True)
-        with _in_call(name, group):
-            further.append(capture(module, group, training=training, interface=own, method=name, **options))
+        trace = partial(capture, module, group, training=training, interface=own, method=name, **options)
+        traces.append(partial(_in_call, name, group, trace))
+    first, *further = calls = [trace() for trace in traces]
+    left = {key: change for call in calls for key, change in call.left.items()}
+    for call, trace in zip(calls, traces):
+        if not left.keys() <= call.left.keys():
+            trace(left_by_others=left)
+    assert first.program.interface is not None
+    first.program.interface = replace(first.program.interface, calls=())
     return merge_calls(first, further) if further else first
 
 
@@ -92,10 +97,9 @@ def merge_calls(first: Captured, further: list[Captured]) -> Captured:
     return first
 
 
-@contextmanager
-def _in_call(method: str, examples: list[Any]) -> Iterator[None]:
+def _in_call(method: str, examples: list[Any], trace: Callable[..., Captured], **options: Any) -> Captured:
     try:
-        yield
+        return trace(**options)
     except Refusal as refusal:
         given = "a further example" if examples else "another call that it was saved with"
         refusal.subject += f", in {given}" if method == "forward" else f", in the method `{method}`"

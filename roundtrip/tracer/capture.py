@@ -25,7 +25,7 @@ from roundtrip.tracer.carried_state import (
     carried_state,
     check_repeats,
     emptied_caches,
-    left_by_training,
+    left_by,
     state_refusal,
 )
 from roundtrip.tracer.inputs import Dtypes, Inputs, Shapes, candidates
@@ -77,6 +77,8 @@ class Captured:
     is_for_no_grad: bool
     # Whether this call's train mode is kept.
     trains: bool
+    # The plain attributes that it assigns.
+    left: dict[Any, StateChange]
     # The model's other calls. They share this Program, and no ONNX graph is made from their tapes.
     further: list["Captured"] = field(default_factory=list)
     is_graph: bool = True
@@ -102,6 +104,7 @@ def capture(
     keep_control_flow: bool = True,
     method: str = "forward",
     carried: Sequence[AttributeState] = (),
+    left_by_others: Mapping[Any, StateChange] = {},
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
@@ -110,7 +113,7 @@ def capture(
     With `eval_only`, train mode is not tried. With `keep_sizes`, arithmetic on fixed sizes stays on the tapes
     and in the Program, if the model's code takes proxies for them. Without `keep_control_flow`, an axis is
     specialised wherever the model's code branches on it or loops over it. `carried` is the state in plain
-    attributes that is to become buffers.
+    attributes that is to become buffers, and `left_by_others` what the model's other calls assign.
     """
     failures: list[Refusal] = []
     tried = {}
@@ -129,6 +132,7 @@ def capture(
                 eval_only,
                 keeps_fixed,
                 keep_control_flow,
+                left_by_others,
             )
             traced = TracedModel(module, method, carried)
             return _Capture(traced, inputs, kept, *options).best().finish(wrapped)
@@ -203,6 +207,7 @@ class _Capture:
     skips_training: bool
     keeps_fixed: bool
     keeps_control_flow: bool
+    left_by_others: Mapping[Any, StateChange]
 
     def __post_init__(self) -> None:
         self.device = _device(self.traced.model, self.inputs)
@@ -289,9 +294,7 @@ class _Capture:
                 if not self.emptied and (emptied := emptied_caches(self.runs[0], self.runs[-1])):
                     self.emptied = tuple(emptied)
                     return False
-                self._confirm_unread(
-                    result_types, self.runs[0], left_by_training(self.runs[0], self.runs[-1])
-                )
+                self._confirm_apart(result_types)
                 return True
             except Refusal as refusal:
                 del self.runs[count:]
@@ -306,6 +309,7 @@ class _Capture:
                     continue
                 break
         self.switches = []
+        self._confirm_apart(result_types)
         return set(result_types.sizes.settled) == before
 
     def _trace_mode(self, result_types: ResultTypes, mode: Mode) -> bool:
@@ -360,6 +364,12 @@ class _Capture:
         # The side that was guessed leads to a `raise`, as in an assertion.
         self.guessed_true.add(untried[-1])
         return self._run(result_types, mode, repeat)
+
+    def _confirm_apart(self, result_types: ResultTypes) -> None:
+        """No run may depend on an attribute that only another mode or another call assigns."""
+        left = {**self.left_by_others, **left_by(self.runs)}
+        for run in self.runs:
+            self._confirm_unread(result_types, run, [c for key, c in left.items() if key not in run.final])
 
     def _confirm_unread(self, result_types: ResultTypes, run: Run, changes: list[StateChange]) -> None:
         """Two calls do not show that `if self.step < 3` matters, so trace with such attributes symbolic."""
@@ -445,6 +455,7 @@ class _Capture:
             *(program, tape, roots[1:], specialised, self.traced.modules, self.dropped, modes, reads_sizes),
             *(self.traced, inputs, sizes, self.device, first.has_switched_weights, not first.mode.grad),
             trains,
+            left_by(self.runs),
         )
 
     def _tidy(self, run: Run) -> None:

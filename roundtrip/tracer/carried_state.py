@@ -1,6 +1,6 @@
 """State that a model keeps between calls. It goes into the file as buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -160,10 +160,10 @@ def as_unknown(change: StateChange) -> Preset:
     return change, lambda tracer: map_tree(partial(other, tracer), change.value)
 
 
-def left_by_training(inference: Run, training: Run) -> list[StateChange]:
-    """The attributes that only calls in train mode assign. Eval mode may read them."""
-    changes = _assignments(training.traced, _changed(training.initial, training.final))
-    return [change for change in changes if (id(change.home), change.key) not in inference.final]
+def left_by(runs: Sequence[Run]) -> dict[Any, StateChange]:
+    """The attributes that these runs have assigned. Another mode or method may read them."""
+    changes = (c for run in runs for c in _assignments(run.traced, _changed(run.initial, run.final)))
+    return {(id(change.home), change.key): change for change in changes}
 
 
 def _assignments(traced: TracedModel, changes: list[StateChange]) -> list[StateChange]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import partialmethod
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from roundtrip import _torch
@@ -18,6 +20,9 @@ from roundtrip.tracer.symbolic_sizes import Specialisation
 
 if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
+
+# These have no symbolic form. They are recorded only for numbers whose values are unknown anyway.
+OPAQUE_MATH = ("exp", "log10", "sin", "cos", "tan", "tanh")
 
 
 class TracedTensor(torch.Tensor):
@@ -102,6 +107,15 @@ class TracedNumber:
         return self
 
 
+def _for_numpy(self: TracedNumber, name: str) -> Any:
+    numbers = self.tracer.numbers
+    return (
+        numbers.apply(f"math.{name}", self)
+        if self.node.hint is None
+        else getattr(np, name)(numbers.force(self))
+    )
+
+
 def _method(target: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: TracedNumber, *others: Any) -> Any:
         return self.tracer.numbers.apply(target, *((*others, self) if reflected else (self, *others)))
@@ -119,6 +133,8 @@ for _name in ("floor", "ceil", "trunc"):
 # numpy looks for these on an object that it does not know.
 for _name in ("sqrt", "log", "log2"):
     setattr(TracedNumber, _name, _method(f"math.{_name}"))
+for _name in OPAQUE_MATH:
+    setattr(TracedNumber, _name, partialmethod(_for_numpy, _name))
 for _name, _target in {"abs": "abs", "sym_max": "max", "sym_min": "min", "sym_float": "float"}.items():
     setattr(TracedNumber, f"__{_name}__", _method(_target))
 

@@ -32,7 +32,7 @@ from roundtrip.tracer.introspection.frames import (
     running_operator,
 )
 from roundtrip.tracer.introspection.torch_state import without_modes
-from roundtrip.tracer.proxy import TracedBool, TracedFloat, TracedInt, TracedNumber
+from roundtrip.tracer.proxy import OPAQUE_MATH, TracedBool, TracedFloat, TracedInt, TracedNumber
 from roundtrip.tracer.repeated_lists import repeated
 from roundtrip.tracer.symbolic_sizes import SYM_TYPES, Kind, Retrace, Specialisation, plain
 
@@ -141,6 +141,8 @@ class SymbolicNumbers:
         if target not in _LOGICAL or not all(isinstance(operand, bool) for operand in operands):
             # sympy has no arithmetic on conditions.
             operands = tuple(self._counted(o) if type(o) is TracedBool else o for o in operands)
+        if target.removeprefix("math.") in OPAQUE_MATH and operands[0].node.hint is None:
+            return self.number(float, self.unknown_symbol(float), target, *operands)
         trees = [self.tracer.tree(operand) for operand in operands]
         inner = [self.symbolic(tree) for tree in trees]
         if not any(type(operand) in SYM_TYPES.values() for operand in inner):

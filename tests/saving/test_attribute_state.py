@@ -1,8 +1,10 @@
 """State that a model carries from call to call in plain attributes."""
 
 import copy
+import math
 import warnings
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -26,6 +28,12 @@ class Stateful(nn.Module):
 def annealed(self, x):
     self.iter += 1
     return x / (1 + max(5.0, 1500.0 / (1 + 0.1 * self.iter)))
+
+
+def scheduled(self, x):
+    self.iter += 1
+    share = float(2 / (1 + np.exp(-self.iter / 10)) - 1)
+    return x * share + math.cos(self.iter) * math.exp(-self.iter) / (1 - 0.9**self.iter)
 
 
 def warmed_up(self, x):
@@ -103,6 +111,12 @@ def counted_in_training(self, x):
     return x * self.steps
 
 
+def marked_in_eval(self, x):
+    if not self.training:
+        self.was_evaluated = True
+    return x * 2 if self.training and self.was_evaluated else x
+
+
 class Parent(nn.Module):
     """It calls its child twice, and changes the child's state."""
 
@@ -122,6 +136,7 @@ def slow(*values):
 
 MODELS = {
     "annealed": lambda: Stateful(annealed, iter=0),
+    "scheduled": lambda: Stateful(scheduled, iter=0),
     "warmed_up": lambda: Stateful(warmed_up, iter=0),
     "decayed": lambda: Stateful(decayed, tau=2.0),
     "initialised": lambda: Stateful(initialised, initialized=False),
@@ -135,6 +150,7 @@ MODELS = {
     "tracked": lambda: Stateful(tracked, peak=1.0),
     "remembered": lambda: Stateful(remembered, scale=torch.ones(3)),
     "counted_in_training": lambda: Stateful(counted_in_training, steps=1),
+    "marked_in_eval": lambda: Stateful(marked_in_eval, was_evaluated=False),
     "parent": Parent,
     "stacked": lambda: nn.Sequential(*(Stateful(initialised, initialized=False) for _ in range(3))),
 }
@@ -176,6 +192,7 @@ def test_state_goes_on_from_call_to_call(name):
         x = torch.randn(batch, 3)
         y, *rest = session.run(None, {session.get_inputs()[0].name: x.numpy()} | state)
         state = {out.name.removeprefix("next."): new for out, new in zip(session.get_outputs()[1:], rest)}
+        state = {given.name: state[given.name] for given in session.get_overridable_initializers()}
         torch.testing.assert_close(torch.from_numpy(y), again(x))
 
 
@@ -201,3 +218,16 @@ def test_the_harness_and_verify_take_such_a_model():
     model, x = MODELS["differenced"]().eval(), torch.randn(2, 3)
     assert_roundtrip(model, x)
     assert roundtrip.verify(model, roundtrip.to_onnx(model, x), x).ok and model.count == 0
+
+
+def test_a_method_changes_what_forward_reads():
+    class Scheduled(Stateful):
+        def advance(self, x):
+            self.level += 1
+            return x + 1
+
+    model, x = Scheduled(lambda self, x: x * self.level, level=1).eval(), torch.randn(2, 3)
+    back = roundtrip.load(roundtrip.to_onnx(model, x, methods={"advance": x}))
+    for _ in range(3):
+        assert torch.equal(back(x), model(x))
+        model.advance(x), back.advance(x)
