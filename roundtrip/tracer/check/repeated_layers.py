@@ -10,7 +10,7 @@ import torch
 _COSTLY = re.compile(r"linear|conv(_transpose)?[123]d")
 # With fewer weights, a layer is about as quick to compute as to copy.
 _FEWEST_WEIGHTS = 1 << 16
-_MOST_BYTES = 1 << 27
+_MOST_BYTES = 1 << 28
 
 
 class _Copied(torch.autograd.Function):
