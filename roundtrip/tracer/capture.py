@@ -451,6 +451,7 @@ class _Capture:
         inputs = self.inputs.with_specs(specs)
         program.interface = replace(self.known, inputs=inputs.trees, outputs=tuple(outputs), training=trains)
         tape = Tape(first.root, first.inputs, leaves(result, Var), sizes.hints, self.state)
+        tape.broadcast = sizes.broadcast_symbols()
         return Captured(
             *(program, tape, roots[1:], specialised, self.traced.modules, self.dropped, modes, reads_sizes),
             *(self.traced, inputs, sizes, self.device, first.has_switched_weights, not first.mode.grad),
