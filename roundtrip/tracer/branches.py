@@ -29,6 +29,8 @@ from roundtrip.tracer.tracer import Refusal
 
 # Each probe of a branch is a whole trace, so an axis with more branches than this is specialised.
 PROBES = 12
+# How many sizes are tried for one branch.
+_WITNESSES = 3
 
 
 TraceAt = Callable[[SymbolicSizes], Run]
@@ -182,22 +184,19 @@ class _GuardProber(BranchForcer):
                 continue
             looked.add(condition)
             differs = bool(condition.free_symbols & sizes.derived.keys())
-            for witness in islice(_witnesses(condition, hints), 0 if differs else 3):
-                budget -= 1
-                # Where torch itself fails at one size, another may still get through.
-                differs = (
-                    budget < 0 or not isinstance(condition, sympy.Rel) or isinstance(condition, sympy.Eq)
-                )
-                if budget < 0:
+            for count, witness in enumerate(() if differs else _witnesses(condition, hints)):
+                # A failure at a few sizes does not show that the other side fails at all of them.
+                budget -= count < _WITNESSES
+                if differs := budget < 0 or count == _WITNESSES:
                     break
                 other = sizes.fork(witness)
                 try:
                     probe = self.trace_at(other)
                 except Refusal as refusal:
-                    if isinstance(refusal.__cause__, KernelError):
-                        continue
-                    differs = not raised_on_purpose(refusal.__cause__)
-                    break
+                    cause = refusal.__cause__
+                    if differs := not (isinstance(cause, KernelError) or raised_on_purpose(cause)):
+                        break
+                    continue
                 differs = fingerprint(probe.root, sizes, other) != self.expected
                 if not differs:
                     harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
@@ -259,10 +258,4 @@ def _balances_inputs(condition: Any, sizes: SymbolicSizes) -> bool:
 def _witnesses(condition: Any, hints: Hints) -> Iterator[Hints]:
     """Sizes at which the condition fails."""
     nearby = nearby_sizes(condition, sorted(condition.free_symbols, key=str), hints)
-    for sizes in (sizes for sizes in nearby if evaluate(condition, sizes) is False):
-        yield sizes
-        # Labels have to be as long as the tokens, though a loss on both flattened does not tie their axes.
-        moved = {hints[axis]: size for axis, size in sizes.items() if size != hints[axis]}
-        others = {axis: moved.get(n, n) for axis, n in hints.items() if axis not in condition.free_symbols}
-        if sizes | others != sizes:
-            yield sizes | others
+    return (sizes for sizes in nearby if evaluate(condition, sizes) is False)

@@ -11,7 +11,7 @@ import sympy
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
 from roundtrip.tracer.shapes.inference import ResultTypes
-from roundtrip.tracer.symbolic_sizes import Hints, SymbolicSizes, evaluate
+from roundtrip.tracer.symbolic_sizes import Hints, SymbolicSizes, evaluate, position_of
 
 if TYPE_CHECKING:
     from roundtrip.tracer.tracer import Tracer
@@ -20,13 +20,17 @@ if TYPE_CHECKING:
 def nearby_sizes(condition: Any, symbols: Sequence[sympy.Symbol], hints: Hints) -> Iterator[Hints]:
     """Sizes that may change a condition. Multiples come first: they suit models that need divisibility."""
     bounds = sorted({abs(int(number)) for number in condition.atoms(sympy.Number) if number.is_finite})
-    for group in [*([symbol] for symbol in symbols), *([symbols] if symbols[1:] else [])]:
+    for group in [*([symbol] for symbol in symbols), *([[*symbols]] if symbols[1:] else [])]:
         size = hints[group[0]]
         tries = [size * 2, size // 2, *((bound // size + 1) * size for bound in bounds), 1, 2]
         tries += [hints[other] for other in symbols]
         tries += [bound + step for bound in bounds for step in (0, 1, -1)]
         tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)]
         tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
+        # A mask or the labels have to be as long as the tokens, though no call may tie their axes.
+        axes = {position_of(symbol)[1] for symbol in group if hints[symbol] == size}
+        others = (s for s in hints if s.name[0] == "s" and s not in symbols)
+        group += [s for s in others if hints[s] == size and position_of(s)[1] in axes]
         for attempt in dict.fromkeys(attempt for attempt in tries if attempt > 0):
             yield hints | dict.fromkeys(group, attempt)
 

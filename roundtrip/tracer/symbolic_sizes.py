@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import blake2s
 from itertools import combinations
@@ -132,7 +132,9 @@ class SymbolicSizes:
         other = SymbolicSizes(
             self.hints if hints is None else {s: n for s, n in hints.items() if s.name[0] == "s"}
         )
-        other.settled, other.keeps_fixed, other.plan = dict(self.settled), self.keeps_fixed, self.plan
+        other.settled, other.keeps_fixed = dict(self.settled), self.keeps_fixed
+        # What fails only in a trial says nothing of the real trace.
+        other.plan = replace(self.plan, failed=dict(self.plan.failed))
         other.derived, other.terms = (dict(self.derived), dict(self.terms)) if hints is None else ({}, {})
         return other
 

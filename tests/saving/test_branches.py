@@ -361,3 +361,36 @@ def test_an_axis_is_specialised_where_its_other_side_has_no_nodes():
     model = Net(lambda m, x: m.a(x) if x.shape[0] < 8 else x * x.nonzero().sum())
     with pytest.warns(roundtrip.RoundtripWarning, match="axis 0 of `x` is fixed at 2"):
         roundtrip.to_onnx(model, torch.randn(2, 4), opset=7)
+
+
+def test_a_side_that_needs_two_inputs_resized_together():
+    class Windows(nn.Module):
+        def forward(self, x, mask):
+            if x.size(1) % 4:
+                x, mask = (F.pad(y, (0, 4 - x.size(1) % 4), value=1) for y in (x, mask))
+            assert mask.size(1) % 4 == 0
+            return x.view(-1, 4).sum(1), mask.view(-1, 4).sum(1)
+
+    assert_roundtrip(Windows(), tuple(torch.randn(2, 3, 9)), others=[tuple(torch.randn(2, 3, 8))])
+
+
+def test_a_side_whose_assertion_fails_at_the_size_of_the_example():
+    def forward(m, x):
+        if x.mean() > 3:
+            assert x.size(1) > 6
+            return m.a(x) * x[:, 6:7]
+        return m.b(x)
+
+    with pytest.raises(roundtrip.RoundtripError, match=r"one of them fails \(AssertionError"):
+        roundtrip.to_onnx(Net(forward), torch.randn(2, 5, 4))
+    assert_roundtrip(
+        Net(forward), torch.randn(2, 8, 4), others=[torch.randn(1, 9, 4) + 9, torch.randn(2, 3, 4)]
+    )
+
+
+def test_a_side_that_works_at_few_sizes_is_not_dropped():
+    def forward(m, x):
+        return x.view(-1, 211, 4).sum(1) if x.size(1) > 100 else x.sum(1)
+
+    with pytest.warns(roundtrip.RoundtripWarning, match="axis 1 of `x` is fixed at 5"):
+        roundtrip.to_onnx(Net(forward), torch.randn(1, 5, 4))

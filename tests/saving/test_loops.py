@@ -95,6 +95,7 @@ LOOPS = [
     *(from_the_second, nested, indexed_slices, branching_child, between_branches),
     lambda m, x: torch.cat([m.a(part) for part in reversed(x.chunk(x.size(1), 1))], 1),
     lambda m, x: torch.cat([a * b for a, b in zip(x, m.a(x))]),
+    lambda m, x: torch.stack([a * b for a, b in zip(x, m.a(x), strict=True)], out=None, dim=1),
     lambda m, x: sum(m.a(x[:, t]) for t in range(0, x.size(1), 2)),
     lambda m, x: torch.cat([m.a(part) for part in x.split(1, dim=1)], 1),
     lambda m, x: torch.stack([x[:, : t + 1].mean(1) for t in range(x.size(1))]),
@@ -175,3 +176,13 @@ def test_rounds_that_differ_specialise_the_axis(forward, checked):
     with pytest.warns(roundtrip.RoundtripWarning, match="axis 1 of `x` is fixed at 5"):
         back = roundtrip.load(roundtrip.to_onnx(model, x, check=checked))
     assert torch.equal(back(x[:1]), model(x[:1]))
+
+
+def test_a_strict_zip_still_checks_its_lengths():
+    class Pairs(nn.Module):
+        def forward(self, x, y):
+            return torch.stack([a * b for a, b in zip(x, y, strict=True)])
+
+    back = assert_roundtrip(Pairs(), tuple(torch.randn(2, 3, 4)), others=[tuple(torch.randn(2, 5, 4))])
+    with pytest.raises(roundtrip.RoundtripError):
+        back(torch.randn(3, 4), torch.randn(5, 4))

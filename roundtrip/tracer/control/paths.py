@@ -7,6 +7,7 @@ So a row of branches takes two runs, however long it is. All paths meet at the e
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import takewhile
+from traceback import walk_tb
 from typing import Any
 
 import sympy
@@ -149,7 +150,7 @@ class Explorer:
         self._answers: dict[Any, bool] = {}
         self._visited: set[Any] = set()
         self._counts: Counter[Any] = Counter()
-        self._steps = self.frame.steps = list[Any]()
+        self._start_stretch()
         try:
             args, kwargs = self._own_arguments()
             result = self._function(*args, **kwargs)
@@ -157,12 +158,10 @@ class Explorer:
             return []
         except Exception as error:
             is_refusal = isinstance(error, Refusal | KernelError) or isinstance(error.__cause__, KernelError)
-            if (
-                is_refusal
-                or self.tracer.refused
-                or not raised_on_purpose(error)
-                or is_caught(type(error).__name__)
-            ):
+            is_meant = not (is_refusal or self.tracer.refused) and raised_on_purpose(error)
+            if is_meant and not self._was_flipped and self.tracer.sizes.guards_since_flip == 0:
+                raise  # This trace is to find out whether the branch that it has just flipped raises.
+            if not is_meant or is_caught(type(error).__name__) or self._objects_to_sizes(error):
                 raise Unjoinable(
                     f"one of them fails ({type(error).__name__}: {error})"
                 ) from self.tracer.refused
@@ -181,6 +180,12 @@ class Explorer:
         stretch = self._at.sides[self._side] = Stretch(self._held, self._steps, self._end, [])
         self._endings[stretch] = ending
         return []
+
+    def _objects_to_sizes(self, error: Exception) -> bool:
+        """Whether a test of sizes on this side has raised it, so that the side may work at others."""
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        guards = self.tracer.numbers.guards[self._earlier_guards :]
+        return bool(self._taken and guards) and guards[-1].place[0] is frame.f_code
 
     def _end_loops(self, held: Any) -> None:
         """Have the loops of this stretch give the values that the code still holds."""
@@ -232,8 +237,13 @@ class Explorer:
             raise Unjoinable(_UNSTEADY)
         self._at, self._side, self._answers[about] = branch, side, side
         self._taken.append(side)
-        self._steps = self.frame.steps = []
+        self._start_stretch()
         return side
+
+    def _start_stretch(self) -> None:
+        self._steps = self.frame.steps = list[Any]()
+        self._earlier_guards = len(self.tracer.numbers.guards)
+        self._was_flipped = self.tracer.sizes.guards_since_flip is not None
 
     def _arrive(self, test: Var, condition: Any) -> Branch:
         """End the running stretch."""

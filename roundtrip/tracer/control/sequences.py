@@ -127,9 +127,10 @@ def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     values: list[Any] = [getattr(x, "value", None) for x in given]
     for at, (a, b) in enumerate(pairwise(values)):
         if (loop := tracer.looped.get(a)) and (loop.later.get(a) is b or loop.later.get(b) is a):
-            if _is_in_measured_list(a):
+            if _is_in_measured_list(a) or kwargs.get("out") is not None:
                 loop.fail()
-            axis, is_stack = (*args[1:], *kwargs.values(), 0)[0], function.__name__ == "stack"
+            axis = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis", 0))
+            is_stack = function.__name__ == "stack"
             before, after, backwards = given[:at], given[at + 2 :], loop.later.get(b) is a
             rest = zip((*before, *after), values[:at] + values[at + 2 :])
             others = [tracer.value(x) for x, value in rest if value not in tracer.looped]
@@ -191,5 +192,7 @@ def symbolic_zip(*iterables: Any, **options: Any) -> Any:
         return zip(*parts, **options)
     stop, numbers = parts[0].stop, parts[0].tracer.numbers
     for other in (part.stop for part in parts if part.stop.value.expr != stop.value.expr):
+        if options.get("strict") and stop != other:
+            raise ValueError("zip() has arguments of different lengths")
         stop = numbers.apply("min", stop, other)
     return parts[0].changed(stop=stop, item=lambda at: tuple(part.item(at) for part in parts))
