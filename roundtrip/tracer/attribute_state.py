@@ -40,7 +40,7 @@ class NotCarried(BaseException):
 
 
 @dataclass(frozen=True)
-class Slot:
+class StateSlot:
     """The place of a tensor in a layout, or of a number if it has no shape."""
 
     dtype: torch.dtype
@@ -50,7 +50,7 @@ class Slot:
 # By attribute, a tree of slots and literals.
 Layout = dict[str, Tree]
 # An attribute, a position among its leaves, and the slot there.
-Place = tuple[str, int, Slot | None]
+Place = tuple[str, int, StateSlot | None]
 
 
 class AttributeState:
@@ -187,7 +187,7 @@ class CarriedAttributes:
             else:
                 items = leaves([tree], object)
             for _, at, slot in _slots({name: tree}):
-                if slot.shape is not None or type(items[at]) is Slot:
+                if slot.shape is not None or type(items[at]) is StateSlot:
                     items[at] = _from_tensor(buffers[state.key((name, at, slot))], slot)
             loaded[name] = tuple(items)
             if tree is not MISSING:
@@ -247,9 +247,9 @@ def _layout(values: dict[str, Any], tracer: Tracer | None) -> Layout:
         if isinstance(item, nn.Parameter):
             raise NotCarried("it holds a parameter")
         if isinstance(item, torch.Tensor):
-            return Slot(item.dtype, tuple(item.shape) if tracer is None else _fixed_shape(tracer, item))
+            return StateSlot(item.dtype, tuple(item.shape) if tracer is None else _fixed_shape(tracer, item))
         if isinstance(item, TracedNumber) or type(item) in (int, float):
-            return Slot(DTYPES[item.__class__], None)
+            return StateSlot(DTYPES[item.__class__], None)
         if item is not MISSING and type(item) not in LITERAL_TYPES:
             raise NotCarried(f"it holds a `{type(item).__name__}`")
         return item
@@ -266,9 +266,9 @@ def _fixed_shape(tracer: Tracer, tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _slots(layout: Layout) -> list[tuple[str, int, Slot]]:
+def _slots(layout: Layout) -> list[tuple[str, int, StateSlot]]:
     places = ((name, *pair) for name, tree in layout.items() for pair in enumerate(leaves([tree], object)))
-    return [(name, at, leaf) for name, at, leaf in places if type(leaf) is Slot]
+    return [(name, at, leaf) for name, at, leaf in places if type(leaf) is StateSlot]
 
 
 def _filled(tree: Tree, items: list[Any]) -> Any:
@@ -276,11 +276,11 @@ def _filled(tree: Tree, items: list[Any]) -> Any:
     return map_tree(lambda _: next(rest), tree)
 
 
-def _as_tensor(number: Any, slot: Slot) -> torch.Tensor:
+def _as_tensor(number: Any, slot: StateSlot) -> torch.Tensor:
     return torch.tensor(number, dtype=slot.dtype)
 
 
-def _from_tensor(buffer: Any, slot: Slot) -> Any:
+def _from_tensor(buffer: Any, slot: StateSlot) -> Any:
     if slot.shape is not None:
         return buffer
     return bool(buffer) if slot.dtype == torch.bool else buffer.item()

@@ -62,8 +62,8 @@ def capture_calls(
         traces.append(partial(_in_call, name, group, trace))
     first, *further = calls = [trace() for trace in traces]
     left = {key: change for call in calls for key, change in call.left.items()}
-    for call, trace in zip(calls, traces):
-        if not left.keys() <= call.left.keys():
+    for each, trace in zip(calls, traces):
+        if not left.keys() <= each.left.keys():
             trace(left_by_others=left)
     assert first.program.interface is not None
     first.program.interface = replace(first.program.interface, calls=())

@@ -169,6 +169,7 @@ def capture(
                         keep_control_flow,
                         method,
                         carried,
+                        left_by_others,
                     )
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
