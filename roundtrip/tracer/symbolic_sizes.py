@@ -294,11 +294,12 @@ class SymbolicSizes:
     def stretch(self, a: Dim, b: Dim, why: Specialisation) -> bool:
         """Whether one is a first axis, which stays dynamic although it is broadcast to the other, fixed size.
 
-        Any other axis is most likely the channels. In a branch, the size may be needed on one side only.
+        Any other axis is most likely the channels, as is a first one of 3. In a branch, the size may be
+        needed on one side only.
         """
         size, axis = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
         is_first = axis in self.axes() and position_of(axis)[1] == 0
-        if not (is_first and type(size) is int and size > 1) or why.by_layer or self.plan.wanted:
+        if not (is_first and type(size) is int and size not in (1, 3)) or why.by_layer or self.plan.wanted:
             return False
         self.stretched.setdefault(axis, why)
         return True
