@@ -11,13 +11,13 @@ from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.dead_code import AlreadyUnused, remove_unused
 from roundtrip.edit.core.draft import editing
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import bodies_of, places, steps_in, substitute, tensors_of
+from roundtrip.edit.core.tapes import bodies_of, places, substitute, tensors_of
 from roundtrip.exporters.lower.builder import is_small
 from roundtrip.ir import functions
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.interpreter import Interpreter
 from roundtrip.ir.program import TensorSpec
-from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, root_of
+from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, root_of, steps_in
 from roundtrip.tracer.replay import RANDOM
 
 

@@ -19,12 +19,11 @@ from roundtrip.edit.core.tapes import (
     is_overwritable,
     places,
     reads_of,
-    steps_in,
     substitute,
     tensors_of,
 )
 from roundtrip.ir.graph import Struct, Tree, leaves
-from roundtrip.ir.tape import ModuleCall, Var
+from roundtrip.ir.tape import ModuleCall, Var, steps_in
 
 
 def drop(

@@ -12,9 +12,10 @@ from roundtrip.edit.channels.uses import atoms_of
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import Draft, as_list, editing
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import is_within, reads_of, steps_in
+from roundtrip.edit.core.tapes import is_within, reads_of
 from roundtrip.edit.heads.labels import relabel
 from roundtrip.ir.interface import attach
+from roundtrip.ir.tape import steps_in
 
 
 def resize(

@@ -140,6 +140,17 @@ def flat_steps(steps: list[Step | ModuleCall]) -> Iterator[Step]:
             yield step
 
 
+def steps_in(*steps: Step | ModuleCall) -> list[Step]:
+    """All the steps, through module calls and bodies, in the order in which they end."""
+    found: list[Step] = []
+    for step in steps:
+        if isinstance(step, ModuleCall):
+            found += steps_in(*step.steps)
+        else:
+            found += [*(inner for body in leaves(step.args, Body) for inner in steps_in(*body.steps)), step]
+    return found
+
+
 def is_fixed(leaf: Any) -> bool:
     """Whether it is a number that was computed from fixed sizes alone."""
     return type(leaf) is Var and type(leaf.expr) in (int, float, bool)

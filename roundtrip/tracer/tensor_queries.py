@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import sympy
 import torch
 
 from roundtrip.ir import functions
@@ -17,7 +16,6 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import ALIAS, Var, root_of
 from roundtrip.tracer.deferred import Deferred, undeferred
 from roundtrip.tracer.introspection import torch_state
-from roundtrip.tracer.introspection.bytecode import is_unpacked
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
 from roundtrip.tracer.proxy import TracedTensor
 from roundtrip.tracer.size_tuples import size_tuple
@@ -188,19 +186,6 @@ def squeeze(tracer: Tracer, function: Any, x: torch.Tensor, *args: Any, **kwargs
         if tracer.sizes.hint(dim) not in (1, None) and not is_followed:
             tracer.specialise([dim], "would squeeze it away at size 1")
     return tracer.call(function, (x, *args), kwargs)
-
-
-@handles("chunk unsafe_chunk")
-def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch gives fewer pieces at some sizes. Code that unpacks them fails there, and other code adapts."""
-    pieces, given = tracer.call(function, args, kwargs), dict(zip(("input", "chunks", "dim"), args)) | kwargs
-    shape, chunks = tracer.value(given["input"]).shape or (1,), given["chunks"]
-    length = tracer.sizes.simplify(shape[given.get("dim", given.get("axis", 0))])
-    is_even = type(chunks) is int and sympy.sympify(length / chunks).is_integer
-    if not (is_even or is_unpacked(asking_frame()) or tracer.frame.call.stock):
-        counts = [count.expr for count in leaves(tracer.tree(chunks), Var)]
-        tracer.specialise([length, *counts], "gets another number of chunks at other sizes")
-    return pieces
 
 
 @handles("require")

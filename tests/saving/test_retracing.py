@@ -5,9 +5,26 @@ from unittest.mock import patch
 import torch
 
 import roundtrip
+from roundtrip.testing import assert_roundtrip
 from roundtrip.tracer.check.repeated_layers import LayerResults
 from roundtrip.tracer.run import Run
 from tests.saving.test_code import Net
+
+
+def test_a_size_that_is_never_used_has_no_say_in_what_branches_share():
+    def unused(m, x):
+        if x.sum() > 0:
+            x.size(0)
+            return m.a(x).tanh()
+        return m.a(x).sin()
+
+    def plain(m, x):
+        return m.a(x).tanh() if x.sum() > 0 else m.a(x).sin()
+
+    model, x = Net(unused), torch.rand(2, 5, 4)
+    back = assert_roundtrip(model, x, others=[-torch.rand(3, 6, 4)])
+    model.function = plain
+    assert roundtrip.compare(model, back) == []
 
 
 def test_a_size_in_the_message_of_an_assertion_costs_no_trace():

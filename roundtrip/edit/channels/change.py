@@ -18,8 +18,8 @@ from roundtrip.edit.channels.weights import is_affected, resized
 from roundtrip.edit.core.draft import Draft
 from roundtrip.edit.core.module_tree import tensor_slots
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import function_of, operands_of, steps_in, tensors_of
-from roundtrip.ir.tape import Step, Var
+from roundtrip.edit.core.tapes import function_of, operands_of, tensors_of
+from roundtrip.ir.tape import Step, Var, steps_in
 
 # Beside rearrangements, these leave a channel of zeros at zero.
 _KEEP_ZERO = frozenset({"alias", "mul", "div", "add", "sub", "neg", "to", "contiguous", "dropout", "float"})

@@ -7,8 +7,8 @@ import torch
 
 from roundtrip.edit.channels.axes import Axis, Obstacle, tie
 from roundtrip.edit.channels.ties import Ties
-from roundtrip.edit.core.tapes import function_of, reads_of, steps_in, tensors_of
-from roundtrip.ir.tape import ModuleCall, Step
+from roundtrip.edit.core.tapes import function_of, reads_of, tensors_of
+from roundtrip.ir.tape import ModuleCall, Step, steps_in
 
 _DECIDE = "Say which channels stay with `keep=`, or change the classes with `replace_head`."
 

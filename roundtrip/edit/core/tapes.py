@@ -60,11 +60,6 @@ def places(root: Step | ModuleCall) -> list[StepPosition]:
     return found
 
 
-def steps_in(*roots: ModuleCall) -> list[Step]:
-    """The function calls on these tapes, including those in branches and loops."""
-    return [place.step for root in roots for place in places(root) if isinstance(place.step, Step)]
-
-
 def is_within(path: str, outer: str) -> bool:
     return not outer or f"{path}.".startswith(f"{outer}.")
 

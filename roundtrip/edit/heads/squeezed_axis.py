@@ -4,8 +4,8 @@ from roundtrip.edit.channels.axes import Axis
 from roundtrip.edit.channels.tensor_rules import elementwise
 from roundtrip.edit.channels.ties import RULES, Ties
 from roundtrip.edit.core.draft import Draft
-from roundtrip.edit.core.tapes import function_of, reads_of, steps_in, tensors_of
-from roundtrip.ir.tape import ALIAS, Step, Var
+from roundtrip.edit.core.tapes import function_of, reads_of, tensors_of
+from roundtrip.ir.tape import ALIAS, Step, Var, steps_in
 
 _SQUEEZES = ("squeeze", "view", "reshape", "flatten", "getitem", "select")
 

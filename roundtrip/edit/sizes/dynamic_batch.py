@@ -23,11 +23,10 @@ from roundtrip.edit.core.tapes import (
     operands_of,
     places,
     sizes_in,
-    steps_in,
     substitute,
     tensors_of,
 )
-from roundtrip.ir.tape import ModuleCall, Step, Var, is_fixed
+from roundtrip.ir.tape import ModuleCall, Step, Var, is_fixed, steps_in
 
 
 @dataclass(frozen=True)

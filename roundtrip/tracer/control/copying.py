@@ -1,13 +1,13 @@
 """Copying steps onto other operands, and telling whether two steps differ only in their operands."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import sympy
 
 from roundtrip.ir.graph import Tree, leaves, map_tree
-from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var
+from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var, steps_in
 
 Steps = list[Step | ModuleCall]
 
@@ -16,19 +16,8 @@ class Unavailable(Exception):
     """A step reads a value that does not exist where its copy is to stand."""
 
 
-def nested(steps: Steps) -> Iterator[Step]:
-    """All the steps, through module calls and bodies, in the order in which they end."""
-    for step in steps:
-        if isinstance(step, ModuleCall):
-            yield from nested(step.steps)
-        else:
-            for body in leaves(step.args, Body):
-                yield from nested(body.steps)
-            yield step
-
-
 def results_of(steps: Steps) -> list[Var]:
-    return leaves([step.result for step in nested(steps)], Var)
+    return leaves([step.result for step in steps_in(*steps)], Var)
 
 
 class Copier:

@@ -12,9 +12,9 @@ import torch
 
 from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import leaves
-from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var, root_of, written_by
+from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var, root_of, steps_in, written_by
 from roundtrip.limits import MAX_NESTING
-from roundtrip.tracer.control.copying import Copier, StepPattern, Steps, Unavailable, nested, results_of
+from roundtrip.tracer.control.copying import Copier, StepPattern, Steps, Unavailable, results_of
 from roundtrip.tracer.symbolic_numbers import opposite_call
 from roundtrip.tracer.symbolic_sizes import Hints
 from roundtrip.tracer.tracer import Tracer
@@ -148,7 +148,7 @@ class Joiner:
 
     def _merge(self, branch: Branch, test: Var, then: Arm, otherwise: Arm, steps: Steps) -> list[Any]:
         """Add a `cond` of what differs, between the steps that both sides begin and end with."""
-        (first, ours), (second, theirs) = then, otherwise
+        (first, ours), (second, theirs) = map(_without_unread_numbers, (then, otherwise))
         second, theirs = self._hoist_start(first, second, theirs, test, steps)
         wanted = list(zip(ours, theirs, strict=True))
         pairs, tail = _common_end(first, second, wanted, self.tracer.sizes.simplify)
@@ -158,7 +158,7 @@ class Joiner:
             values[a, b] = either(self.tracer, a, b, test)
             if values[a, b] is None or _rank(a) != _rank(b):
                 raise Unjoinable("they give results of different dtypes or ranks")
-        if any(step.target == ASSIGN for step in nested(first + second)):
+        if any(step.target == ASSIGN for step in steps_in(*first, *second)):
             raise Unjoinable("one of them calls a module that replaces a buffer")
         if differing or not all(map(_is_number, first + second)):
             bodies = (
@@ -179,7 +179,7 @@ class Joiner:
         for one, other in zip(first, second):
             a, b = (StepPattern([step], self.tracer.sizes.simplify) for step in (one, other))
             changes_test = any(
-                step.writes and root_of(step.writes) is root_of(test) for step in nested([one])
+                step.writes and root_of(step.writes) is root_of(test) for step in steps_in(one)
             )
             if a.text != b.text or a.operands != [same.get(x, x) for x in b.operands] or changes_test:
                 break
@@ -191,6 +191,17 @@ class Joiner:
             return second, values
         copier = Copier(lambda value: same.get(value, value), self.originals)
         return copier.steps(second[count:]), copier.read(values)
+
+
+def _without_unread_numbers(arm: Arm) -> Arm:
+    """A loaded model does not compute them, so they must have no say in what the sides have in common."""
+    steps, values = arm
+    read, kept = set(leaves(values, Var)), Steps()
+    for step in reversed(steps):
+        if not _is_number(step) or step.result in read:
+            kept.append(step)
+            read.update(StepPattern([step], lambda dim: dim).operands)
+    return kept[::-1], values
 
 
 Pairs = list[tuple[Any, Any]]

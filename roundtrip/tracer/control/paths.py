@@ -13,8 +13,8 @@ from typing import Any
 import sympy
 import torch
 
-from roundtrip.ir.tape import Var
-from roundtrip.tracer.control.copying import Steps, nested, results_of
+from roundtrip.ir.tape import Var, steps_in
+from roundtrip.tracer.control.copying import Steps, results_of
 from roundtrip.tracer.control.endings import Endings
 from roundtrip.tracer.control.joining import Branch, Joiner, Stretch, Unjoinable
 from roundtrip.tracer.control.loops import unroll_open_loops
@@ -346,7 +346,7 @@ class Explorer:
             joiner = Joiner(tracer, self._end, self._inner, self._first_made)
             steps, values = joiner.join(start)
             self.frame.steps += steps
-            copies = [*nested(steps)]
+            copies = steps_in(*steps)
             for step in copies:
                 tracer.history.note(step)
                 tracer.squeezed.note(step)

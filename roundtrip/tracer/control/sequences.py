@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import sympy
 import torch
 
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
-from roundtrip.tracer import tensor_queries
 from roundtrip.tracer.control.loops import TracedLoop
 from roundtrip.tracer.introspection.bytecode import is_iterated, is_unpacked
 from roundtrip.tracer.introspection.frames import Place, asking_frame, own_frame
@@ -83,7 +83,8 @@ def _place_of_loop(tracer: Tracer, *bounds: Any) -> Place | None:
     return place
 
 
-def _slices(tracer: Tracer, x: torch.Tensor, axis: Any, item: Callable[[Any], Any]) -> Items | None:
+def slices(tracer: Tracer, x: torch.Tensor, axis: Any, item: Callable[[Any], Any]) -> Items | None:
+    """`item` of each index along an axis, if that is dynamic and a loop over it may be kept."""
     shape = tracer.value(x).shape or ()
     if type(axis) is not int or not -len(shape) <= axis < len(shape):
         return None
@@ -93,31 +94,32 @@ def _slices(tracer: Tracer, x: torch.Tensor, axis: Any, item: Callable[[Any], An
         return Items(tracer, place, tuple, item, x.size(axis))
 
 
-@handles("unbind")
-def unbind(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
-    given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "dim"), args)) | kwargs
-    x, axis = given["input"], given["dim"]
-    found = _slices(tracer, x, axis, lambda index: x.select(axis, index))
-    return tracer.call(function, args, kwargs) if found is None else found
-
-
 @handles("split")
 def split(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "length", "dim"), args)) | kwargs
     if type(given.get("length")) is not int or given["length"] != 1:
         return tracer.call(function, args, kwargs)
     x, axis = given["input"], given["dim"]
-    found = _slices(tracer, x, axis, lambda index: x.narrow(axis, index, 1))
+    found = slices(tracer, x, axis, lambda index: x.narrow(axis, index, 1))
     return tracer.call(function, args, kwargs) if found is None else found
 
 
-@handles("chunk")
+@handles("chunk unsafe_chunk")
 def chunk(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "chunks", "dim"), args)) | kwargs
-    x, count, axis = given["input"], given["chunks"], given["dim"]
-    if type(count) is TracedInt and count.value.expr == (tracer.value(x).shape or (1,))[axis]:
+    x, count, axis = given["input"], given["chunks"], given.get("axis", given["dim"])
+    shape = tracer.value(x).shape or (1,)
+    # An axis that is out of range is left for torch to report.
+    length = shape[axis % len(shape)]
+    if type(count) is TracedInt and count.value.expr == length:
         return split(tracer, torch.Tensor.split, x, 1, axis)
-    return tensor_queries.chunk(tracer, function, *args, **kwargs)
+    # torch gives fewer pieces at some sizes. Code that unpacks them fails there, and other code adapts.
+    pieces, length = tracer.call(function, args, kwargs), tracer.sizes.simplify(length)
+    is_even = type(count) is int and sympy.sympify(length / count).is_integer
+    if not (is_even or is_unpacked(asking_frame()) or tracer.frame.call.stock):
+        counts = [value.expr for value in leaves(tracer.tree(count), Var)]
+        tracer.specialise([length, *counts], "gets another number of chunks at other sizes")
+    return pieces
 
 
 @handles("stack cat concat concatenate")

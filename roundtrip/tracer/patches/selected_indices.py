@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from roundtrip.ir.functions import ASSIGN
-from roundtrip.ir.tape import ALIAS, Body, Var, root_of
-from roundtrip.tracer.control.copying import nested, results_of
+from roundtrip.ir.tape import ALIAS, Body, Var, root_of, steps_in
+from roundtrip.tracer.control.copying import results_of
 from roundtrip.tracer.control.python_state import StateWalker
-from roundtrip.tracer.control.sequences import unbind
+from roundtrip.tracer.control.sequences import slices
 from roundtrip.tracer.introspection.bytecode import is_iterated
 from roundtrip.tracer.introspection.frames import own_frame
 from roundtrip.tracer.introspection.liveness import live_locals, loop_body
 from roundtrip.tracer.introspection.torch_state import without_modes
 from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
-from roundtrip.tracer.tensor_queries import to_list
+from roundtrip.tracer.tensor_queries import handles, to_list
 from roundtrip.tracer.tracer import EXTENSIONS, Refusal, Tracer
 from roundtrip.tracer.unknown_sizes import either, record
 
@@ -70,7 +70,7 @@ def _rounds(tracer: Tracer, places: torch.Tensor, length: int, item: Callable[[i
             raise
         frame.steps, frame.lenders, tracer.sizes.equal = outer, lenders, equal
         after = _variables(loop, state)
-        if before[0] != after[0] or any(step.target == ASSIGN for step in nested(steps)):
+        if before[0] != after[0] or any(step.target == ASSIGN for step in steps_in(*steps)):
             raise _refusal(tracer, "changes something other than a tensor in a variable")
         with without_modes():
             _join(
@@ -144,12 +144,18 @@ def _to_list(tracer: Tracer, x: torch.Tensor) -> Any:
     return to_list(tracer, torch.Tensor.tolist, x)
 
 
-def _unbind(tracer: Tracer, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`Tensor.__iter__` comes this way."""
-    if (length := _mask_length(tracer, x)) is None or not is_iterated(own_frame()):
-        return unbind(tracer, torch.Tensor.unbind, x, *args, **kwargs)
-    shape = (1,) * (x.ndim - 1)
-    return _rounds(tracer, x, length, lambda at: torch.full(shape, at, dtype=torch.int64, device=x.device))
+@handles("unbind")
+def unbind(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.__iter__` comes this way, for a loop over selected places or over a dynamic axis."""
+    given: dict[str, Any] = {"dim": 0} | dict(zip(("input", "dim"), args)) | kwargs
+    x, axis = given["input"], given["dim"]
+    if (length := _mask_length(tracer, x)) is not None and is_iterated(own_frame()):
+        shape = (1,) * (x.ndim - 1)
+        return _rounds(
+            tracer, x, length, lambda at: torch.full(shape, at, dtype=torch.int64, device=x.device)
+        )
+    found = slices(tracer, x, axis, lambda index: x.select(axis, index))
+    return tracer.call(function, args, kwargs) if found is None else found
 
 
-EXTENSIONS.update({torch.Tensor.unbind: _unbind, torch.Tensor.tolist: _to_list})
+EXTENSIONS[torch.Tensor.tolist] = _to_list
