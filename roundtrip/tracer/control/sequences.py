@@ -13,6 +13,7 @@ import torch
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
 from roundtrip.tracer.control.loops import TracedLoop
+from roundtrip.tracer.deferred import hide_length_from_subscript
 from roundtrip.tracer.introspection.bytecode import is_iterated, is_unpacked
 from roundtrip.tracer.introspection.frames import Place, asking_frame, own_frame
 from roundtrip.tracer.introspection.liveness import is_measured
@@ -50,6 +51,8 @@ class Items:
         return iter(self._listed())
 
     def __len__(self) -> int:
+        if self.kind is range:
+            hide_length_from_subscript()
         return len(range(self.start, self.stop, self.step))
 
     def __getitem__(self, at: Any) -> Any:
