@@ -9,7 +9,6 @@ from tests.models.more_libraries import SWEEP
 from tests.models.sweep import check
 
 QUICK = ("torchvision/squeezenet1_1", "transformers/bert", "transformers/gpt2", "transformers/llama")
-SHORT = "falls short"
 
 
 def documented():
@@ -32,8 +31,6 @@ def test_the_manual_lists_every_family():
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in AXES]
 )
-def test_family(name, request):
+def test_family(name):
     pytest.importorskip(name.partition("/")[0])
-    if AXES[name] == SHORT:
-        request.applymarker(pytest.mark.xfail(reason="see docs/models.md", strict=True))
-    assert check(name) == AXES[name] or AXES[name] == SHORT
+    assert check(name) == AXES[name]
