@@ -7,8 +7,10 @@ from torch import nn
 
 from roundtrip.api.observe import observe, opened
 from roundtrip.api.save import Model
+from roundtrip.edit.core.folded_norms import seem_folded
 from roundtrip.errors import ExportError
 from roundtrip.ir.graph import leaves
+from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Program, TensorSpec
 from roundtrip.ir.tape import Dim, Var
 from roundtrip.nn import Fused
@@ -28,6 +30,8 @@ class Row:
     # Counted over the module and all below it, each tied weight once.
     parameters: int
     trainable: int
+    # Whether it is a loaded model's convolution into which a BatchNorm seems to have been folded.
+    has_folded_norm: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,11 +44,16 @@ class Summary:
         def cells(row: Row) -> list[str]:
             shapes = " ".join(map(shape_text, row.shapes))
             trains = {0: "no", row.parameters: "yes"}.get(row.trainable, "partly") if row.parameters else ""
-            return [row.path or "(model)", row.kind, shapes, f"{row.parameters:,}", trains]
+            kind = row.kind + " *" * row.has_folded_norm
+            return [row.path or "(model)", kind, shapes, f"{row.parameters:,}", trains]
 
         header = ["Layer", "Type", "Output", "Parameters", "Trains"]
         whole = self.rows[0]
         totals = f"{whole.parameters:,} parameters, of which {whole.trainable:,} train"
+        if count := sum(row.has_folded_norm for row in self.rows):
+            totals += (
+                f"\n* A BatchNorm seems to be folded into {count}. Before training, use `edit.restore_norms`."
+            )
         return f"{table(header, [cells(row) for row in self.rows], right={3})}\n{totals}"
 
 
@@ -65,9 +74,11 @@ def summary(model: Model | Source, example: Any = None) -> Summary:
 def rows_and_program(model: nn.Module, example: Any) -> tuple[list[Row], Program | None]:
     """The rows of a summary, and the traced Program if the model can be traced."""
     shapes: dict[str, list[Any]] = {}
+    folded: list[nn.Module] = []
     try:
         captured = capture(model, [] if example is None else [example], training=False)
         program, shapes = captured.program, _traced_shapes(captured, with_sizes=example is not None)
+        folded = seem_folded(captured) if interface_of(model) else []
     except ExportError:
         # A model that cannot be saved can still be run.
         program = None
@@ -77,7 +88,7 @@ def rows_and_program(model: nn.Module, example: Any) -> tuple[list[Row], Program
     for path, module in model.named_modules():
         weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
         counts = sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
-        rows.append(Row(path, _kind(module), shapes.get(path, []), *counts))
+        rows.append(Row(path, _kind(module), shapes.get(path, []), *counts, module in folded))
     return rows, program
 
 

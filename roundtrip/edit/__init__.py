@@ -12,6 +12,7 @@ from roundtrip.edit.drop import drop
 from roundtrip.edit.freeze import freeze, unfreeze
 from roundtrip.edit.fuse import fuse, unfuse
 from roundtrip.edit.insert_and_replace import insert, replace
+from roundtrip.edit.norms import fold_norms, restore_norms
 from roundtrip.edit.prepend_and_append import append, prepend
 from roundtrip.edit.replace_head import replace_head
 from roundtrip.edit.resize_and_prune import prune, resize
@@ -23,6 +24,7 @@ __all__ = [
     "bind",
     "cut",
     "drop",
+    "fold_norms",
     "freeze",
     "fuse",
     "insert",
@@ -31,6 +33,7 @@ __all__ = [
     "replace",
     "replace_head",
     "resize",
+    "restore_norms",
     "set_shapes",
     "tap",
     "unfreeze",

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from roundtrip.codegen.build import ModuleBuilder
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import editing
+from roundtrip.edit.core.regrouping import regroup
 from roundtrip.ir import fusion
 from roundtrip.ir.program import Program
 
@@ -37,20 +37,6 @@ def unfuse(model: nn.Module, *, example: Any = None, dry_run: bool = False) -> A
 def _regroup(model: nn.Module, change: Callable[[Program], None], example: Any, dry_run: bool) -> Account:
     with editing(model, change.__name__, example, dry_run) as draft:
         draft.covers_all_calls = True
-        program, builder = draft.captured.program, ModuleBuilder()
-        old = {spec: draft.captured.modules[path] for path, spec in program.root.walk()}
-        change(program)
-        if program.root not in old:
-            old[program.root], model.__class__ = model, builder.class_of(program.root)
-        builder.modules |= old
-        for _, spec in program.root.walk():
-            module = builder.module(spec)
-            module._modules.clear()
-            for name, child in spec.children.items():
-                module._modules[name] = None if child is None else builder.module(child)
-            if spec in old:
-                draft.rewrite(module, spec, builder)
-            else:
-                module.training = model.training
+        regroup(draft, change)
         draft.finish()
     return draft.account

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from roundtrip.ir.activations import as_call, as_layer, is_activation
@@ -21,13 +22,22 @@ def fuse(program: Program) -> None:
     absorbed: set[Site] = set()
     for layer in flow.specs:
         if _FUSABLE.fullmatch(layer.layer) and flow.calls[layer] and flow.has_known_callers(layer):
-            sites = [_activation_after(site, flow) for site in flow.calls[layer]]
+            sites = [follower_of(site, flow, _activates) for site in flow.calls[layer]]
             kinds = [site and _activation(site) for site in sites]
             if (activation := kinds[0]) and all(kind and _alike(kind, activation) for kind in kinds):
                 own = activation if activation.tensors() or activation.children else replace(activation)
-                parts: dict[str, ModuleSpec | None] = {"layer": layer, "activation": own}
-                fused[layer] = ModuleSpec("Fused", {name: Attr(name) for name in parts}, children=parts)
+                fused[layer] = wrapper_of(layer, own)
                 absorbed.update(filter(None, sites))
+    wrap(flow, fused, absorbed)
+
+
+def wrapper_of(layer: ModuleSpec, activation: ModuleSpec) -> ModuleSpec:
+    parts: dict[str, ModuleSpec | None] = {"layer": layer, "activation": activation}
+    return ModuleSpec("Fused", {name: Attr(name) for name in parts}, children=parts)
+
+
+def wrap(flow: Dataflow, fused: dict[ModuleSpec, ModuleSpec], absorbed: set[Site]) -> None:
+    """Put each wrapper in its layer's place, and remove the calls that the wrappers now make."""
     if not fused:
         return
     emptied = _emptied_slots(flow, absorbed)
@@ -69,8 +79,12 @@ def _alike(one: ModuleSpec, other: ModuleSpec) -> bool:
     return one is other or (plain and vars(one) == vars(other))
 
 
-def _activation_after(site: Site, flow: Dataflow) -> Site | None:
-    """The activation that alone reads a call's result, looking out of and into modules called only there."""
+def _activates(site: Site) -> bool:
+    return is_activation(site.callee) if site.callee else as_layer(site.node) is not None
+
+
+def follower_of(site: Site, flow: Dataflow, is_wanted: Callable[[Site], bool]) -> Site | None:
+    """The wanted call that alone reads a call's result, looking out of and into modules called only there."""
     region, reader = site.node.region, None
     while site.is_unary and site.node.region == region:
         site = [site, *identities_after(site)][-1]
@@ -85,8 +99,8 @@ def _activation_after(site: Site, flow: Dataflow) -> Site | None:
         [site] = flow.calls[site.spec]
     while reader and reader.node.region == region:
         if not reader.callee:
-            return reader if as_layer(reader.node) else None
-        if is_activation(reader.callee):
+            return reader if is_wanted(reader) else None
+        if is_wanted(reader):
             # A Sequential cannot skip a child that is also called from outside.
             callers = flow.calls[reader.callee] if is_chain(reader.spec) else ()
             return None if sum(other.slot == reader.slot for other in callers) > 1 else reader
@@ -112,16 +126,22 @@ def _emptied_slots(flow: Dataflow, absorbed: set[Site]) -> set[tuple[ModuleSpec,
     return slots
 
 
-def unfuse(program: Program) -> None:
-    """Unfuse in place. An activation takes the place of the Identity after it, or is called as a function."""
+def unfuse(
+    program: Program,
+    only: Container[ModuleSpec] | None = None,
+    name_after: Callable[[Site], str] = lambda site: f"{site.slot[1]}_activation",
+) -> None:
+    """Unfuse in place. An activation takes the place of the Identity after it, or is called as a function.
+
+    One that is no function becomes a child of its caller, and `name_after` names it.
+    """
     flow = Dataflow(program.root)
     changes: Changes = defaultdict(dict)
     unfused: dict[ModuleSpec, ModuleSpec] = {}
     for wrapper in flow.specs:
-        if wrapper.layer == "Fused" and not wrapper.class_spec:
-            layer, activation = wrapper.children["layer"], wrapper.children["activation"]
-            assert layer and activation
-            apart = wrapper is not program.root and _call_separately(wrapper, activation, flow, changes)
+        if wrapper.layer == "Fused" and not wrapper.class_spec and (only is None or wrapper in only):
+            layer, activation = parts_of(wrapper)
+            apart = wrapper is not program.root and _call_separately(wrapper, flow, changes, name_after)
             unfused[wrapper] = (
                 layer if apart else ModuleSpec("Sequential", children={"0": layer, "1": activation})
             )
@@ -144,9 +164,17 @@ def unfuse(program: Program) -> None:
     program.root = unfused.get(program.root, program.root)
 
 
-def _call_separately(wrapper: ModuleSpec, activation: ModuleSpec, flow: Dataflow, changes: Changes) -> bool:
+def parts_of(wrapper: ModuleSpec) -> tuple[ModuleSpec, ModuleSpec]:
+    layer, activation = wrapper.children["layer"], wrapper.children["activation"]
+    assert layer and activation
+    return layer, activation
+
+
+def _call_separately(
+    wrapper: ModuleSpec, flow: Dataflow, changes: Changes, name_after: Callable[[Site], str]
+) -> bool:
     """Have every caller of a Fused call its activation next. False if one of them cannot."""
-    sites = flow.calls[wrapper]
+    sites, activation = flow.calls[wrapper], parts_of(wrapper)[1]
     if not flow.has_known_callers(wrapper) or flow.calls[activation] or not all(s.is_unary for s in sites):
         return False
     identities = [next(identities_after(site), None) for site in sites]
@@ -160,15 +188,19 @@ def _call_separately(wrapper: ModuleSpec, activation: ModuleSpec, flow: Dataflow
     for site in sites:
         node, between = site.node, Ref(f"{site.node.out.name} unfused")
         call = as_call(activation, between, node.out) or CallNode(
-            node.out, _adopt(site, activation), (between,)
+            node.out, _adopt(site, activation, name_after(site)), (between,)
         )
         changes[site.spec][id(node)] = [replace(node, out=between), replace(call, region=node.region)]
     return True
 
 
-def _adopt(site: Site, activation: ModuleSpec) -> Attr:
+def _adopt(site: Site, activation: ModuleSpec, name: str) -> Attr:
+    """Make it the caller's child, after the one that the site calls."""
+    assert isinstance(site.node.target, Attr)
     children = site.spec.children
-    own = next((name for name, child in children.items() if child is activation), None)
-    name = own or identifier(f"{site.slot[1]}_activation", {*children, *site.spec.tensors()})
-    children[name] = activation
+    if own := next((name for name, child in children.items() if child is activation), None):
+        return Attr(own)
+    name, items = identifier(name, {*children, *site.spec.tensors()}), list(children.items())
+    items.insert(list(children).index(site.node.target.path.partition(".")[0]) + 1, (name, activation))
+    site.spec.children = dict(items)
     return Attr(name)

@@ -105,11 +105,16 @@ def _changes(before: Snapshot, model: nn.Module) -> Iterator[str]:
         tensors = state.contents["_parameters"] | state.contents["_buffers"]
         for name, old in () if found else tensors.items():
             if (tensor := getattr(module, name, None)) is not old:
-                change = "removed" if tensor is None else f"{tuple(old.shape)} -> {tuple(tensor.shape)}"
-                yield f"{join(path, name)}: {change}"
+                yield f"{join(path, name)}: {_tensor_change(old, tensor)}"
         found += ["forward rewritten"] if type(module) is not state.cls else []
         if found:
             yield f"{path or '(root)'}: {', '.join(found)}"
+
+
+def _tensor_change(old: Any, new: Any) -> str:
+    if old is None or new is None:
+        return "added" if old is None else "removed"
+    return "replaced" if old.shape == new.shape else f"{tuple(old.shape)} -> {tuple(new.shape)}"
 
 
 def _signature(before: Interface, now: Interface) -> Iterator[str]:

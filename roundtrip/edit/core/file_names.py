@@ -42,6 +42,8 @@ class Locator:
         self._names = captured.program.interface.names
         self._is_from_file = self._names is not None
         self._found: dict[ModuleCall, dict[str, Var]] = {}
+        # For a layer whose result another one gives after the edit, that one. None if nothing gives it.
+        self.heirs: dict[nn.Module, nn.Module | None] = {}
         if self._names:
             self._values_on(captured.tape.root)
 
@@ -49,8 +51,9 @@ class Locator:
         """The names for the edited model, whose trace is `new`."""
         if not (self._names and self._is_from_file):
             return None
-        root = self._captured.tape.root
-        return self._listed(self._values_on(root), self._names.nodes, _labels_of(new))
+        labels = _labels_of(new)
+        labels |= {old: "" if heir is None else labels[heir] for old, heir in self.heirs.items()}
+        return self._listed(self._values_on(self._captured.tape.root), self._names.nodes, labels)
 
     def known(self) -> list[str]:
         tensors = self._values_on(self._captured.tape.root)
