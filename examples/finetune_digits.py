@@ -51,12 +51,11 @@ def digits() -> list[torch.Tensor]:
 def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
     batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(len(images)).split(BATCH)]
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-4, total_steps=len(batches))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-3, total_steps=len(batches))
     model.train()
     for rows in track(batches, "Training"):
         optimiser.zero_grad()
         F.cross_entropy(model(images[rows]), labels[rows]).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         schedule.step()
 
@@ -66,8 +65,10 @@ def main(source: str | Path) -> None:
     images, held_out, labels, answers = digits()
 
     model = roundtrip.load(source)
+    edit.restore_norms(model, images[: 8 * BATCH].split(BATCH))
     edit.replace_head(model, 10)
     train(model, images, labels)
+    edit.fold_norms(model)
     roundtrip.save(model, "digits.onnx")
 
     session = onnxruntime.InferenceSession("digits.onnx")
