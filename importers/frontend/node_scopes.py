@@ -12,7 +12,7 @@ from roundtrip.onnx.graph import Graph, Node, Value
 Path = tuple[str, ...]
 _DEEPEST = 24
 _FOLDED = "pkg.onnxscript.optimizer.folded_from"
-_TENSORFLOWS_OWN = re.compile(r"((Stateful)?PartitionedCall|Tensordot)(_\d+)?")
+_TENSORFLOWS_OWN = re.compile(r"((Stateful)?PartitionedCall|Tensordot|batchnorm)(_\d+)?")
 
 
 class NodeScope(NamedTuple):

@@ -23,6 +23,7 @@ from roundtrip.importers.frontend.initializers import Initializers
 from roundtrip.importers.frontend.name_uses import NameUses
 from roundtrip.importers.frontend.opaque_types import OpaqueTypes
 from roundtrip.importers.frontend.shape_inference import ShapeInference
+from roundtrip.importers.frontend.unfuse import FusedNode
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Graph, Node, Operation, Value
 from roundtrip.onnx.io import OnnxFile
@@ -189,12 +190,29 @@ class Reader:
             if self.keeps_unknown and opaque.loses_rank(self, operation, inputs):
                 return opaque.read(*node)
             if operation.rule:
-                return self._apply(proto, frame, operation, inputs, names)
+                parts = None if operation.schema else self._unfuse(proto, frame, operation, inputs, names)
+                return parts or self._apply(proto, frame, operation, inputs, names)
             types = [value and value.type for value in inputs]
             function = operations.schema_function(operation, attributes, types)
         if function is None:
             return opaque.read(*node)
         return self._inline(function, proto, frame, attributes, inputs, len(names))
+
+    def _unfuse(
+        self,
+        proto: onnx.NodeProto,
+        frame: NameScope,
+        operation: Operation,
+        inputs: shape_inference.Inputs,
+        names: list[str],
+    ) -> Sequence[Value | None] | None:
+        def emit(part: Operation, given: shape_inference.Inputs, name: str) -> list[Value]:
+            stub = onnx.NodeProto(
+                name=name, metadata_props=proto.metadata_props if name == proto.name else ()
+            )
+            return self._apply(stub, frame, part, given, [""] * part.outputs)
+
+        return FusedNode(operation, proto.name, names, emit).parts(inputs)
 
     def _apply(
         self,

@@ -13,6 +13,8 @@ from roundtrip.ir.program import ModuleSpec
 
 # What a module may do around its layer, and still be that layer.
 _LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Pad", "Identity"})
+# onnxruntime-genai names a weight after its node as well: `qkv_proj.MatMul.weight`.
+_NODE_NAMES = frozenset({"MatMul", "MatMulNBits", "Add"})
 
 
 def find_addresses(groups: list[NodeGroup], flat: Flat) -> dict[str, Path]:
@@ -100,7 +102,8 @@ def _by_weight_name(groups: list[NodeGroup], flat: Flat) -> dict[str, Path]:
 def _named_path(layer: RecognisedLayer, counts: Counter[str]) -> Path:
     for role, text in layer.file_names.items():
         if counts[text] == 1 and text.endswith(f".{role}"):
-            return split_path(text.removesuffix(role))
+            path = split_path(text.removesuffix(role))
+            return path[:-1] if path[1:] and path[-1] in _NODE_NAMES else path
     return ()
 
 

@@ -59,9 +59,10 @@ def nest(flat: Flat) -> Program:
             writer.write(module, cutter.calls[module])
     body = writer.body(root, own, body.output, leaves(graph.inputs, Ref))
     name = writer.class_for(root) or class_spec.name
-    root.spec.class_spec = replace(
-        class_spec, name=name, graphs=(replace(graph, nodes=body.nodes, output=body.output),)
-    )
+    graphs = (replace(graph, nodes=body.nodes, output=body.output),)
+    # A norm that never updates its statistics was not meant to use a batch's.
+    fixed = tuple(path for path, spec in root.spec.walk() if spec.settings.get("momentum") == 0)
+    root.spec.class_spec = replace(class_spec, name=name, graphs=graphs, keep_eval=fixed)
     # Identical layers at one path were merged, so point each flat layer at the merged spec.
     for name in flat.layers.keys() & layers.keys():
         flat.layers[name].spec = layers[name].spec

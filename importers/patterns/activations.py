@@ -10,6 +10,7 @@ from onnx import TensorProto
 from roundtrip.importers.frontend.queries import Weight, dims, tidy
 from roundtrip.importers.patterns.formula import Term, close, op
 from roundtrip.importers.patterns.layer import RecognisedLayer
+from roundtrip.importers.patterns.layouts import channels_at
 from roundtrip.importers.patterns.registry import Rule, layer, recognises, require
 from roundtrip.ir.graph import CallNode, ForwardGraph, Ref
 from roundtrip.ir.program import ClassSpec, ModuleSpec
@@ -171,6 +172,16 @@ def prelu(x: Value, slope: Weight) -> Rule:
     size, rank = slope.tensor.numel(), len(dims(x))
     require(size == 1 or (rank > 1 and slope.lies_along(1, size, rank)), "the slope is not by channel")
     return layer("PReLU", {"weight": slope.reshape(size)}, num_parameters=size)
+
+
+@recognises(lambda x, slope: op.Relu(x) + op.Mul(slope, op.Relu(op.Neg(x))))
+def spelt_prelu(x: Value, slope: Weight) -> Rule:
+    """Keras's, which holds the slope negated."""
+    size, rank = slope.tensor.numel(), len(dims(x))
+    axes = [axis for axis in range(1, rank) if slope.lies_along(axis, size, rank) and dims(x)[axis] == size]
+    require(axes and len(slope.value.uses) == 1, "the slope is not by channel, or is shared")
+    weight = Weight(slope.value, -slope.tensor.reshape(size))
+    return channels_at(axes[0], layer("PReLU", {"weight": weight}, num_parameters=size))
 
 
 @recognises(lambda x, given: op.Dropout(x, others=given))

@@ -11,7 +11,7 @@ from roundtrip.importers.patterns.windows import WindowAttributes
 from roundtrip.onnx.graph import Node, Value
 
 # TensorFlow's converter ends a slice here to take all of an axis.
-_TO_THE_END = 10**9
+TO_THE_END = 10**9
 
 
 def _bias(own: Weight | None, added: Weight | None, channels: int, rank: int, axis: int = 1) -> Weight | None:
@@ -45,7 +45,7 @@ def _takes_all(node: Node) -> bool:
     starts, ends, axes, *steps = (bound.tolist() for bound in bounds if bound is not None)
     sizes = dims(node.inputs[0]) if node.inputs[0] else ()
     limits = [sizes[axis] if -len(sizes) <= axis < len(sizes) else None for axis in axes]
-    whole = all(end >= (size if isinstance(size, int) else _TO_THE_END) for end, size in zip(ends, limits))
+    whole = all(end >= (size if isinstance(size, int) else TO_THE_END) for end, size in zip(ends, limits))
     return whole and not any(starts) and all(step == 1 for row in steps for step in row)
 
 
@@ -121,6 +121,25 @@ def convolution(
         return _transposed_convolution(w, own, added, given)
     window = WindowAttributes.of(given, w.shape[2:], dims(x)[2:])
     return _convolution(w, _bias(own, added, w.shape[0], len(w.shape)), given["group"], window)
+
+
+def _channels_last(x: Term, w: Term, b: Term, the: Any) -> Term:
+    product = op.Conv(x, w, others=the.given) | op.ConvTranspose(x, w, others=the.given)
+    return (op.Transpose(product.named(the.product), perm=the.order) + b).named(the.total)
+
+
+@recognises(_channels_last)
+def convolution_with_later_bias(
+    x: Value, w: Weight, b: Weight, given: Any, order: Any, product: Seen, total: Seen
+) -> Rule:
+    """Keras moves the channels to the end first."""
+    rank, node = len(w.shape), product.producer
+    require(node and not any(node.inputs[2:]), "it has a bias already")
+    require(order == (0, *range(2, rank), 1), "the channels do not go to the end")
+    require(b.lies_along(-1, b.tensor.numel(), rank), "the sum is not one value per channel")
+    require_own_bias(product, total)
+    convolve = convolution(x, w, b.reshape(-1), None, given, product, None)
+    return lambda x: convolve(x).permute(*order)
 
 
 def _transposed_convolution(w: Weight, own: Weight | None, added: Weight | None, given: Any) -> Rule:

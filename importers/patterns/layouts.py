@@ -7,11 +7,16 @@ import numpy as np
 
 from roundtrip.importers.frontend.constants import constant
 from roundtrip.importers.frontend.queries import Dim, dims
-from roundtrip.importers.patterns.registry import NoMatch, require
+from roundtrip.importers.patterns.registry import NoMatch, Rule, require
 from roundtrip.onnx.graph import Value
 
 Shape = tuple[int, ...]
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+
+
+def channels_at(axis: int, made: Rule) -> Rule:
+    """A layer that takes its channels on axis 1, for a tensor that has them on another."""
+    return made if axis == 1 else lambda x: made(x.movedim(axis, 1)).movedim(1, axis)
 
 
 def chain_to(value: Value) -> tuple[Value, list[Value]]:

@@ -1,6 +1,7 @@
 """Linear and Embedding."""
 
 import re
+from math import prod
 from typing import Any
 
 import torch
@@ -82,20 +83,54 @@ def matmul(x: Value, w: Weight, b: Weight | None, product: Seen, total: Seen | N
     return _linear(w.transposed, b, len(dims(x)))
 
 
-@recognises(
-    lambda x, w, b, equation, product, total: biased(
-        op.Einsum(x, w, equation=equation).named(product), b, total
-    )
-)
-def einsum(x: Value, w: Weight, b: Weight | None, equation: str, product: Seen, total: Seen | None) -> Rule:
-    found = re.fullmatch(r"([a-zA-Z.]*)(\w),(?:\2(\w)|(\w)\2)->\1(\w)", equation.replace(" ", ""))
-    require(found and found[5] in (found[3], found[4]), "it does not multiply the last axis by a matrix")
-    assert found
-    letters = found[1].replace("...", "") + found[2] + found[5]
-    require(len(set(letters)) == len(letters), "it takes a diagonal")
-    require(len(w.shape) == 2 and w.shape[0 if found[3] else 1] > 1, "the weight may be broadcast")
+def _over_axes(x: Value, w: Weight, b: Weight | None, inputs: int, outputs: tuple[int, ...]) -> Rule:
+    """A Linear from the last `inputs` axes to axes of these sizes, as in Keras's attention."""
+    if b:
+        fits = b.shape[-len(outputs) :] == outputs and prod(b.shape) == prod(outputs)
+        require(fits and len(b.shape) - len(outputs) <= len(dims(x)) - inputs, "the bias is broadcast")
+    made = _linear(w.reshape(-1, prod(outputs)).transposed, b and b.reshape(-1), 1)
+
+    def rule(x: Tensor) -> Any:
+        y = made(x.flatten(-inputs) if inputs > 1 else x)
+        return y.unflatten(-1, outputs) if outputs[1:] else y
+
+    return rule
+
+
+def _into_heads(x: Term, w: Term, b: Term, the: Any) -> Term:
+    return (op.Reshape(op.MatMul(x, w).named(the.product), the.shape).named(the.y) + b).named(the.total)
+
+
+@recognises(_into_heads)
+def matmul_into_heads(
+    x: Value, w: Weight, b: Weight, shape: Seen, product: Seen, y: Seen, total: Seen
+) -> Rule:
+    heads: Any = dims(y)[len(dims(x)) - 1 :]
+    require(len(w.shape) == len(heads) == 2 and heads == b.shape[-2:], "it does not make heads")
+    require(same_dims(dims(x)[:-1], dims(y)[:-2]) and prod(heads) == w.shape[1], "the leading axes change")
     require_own_bias(product, total)
-    return _linear(w.transposed if found[3] else w, b, len(dims(x)))
+    return _over_axes(x, w, b, 1, heads)
+
+
+def _einsum(x: Term, w: Term, b: Term, the: Any) -> Term:
+    return biased(op.Einsum(x, w, equation=the.equation).named(the.product), b, the.total)
+
+
+@recognises(_einsum)
+def einsum(x: Value, w: Weight, b: Weight | None, equation: str, product: Seen, total: Seen | None) -> Rule:
+    found = re.fullmatch(r"([a-zA-Z.]*)(\w{1,4}),(?:\2(\w+)|(\w)\2)->\1(\w+)", equation.replace(" ", ""))
+    require(found and found[5] in (found[3], found[4]), "it does not multiply the last axes by a matrix")
+    assert found
+    letters, inputs = found[1].replace("...", "") + found[2] + found[5], len(found[2])
+    require(len(set(letters)) == len(letters), "it takes a diagonal")
+    require(len(w.shape) == inputs + len(found[5]), "the weight does not fit")
+    require_own_bias(product, total)
+    if len(w.shape) == 2:
+        require(w.shape[0 if found[3] else 1] > 1, "the weight may be broadcast")
+        return _linear(w.transposed if found[3] else w, b, len(dims(x)))
+    require(found[3] and dims(x)[-inputs:] == w.shape[:inputs], "the weight may be broadcast")
+    require(len(w.value.uses) == 1, "a flattened copy would not be the same weight")
+    return _over_axes(x, w, b, inputs, w.shape[inputs:])
 
 
 def _gemm(x: Term, w: Term, b: Term, given: Term) -> Term:

@@ -52,7 +52,7 @@ def batch_norm(x: Value, w: Weight, b: Weight, average: Weight, variance: Weight
         momentum=round(1 - tidy(given["momentum"]), 7),
         affine=scale is not None,
     )
-    return _with_statistics(made, average, variance)
+    return with_statistics(made, average, variance)
 
 
 def _eps(number: float) -> float:
@@ -73,10 +73,10 @@ def _instance_norm(
     axes: int, channels: int, w: Weight | None, b: Weight | None, eps: float
 ) -> RecognisedLayer:
     settings: Any = {"num_features": channels, "eps": _eps(eps), "affine": w is not None}
-    return _with_statistics(layer(f"InstanceNorm{axes}d", {"weight": w, "bias": b}, **settings), None, None)
+    return with_statistics(layer(f"InstanceNorm{axes}d", {"weight": w, "bias": b}, **settings), None, None)
 
 
-def _with_statistics(
+def with_statistics(
     made: RecognisedLayer, average: Weight | None, variance: Weight | None
 ) -> RecognisedLayer:
     for role, statistic in (("running_mean", average), ("running_var", variance)):
@@ -86,7 +86,7 @@ def _with_statistics(
     return made
 
 
-def _group_norm(
+def group_norm_layer(
     x: Value, groups: int, channels: int, w: Weight | None, b: Weight | None, eps: float
 ) -> RecognisedLayer:
     require(groups > 0 and channels % groups == 0, "the groups do not divide the channels")
@@ -128,7 +128,7 @@ def grouped_instance_norm(
     require(isinstance(channels, int) and (channels > 1 or dims(x)[1] == 1), "the channels are not known")
     assert isinstance(channels, int)
     require(all(p.lies_along(1, channels, len(dims(x))) for p in (w, b) if p), "it is not scaled by channel")
-    return _group_norm(x, ones.tensor.numel(), channels, w, b, eps)
+    return group_norm_layer(x, ones.tensor.numel(), channels, w, b, eps)
 
 
 @recognises(
@@ -146,7 +146,7 @@ def group_norm_by_channel(
         all(p.lies_along(1, channels, max(len(dims(x)), 2)) for p in (w, b)) and dims(x),
         "it is not scaled by channel",
     )
-    return _group_norm(x, channels, channels, w, b, eps)
+    return group_norm_layer(x, channels, channels, w, b, eps)
 
 
 @recognises(lambda x, w, b, eps: op.InstanceNormalization(x, w, b, epsilon=eps))
@@ -164,7 +164,7 @@ def group_norm(x: Value, w: Weight, b: Weight, groups: int, eps: float, y: Seen)
     node = y.producer
     require((node and node.version >= 21) or dims(x)[1:2] == (groups,), "it is scaled by group")
     _spatial_axes(x, w, b)
-    return _group_norm(x, groups, w.shape[0], w, b, eps)
+    return group_norm_layer(x, groups, w.shape[0], w, b, eps)
 
 
 def _over_axes(kind: str, x: Value, axes: Any, w: Weight | None, b: Weight | None, eps: float) -> Rule:
@@ -215,12 +215,14 @@ def _scaled(numerator: Term, square: Term) -> Term:
     return numerator / op.Sqrt(square) | numerator * op.Pow(square, -0.5)
 
 
-def _spelt_layer_norm(x: Term, w: Term, b: Term, eps: Term, the: Any) -> Term:
+def layer_norm_formula(x: Term, w: Term, b: Term, eps: Term, the: Any) -> Term:
     average = mean(x, the)
     middle = restored(average).named(the.centre)
     centred = x - middle
     by_squares = mean(x * x, the) - average * average
-    variance = mean(centred * centred, the) | by_squares | op.Max(by_squares, 0.0)
+    # Keras corrects for the rounding of the mean.
+    squares, rest = mean(centred * centred, the), mean(centred, the)
+    variance = squares | by_squares | op.Max(by_squares | squares - rest * rest, 0.0)
     square = restored(variance).named(the.spread) + eps
     weighted = _scaled(centred * w, square)
     # Keras scales first, and moves the mean into the bias.
@@ -239,7 +241,7 @@ def _require_mean(x: Value, axes: Any, share: float | None) -> None:
         require(close(share, 1 / math.prod(sizes), torch.float32), "the sum is not divided by its length")
 
 
-@recognises(_spelt_layer_norm)
+@recognises(layer_norm_formula)
 def spelt_layer_norm(
     x: Value,
     w: Weight | None,

@@ -4,17 +4,22 @@ from collections import defaultdict
 from contextlib import suppress
 
 from roundtrip.importers.frontend.node_scopes import common_scope, restore_names
-from roundtrip.importers.patterns import PATTERNS
+from roundtrip.importers.patterns import PATTERNS, keras_norms  # noqa: F401 - adds its patterns
 from roundtrip.importers.patterns.layer import RECOGNISED
 from roundtrip.importers.patterns.multihead import multihead
+from roundtrip.importers.patterns.recurrent_loops import loops_to_operators
 from roundtrip.importers.patterns.registry import NoMatch, Pattern, Replacement
 from roundtrip.importers.patterns.reshapes import sizeless_reshape
+from roundtrip.importers.patterns.transposes import sink_transposes
 from roundtrip.onnx.graph import Graph, Node, Value
 
 
 def recognise(prepared: Graph) -> None:
     """Rewrite a graph in place, subgraphs included. What matches no pattern stays as it is."""
+    for graph in list(prepared.walk())[::-1]:
+        loops_to_operators(graph)
     for graph in list(prepared.walk()):
+        sink_transposes(graph)
         _recognise_in(graph)
 
 

@@ -103,7 +103,7 @@ def _below(level: _Level) -> _Level | None:
     return below if alike and _merged(below) else None
 
 
-def _is_zeros(value: Value | None) -> bool:
+def is_zeros(value: Value | None) -> bool:
     while value and (node := value.producer) and not node.domain and node.op_type in ("Slice", "Expand"):
         value = node.inputs[0]
     if value and (node := value.producer):
@@ -116,7 +116,7 @@ def _is_zeros(value: Value | None) -> bool:
 def _start(stack: list[_Level], state: int) -> list[Value]:
     """The values whose concatenation is an initial state. Empty if that is all zeros."""
     values, step = [level.starts[state] for level in stack], stack[0].directions
-    if all(map(_is_zeros, values)):
+    if all(map(is_zeros, values)):
         return []
     require(all(values), "only some layers are given a start")
     cuts = [

@@ -1,13 +1,14 @@
 """Reductions that are broadcast against their input again, as in norms and a spelt-out softmax."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from roundtrip.importers.frontend.queries import dims, same_dims
 from roundtrip.importers.operators.reductions import maximum, minimum
-from roundtrip.importers.patterns.formula import Behind, Operator, Term, op
+from roundtrip.importers.patterns.formula import Behind, Found, Operator, Term, Wrapper, op
 from roundtrip.importers.patterns.registry import Rule, Seen, recognises, require
 from roundtrip.nn.functional import precise_log_softmax
 from roundtrip.onnx.graph import Node, Value
@@ -20,7 +21,18 @@ def reduced(operator: str, x: Term, the: Any) -> Term:
 def mean(x: Term, the: Any) -> Term:
     """A mean over `the.axes`, or a sum times `the.share`."""
     share: Term = the.share
-    return reduced("ReduceMean", x, the) | share * reduced("ReduceSum", x, the)
+    pooled = _Pooled(op.GlobalAveragePool(x))
+    return reduced("ReduceMean", x, the) | share * reduced("ReduceSum", x, the) | pooled
+
+
+class _Pooled(Wrapper):
+    """A global pooling, as the reduction that it is. tf2onnx writes one wherever it can."""
+
+    def match(self, value: Value | None, found: Found) -> Iterable[Found]:
+        axes = tuple(range(2, len(dims(value)))) if value else ()
+        for further in self.inner.match(value, found) if axes else ():
+            for over in further.bind("axes", axes):
+                yield from over.bind("kept", 1)
 
 
 def restored(result: Term) -> Term:

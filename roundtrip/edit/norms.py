@@ -15,7 +15,7 @@ from roundtrip.edit.core.folded_norms import seem_folded
 from roundtrip.edit.core.refusals import Refused, listed
 from roundtrip.edit.core.regrouping import modules_by_spec, regroup
 from roundtrip.edit.core.tapes import places, tensors_of
-from roundtrip.edit.freeze import freeze
+from roundtrip.edit.freeze import freeze, unfreeze
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.norm_placement import NORM_AFTER, NormPlaces, norm_in
@@ -43,6 +43,7 @@ def restore_norms(
     """Put a BatchNorm back behind each convolution that an exporter seems to have folded one into.
 
     The outputs in eval mode stay the same, and the model then trains with its checkpoint's recipe.
+    A BatchNorm whose statistics the file has lost, as Keras's do, is measured too, and leaves eval mode.
 
     Args:
         batches: Examples of the training data, or a DataLoader. The norms' statistics are measured on them.
@@ -65,14 +66,19 @@ def restore_norms(
         chosen = seem_folded(draft.captured) if layers is None else _named(draft, as_list(layers), usable)
         paths = draft.snapshots[0].paths
         moments = {layer: _Moments(paths[layer]) for layer in chosen if layer in usable}
-        _measure(model, chain([first], calls), moments)
+        held = [norm for norm in model.modules() if layers is None and _lacks_statistics(norm)]
+        inputs = {norm: _Moments(paths[norm]) for norm in held}
+        _measure(model, chain([first], calls), moments | inputs)
+        revived = {_revive(norm, seen) for norm, seen in inputs.items() if seen.count}
         made = {layer: describe(_split(layer, seen)).root for layer, seen in moments.items() if seen.count}
         modules = regroup(draft, lambda _: room.insert({specs[layer]: norm for layer, norm in made.items()}))
         draft.locator.heirs |= {layer: modules[norm] for layer, norm in made.items()}
         frozen = {modules[norm] for layer, norm in made.items() if not layer.weight.requires_grad}
         freeze(model, [path for path, module in model.named_modules() if module in frozen])
+        if revived:
+            unfreeze(model, [path for path, module in model.named_modules() if module in revived])
         draft.finish()
-        draft.account.notes.append(f"norms restored: {len(made)}")
+        draft.account.notes.append(f"norms restored: {len(made) + len(revived)}")
         if left := [paths[layer] for layer in chosen if layer not in made]:
             draft.account.notes.append(f"not reached, or not just called: {listed(left)}")
     return draft.account
@@ -131,13 +137,14 @@ def _named(draft: Draft, paths: list[str], usable: set[nn.Module]) -> list[nn.Mo
 
 
 class _Moments:
-    """Each channel's mean and variance, over all the results of a layer."""
+    """Each channel's mean and variance, over all the results of a layer or all the inputs of a norm."""
 
     def __init__(self, path: str) -> None:
         self.path, self.count = path, 0
         self.mean = self.variance = torch.zeros((), dtype=torch.float64)
 
     def add(self, layer: nn.Module, args: Any, y: torch.Tensor) -> None:
+        y = args[0] if hasattr(layer, "running_mean") else y
         if not y.numel():
             return
         exact = y.to(torch.promote_types(y.dtype, torch.float32))
@@ -191,6 +198,25 @@ def _split(layer: Any, seen: _Moments) -> nn.Module:
     if not all(tensor.isfinite().all() for tensor in norm.state_dict().values()):
         raise Refused(f"The statistics of `{seen.path}` overflow its dtype", "Call `model.float()` first.")
     _set_weights(layer, scale, None)
+    return norm
+
+
+def _lacks_statistics(norm: Any) -> bool:
+    """Whether it is a trainable BatchNorm that only scales and shifts, as `load` makes of Keras's."""
+    is_fixed = type(norm).__name__ in NORM_AFTER.values() and norm.momentum == 0 and norm.track_running_stats
+    return bool(is_fixed and norm.affine and norm.weight.requires_grad)
+
+
+def _revive(norm: Any, seen: _Moments) -> Any:
+    """Give a norm the statistics of its inputs, and the weights that make up for them."""
+    scale = _exact(norm.weight, 1) / (_exact(norm.running_var, 1) + norm.eps).sqrt()
+    shift = _exact(norm.bias, 0) + scale * (seen.mean - _exact(norm.running_mean, 0))
+    like = norm.weight.detach()
+    norm.running_mean, norm.running_var, norm.momentum = seen.mean.to(like), seen.variance.to(like), 0.1
+    if not norm.running_var.isfinite().all():
+        raise Refused(f"The statistics of `{seen.path}` overflow its dtype", "Call `model.float()` first.")
+    norm.weight = nn.Parameter((scale * (_exact(norm.running_var, 1) + norm.eps).sqrt()).to(like))
+    norm.bias = nn.Parameter(shift.to(like))
     return norm
 
 

@@ -62,6 +62,15 @@ def wrap(flow: Dataflow, fused: dict[ModuleSpec, ModuleSpec], absorbed: set[Site
     for layer, wrapper in fused.items():
         for holder, name in flow.holders[layer]:
             holder.children[name] = wrapper
+    # A mode is set on one module alone, so it has to follow the layer into its wrapper.
+    wrappers = set(fused.values())
+    for spec in flow.specs:
+        if (code := spec.class_spec) and (code.keep_eval or code.keep_train):
+            in_eval, in_train = (
+                tuple(f"{path}.layer" if spec.find(path) in wrappers else path for path in paths)
+                for paths in (code.keep_eval, code.keep_train)
+            )
+            spec.class_spec = replace(code, keep_eval=in_eval, keep_train=in_train)
 
 
 def _activation(site: Site) -> ModuleSpec | None:

@@ -10,6 +10,7 @@ from roundtrip.edit.channels.axes import NEW, Axis, Obstacle, joined, product
 from roundtrip.edit.channels.importance import best
 from roundtrip.edit.channels.layer_rules import project
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
+from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
 
 
@@ -29,6 +30,43 @@ def attention(t: Ties, q: Var, k: Var, v: Var, attn_mask: Var | None = None, *_:
     if kwargs.get("scale") is None:
         t.rewrite([width], lambda: (step.target, step.args, step.kwargs | {"scale": width.size**-0.5}))
     return (*scores[:-1], t[v][-1])
+
+
+def fused_attention(t: Ties, q: Var, k: Var | None = None, v: Var | None = None, *others: Any) -> Any:
+    """onnxruntime's MultiHeadAttention and GroupQueryAttention, which lose or gain whole heads.
+
+    A cache fixes the heads of the keys and values. Each of them can still serve fewer queries.
+    """
+    step, count = t.step, t.step.kwargs["num_heads"]
+    grouped = step.args[0] == "GroupQueryAttention"
+    results = leaves(step.result, Var)
+    # After these inputs come those that may have an entry for each head.
+    unaffected = others[:7] if grouped else others[1:2]
+    if len(leaves(others, Var)) > len(leaves(unaffected, Var)) or (results[1:] and not grouped):
+        return None
+    if any(len(t[x]) != 3 for x in (q, k, v) if x is not None) or (k is None) != (v is None):
+        return None
+    shared = step.kwargs["kv_num_heads"] if grouped else 1
+    heads = product(t.fixed(shared), Axis(count // shared), t.why)
+
+    def by_head(axis: Axis) -> Axis:
+        return t.tie(axis, product(heads, t.fixed(axis.size // count), t.why))
+
+    if k is None or v is None:
+        depth = t[q][-1].size // (count + 2 * shared)
+        made = product(heads, t.fixed(depth), t.why)
+        t.tie(t[q][-1], joined([made, t.fixed(2 * shared * depth)]))
+    elif grouped:
+        made = by_head(t[q][-1])
+        t.lock([k, v], t.why)
+    else:
+        t.tie(by_head(t[q][-1]), t[k][-1])
+        made = by_head(t[v][-1])
+    t.lock([others, results[1:]], t.why)
+    for axis in (axis for x in (q, k, v) if x is not None for axis in t[x][:-1]):
+        axis.lock(t.why)
+    t.rewrite([heads], lambda: (step.target, step.args, step.kwargs | {"num_heads": heads.new_size()}))
+    return [(*t[q][:-1], made), *(t[x] for x in results[1:])]
 
 
 @ties("multi_head_attention_forward")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from roundtrip.edit.channels.attention_rules import fused_attention
 from roundtrip.edit.channels.axes import Axis, Obstacle
 from roundtrip.edit.channels.ties import Axes, Ties, swapped, ties
 from roundtrip.edit.core.tapes import function_of, tensors_of
@@ -73,6 +74,11 @@ def softmax(t: Ties, x: Var, dim: int, *args: Any, **kwargs: Any) -> Axes | None
 
 @ties("onnx_op")
 def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: Any) -> Any:
+    if (
+        operator in ("MultiHeadAttention", "GroupQueryAttention")
+        and attributes.get("domain") == "com.microsoft"
+    ):
+        return fused_attention(t, *args)
     if operator == "TopK":
         return topk(t, args[0], None, attributes.get("axis", -1))
     if operator == "GatherND" and not attributes.get("batch_dims"):
