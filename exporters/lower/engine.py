@@ -26,6 +26,7 @@ from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import ModuleCall, Var
 from roundtrip.onnx.graph import Node, Value
 from roundtrip.onnx.numbers import Number
+from roundtrip.onnx.opaque_nodes import ML
 from roundtrip.onnx.schemas import NEWEST_OPSET, TooOld, can_cast
 
 _NO_NODES = (functions.ASSIGN, "require")
@@ -66,6 +67,12 @@ def _attributed_to(step: tape.Step | None) -> Iterator[None]:
 
 def _size_functions(values: list[Var]) -> set[tape.Dim]:
     return {part for value in values for dim in value.shape or () for part in size_functions(dim)}
+
+
+def _zipped(op: Builder, scores: Value, keys: tuple[int | str, ...]) -> Value:
+    """A map from the keys to the scores, for each row."""
+    labels: dict[str, Any] = {"classlabels_strings" if type(keys[0]) is str else "classlabels_int64s": keys}
+    return op.node("ZipMap", op.cast(scores, torch.float32), domain=ML, **labels)
 
 
 class Engine:
@@ -109,7 +116,8 @@ class Engine:
         results = []
         for traced, spec in zip(run.outputs, outputs, strict=True):
             with _attributed_to(traced.step):
-                results.append(packed_form(op.cast(self._read(traced), spec.dtype)))
+                result = packed_form(op.cast(self._read(traced), spec.dtype))
+                results.append(_zipped(op, result, spec.keys) if spec.keys else result)
         for old, new in run.state.items():
             if new.dtype.is_complex:
                 raise ExportError(

@@ -165,7 +165,7 @@ class _Writer:
         ):
             for spec, value in zip(specs, values):
                 declared = Type(value.packed or code_of(spec.dtype), spec.shape, spec.wrappers)
-                infos.add(name=spec.name, type=to_proto(declared))
+                infos.add(name=spec.name, type=to_proto(value.type if spec.keys else declared))
         self._write_nodes(model.graph, graph)
         model.graph.initializer.extend(self._constants)
         for domain in sorted(self._domains):

@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from onnx import TensorProto
 
 from roundtrip.errors import FileError, UnsupportedError
@@ -19,6 +21,7 @@ from roundtrip.importers.frontend.dequantized_values import (
     weight,
 )
 from roundtrip.importers.frontend.queries import only_reader
+from roundtrip.importers.operators import codebook_matmul, experts
 from roundtrip.importers.operators.quantisation import block_weight, dequantize_table
 from roundtrip.onnx.graph import Graph, Node, Value
 
@@ -28,6 +31,7 @@ Results = Sequence[Value] | None
 _QLINEAR = re.compile("QLinear(Add|Mul|Sigmoid|LeakyRelu|Softmax|AveragePool|GlobalAveragePool|Concat|Where)")
 _QUANTISED_LAYERS = re.compile(
     r"QLinear.+|Q(Gemm|Attention|Embed.+)|.+Integer.*|DynamicQuantize(MatMul|LSTM)|MatMulNBits|.+BlockQuantized"
+    r"|MatMulBlockQuantized.+|MatMulBnb4|QMoE"
 )
 
 
@@ -200,6 +204,43 @@ class Rewrite:
         sizes = {name: self.settings.get(name, 4) for name in ("K", "N", "bits", "block_size")}
         return self._affine(x, weight(packed.name, block_weight(*known, **sizes).T), bias)
 
+    def matmul_bnb4(self) -> Results:
+        (x, packed), known = self.inputs[:2], tensors(self.inputs[1:3])
+        if not x or not packed or not known:
+            return None
+        sizes = {name: self.settings.get(name, 0) for name in ("K", "N", "block_size", "quant_type")}
+        matrix = codebook_matmul.bnb4_weight(*known, **sizes)
+        return self._affine(
+            x, weight(packed.name, matrix.T if self.settings.get("transB", 1) else matrix), None
+        )
+
+    def matmul_small_floats(self) -> Results:
+        has_four_bits = "Fp4" in self.node.op_type
+        (x, stored), known = self.inputs[:2], tensors(self.inputs[1 : 3 + has_four_bits])
+        if not x or not stored or not known or not x.is_float:
+            return None
+        decode: Any = codebook_matmul.float4_weight if has_four_bits else codebook_matmul.float8_weight
+        matrix = decode(*known, **self.settings).to(x.dtype)
+        return self._affine(x, weight(stored.name, matrix.T), self.inputs[4 + has_four_bits])
+
+    def experts(self) -> Results:
+        x, logits = self.inputs[:2]
+        if self.inputs[14]:
+            raise UnsupportedError(
+                "the float MoE has no `router_weights`. Load it without `dequantize=True`."
+            )
+        if not x or not x.is_float or not (known := tensors(self.inputs[2:])):
+            return None
+        given = [x, logits]
+        for at, stored in enumerate(experts.stored_experts([x, logits, *known], self.settings)):
+            matrices = torch.stack([stored.matrix(index).to(x.dtype) for index in range(len(stored.steps))])
+            steps, _, bias = self.inputs[2 + 3 * at :][:3]
+            given += [steps and weight(steps.name, matrices), bias]
+        self.settings = {name: item for name, item in self.settings.items() if name not in experts.STORAGE}
+        # QMoE always does this, as its rule says.
+        self.settings["normalize_routing_weights"] = 1
+        return self._emit("com.microsoft.MoE", *given)
+
     def gather_blocks(self) -> Results:
         table, known = self.inputs[0], tensors([self.inputs[0], *self.inputs[2:4]])
         if not table or not known:
@@ -240,6 +281,10 @@ _METHODS = {
     "MatMulIntegerToFloat": Rewrite.integer_to_float,
     "DynamicQuantizeMatMul": Rewrite.dynamic_matmul,
     "MatMulNBits": Rewrite.matmul_nbits,
+    "MatMulBnb4": Rewrite.matmul_bnb4,
+    "MatMulBlockQuantizedFp4Weight": Rewrite.matmul_small_floats,
+    "MatMulBlockQuantizedFp8Weight": Rewrite.matmul_small_floats,
+    "QMoE": Rewrite.experts,
     "GatherBlockQuantized": Rewrite.gather_blocks,
     "DynamicQuantizeLSTM": Rewrite.dynamic_lstm,
     "QAttention": Rewrite.attention,

@@ -16,6 +16,7 @@ from roundtrip.importers.frontend.queries import tidy
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Operation, Value
 from roundtrip.onnx.io import OnnxFile
+from roundtrip.onnx.opaque_nodes import ML
 from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.schemas import defaults_of
 from roundtrip.onnx.types import Type, from_proto, to_proto
@@ -51,7 +52,8 @@ class Operations:
         self, domain: str, name: str, opset: int, protos: list[AttributeProto], outputs: int
     ) -> Operation:
         has_rule = find_rule(domain, name, opset) is not None
-        given = {item.name: item for item in protos if has_rule or item.type in READERS}
+        is_read = has_rule or (domain, name) == (ML, "LabelEncoder")
+        given = {item.name: item for item in protos if is_read or item.type in READERS}
         # Before opset 6, this said which inputs a runtime might overwrite.
         given.pop("consumed_inputs", None)
         attributes = {key: self._attribute(name, item) for key, item in given.items()}

@@ -10,24 +10,27 @@ import torch
 from roundtrip import budget, limits
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.importers.frontend import (
+    classical_ml,
     control_flow,
     costs,
     opaque,
     operations,
     shape_arithmetic,
     shape_inference,
+    unfuse,
 )
 from roundtrip.importers.frontend.constant_folding import ConstantFolder
 from roundtrip.importers.frontend.constants import make_constant
+from roundtrip.importers.frontend.fused_node import FusedNode
 from roundtrip.importers.frontend.initializers import Initializers
 from roundtrip.importers.frontend.name_uses import NameUses
 from roundtrip.importers.frontend.opaque_types import OpaqueTypes
 from roundtrip.importers.frontend.shape_inference import ShapeInference
-from roundtrip.importers.frontend.unfuse import FusedNode
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Graph, Node, Operation, Value
 from roundtrip.onnx.io import OnnxFile
 from roundtrip.onnx.io.graph_checks import TOO_DEEP
+from roundtrip.onnx.opaque_nodes import ML
 from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.types import Dim, Type, from_proto
 
@@ -192,6 +195,8 @@ class Reader:
             if operation.rule:
                 parts = None if operation.schema else self._unfuse(proto, frame, operation, inputs, names)
                 return parts or self._apply(proto, frame, operation, inputs, names)
+            if domain == ML and (parts := self._unfuse(proto, frame, operation, inputs, names)):
+                return parts
             types = [value and value.type for value in inputs]
             function = operations.schema_function(operation, attributes, types)
         if function is None:
@@ -212,7 +217,8 @@ class Reader:
             )
             return self._apply(stub, frame, part, given, [""] * part.outputs)
 
-        return FusedNode(operation, proto.name, names, emit).parts(inputs)
+        take_apart = classical_ml.spelt_out if operation.domain == ML else unfuse.parts
+        return take_apart(FusedNode(operation, proto.name, names, emit), inputs)
 
     def _apply(
         self,

@@ -39,6 +39,9 @@ _LIKE_INPUT = {
     *("Attention", "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "GroupQueryAttention", "MatMulNBits"),
     *("RotaryEmbedding", "SimplifiedLayerNormalization", "SkipLayerNormalization", "LayerNormalization"),
     *("SkipSimplifiedLayerNormalization", "DynamicQuantizeMatMul", "FusedConv", "BiasSoftmax"),
+    *("MoE", "QMoE", "MatMulBnb4", "MatMulBlockQuantizedFp4Weight", "MatMulBlockQuantizedFp8Weight"),
+    *("LinearAttention", "LinearAttentionGate", "CausalConvWithState", "VarlenCausalConvWithState"),
+    *("GatedRMSNorm", "GatedAdd", "MRotaryEmbedding", "SparseAttention", "PagedAttention"),
 }
 
 

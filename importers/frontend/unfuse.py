@@ -5,18 +5,26 @@ decides before it adds anything. The attention kernels stay: no runtime would fi
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from roundtrip import budget
-from roundtrip.importers.binding import bind, signature
-from roundtrip.importers.frontend import operations
+from roundtrip.importers.binding import signature
+from roundtrip.importers.frontend import unfuse_diffusion
 from roundtrip.importers.frontend.constants import make_constant
+from roundtrip.importers.frontend.fused_node import (
+    FusedNode,
+    Input,
+    Outputs,
+    is_stored,
+    literal,
+    new_operation,
+    trimmed,
+)
 from roundtrip.importers.frontend.queries import dims, same_dims, tidy
 from roundtrip.importers.frontend.shape_inference import ShapeInference
 from roundtrip.importers.operators.common import MICROSOFT
@@ -24,10 +32,6 @@ from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Graph, Node, Operation, Value
 from roundtrip.onnx.types import Type
 
-Input = Value | None
-Outputs = Sequence[Input] | None
-
-_OPSET = 23
 # The attributes of each activation, in the order in which a fused node lists them.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "HardSwish"], ()),
@@ -39,61 +43,24 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
 _PROJECTIONS = "query", "key", "value"
 
 
-@dataclass
-class FusedNode:
-    operation: Operation
-    name: str
-    outputs: list[str]
-    # Adds a node of this name to the graph, and returns its outputs.
-    emit: Callable[[Operation, list[Input], str], list[Value]]
+def parts(node: FusedNode, inputs: Sequence[Input]) -> Outputs:
+    """Add the nodes that it stands for, if it is a fused one. Returns their values for its outputs."""
+    function = _UNFUSERS.get(node.operation.name)
+    if function is None or not _is_onnxruntimes(node.operation):
+        return None
+    _, *formal = signature(function).parameters.values()
+    given = [*inputs, *[None] * (len(formal) - len(inputs))]
+    lacks = any(value is None and item.annotation is Value for item, value in zip(formal, given))
+    if lacks or any(given[len(formal) :]):
+        return None
+    return node.named(function(node, *given[: len(formal)]))
 
-    def parts(self, inputs: Sequence[Input]) -> Outputs:
-        """Add the nodes that it stands for, if it is a fused one. Returns their values for its outputs."""
-        function = _UNFUSERS.get(self.operation.name)
-        if function is None or not self._is_onnxruntimes():
-            return None
-        _, *formal = signature(function).parameters.values()
-        given = [*inputs, *[None] * (len(formal) - len(inputs))]
-        lacks = any(value is None and item.annotation is Value for item, value in zip(formal, given))
-        if lacks or any(given[len(formal) :]):
-            return None
-        results = function(self, *given[: len(formal)])
-        for value, name in zip(results or (), self.outputs):
-            if value and value.producer:
-                value.name = name
-        return results and results[: len(self.outputs)]
 
-    def _is_onnxruntimes(self) -> bool:
-        """Some of its operators are in the standard domain. A user's rule may give one another meaning."""
-        operation = self.operation
-        rule = find_rule(operation.domain, operation.name, operation.opset)
-        is_ours = rule is not None and rule.function.__module__.startswith("roundtrip.importers.")
-        return is_ours and operation.domain in ("", MICROSOFT) and not operation.schema
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.operation.settings
-
-    def only(self, *names: str) -> dict[str, Any]:
-        return {name: self.settings[name] for name in names if name in self.settings}
-
-    def gives(self, *outputs: int) -> bool:
-        """Whether it has no outputs but these."""
-        return all(index in outputs for index, name in enumerate(self.outputs) if name)
-
-    @property
-    def last(self) -> str:
-        """The name for its last part. A fused node's output is still called after the node that made it."""
-        return self.outputs[0] if "/" in self.outputs[0] else ""
-
-    def add(self, operator: str, *inputs: Input, name: str = "", **attributes: Any) -> Value:
-        # Clip's bounds were attributes until opset 11.
-        operation = _operation("", operator, 6 if operator == "Clip" else _OPSET, attributes, 1)
-        return self.emit(operation, _trimmed(inputs), name)[0]
-
-    def biased(self, x: Value, bias: Input) -> Value:
-        """The sum is in the same module as the product that it was taken from."""
-        return self.add("Add", x, bias, name=x.producer.name if x.producer else "") if bias else x
+def _is_onnxruntimes(operation: Operation) -> bool:
+    """Some of its operators are in the standard domain. A user's rule may give one another meaning."""
+    rule = find_rule(operation.domain, operation.name, operation.opset)
+    is_ours = rule is not None and rule.function.__module__.startswith("roundtrip.importers.")
+    return is_ours and operation.domain in ("", MICROSOFT) and not operation.schema
 
 
 def unfuse(prepared: Graph) -> None:
@@ -109,7 +76,7 @@ def unfuse(prepared: Graph) -> None:
     for graph in list(prepared.walk()):
         for node in [node for node in graph.nodes if node.domain == MICROSOFT]:
             fused = FusedNode(node.operation, node.name, [y.name for y in node.outputs], partial(emit, node))
-            for old, new in zip(node.outputs, fused.parts(node.inputs) or ()):
+            for old, new in zip(node.outputs, parts(fused, node.inputs) or ()):
                 if new:
                     old.replace_with(new)
         graph.remove_dead_nodes()
@@ -120,25 +87,6 @@ class _WithoutNewNames(ShapeInference):
 
     def named(self, kind: Type) -> Type:
         return kind
-
-
-def _operation(domain: str, name: str, opset: int, attributes: dict[str, Any], outputs: int) -> Operation:
-    operation = operations.make(domain, name, opset, attributes, outputs)
-    operation.protos = [helper.make_attribute(*item) for item in attributes.items() if item[1] != []]
-    operation.rule = bind(domain, name, opset, operation.settings, outputs)
-    return operation
-
-
-def _trimmed(inputs: Sequence[Input]) -> list[Input]:
-    return list(inputs[: max(index for index, value in enumerate(inputs) if value) + 1])
-
-
-def _literal(numbers: Any, dtype: torch.dtype = torch.int64) -> Value:
-    return make_constant("", torch.tensor(numbers, dtype=dtype), weight=False)
-
-
-def _is_stored(weight: Input, rank: int) -> bool:
-    return weight is not None and weight.constant is not None and weight.constant.ndim == rank
 
 
 def _module_of(weight: Value, operator: str) -> str:
@@ -168,7 +116,7 @@ def _conv(node: FusedNode, x: Value, weight: Value, bias: Input, skip: Input) ->
 def _gemm(node: FusedNode, a: Value, b: Value, c: Input) -> Outputs:
     second = "gamma" if node.settings.get("activation") == "Selu" else "beta"
     finish = _activation(node, [node.settings.get(f"activation_{name}") for name in ("alpha", second)])
-    if not finish or not _is_stored(b, 2) or not node.gives(0):
+    if not finish or not is_stored(b, 2) or not node.gives(0):
         return None
     return [
         finish(node.add("Gemm", a, b, c, name=node.name, **node.only("alpha", "beta", "transA", "transB")))
@@ -191,7 +139,7 @@ def _matmul(node: FusedNode, a: Value, b: Value) -> Outputs:
         node.add("MatMul", arranged(a, "A"), arranged(b, "B"), name=node.name),
         node.settings.get("alpha", 1),
     )
-    return [y if alpha == 1 else node.add("Mul", y, _literal(alpha, a.dtype), name=node.last)]
+    return [y if alpha == 1 else node.add("Mul", y, literal(alpha, a.dtype), name=node.last)]
 
 
 def _gelu(node: FusedNode, x: Value, bias: Input) -> Outputs:
@@ -205,7 +153,7 @@ def _quick_gelu(node: FusedNode, x: Value) -> Outputs:
     if not x.is_float or not node.gives(0):
         return None
     alpha = node.settings.get("alpha", 1.702)
-    scaled = x if alpha == 1 else node.add("Mul", x, _literal(alpha, x.dtype), name=node.last)
+    scaled = x if alpha == 1 else node.add("Mul", x, literal(alpha, x.dtype), name=node.last)
     return [node.add("Mul", x, node.add("Sigmoid", scaled, name=node.last), name=node.last)]
 
 
@@ -220,7 +168,7 @@ def _norm(node: FusedNode, x: Value, scale: Value, offset: Input) -> Outputs:
 
 
 def _skip_norm(node: FusedNode, x: Value, skip: Value, scale: Value, offset: Input, bias: Input) -> Outputs:
-    if not _is_stored(scale, 1) or not node.gives(0, 3):
+    if not is_stored(scale, 1) or not node.gives(0, 3):
         return None
     if _is_product(skip) and not _is_product(x):
         total = node.add("Add", x, node.biased(skip, bias))
@@ -249,11 +197,11 @@ def _embed_norm(
     mask: Input,
     positions: Input,
 ) -> Outputs:
-    if not _is_stored(word_table, 2) or not node.gives(0, 1, 2):
+    if not is_stored(word_table, 2) or not node.gives(0, 1, 2):
         return None
     if positions is None:
-        length = node.add("Gather", node.add("Shape", ids), _literal(1))
-        positions = node.add("Range", _literal(0), length, _literal(1))
+        length = node.add("Gather", node.add("Shape", ids), literal(1))
+        positions = node.add("Range", literal(0), length, literal(1))
     total = None
     for table, rows in ((word_table, ids), (position_table, positions), (segment_table, segments)):
         if table and rows:
@@ -261,8 +209,8 @@ def _embed_norm(
             total = node.add("Add", total, found) if total else found
     assert total is not None
     # With no mask, the lengths are zeros: no id differs from itself.
-    kept = node.add("Equal", mask, _literal(1, torch.int32)) if mask else node.add("Less", ids, ids)
-    lengths = node.add("ReduceSum", node.add("Cast", kept, to=TensorProto.INT32), _literal([1]), keepdims=0)
+    kept = node.add("Equal", mask, literal(1, torch.int32)) if mask else node.add("Less", ids, ids)
+    lengths = node.add("ReduceSum", node.add("Cast", kept, to=TensorProto.INT32), literal([1]), keepdims=0)
     return [_normalised(node, total, scale, offset, 1e-12), lengths, total]
 
 
@@ -282,8 +230,8 @@ def _thirds(packed: Value, sizes: Sequence[int]) -> list[Value]:
 
 def _attend(node: FusedNode, inputs: Sequence[Input], outputs: int) -> list[Value]:
     settings = node.only("num_heads", "mask_filter_value", "scale", "unidirectional")
-    operation = _operation(MICROSOFT, "MultiHeadAttention", 1, settings, outputs)
-    results = node.emit(operation, _trimmed(inputs), node.last or node.name)
+    operation = new_operation(MICROSOFT, "MultiHeadAttention", 1, settings, outputs)
+    results = node.emit(operation, trimmed(inputs), node.last or node.name)
     query, _, value = inputs[:3]
     assert query is not None and value is not None
     results[0].type = query.type._replace(shape=(*dims(query)[:2], *dims(value)[2:]) or None)
@@ -293,7 +241,7 @@ def _attend(node: FusedNode, inputs: Sequence[Input], outputs: int) -> list[Valu
 def _attention(
     node: FusedNode, x: Value, weight: Value, bias: Input, mask: Input, past: Input, score_bias: Input
 ) -> Outputs:
-    if not _is_stored(weight, 2) or (bias and not _is_stored(bias, 1)) or len(dims(x)) not in (0, 3):
+    if not is_stored(weight, 2) or (bias and not is_stored(bias, 1)) or len(dims(x)) not in (0, 3):
         return None
     width: Any = weight.shape[1]
     sizes = node.settings.get("qkv_hidden_sizes") or [width // 3] * 3
@@ -312,9 +260,9 @@ def _attention(
         node.biased(node.add("MatMul", x, matrix, name=f"{scope}/{role}/MatMul"), own)
         for role, matrix, own in zip(_PROJECTIONS, matrices, biases)
     ]
-    cache = [node.add("Gather", past, _literal(index)) for index in range(2)] if past else []
+    cache = [node.add("Gather", past, literal(index)) for index in range(2)] if past else []
     y, *present = _attend(node, [*projected, None, mask, score_bias, *cache], 2 * len(node.outputs) - 1)
-    halves = [node.add("Unsqueeze", half, _literal([0])) for half in present]
+    halves = [node.add("Unsqueeze", half, literal([0])) for half in present]
     return [y, node.add("Concat", *halves, axis=0) if halves else None]
 
 
@@ -337,7 +285,7 @@ def _multi_head(
 ) -> Outputs:
     """Its bias goes back to the three products before it."""
     sizes: Any = [dims(x)[2] if len(dims(x)) == 3 else None for x in (query, key, value)]
-    if not _is_stored(bias, 1) or not all(type(size) is int for size in sizes) or bias.shape != (sum(sizes),):
+    if not is_stored(bias, 1) or not all(type(size) is int for size in sizes) or bias.shape != (sum(sizes),):
         return None
     biased = map(node.biased, (query, key, value), _thirds(bias, sizes))
     return _attend(node, [*biased, None, mask, score_bias, past_key, past_value], len(node.outputs))
@@ -355,4 +303,5 @@ _UNFUSERS: dict[str, Callable[..., Outputs]] = {
     "EmbedLayerNormalization": _embed_norm,
     "Attention": _attention,
     "MultiHeadAttention": _multi_head,
+    **unfuse_diffusion.UNFUSERS,
 }

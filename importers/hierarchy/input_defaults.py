@@ -26,7 +26,7 @@ from roundtrip.onnx.types import FLOATS
 
 # Before this version every initializer had to be an input, and runtimes treat them all as constants.
 _FIRST_WITH_DEFAULTS = 4
-_QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "QEmbed")
+_QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "QEmbed", "QMoE", "Bnb4")
 
 
 class Defaults:

@@ -1,6 +1,5 @@
 """onnxruntime's attention operators, and its rotary embedding."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -143,88 +142,6 @@ def multi_head_attention(
     return merge_heads(y), key, value, stages[2]
 
 
-@imports("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total: int,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    score_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    *others: Tensor | None,
-    causal: int = 1,
-    do_rotary: int = 0,
-    kv_num_heads: int,
-    local_window_size: int = -1,
-    num_heads: int,
-    rotary_interleaved: int = 0,
-    scale: float | None,
-    smooth_softmax: int = -1,
-    softcap: float = 0.0,
-    # onnxruntime writes these out even when they are at their defaults.
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
-    sliding_window_cache: int = 0,
-    outputs: int,
-) -> tuple[Tensor, ...]:
-    absent(**dict(zip(["k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"], others)))
-    expect("the cache's quantisation", (k_quant_type, v_quant_type), [("NONE", "NONE")])
-    expect("the number of outputs", outputs, (1, 2, 3))
-    expect("qk_output", qk_output, (0,))
-    expect("sliding_window_cache", sliding_window_cache, (0,))
-    if key is None or value is None:
-        counts = [num_heads, kv_num_heads, kv_num_heads]
-        query, key, value = split_heads(query, sum(counts)).split(counts, 1)
-    query, key, value = map(split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
-    # A first prompt starts at zero and may be padded. Anything later ends at its sequence's last position.
-    ends = last_positions.reshape(-1, 1).long() + 1
-    starts = (ends - query.shape[2]).clamp(min=0) * (total != query.shape[2])
-    places = starts + positions(query)
-    if do_rotary and cos is not None and sin is not None:
-        turns = places if position_ids is None else position_ids
-        if position_ids is not None and total == query.shape[2]:
-            # On a first prompt onnxruntime reads only the first id, and counts on from it in every sequence.
-            turns = position_ids.flatten()[0] + places
-        turns = turns[:, None]
-        query, key = (
-            rotate(x, cos[turns], sin[turns], rotary_interleaved, 2 * cos.shape[1]) for x in (query, key)
-        )
-    key, value = _cached(past_key, key, places, total), _cached(past_value, value, places, total)
-    seen = key[:, :, :total], value[:, :, :total]
-    mask = None if score_bias is None else score_bias[..., :total]
-    # The window includes the query's own position, so one of 0 is empty.
-    mask = restrict(mask, positions(seen[0]) < ends[:, None, None] * (local_window_size != 0))
-    reach = local_window_size - 1, 0 if causal else -1
-    mask = band(mask, query, seen[0], starts[:, None, None], *reach)
-    if mask is not None and (sinks is not None or smooth_softmax == 1):
-        # A sink is one more key, whose score is given and whose value is zero.
-        seen = F.pad(seen[0], (0, 0, 0, 1)), F.pad(seen[1], (0, 0, 0, 1))
-        mask = torch.where(mask, query.new_zeros(()), -math.inf) if mask.dtype == torch.bool else mask
-        column = query.new_zeros(()) if sinks is None else sinks[:, None, None]
-        mask = torch.cat([mask.expand(*query.shape[:3], -1), column.expand(*query.shape[:3], 1)], 3)
-    if softcap:
-        y, _ = attend_in_stages(query, *seen, mask, scale or None, softcap)
-    else:
-        y = attend(query, *seen, mask, scale or None, grouped=num_heads != kv_num_heads)
-    return merge_heads(y), key, value
-
-
-def _cached(past: Tensor | None, new: Tensor, places: Tensor, total: int) -> Tensor:
-    """The cache with the new rows at their places, and zeros after them."""
-    past = new[:, :, :0] if past is None else past
-    cache = F.pad(past, (0, 0, 0, max(total - past.shape[2], 0)))
-    cache = cache.masked_fill((positions(cache) > places[:, -1:])[:, None, :, None], 0)
-    return cache.scatter_(2, places[:, None, :, None].expand_as(new), new)
-
-
 @imports("RotaryEmbedding", domain=MICROSOFT)
 def rotary_embedding(
     x: Tensor,
@@ -245,4 +162,35 @@ def rotary_embedding(
     # One number is where the sequence starts.
     places = position_ids[:, None] if position_ids.ndim == 2 else position_ids + positions(heads)
     y = rotate(heads, cos[places, : width // 2], sin[places, : width // 2], interleaved, width)
+    return merge_heads(y) if x.ndim == 3 else y
+
+
+@imports("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    mrope_section: list[int],
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has a position in time, height and width, and each frequency follows one of them."""
+    expect("is_packed_batching", is_packed_batching, (0,))
+    expect("mrope_layout", mrope_layout, (0, 1))
+    expect("the number of sections", len(mrope_section), (3,))
+    width = rotary_embedding_dim or 2 * cos.shape[1]
+    columns, (time, rows, across) = torch.arange(width // 2, device=x.device), mrope_section
+    if mrope_layout:
+        axes = columns % 3 * (columns < 3 * torch.where(columns % 3 == 1, rows, across))
+    else:
+        axes = (columns >= time).long() + (columns >= time + rows)
+    places = position_ids.movedim(0, -1)[:, None][..., axes]
+    heads = split_heads(x, num_heads or x.shape[-1] // width)
+    y = rotate(heads, cos[places, columns] * scale, sin[places, columns] * scale, interleaved, width)
     return merge_heads(y) if x.ndim == 3 else y

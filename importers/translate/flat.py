@@ -18,6 +18,10 @@ from roundtrip.ir.program import ClassSpec, Interface, ModuleSpec, Program, Tens
 from roundtrip.onnx import types
 from roundtrip.onnx.dtypes import HOLDING_DTYPES
 from roundtrip.onnx.graph import Graph, Value
+from roundtrip.onnx.opaque_nodes import ML
+
+# Older opsets lack some of the operators that those of `ai.onnx.ml` are spelt out in.
+_OLDEST_FOR_ML = 13
 
 
 @dataclass
@@ -116,9 +120,10 @@ def _interface(graph: Graph, proto: onnx.ModelProto) -> Interface:
         inputs[identifier(spec.name, inputs)] = spec
     outputs = tuple(map(_spec, proto.graph.output, graph.outputs))
     metadata = {item.key: item.value for item in proto.metadata_props}
-    opset = operations.opsets_of(proto.opset_import).get("")
+    opsets = operations.opsets_of(proto.opset_import)
+    opset = opsets.get("")
     # Runtimes load nothing older than opset 7, and nothing newer than onnx's own can be written.
-    opset = opset and min(max(opset, 7), onnx.defs.onnx_opset_version())
+    opset = opset and min(max(opset, _OLDEST_FOR_ML if ML in opsets else 7), onnx.defs.onnx_opset_version())
     pads = any(str(node.attributes.get("auto_pad")).startswith("SAME") for node in graph.nodes)
     return Interface(inputs, outputs, opset, metadata, pads_by_size=pads)
 

@@ -116,5 +116,5 @@ def _built(program: Program, proto: onnx.ModelProto) -> nn.Module:
 
 
 def _is_quantised(file: io.OnnxFile) -> bool:
-    marks = ("uantize", "QLinear", "Integer", "NBits")
+    marks = ("uantize", "QLinear", "Integer", "NBits", "QMoE", "Bnb4")
     return any(mark in node.op_type for node in file.proto.graph.node for mark in marks)

@@ -66,7 +66,7 @@ def encode(tree: Tree) -> Json:
         case Block():
             return ["block", encode(tree.inputs), [_encode_node(n) for n in tree.nodes], encode(tree.output)]
         case TensorSpec():
-            return ["tensor", encode_fields(vars(tree))]
+            return ["tensor", encode_fields({k: v for k, v in vars(tree).items() if k != "keys" or v})]
     if isinstance(tree, _TORCH_CONSTANTS):
         return ["torch", str(tree).removeprefix("torch.")]
     if tree is ...:

@@ -173,6 +173,8 @@ class TensorSpec:
     enforced: tuple[int, ...] = ()
     # What holds the tensor, outermost first: "sequence", "optional", or one from `onnx.opaque_nodes`.
     wrappers: tuple[str, ...] = ()
+    # For a matrix that the file returns as a map for each row: the key of each column.
+    keys: tuple[int | str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
+ML = "ai.onnx.ml"
 # Wrappers for values that are not torch tensors. These three come after any sequence, optional or map.
 STRING, UNRANKED, UNTYPED = "string", "unranked", "untyped"
 MAPS = {f"map({name.lower()})": code for name, code in TensorProto.DataType.items()}
@@ -32,6 +33,16 @@ def wrapped_type(code: int, shape: Sequence[Any] | None, wrappers: Sequence[str]
         elif wrapper not in (STRING, UNRANKED):
             proto = getattr(helper, f"make_{wrapper}_type_proto")(proto)
     return proto
+
+
+def zip_map_keys(node: NodeProto) -> tuple[int | str, ...]:
+    """The key for each column, if the node is a ZipMap."""
+    if (node.domain, node.op_type) == (ML, "ZipMap"):
+        with suppress(UnicodeDecodeError):
+            return tuple(
+                key for item in node.attribute for key in (*item.ints, *map(bytes.decode, item.strings))
+            )
+    return ()
 
 
 def attribute_literal(attribute: AttributeProto) -> Any:

@@ -13,6 +13,7 @@ from roundtrip.errors import RoundtripError
 from roundtrip.ir.graph import leaves
 from roundtrip.onnx import io
 from roundtrip.onnx.dtypes import from_numpy, to_numpy
+from roundtrip.onnx.opaque_nodes import zip_map_keys
 from roundtrip.onnx.record import has_record
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -54,12 +55,12 @@ class Runtime:
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
         """The outputs by name."""
-        return dict(zip((value.name for value in self.graph.output), _run(self.start()._session, feeds)))
+        return dict(zip((value.name for value in self.graph.output), self._results(feeds)))
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The outputs in order, with sequences flattened."""
         feeds = {value.name: tensor for value, tensor in zip(self.inputs, inputs, strict=True)}
-        return leaves(_run(self.start()._session, feeds), torch.Tensor)
+        return leaves(self._results(feeds), torch.Tensor)
 
     def every_value(self, feeds: dict[str, Any], sizes: Container[int]) -> list[Any]:
         """Each node's results, and the stored tensors that have one of these numbers of elements."""
@@ -73,6 +74,9 @@ class Runtime:
         shown = {value.name for value in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in shown)
         return _run(self._new_session(proto, folder), feeds)
+
+    def _results(self, feeds: dict[str, Any]) -> list[Any]:
+        return [_unzipped(item, self.graph) for item in _run(self.start()._session, feeds)]
 
     def _new_session(self, model: Any, folder: Path | None = None) -> Any:
         onnxruntime = import_onnxruntime()
@@ -100,6 +104,15 @@ def _run(session: Any, feeds: dict[str, Any]) -> list[Any]:
     except Exception as error:
         raise CannotRun(f"onnxruntime cannot run the file: {error}") from error
     return [_each(from_numpy, item) for item in results]
+
+
+def _unzipped(item: Any, graph: onnx.GraphProto) -> Any:
+    """A ZipMap's result as the matrix that it was made from. The runtime sorts the keys."""
+    if isinstance(item, list) and item and isinstance(item[0], dict):
+        for keys in map(zip_map_keys, graph.node):
+            if set(keys) == item[0].keys():
+                return torch.tensor([[row[key] for key in keys] for row in item], dtype=torch.float32)
+    return item
 
 
 def _each(convert: Any, item: Any) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 
 from roundtrip.importers import operators
-from roundtrip.importers.frontend import control_flow
+from roundtrip.importers.frontend import classical_ml, control_flow
 from roundtrip.importers.registry import RULES
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -66,6 +66,7 @@ def tables():
     for domain in sorted({domain for domain, _ in RULES}):
         if names := sorted(name for name in stock_rules(domain) if domain or name not in schemas):
             lines[-1] += f"\n| {domain or 'ai.onnx, but not in the standard'} | {', '.join(names)} |"
+    lines[-1] += f"\n| ai.onnx.ml | {', '.join(classical_ml.OPERATORS)}, and ZipMap as an output |"
     return "\n\n".join(lines)
 
 

@@ -77,7 +77,21 @@ def relabel(draft: Draft, count: int, plan: Sequence[int], labels: list[str] | N
         key = "labels" if "labels" not in metadata else "class_labels"
         metadata[key] = json.dumps(labels, ensure_ascii=False)
         draft.account.notes.append(f"metadata: `{key}` added")
-    draft.interface = replace(draft.interface, metadata=metadata)
+    outputs = tuple(
+        replace(spec, keys=_new_keys(spec.keys, plan, labels)) if len(spec.keys) == count else spec
+        for spec in draft.interface.outputs
+    )
+    draft.interface = replace(draft.interface, metadata=metadata, outputs=outputs)
+
+
+def _new_keys(
+    old: Sequence[int | str], plan: Sequence[int], labels: list[str] | None
+) -> tuple[int | str, ...]:
+    """The keys of an output that is a map. Those that number the classes, or no longer fit, count from 0."""
+    if labels is not None and type(old[0]) is str:
+        return tuple(labels)
+    is_numbered = list(old) == list(range(len(old)))
+    return tuple(range(len(plan))) if is_numbered or NEW in plan else tuple(old[at] for at in plan)
 
 
 @dataclass

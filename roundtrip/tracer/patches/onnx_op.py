@@ -17,6 +17,7 @@ from roundtrip.onnx.graph import Value
 from roundtrip.onnx.inference import InvalidNode
 from roundtrip.onnx.numbers import Number
 from roundtrip.onnx.schemas import TooOld
+from roundtrip.tracer.patches.microsoft_results import microsoft_results
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.shapes.registry import KernelError, Meta, floor_div, shapes
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
@@ -220,21 +221,3 @@ def _as_traced(tracer: Tracer, operator: str, arguments: Tree, attributes: Tree,
     unknown = sympy.Basic if varies else sympy.Dummy
     dims = tuple(unknown_size(tracer) if isinstance(dim, unknown) else dim for dim in shape)
     return Var(value.dtype, dims, wrappers=value.wrappers)
-
-
-def microsoft_results(tracer: Tracer, operator: str, inputs: Any, attributes: dict[str, Any]) -> list[Var]:
-    """All the results that the operator can have, or none if its rule can infer them."""
-    if operator not in ("GroupQueryAttention", "DynamicQuantizeLSTM"):
-        return []
-    first, second, width = map(tracer.sizes.simplify, inputs[0].shape)
-    shapes: list[tuple[Dim, ...]]
-    if operator == "DynamicQuantizeLSTM":
-        state = 1 + (attributes.get("direction") == "bidirectional"), second, attributes["hidden_size"]
-        shapes = [(first, *state), state, state]
-    else:
-        heads, shared = attributes["num_heads"], attributes["kv_num_heads"]
-        # With no keys, the first input holds them and the values too.
-        size = width // (heads if inputs[1] else heads + 2 * shared)
-        cache = first, shared, unknown_size(tracer), size
-        shapes = [(first, second, heads * size), cache, cache]
-    return [Var(inputs[0].dtype, shape) for shape in shapes]

@@ -108,4 +108,5 @@ def keep_names(new: TensorSpec, old: TensorSpec, input_axes: set[int | str | Non
     if shape is not None and old.shape is not None and len(shape) == len(old.shape):
         shape = tuple(map(name, shape, old.shape))
     wrappers = new.wrappers if is_opaque(new.wrappers + old.wrappers) else old.wrappers
-    return replace(new, name=old.name, shape=shape, wrappers=wrappers)
+    has_keys = new.dtype.is_floating_point and (shape or ())[1:] == (len(old.keys),)
+    return replace(new, name=old.name, shape=shape, wrappers=wrappers, keys=old.keys if has_keys else ())
