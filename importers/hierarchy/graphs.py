@@ -42,8 +42,9 @@ class ForwardWriter:
         graphs = {}
         for call in calls:
             output = call.outputs[0] if len(call.outputs) == 1 else tuple(call.outputs) or None
-            body = self.body(module, call.nodes, output, sorted(call.inputs, key=self._roles.__contains__))
-            graph, arguments = self._graph(module, call.inputs, body)
+            inputs = self._main_first(call)
+            body = self.body(module, call.nodes, output, inputs)
+            graph, arguments = self._graph(module, inputs, body)
             graphs[repr((graph.inputs, graph.nodes, graph.output))] = graph
             call.nodes, call.result = list(body.nodes), [CallNode(output, Attr(module.path), arguments)]
         if len(graphs) > 1:
@@ -58,6 +59,20 @@ class ForwardWriter:
         name = self.class_for(module) or class_name(module.path, attends)
         module.spec.class_spec = self._class_specs.setdefault(f"{name} {text}", ClassSpec(name, (graph,)))
         module.spec.layer = "Sequential" if module.is_list else "Module"
+
+    def _main_first(self, call: ChildCall) -> list[Ref]:
+        """Its inputs. An extra one, such as noise, is the main one if the first layer takes it alone."""
+        inputs = sorted(call.inputs, key=self._roles.__contains__)
+        if not inputs[1:] or all(self._roles.get(ref) != "extra" for ref in inputs):
+            return inputs
+        sources: dict[Ref, set[Ref]] = {ref: {ref} for ref in inputs}
+        for node in call.nodes:
+            found = {source for ref in reads(node) for source in sources.get(ref, ())}
+            if type(node.target) is not str:
+                main = found if len(found) == 1 and self._roles.get(*found) == "extra" else ()
+                return sorted(inputs, key=lambda ref: ref not in main)
+            sources |= dict.fromkeys(leaves(node.out, Ref), found)
+        return inputs
 
     def class_for(self, module: Module) -> str:
         """The class that the file names, unless a generated one of that name would pass for a container."""
@@ -124,9 +139,7 @@ class ForwardWriter:
         """The graph with paths relative to the module, and the arguments to call it with."""
         prefix = f"{module.path}."
         needed = {ref for node in body.nodes for ref in reads(node)}
-        passed: dict[Any, Ref] = {
-            ref: ref for ref in sorted(inputs, key=self._roles.__contains__) if ref in needed
-        }
+        passed: dict[Any, Ref] = {ref: ref for ref in inputs if ref in needed}
 
         relative: dict[Attr, Attr | Ref] = {}
         for attr in attrs_in(body):

@@ -14,16 +14,17 @@ from torch import nn
 from roundtrip.codegen.attributes import describe_attributes
 from roundtrip.codegen.classes import is_current
 from roundtrip.codegen.describe import describe
-from roundtrip.codegen.standalone import WEIGHTS, model_source
+from roundtrip.codegen.source.standalone import model_source
+from roundtrip.codegen.source.tensors import CONSTANTS, WEIGHTS, Tensors
 from roundtrip.errors import FileError, RoundtripError
-from roundtrip.ir.memory_layout import overlaps
-from roundtrip.onnx.record.writer import named_tensors
 
 
 def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = None) -> Path:
     """Write `model.py` and `weights.safetensors`, which need torch and safetensors but not roundtrip.
 
-    `load()` in `model.py` returns the model. One that was not loaded from a file needs an example.
+    In `model.py`, `load()` returns the model, and `Model()` a fresh one that takes its `state_dict()`.
+    Long tensors that are not in that dict go to `constants.safetensors`, which `Model()` reads.
+    A model that was not loaded from a file needs an example.
     An operator with no short spelling in torch brings its rule along, which may import onnx too.
     Returns the path of `model.py`.
 
@@ -44,32 +45,32 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
         program = attributes.captured.program
     else:
         describe_attributes(specs)
-    tensors = named_tensors(program.root)
-    if on_meta := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+    tensors = Tensors(program.root)
+    named = tensors.named.items()
+    if on_meta := next((name for name, tensor in named if tensor.is_meta), None):
         raise RoundtripError(
             f"cannot write the weights: `{on_meta}` is on the meta device. Load the model to another device."
         )
-    if wide := next((name for name, tensor in tensors.items() if tensor.dtype == torch.complex128), None):
+    if wide := next((name for name, tensor in named if tensor.dtype == torch.complex128), None):
         raise RoundtripError(
             f"cannot write the weights: `{wide}` is complex128, which safetensors lacks. Make it complex64."
         )
     source = model_source(program, tensors)
-    inside = overlaps(tensors)
-    stored = {
-        name: item.detach().resolve_conj().contiguous()
-        for name, item in tensors.items()
-        if name not in inside
-    }
+    files = {WEIGHTS: tensors.weights()} | ({CONSTANTS: tensors.constants} if tensors.constants else {})
     folder = Path(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Both files are whole before either replaces an old one.
+        # All files are whole before any replaces an old one.
         with TemporaryDirectory(dir=folder) as scratch:
             Path(scratch, "model.py").write_text(source, encoding="utf-8")
-            save_file(stored, Path(scratch, WEIGHTS))
-            # safetensors leaves its file readable by the owner alone.
-            shutil.copymode(Path(scratch, "model.py"), Path(scratch, WEIGHTS))
-            for name in (WEIGHTS, "model.py"):
+            for name, items in files.items():
+                stored = {key: item.detach().resolve_conj().contiguous() for key, item in items.items()}
+                # Constants are few, and one may be a view of another, which safetensors refuses.
+                stored = {key: item.clone() for key, item in stored.items()} if name == CONSTANTS else stored
+                save_file(stored, Path(scratch, name))
+                # safetensors leaves its file readable by the owner alone.
+                shutil.copymode(Path(scratch, "model.py"), Path(scratch, name))
+            for name in (*files, "model.py"):
                 Path(scratch, name).replace(folder / name)
     except OSError as error:
         raise FileError(f"cannot write to {folder}: {error.strerror}.") from error

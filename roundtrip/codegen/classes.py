@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from roundtrip.codegen.attributes import attribute_setter, reading_attributes
-from roundtrip.codegen.methods import method_lines
-from roundtrip.codegen.statements import indent
+from roundtrip.codegen.methods import BodyWriter, method_lines
+from roundtrip.codegen.statements import body_lines, indent
 from roundtrip.codegen.syntax_check import check_methods
 from roundtrip.ir.encoding import decode_class_spec, dumps, encode_class_spec
 from roundtrip.ir.layers import LAYERS
@@ -60,10 +60,10 @@ class Recipe:
             [encode_class_spec(self.class_spec), self.layer, self.lists, self.constants, self.attributes]
         )
 
-    def methods(self) -> list[str]:
+    def methods(self, write: BodyWriter = body_lines) -> list[str]:
         base = self.layer if self.class_spec.inherits_forward else "Module"
         return method_lines(
-            reading_attributes(self.class_spec, self.attributes), base, self.lists, self.constants
+            reading_attributes(self.class_spec, self.attributes), base, self.lists, self.constants, write
         )
 
     def parse(self, methods: list[str]) -> tuple[str, ast.Module]:
@@ -96,7 +96,7 @@ def recipe_of(cls: type) -> Recipe | None:
 def is_current(module: nn.Module, spec: ModuleSpec) -> bool:
     """Whether the spec that `describe` gave says all that the module does, with no need to trace it."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if "forward" in vars(module) or not all(isinstance(hook, calls.OWN_HOOKS) for hook in hooks):
+    if "forward" in vars(module) or not all(map(calls.is_own_hook, hooks)):
         return False
     if (recipe := recipe_of(type(module))) is None:
         return spec.class_spec is None

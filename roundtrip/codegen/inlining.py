@@ -79,6 +79,7 @@ def _width(node: CallNode) -> int:
     spelt = sum(
         len(leaf.path) + 7 if type(leaf) is Attr else _NAME_WIDTH if type(leaf) is Ref else 4
         for leaf in arguments
+        if leaf is not None
     )
     return (
         (0 if name in BINARY else len(name.removeprefix("Tensor"))) + sum(map(len, node.kwargs)) + spelt + 1

@@ -1,6 +1,7 @@
 """The methods of a generated class."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from roundtrip.codegen.expressions import assignment, path_source, tree_source
 from roundtrip.codegen.statements import body_lines, indent
@@ -10,18 +11,23 @@ from roundtrip.ir.members import is_method_name
 from roundtrip.ir.names import RESERVED, checked
 from roundtrip.ir.program import ClassSpec, MethodSpec
 
+# `body_lines`, or a function that takes the same.
+BodyWriter = Callable[..., list[str]]
 
-def method_lines(class_spec: ClassSpec, layer: str, lists: dict[str, int], constants: list[str]) -> list[str]:
+
+def method_lines(
+    class_spec: ClassSpec, layer: str, lists: dict[str, int], constants: list[str], write: BodyWriter
+) -> list[str]:
     """`forward`, further methods, and `train` and `_apply` if needed, with a blank line before each."""
     lines = []
     if class_spec.graphs:
-        lines += ["", *_method("forward", MethodSpec(class_spec.graphs, class_spec.defaults), lists)]
+        lines += ["", *_method("forward", MethodSpec(class_spec.graphs, class_spec.defaults), lists, write)]
     elif layer == "Module":
         lines += ["", "def forward(self, *args, **kwargs):", '    raise unsaved_call(self, "no call of it")']
     for name, method in class_spec.methods.items():
         if not is_method_name(name) or not method.graphs:
             raise ValueError(f"{name!r:.60} cannot be the name of a method")
-        lines += ["", *_method(name, method, lists)]
+        lines += ["", *_method(name, method, lists, write)]
     if class_spec.keep_eval or class_spec.keep_train or class_spec.train_graphs:
         lines += ["", "def train(self, mode=True):", *indent(_train(class_spec, lists))]
     if constants:
@@ -51,7 +57,7 @@ def _modes(graph: ForwardGraph) -> list[str]:
     return [test if wanted else f"not {test}" for test, wanted in tests.items() if wanted is not None]
 
 
-def _method(own_name: str, method: MethodSpec, lists: dict[str, int]) -> list[str]:
+def _method(own_name: str, method: MethodSpec, lists: dict[str, int], write: BodyWriter) -> list[str]:
     parameters = ["self"]
     for name in method.graphs[0].inputs:
         if checked(name) in RESERVED:
@@ -68,7 +74,7 @@ def _method(own_name: str, method: MethodSpec, lists: dict[str, int]) -> list[st
         if list(graph.inputs) != list(graphs[0].inputs):
             raise ValueError(f"the graphs of {own_name!r} have different parameters")
         conditions = _conditions(graph, variants[graph.arguments], method.defaults)
-        test, body = " and ".join(conditions), body_lines(graph, lists)
+        test, body = " and ".join(conditions), write(graph, lists)
         if not conditions:
             lines += body
             break

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,10 +36,15 @@ _LONG = 24
 _BLOCK_NAMES: dict[str | Attr, str] = {"cond": "branch", WITH_BACKWARD: "backward"}
 
 
-def body_lines(graph: ForwardGraph, lists: dict[str, int], ending: str = "return {}") -> list[str]:
+def body_lines(
+    graph: ForwardGraph,
+    lists: dict[str, int],
+    ending: str = "return {}",
+    make_writer: Callable[..., Writer] | None = None,
+) -> list[str]:
     nodes, output = loops.pack([_without_lone_block(node) for node in graph.nodes], graph.output)
     items, output = loops.roll(nodes, output, lists)
-    writer = _Writer(lists, set(graph.inputs), Counter(all_reads(items, output)))
+    writer = (make_writer or Writer)(lists, set(graph.inputs), Counter(all_reads(items, output)))
     lines: list[str] = []
     for name, pattern in graph.inputs.items():
         if isinstance(pattern, Ref):
@@ -46,8 +52,7 @@ def body_lines(graph: ForwardGraph, lists: dict[str, int], ending: str = "return
         else:
             lines += writer.unpack(pattern, name, [], name)
     lines += writer.block(items, output, set(leaves(graph.inputs, Ref)), ending)
-    checks = [f"require_length({path_source('self', path, lists)}, {lists[path]})" for path in writer.indexed]
-    return checks + lines
+    return writer.checks() + lines
 
 
 def _without_lone_block(node: CallNode) -> CallNode:
@@ -68,7 +73,7 @@ def indent(lines: list[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
 
 
-class _Writer:
+class Writer:
     def __init__(self, lists: dict[str, int], taken: set[str], uses: Counter[Ref]) -> None:
         self.lists = lists
         self.parameters = frozenset(taken)
@@ -79,6 +84,11 @@ class _Writer:
         self.indexed: dict[str, None] = {}
         self._hints = VariableNames(self.parameters)
         self._counts: Counter[str] = Counter()
+
+    def checks(self) -> list[str]:
+        """The lines to put before those that it has written."""
+        lists = self.lists
+        return [f"require_length({path_source('self', path, lists)}, {lists[path]})" for path in self.indexed]
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
         """Lines for the items, then `ending` around the output. Only `owned` variables may be reused."""

@@ -31,7 +31,7 @@ class VariableNames:
     def __init__(self, parameters: frozenset[str]) -> None:
         self._parameters = parameters
         # The values that are Python numbers, computed from sizes.
-        self._numbers: set[Ref] = set()
+        self.numbers: set[Ref] = set()
         self._carried: set[Ref] = set()
         self._layer_reads: Counter[Ref | None] = Counter()
 
@@ -42,14 +42,14 @@ class VariableNames:
                 self._carried.update(inner for inner, _, _ in item.carried.values())
             elif (read := _layer_input(item)) is not None:
                 self._layer_reads[read] += 1
-            elif item.target in _SIZES or (_is_arithmetic(item) and self._numbers.issuperset(reads(item))):
-                self._numbers.update(leaves(item.out, Ref))
+            elif item.target in _SIZES or (_is_arithmetic(item) and self.numbers.issuperset(reads(item))):
+                self.numbers.update(leaves(item.out, Ref))
 
     def of(self, statement: Statement, dying: dict[Ref, str], out_is_free: bool, few_names: bool) -> str:
         """`dying` has the variables that it is the last to read. `few_names` is for long graphs."""
         whole, node = statement.item, _receiver(statement)
         assert isinstance(whole, CallNode)
-        if type(whole.out) is Ref and whole.out in self._numbers:
+        if type(whole.out) is Ref and whole.out in self.numbers:
             return _number_hint(whole)
         if node.target in _METADATA:
             return _named_after(node.target)

@@ -89,6 +89,48 @@ def our_assorted_code():
     return ours(Assorted(), (torch.randn(3, 4),), (torch.randn(1, 4),))
 
 
+class Tables(nn.Module):
+    """None of its tensors but the layer's is in its `state_dict`."""
+
+    def __init__(self, shift):
+        super().__init__()
+        self.layer = nn.Linear(20, 20)
+        self.long = nn.Buffer(torch.randn(20) + shift, persistent=False)
+        self.same = nn.Buffer(torch.linspace(0, 1, 20), persistent=False)
+        self.short = nn.Buffer(torch.tensor([[0.1], [-torch.inf], [shift / 3]]), persistent=False)
+        self.order, self.level = torch.randperm(20), torch.full((20,), 1 / 3, dtype=torch.float64)
+
+    def forward(self, x):
+        x = torch.maximum(self.layer(x) * self.long + self.same, self.short)
+        return x[:, self.order] + (x * self.level).to(x.dtype)
+
+
+@case
+def our_constants():
+    model = nn.Sequential(Tables(1), Tables(2))
+    return roundtrip.load(roundtrip.to_onnx(model, shapes=[(3, 20)])), [(torch.randn(3, 20),)]
+
+
+@case
+def our_mixed_precision():
+    model, [(x,)] = our_constants()
+    model.bfloat16()[1].extra = nn.Linear(2, 2).double()
+    return model, [(x.bfloat16(),)]
+
+
+@case
+def our_layers_with_buffers_for_weights():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * F.linear(x, self.weight, self.bias)
+
+    model = nn.Sequential(nn.Linear(2, 2), Doubled(2, 2), nn.Linear(2, 2))
+    for layer, persistent in zip(model, (True, True, False)):
+        del layer.weight
+        layer.weight = nn.Buffer(torch.randn(2, 2), persistent=persistent)
+    return ours(model, (torch.randn(3, 2),))
+
+
 class Arithmetic(nn.Module):
     def forward(self, a, b, c):
         sums = a - (b - c), a - b - c, a / (b * c), a / b * c, (a + b) * c, a + (b + c), 1 - (2 - a), -(a + b)

@@ -1,6 +1,7 @@
 """Runs generated models where roundtrip cannot be imported: `standalone.py FOLDER...`.
 
-Each folder's inputs.pt has the calls to make. What they give, or the error, goes to its results.pt.
+Each folder's inputs.pt has the calls to make, and a `state_dict`. What the calls give, from `load()` and from
+a fresh `Model()` with that state, goes to its results.pt. So does an error.
 """
 
 import runpy
@@ -34,8 +35,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for folder in map(Path, sys.argv[1:]):
         try:
-            model = runpy.run_path(folder / "model.py")["load"]()
-            results = results_of(model, torch.load(folder / "inputs.pt"))
+            source, (calls, state) = runpy.run_path(folder / "model.py"), torch.load(folder / "inputs.pt")
+            fresh = source["Model"]()
+            fresh.load_state_dict(state)
+            results = [results_of(model, calls) for model in (source["load"](), fresh)]
         except Exception:
             results = traceback.format_exc()
         torch.save(results, folder / "results.pt")

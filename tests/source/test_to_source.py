@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
 import roundtrip
-from roundtrip.codegen.bundling import Bundle
-from roundtrip.codegen.constructors import OWN_NAMES
-from roundtrip.codegen.standalone import import_block
-from roundtrip.importers.binding import Bound
+from roundtrip.codegen.source.bundling import Bundle
+from roundtrip.codegen.source.constructors import OWN_NAMES
+from roundtrip.codegen.source.standalone import import_block
 from roundtrip.importers.registry import RULES
 from tests.real_files import FILES
 from tests.source.cases import CASES
@@ -28,7 +28,7 @@ def run_alone(models, root):
     expected = {}
     for name, (model, calls) in models:
         roundtrip.to_source(model, root / name)
-        torch.save(calls, root / name / "inputs.pt")
+        torch.save((calls, model.state_dict()), root / name / "inputs.pt")
         expected[name] = results_of(model, calls)
     script = Path(__file__).with_name("standalone.py")
     subprocess.run([sys.executable, script, *expected], cwd=root, check=True)
@@ -37,9 +37,10 @@ def run_alone(models, root):
 
 def assert_same(own, alone):
     assert not isinstance(alone, str), alone
-    assert (alone["modules"], alone["trains"]) == (own["modules"], own["trains"])
-    for part in ("outputs", "state"):
-        torch.testing.assert_close(alone[part], own[part], rtol=0, atol=0, check_stride=True)
+    for each in alone:
+        assert (each["modules"], each["trains"]) == (own["modules"], own["trains"])
+        for part in ("outputs", "state"):
+            torch.testing.assert_close(each[part], own[part], rtol=0, atol=0, check_stride=True)
 
 
 def assert_passes_ruff(folder):
@@ -61,13 +62,13 @@ def test_the_source_is_the_same_model(written, name):
     assert_same(*results[name])
     assert_passes_ruff(root / name)
     source = (root / name / "model.py").read_text(encoding="utf-8")
-    assert not re.search("(import|from) onnx", source) or "onnx_op(" in source
+    assert not re.search("(import|from) onnx", source) or name == "their_operators_with_no_torch_spelling"
 
 
 def test_every_operators_rule_can_be_brought_along(tmp_path):
     bundle = Bundle(OWN_NAMES, {"Callable"}, {})
     ours = [rule.function for rules in RULES.values() for rule in rules.values()]
-    names = [bundle.add(rule) for rule in (Bound, *ours) if not rule.__module__.startswith("test")]
+    names = [bundle.add(rule) for rule in ours if not rule.__module__.startswith("test")]
     parts = [
         import_block(bundle.imports),
         "class Callable: ...",
@@ -83,9 +84,18 @@ def test_every_operators_rule_can_be_brought_along(tmp_path):
 @pytest.mark.download
 @pytest.mark.parametrize("name", FILES)
 def test_the_source_of_a_real_file(name, tmp_path):
-    case = roundtrip.load(FILES[name].path()), [tuple(FILES[name].inputs(0).values())]
+    case = roundtrip.load(FILES[name].path()), [tuple(FILES[name].inputs(size).values()) for size in (0, 1)]
     assert_same(*run_alone([(name, case)], tmp_path)[name])
     assert_passes_ruff(tmp_path)
+
+
+def test_long_constants_have_a_file_of_their_own(written):
+    folder = written[0] / "our_constants"
+    # The two blocks' equal tables are stored once.
+    names = set(load_file(folder / "constants.safetensors"))
+    assert names >= {"0.long", "1.long", "0.same"} and "1.same" not in names
+    assert all(".layer." in name for name in load_file(folder / "weights.safetensors"))
+    assert "[[0.1], [-math.inf], [0.33333334]]" in (folder / "model.py").read_text()
 
 
 def test_what_differs_between_blocks_becomes_a_parameter(tmp_path):

@@ -18,10 +18,10 @@ class ModuleSource:
         # Columns count bytes.
         self._bytes = text.encode()
         self._starts = [0, *accumulate(map(len, self._bytes.splitlines(keepends=True)))]
-        self._tree = ast.parse(text)
+        self.tree = ast.parse(text)
         # The top-level statements that bind each name.
         self.bindings: dict[str, list[ast.stmt]] = {}
-        for statement in self._tree.body:
+        for statement in self.tree.body:
             for name in _bound_by(statement):
                 self.bindings.setdefault(name, []).append(statement)
 
@@ -31,13 +31,17 @@ class ModuleSource:
 
     def text(self, node: Any, edits: list[Edit]) -> str:
         """A node's source with no indent, and with those of the edits that fall in it."""
-        at, end = self.span(node)
-        parts = [" " * node.col_offset * isinstance(node, ast.stmt)]
+        margin = " " * node.col_offset * isinstance(node, ast.stmt)
+        return textwrap.dedent(margin + self.edited(edits, self.span(node)))
+
+    def edited(self, edits: list[Edit], span: tuple[int, int] | None = None) -> str:
+        at, end = span or (0, len(self._bytes))
+        parts = []
         for start, stop, new in sorted(edits):
             if at <= start and stop <= end:
                 parts += [self._bytes[at:start].decode(), new]
                 at = stop
-        return textwrap.dedent("".join([*parts, self._bytes[at:end].decode()]))
+        return "".join([*parts, self._bytes[at:end].decode()])
 
     def definition_of(self, code: CodeType) -> ast.FunctionDef | ast.Lambda:
         """The innermost function or lambda that has all of the code's instructions in it."""
@@ -47,7 +51,7 @@ class ModuleSource:
             start, end = self.span(node)
             return all(start <= self._starts[line - 1] + column < end for line, column in places)
 
-        functions = [node for node in ast.walk(self._tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+        functions = [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
         return [
             node for node in functions if getattr(node, "name", "<lambda>") == code.co_name and holds(node)
         ][-1]

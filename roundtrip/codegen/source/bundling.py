@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from roundtrip.codegen.excerpts import Edit, ModuleSource, bound_name, source_of
 from roundtrip.codegen.expressions import tree_source
+from roundtrip.codegen.source.excerpts import Edit, ModuleSource, bound_name, source_of
 from roundtrip.errors import RoundtripError
 from roundtrip.ir import functions
 from roundtrip.ir.names import identifier
@@ -50,7 +50,7 @@ class Bundle:
             return name.replace("Tensor.", "torch.Tensor.")
         home, name = sys.modules.get(getattr(item, "__module__", "")), getattr(item, "__name__", "")
         if home is not None and vars(home).get(name) is item:
-            return self._bring(home.__name__, name)
+            return self.named(home.__name__, name)
         if not isinstance(item, FunctionType):
             raise _refusal(repr(item), "it is not a function, nor defined at the top level of a module")
         held = [self.add(cell.cell_contents) for cell in item.__closure__ or ()]
@@ -71,7 +71,8 @@ class Bundle:
             )
         return self._names[module, code]
 
-    def _bring(self, module: str, name: str) -> str:
+    def named(self, module: str, name: str) -> str:
+        """Bring in a module's top-level definition. Returns its name in the bundle."""
         if (module, name) in self._names:
             return self._names[module, name]
         source = _source(module)
@@ -81,7 +82,7 @@ class Bundle:
         if isinstance(first, ast.Import | ast.ImportFrom):
             alias = next(alias for alias in first.names if bound_name(alias) == name)
             if isinstance(first, ast.ImportFrom) and (first.module or "").startswith("roundtrip"):
-                return self._bring(first.module or "", alias.name)
+                return self.named(first.module or "", alias.name)
             return self._import(first, alias)
         keeps_name = (module, name) in self._called or name not in self._taken
         own = self._names[module, name] = name if keeps_name else identifier(name, self._taken)
@@ -136,18 +137,17 @@ class Bundle:
             if isinstance(node, ast.Name) and node.id in source.bindings and node.id not in local:
                 item = vars(sys.modules[module]).get(node.id)
                 if node in members and inspect.ismodule(item) and item.__name__.startswith("roundtrip."):
-                    edits.append(
-                        (*source.span(members[node]), self._bring(item.__name__, members[node].attr))
-                    )
+                    edits.append((*source.span(members[node]), self.named(item.__name__, members[node].attr)))
                 else:
-                    edits.append((*source.span(node), self._bring(module, node.id)))
+                    edits.append((*source.span(node), self.named(module, node.id)))
         return edits
 
 
 def _decorators(definition: ast.AST) -> list[ast.expr]:
-    """Its decorators, except those that register it as a rule, which the bundle does not need."""
+    """Its decorators, except those that register a rule or keep it from being traced."""
     found = getattr(definition, "decorator_list", [])
-    return [item for item in found if not ast.unparse(item).split("(")[0].endswith(("imports", "reduces"))]
+    unneeded = ("imports", "reduces", "whole")
+    return [item for item in found if not ast.unparse(item).split("(")[0].endswith(unneeded)]
 
 
 def _source(module: str) -> ModuleSource:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import builtins
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from roundtrip.codegen.classes import recipe_for
 from roundtrip.codegen.describe import describe
 from roundtrip.codegen.expressions import tree_source
+from roundtrip.codegen.source.tensors import Tensors
+from roundtrip.codegen.source.tidy import Code
+from roundtrip.codegen.source.wrapping import WIDTH, Default, Expression, Make, Unlabelled, lines_of
 from roundtrip.codegen.statements import indent
 from roundtrip.ir import layers
 from roundtrip.ir.encoding import same
@@ -21,37 +24,17 @@ from roundtrip.ir.members import is_list
 from roundtrip.ir.names import RESERVED, identifier, is_identifier
 from roundtrip.ir.program import ModuleSpec
 
-_WIDTH = 100
 # What a standalone file defines beside its classes.
 OWN_NAMES = RESERVED | {"Fused", "Path", "load", "load_file", "with_members", "Tensor", "Any", "np"}
-OWN_NAMES |= {"FixedSizes", "OPERATORS", "OrderedDict", "hook_calls", "member_at", "replace"}
-OWN_NAMES |= {"model", "name", "sizes", "tensor"}
+OWN_NAMES |= {"FixedSizes", "require_size", "OrderedDict", "hook_calls", "member_at", "load_constant"}
+OWN_NAMES |= {"Model", "model", "name", "sizes", "tensor"}
 # These layers turn one number into a tuple by themselves.
 _SPREAD = re.compile(
     r"Conv.*\.(kernel_size|stride|(output_)?padding|dilation)|(Layer|RMS)Norm\.normalized_shape"
 )
 # People pass this many of a layer's first settings by position, if they have no default.
 _BY_POSITION = 2
-
-
-class _Default(str):
-    """A setting's default value. It is left out, unless the class's other instances differ in it."""
-
-
-class _Unlabelled(str):
-    """A keyword that is passed by position. It still names the parameter that stands for its value."""
-
-
-@dataclass(frozen=True)
-class Make:
-    """A call, or brackets, with each argument under its keyword, or under None if it goes by position."""
-
-    opening: str
-    arguments: tuple[tuple[str | None, Expression], ...] = ()
-    closing: str = ")"
-
-
-Expression = Make | str
+_SIZES = re.compile(r"(in_channels|in_features) (out_channels|out_features)\b")
 
 
 @dataclass
@@ -66,14 +49,14 @@ class _Class:
 
 
 class Constructors:
-    def __init__(self, root: ModuleSpec) -> None:
+    def __init__(self, root: ModuleSpec, code: dict[ModuleSpec, Code], tensors: Tensors) -> None:
+        self._code, self._tensors = code, tensors
         # Shared modules and tied weights are made once, under their first path.
         self.owners: dict[int, tuple[ModuleSpec, str]] = {}
         self._classes: dict[Any, _Class] = {}
         self._class_of: dict[ModuleSpec, _Class] = {}
         self._fresh: dict[str, ModuleSpec] = {}
         self._taken = {*OWN_NAMES, *dir(builtins)}
-        self._methods: dict[str, list[str]] = {}
         # A container that several modules hold is written once, for the first.
         self._root, self._holders = (
             root,
@@ -81,10 +64,17 @@ class Constructors:
         )
         self._claim(root)
         self._group(root)
+        self.names = {cls.name for cls in self._classes.values()}
+
+    def sources(self, finish: Callable[[str], list[str]]) -> list[list[str]]:
+        """The classes, and `Model`. `finish` gives the last lines that make the model, by its variable."""
+        own = self._class_of.get(self._root)
         in_order = [self._classes[key] for key in sorted(self._classes, key=lambda key: key[-1])]
-        self.names = {cls.name for cls in in_order}
-        self.sources = [self._class_source(cls) for cls in in_order]
-        self.root = self._expression(root)
+        sources = [self._class_source(cls, finish("self") if cls is own else []) for cls in in_order]
+        if own is None:
+            body = [*lines_of(self._expression(self._root), "model = "), *finish("model"), "return model"]
+            return [*sources, ["def Model():", *indent(body)]]
+        return sources if own.name == "Model" else [*sources, [f"Model = {own.name}"]]
 
     def _claim(self, spec: ModuleSpec) -> None:
         for name, item in (spec.tensors() | spec.children).items():
@@ -103,22 +93,20 @@ class Constructors:
         """Sort modules into classes. Returns the height, which keeps a class from holding itself."""
         below = [self._group(item) for item in self._owned(spec).values() if isinstance(item, ModuleSpec)]
         height = 1 + max(below, default=0)
-        if spec.class_spec is not None:
-            recipe = recipe_for(spec)
-            if (methods := self._methods.get(recipe.text)) is None:
-                methods = self._methods[recipe.text] = recipe.methods()
-                recipe.parse(methods)
+        if spec in self._code:
+            own, methods = self._code[spec]
             members = None if is_list(spec) else tuple(self._owned(spec))
-            key = (spec.class_spec.name, spec.layer, tuple(methods), members, height)
+            key = (own, spec.layer, tuple(methods), members, height)
             if key not in self._classes:
-                wanted = spec.class_spec.name + "Module" * (spec.class_spec.name in OWN_NAMES)
-                self._taken.add(name := identifier(wanted, self._taken))
+                wanted = own + "Module" * (own in OWN_NAMES)
+                is_model = spec is self._root and own == "Model"
+                self._taken.add(name := "Model" if is_model else identifier(wanted, self._taken))
                 self._classes[key] = _Class(name, spec.layer, methods)
             self._class_of[spec] = self._classes[key]
             self._classes[key].specs[spec] = len(self._classes[key].specs)
         return height
 
-    def _class_source(self, cls: _Class) -> list[str]:
+    def _class_source(self, cls: _Class, last_lines: list[str]) -> list[str]:
         bases = [Make("super().__init__(", self._base_arguments(spec)) for spec in cls.specs]
         if cls.layer in layers.LISTS and len({len(base.arguments) for base in bases}) > 1:
             cls.parameters["modules"] = [Make("[", base.arguments, "]") for base in bases]
@@ -129,8 +117,11 @@ class Constructors:
         for name in dict.fromkeys(name for found in members for name in found):
             value = self._merge(cls, name, [found.get(name, "None") for found in members])
             plain = is_identifier(name)
+            if all(name in self._fresh_spec(spec).tensors() and name in spec.tensors() for spec in cls.specs):
+                body.append(f"delattr(self, {tree_source(name)})")  # As in `with_members`.
             setter = Make("setattr(", ((None, "self"), (None, tree_source(name)), (None, value)))
             body += lines_of(value, f"self.{name} = ") if plain else lines_of(setter)
+        body += last_lines
         header = lines_of(Make("def __init__(", tuple((None, p) for p in ("self", *cls.parameters)), "):"))
         inherited = body == ["super().__init__()"] and cls.methods
         lines = cls.methods[1:] if inherited else [*header, *indent(body), *cls.methods]
@@ -158,10 +149,15 @@ class Constructors:
         if item is None:
             return "None"
         if isinstance(item, torch.Tensor):
-            return _tensor(item, persistent)
+            made = self._tensors.source(item)
+            if persistent is None:
+                return made
+            return Make("nn.Buffer(", ((None, made), *(() if persistent else (("persistent", "False"),))))
         if cls := self._class_of.get(item):
             at = cls.specs[item]
-            return Make(f"{cls.name}(", tuple((name, passed[at]) for name, passed in cls.parameters.items()))
+            bare = _SIZES.match(" ".join(cls.parameters))
+            keys = [Unlabelled(name) if bare and name in bare.groups() else name for name in cls.parameters]
+            return Make(f"{cls.name}(", tuple((key, cls.parameters[key][at]) for key in keys))
         made = Make(f"{_class_name(item.layer)}(", self._base_arguments(item))
         if not (members := self._members(item)):
             return made
@@ -191,17 +187,21 @@ class Constructors:
             if name in ("kdim", "vdim") and item == spec.settings["embed_dim"]:
                 value, is_default = "None", True
             arguments.append(
-                (_Unlabelled(name) if name in bare else name, _Default(value) if is_default else value)
+                (Unlabelled(name) if name in bare else name, Default(value) if is_default else value)
             )
         return tuple(arguments)
 
-    def _members(self, spec: ModuleSpec) -> dict[str, Expression]:
-        """What a module has, beyond what its base's constructor gives it."""
+    def _fresh_spec(self, spec: ModuleSpec) -> ModuleSpec:
+        """What its base's constructor makes."""
         key = repr((spec.layer, spec.settings))
         if key not in self._fresh:
             made = layers.construct(layers.LAYERS[spec.layer], spec.settings, lambda _: nn.Identity())
             self._fresh[key] = describe(made).root
-        fresh, owned = self._fresh[key], self._owned(spec)
+        return self._fresh[key]
+
+    def _members(self, spec: ModuleSpec) -> dict[str, Expression]:
+        """What a module has, beyond what its base's constructor gives it."""
+        fresh, owned = self._fresh_spec(spec), self._owned(spec)
         given = {item.path for item in spec.settings.values() if type(item) is Attr}
         given |= set(spec.children) if is_list(spec) or _is_table(spec) else set()
         members: dict[str, Expression] = {name: "None" for name in fresh.tensors() if name not in owned}
@@ -209,14 +209,14 @@ class Constructors:
             if name in spec.children:
                 has = name in given or (name in fresh.children and _alike(fresh.children[name], item))
             else:
-                has = name in fresh.tensors() or (item is None and name in fresh.parameters | fresh.buffers)
+                has = name in fresh.parameters | fresh.buffers and _slot(fresh, name) == _slot(spec, name)
             if not has:
                 is_buffer = name in spec.buffers
                 if item is None and name in spec.tensors():
-                    item = spec.tensors()[name]  # A tie: `load` replaces it.
-                if name in spec.parameters and type(item) is torch.Tensor:
-                    item = nn.Parameter(item, False)
+                    item = spec.tensors()[name]  # A tie: the root replaces it.
                 members[name] = self._expression(item, name not in spec.non_persistent if is_buffer else None)
+                if name in spec.parameters and item is not None:
+                    members[name] = Make("nn.Parameter(", ((None, members[name]),))
         # Below the root, a value that is written into `forward` would only look as if it could be changed.
         plain = {
             name: _literal(item)
@@ -225,35 +225,6 @@ class Constructors:
             if not isinstance(item, list | dict | Struct) or self._holders[id(item)] is spec
         }
         return members | {name: tree_source(item) for name, item in spec.attributes.items()} | plain
-
-
-def lines_of(expression: Expression, before: str = "", after: str = "", room: int = _WIDTH - 8) -> list[str]:
-    """On one line if that fits, else with the arguments on one of their own, and else one argument a line."""
-    text = f"{before}{_flat(expression)}{after}"
-    if isinstance(expression, str) or len(text) <= room:
-        return [text]
-    comma = "" if expression.closing.startswith(" for") else ","
-    inner = [
-        line for key, item in _given(expression) for line in lines_of(item, _label(key), comma, room - 4)
-    ]
-    if comma and expression.closing[0] == ")" and len(inner) == len(_given(expression)) > 1:
-        together = " ".join(inner).removesuffix(",")
-        inner = [together] if len(together) <= room - 4 else inner
-    closing = (
-        [f"    {expression.closing[1:-1]}", f"]{after}"] if not comma else [f"{expression.closing}{after}"]
-    )
-    return [f"{before}{expression.opening}", *indent(inner), *closing]
-
-
-def _flat(expression: Expression) -> str:
-    if isinstance(expression, str):
-        return expression
-    inner = ", ".join(f"{_label(key)}{_flat(item)}" for key, item in _given(expression))
-    return f"{expression.opening}{inner}{expression.closing}"
-
-
-def _given(call: Make) -> list[tuple[str | None, Expression]]:
-    return [(key, item) for key, item in call.arguments if type(item) is not _Default]
 
 
 def _is_table(spec: ModuleSpec) -> bool:
@@ -268,7 +239,7 @@ def _table(items: dict[str, Expression]) -> Make:
 
 def _literal(tree: Tree) -> Expression:
     """A long one can be broken into lines."""
-    if len(text := tree_source(tree)) < _WIDTH // 2:
+    if len(text := tree_source(tree)) < WIDTH // 2:
         return text
     if type(tree) is Struct and tree.kind == "output":
         return Make("Output(", ((None, _literal(tree.fields)),))
@@ -279,23 +250,15 @@ def _literal(tree: Tree) -> Expression:
     return text
 
 
-def _label(key: str | None) -> str:
-    return "" if key is None or type(key) is _Unlabelled else f"{key}=" if key.isidentifier() else key
-
-
 def _class_name(layer: str) -> str:
     special = {"Fused": "Fused", "NonDynamicallyQuantizableLinear": f"nn.modules.linear.{layer}"}
     return special.get(layer, f"nn.{layer}")
 
 
-def _tensor(tensor: torch.Tensor, persistent: bool | None) -> Expression:
-    """An empty tensor of its shape. `load` brings the values, and the precision."""
-    sizes: list[tuple[str | None, Expression]] = [(None, str(size)) for size in tensor.shape or [()]]
-    exact = not (tensor.is_floating_point() or isinstance(tensor, nn.Parameter))
-    empty = Make("torch.empty(", (*sizes, *[("dtype", str(tensor.dtype))] * exact))
-    if persistent is not None:
-        return Make("nn.Buffer(", ((None, empty), *(() if persistent else (("persistent", "False"),))))
-    return Make("nn.Parameter(", ((None, empty),)) if isinstance(tensor, nn.Parameter) else empty
+def _slot(spec: ModuleSpec, name: str) -> Any:
+    """What `load_state_dict` cannot change of a tensor."""
+    tensor = spec.tensors().get(name)
+    return None if tensor is None else (tensor.shape, name in spec.parameters, name in spec.non_persistent)
 
 
 def _is_default(item: Any, default: Any) -> bool:
@@ -306,7 +269,14 @@ def _alike(fresh: ModuleSpec | None, child: ModuleSpec | None) -> bool:
     if fresh is None or child is None:
         return fresh is child
     kinds = [
-        (s.layer, s.settings, s.attributes, s.class_spec, list(s.children), list(s.tensors()))
+        (
+            s.layer,
+            s.settings,
+            s.attributes,
+            s.class_spec,
+            list(s.children),
+            {n: _slot(s, n) for n in s.tensors()},
+        )
         for s in (fresh, child)
     ]
     return kinds[0] == kinds[1] and all(map(_alike, fresh.children.values(), child.children.values()))

@@ -1,0 +1,1 @@
+"""The standalone file that `to_source` writes. `load` runs none of this."""
