@@ -2,13 +2,16 @@
 
 import torch
 
+from roundtrip.importers.frontend.branch_weights import share_between_branches
 from roundtrip.importers.frontend.costs import Broadcasts
 from roundtrip.importers.frontend.dequantize import dequantize as to_float
+from roundtrip.importers.frontend.fixed_tensors import mark_fixed
 from roundtrip.importers.frontend.opaque import strings_to_nodes
 from roundtrip.importers.frontend.prepare import prepare
 from roundtrip.importers.hierarchy.file_names import keep_file_names
 from roundtrip.importers.hierarchy.input_defaults import Defaults
 from roundtrip.importers.hierarchy.nest import nest
+from roundtrip.importers.patterns.gradients import guard_gradients
 from roundtrip.importers.patterns.recognise import recognise
 from roundtrip.importers.translate.flat import flat_program
 from roundtrip.ir import fusion
@@ -35,7 +38,10 @@ def import_program(
         if dequantize:
             with Broadcasts():
                 to_float(graph)
+        share_between_branches(graph)
+        mark_fixed(graph)
         recognise(graph)
+        guard_gradients(graph)
         flat = flat_program(graph, file.proto)
         program = nest(flat)
         defaults.bind(program)

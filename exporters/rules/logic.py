@@ -111,6 +111,9 @@ def isin(
 def where(op: Builder, condition: Value, input: Operand | None = None, other: Operand | None = None) -> Any:
     if input is None:
         return nonzero(op, condition, as_tuple=True)
+    # `where(condition, x.detach(), x)` only cuts a gradient.
+    if input is other and isinstance(input, Value) and input.shape == op.result.shape:
+        return input
     return op.Where(op.cast(condition, torch.bool), *[op.cast(x, op.result.dtype) for x in (input, other)])
 
 

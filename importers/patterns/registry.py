@@ -19,6 +19,7 @@ import torch
 
 from roundtrip import budget
 from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.fixed_tensors import is_zero
 from roundtrip.importers.frontend.queries import Weight, dims
 from roundtrip.importers.patterns.formula import Found, Term, Variable, op
 from roundtrip.importers.patterns.layer import RecognisedLayer
@@ -144,12 +145,13 @@ def swapped(x: Term) -> Term:
 
 
 def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings: Any) -> RecognisedLayer:
-    """A stock layer with these parameters and settings."""
+    """A stock layer with these weights and settings. A fixed weight is a buffer, and so is its zero bias."""
     spec, names = ModuleSpec(name, settings), {}
     main = next(iter((weights or {}).values()), None)
     require(not main or main.value.weight, "it was a constant, and not learnt")
     for role, weight in (weights or {}).items():
-        spec.parameters[role] = _own(weight) if weight else None
+        fixed = main and main.value.fixed and weight and (weight is main or is_zero(weight.tensor))
+        (spec.buffers if fixed else spec.parameters)[role] = _own(weight) if weight else None
         if weight:
             names[role] = weight.name
     return RecognisedLayer(spec, names)

@@ -6,6 +6,7 @@ from functools import cache
 import onnx
 import torch
 
+from roundtrip.importers.frontend.fixed_tensors import PARAMETER_NAME
 from roundtrip.onnx.graph import Value
 from roundtrip.onnx.schemas import inputs_of
 
@@ -22,18 +23,19 @@ _FIXED = {
 _ALL_FIXED = re.compile(
     r".*(Quantize|Dequantize|Integer|NBits).*|QLinear.*|Equal|Less.*|Greater.*|Is.*|.*Like|Range"
 )
-# A single number is a constant of some formula, unless it is named as parameters are.
-_PARAMETER_NAME = re.compile(r"[\w.]*(\b|_)(weight|bias|gamma|beta|alpha|scale|gain|temperature|w_\d+)")
-_BUFFER_NAME = re.compile(r"mask|running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cache", re.I)
+_BUFFER_NAME = re.compile(
+    r"masks?[\d_:]*$|running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cache", re.I
+)
 # Added to scores, anything lower than this hides them.
 _MASKING = -1e4
 
 
 def trains(value: Value) -> bool:
     tensor, name = value.constant, value.name
-    if tensor is None or not (value.weight and value.is_float):
+    if tensor is None or value.fixed or not (value.weight and value.is_float):
         return False
-    if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not _PARAMETER_NAME.fullmatch(name)):
+    # A single number is a constant of some formula, unless it is named as parameters are.
+    if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not PARAMETER_NAME.fullmatch(name)):
         return False
     readers = [node for node, index in value.uses if _learns(node.domain, node.op_type, node.version, index)]
     added = all(node.op_type in ("Add", "Where") for node in readers)
@@ -41,7 +43,11 @@ def trains(value: Value) -> bool:
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
-    return not tensor.is_meta and bool(tensor.numel()) and bool(tensor.min() <= _MASKING)
+    if tensor.is_meta or not tensor.numel():
+        return False
+    lowest = float(tensor.min())
+    # Swin's hides with -100.
+    return lowest <= _MASKING or (lowest <= -100 and bool(((tensor == lowest) | (tensor == 0)).all()))
 
 
 @cache

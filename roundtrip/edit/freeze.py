@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from roundtrip.codegen.classes import generate, recipe_of
 from roundtrip.edit.core.account import Account
@@ -32,7 +32,7 @@ def freeze(
     Their BatchNorm layers stay in eval mode from now on, also after `model.train()`, `save` and `load`.
 
     Args:
-        path: A module or several.
+        path: A module or a tensor, or several.
         up_to: A module. It is frozen with all that runs before it.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
@@ -60,12 +60,16 @@ def unfreeze(
 ) -> Account:
     """Train the whole model or parts of it again. It takes the arguments of `freeze`.
 
+    A constant, such as a Fourier basis, stays a buffer unless `path` names it, or names a loaded module that
+    has no parameters. It then becomes a parameter.
+
     >>> model = nn.Linear(4, 2).requires_grad_(False)
     >>> roundtrip.edit.unfreeze(model)
     unfreeze the model:
       trainable: 0 -> 10
     """
     with editing(model, _request("unfreeze", path, up_to), example, dry_run) as draft:
+        _make_parameters(draft, [] if path is None else as_list(path))
         parameters, norms = _chosen(draft, path, up_to)
         for parameter in parameters:
             parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
@@ -76,6 +80,39 @@ def unfreeze(
             norm.train(model.training)
         draft.account.notes += [f"norms that update their statistics: {len(norms)}"] if norms else []
     return draft.account
+
+
+def _tensor_at(draft: Draft, path: str) -> Tensor | None:
+    above, _, name = path.rpartition(".") if isinstance(path, str) else ("", "", "")
+    if not draft.is_path(above):
+        return None
+    module = draft.find(above)
+    return (module._parameters | module._buffers).get(name)
+
+
+def _make_parameters(draft: Draft, paths: Sequence[str]) -> None:
+    """Turn the buffers that these paths ask for into parameters, in each module that shares them."""
+    modules = list(draft.model.modules())
+    statistics = {x for m in modules if hasattr(m, "track_running_stats") for x in m.buffers(recurse=False)}
+    chosen: set[Tensor] = set()
+    for path in paths:
+        if (tensor := _tensor_at(draft, path)) is not None:
+            if tensor in statistics or not (tensor.is_floating_point() or tensor.is_complex()):
+                raise Refused(
+                    f"`{path}` has no gradient", "Name a tensor of floats that is no running statistic."
+                )
+            chosen.add(tensor)
+        elif path and recipe_of(type(draft.model)) and not list(draft.find(path).parameters()):
+            stored = draft.find(path).state_dict(keep_vars=True).values()
+            chosen.update(x for x in stored if x.is_floating_point() and x not in statistics)
+    made = {x: nn.Parameter(x) for x in chosen if not isinstance(x, nn.Parameter)}
+    for module in modules if made else ():
+        for name, buffer in list(module._buffers.items()):
+            if buffer in made:
+                del module._buffers[name]
+                # Not in place, so that the edit can be undone.
+                module._non_persistent_buffers_set = module._non_persistent_buffers_set - {name}
+                module._parameters[name] = made[buffer]
 
 
 def _stay_in_eval(norm: nn.Module, mode: bool = True) -> nn.Module:
@@ -98,8 +135,9 @@ def _request(verb: str, path: Paths, up_to: str | None) -> str:
 
 def _chosen(draft: Draft, path: Paths, up_to: str | None) -> tuple[set[nn.Parameter], set[nn.Module]]:
     paths = as_list(path) if path is not None else [] if up_to is not None else [""]
-    modules = {module for outer in paths for module in draft.find(outer).modules()}
-    tensors: set[Any] = set()
+    tensors: set[Any] = {_tensor_at(draft, outer) for outer in paths}
+    outers = [draft.find(outer) for outer in paths if _tensor_at(draft, outer) is None]
+    modules = {module for outer in outers for module in outer.modules()}
     if up_to is not None:
         draft.covers_all_calls = True
         last, known = set(draft.find(up_to).modules()), draft.captured.modules

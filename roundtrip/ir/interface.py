@@ -9,8 +9,10 @@ from torch import nn
 from roundtrip.ir.calls import hooked_forms, size_rules
 from roundtrip.ir.graph import map_tree
 from roundtrip.ir.program import Interface, ModuleSpec, TensorSpec, join
-from roundtrip.nn.calls import OWN_HOOKS, HookedMethod, hook_calls
+from roundtrip.nn.calls import HookedMethod, hook_calls, is_own_hook
 from roundtrip.nn.checks import FixedSizes, InputNames
+from roundtrip.nn.scripting import InputChecks
+from roundtrip.nn.state_keys import match_fusing
 
 _ATTRIBUTE = "_roundtrip_interface"
 
@@ -32,24 +34,29 @@ def attach(model: nn.Module, interface: Interface | None) -> None:
     """Give a model its interface, in place of any that it has."""
     vars(model)[_ATTRIBUTE] = interface, _precision(model)
     for key, hook in list(model._forward_pre_hooks.items()):
-        if isinstance(hook, OWN_HOOKS):
+        if is_own_hook(hook):
             del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
     for key, hook in list(model._forward_hooks.items()):
-        if isinstance(hook, OWN_HOOKS):
+        if is_own_hook(hook):
             del model._forward_hooks[key], model._forward_hooks_with_kwargs[key]
     for name in [name for name, item in vars(model).items() if isinstance(item, HookedMethod)]:
         del vars(model)[name]
+    if all(
+        getattr(hook, "hook", hook) is not match_fusing for hook in model._load_state_dict_pre_hooks.values()
+    ):
+        model.register_load_state_dict_pre_hook(match_fusing)  # type: ignore[no-untyped-call]
     if interface is None:
         return
     names = {spec.name: name for name, spec in interface.inputs.items() if type(spec) is TensorSpec}
-    if aliases := {alias: name for alias, name in names.items() if alias not in interface.inputs}:
-        model.register_forward_pre_hook(InputNames(aliases), with_kwargs=True)
+    aliases = {alias: name for alias, name in names.items() if alias not in interface.inputs}
     # The user's own class, which an edit may have kept, takes a cache object by itself.
     hooked = hooked_forms(interface) if interface.calls or hasattr(type(model), "_recipe") else {}
+    rules = [] if "forward" in hooked else size_rules(interface.inputs)
+    if aliases or rules:
+        checks = InputChecks(InputNames(aliases), FixedSizes(rules), len(interface.inputs))
+        model.register_forward_pre_hook(checks.check_inputs, with_kwargs=True)
     for method, forms in hooked.items():
         hook_calls(model, method, forms)
-    if "forward" not in hooked and (rules := size_rules(interface.inputs)):
-        model.register_forward_pre_hook(FixedSizes(rules), with_kwargs=True)
 
 
 def tensors_by_path(root: ModuleSpec) -> dict[str, torch.Tensor]:

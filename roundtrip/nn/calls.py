@@ -10,6 +10,7 @@ from torch import nn
 
 from roundtrip.nn.caches import is_cache, is_named, read_cache, with_cache
 from roundtrip.nn.checks import FixedSizes, InputNames, fields_of, matches
+from roundtrip.nn.scripting import InputChecks
 
 # One way to call a method. By parameter, a pattern for `matches` and a text for `has_kinds`; the rules
 # for `FixedSizes`; and by parameter, the dtype and shape of a cache's keys and values in each layer.
@@ -124,4 +125,8 @@ def hook_calls(model: nn.Module, method: str, forms: list[Form]) -> None:
         vars(model)[method] = HookedMethod(model, SavedForms(method, forms))
 
 
-OWN_HOOKS = (InputNames, FixedSizes, SavedForms, CacheUpdate)
+OWN_HOOKS = (InputNames, FixedSizes, InputChecks, SavedForms, CacheUpdate)
+
+
+def is_own_hook(hook: Any) -> bool:
+    return isinstance(getattr(hook, "__self__", hook), OWN_HOOKS)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from roundtrip._torch import may_have_global_hooks
 
@@ -37,16 +38,21 @@ class Fused(nn.Module):
         self.layer = layer
         self.activation = activation
 
-    def forward(self, input: Any) -> Any:
-        layer, activation = self.layer, self.activation
-        output = layer(input)
-        if type(activation) in _IN_PLACE and _is_unseen(output, layer, activation):
-            return _IN_PLACE[type(activation)](activation, output)
-        return activation(output)
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.layer(input)
+        # TorchScript skips a block only under this test alone.
+        if not is_scripting():  # noqa: SIM102
+            if _can_overwrite(output, self.layer, self.activation):
+                output = _IN_PLACE[type(self.activation)](self.activation, output)
+                return output
+        output = self.activation(output)
+        return output
 
 
-def _is_unseen(output: Any, layer: nn.Module, activation: nn.Module) -> bool:
-    """Whether no gradient, tracer, hook or patch can come to know the layer's result."""
+def _can_overwrite(output: Any, layer: nn.Module, activation: nn.Module) -> bool:
+    """Whether the activation can run in place, with no gradient, tracer, hook or patch to notice."""
+    if type(activation) not in _IN_PLACE:
+        return False
     if type(output) is not torch.Tensor or output.requires_grad or type(layer) not in _ALLOCATING:
         return False
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

@@ -70,6 +70,8 @@ class Value:
     names: tuple[str, ...] = ()
     # Whether it comes after a `squeeze()`, and so has fewer axes than `shape` says when a dynamic size is 1.
     loose: bool = False
+    # Whether it is stored as a weight, but was never learnt: a Fourier basis, say.
+    fixed: bool = False
 
     if TYPE_CHECKING:
 

@@ -17,7 +17,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.names import identifier
 from roundtrip.ir.program import ModuleSpec, join
-from roundtrip.nn.calls import OWN_HOOKS
+from roundtrip.nn.calls import is_own_hook
 from roundtrip.tracer.attribute_state import AttributeState, NotCarried
 from roundtrip.tracer.introspection.frames import is_own_file
 from roundtrip.tracer.introspection.unwrapping import originals_of, unwrapped
@@ -123,7 +123,7 @@ class TracedModel:
     def has_hooks(self, path: str) -> bool:
         module = self.modules[path]
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        return any(not isinstance(hook, OWN_HOOKS) for hook in hooks)
+        return not all(map(is_own_hook, hooks))
 
 
 def as_module(model: nn.Module | Callable[..., Any]) -> nn.Module:

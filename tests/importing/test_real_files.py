@@ -121,6 +121,38 @@ def test_a_real_file_runs_trains_and_is_saved_again(name, tmp_path):
     assert second.read_bytes() == first.read_bytes()
 
 
+@pytest.mark.parametrize("name", [name for name, file in FILES.items() if not file.quantised])
+def test_a_real_file_trains_on_silent_rows_and_stays_finite(name):
+    file = FILES[name]
+    model, inputs = roundtrip.load(file.path()).train(), file.inputs(1)
+    # Lengths, rates and scales are settings, not data. A file that takes one row gets the two kinds in turn.
+    data = [key for key, x in inputs.items() if x.ndim > 1]
+    silent = inputs | {key: inputs[key].index_fill(0, torch.tensor(0), 0) for key in data}
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-4)
+    for step in range(20):
+        batch = inputs if step % 2 and len(inputs[data[0]]) == 1 else silent
+        outputs = model(**batch)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        assert all(output.isfinite().all() for output in outputs)
+        optimiser.zero_grad()
+        sum((output.float() - 0.5).square().mean() for output in outputs).backward()
+        optimiser.step()
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    ("name", "fixed", "learnt"),
+    [("silero", 2, 28), ("silero-4", 2, 80), ("yolov8", 1, 126), ("basic-pitch", 19, 12)],
+)
+def test_a_real_files_fixed_filters_do_not_train(name, fixed, learnt):
+    model = roundtrip.load(FILES[name].path())
+    filters = [module.weight for module in model.modules() if isinstance(module, nn.Conv1d | nn.Conv2d)]
+    assert (sum(not weight.requires_grad for weight in filters), len(list(model.parameters()))) == (
+        fixed,
+        learnt,
+    )
+
+
 @pytest.mark.parametrize("name", FILES | FOUR_BIT)
 def test_a_real_file_is_saved_again_valid_and_no_larger(name, tmp_path):
     original, saved = (FILES | FOUR_BIT)[name].path(), tmp_path / "saved.onnx"

@@ -1,5 +1,9 @@
 """Fusing and unfusing, on any Program."""
 
+import copy
+import io
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +14,7 @@ from torch import nn
 import roundtrip
 from benchmarks.activations import peak_bytes
 from roundtrip.nn import Fused
-from tests.recognise.judging import exported, kinds, load_and_check
+from tests.recognise.judging import exported, kinds, load_and_check, perturbed
 
 
 class QuickGELU(nn.Module):
@@ -145,3 +149,44 @@ def test_a_layer_that_hands_its_input_on_does_not_lose_it():
     with torch.no_grad():
         assert Fused(nn.Identity(), nn.ReLU())(x).tolist() == [0, 0, 0]
     assert x.tolist() == [-1, -1, -1]
+
+
+class Named(nn.Module):
+    """With a child that is called as a Fused's is, and activations that have weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Sequential(nn.Linear(4, 4), nn.PReLU(4), nn.Linear(4, 4), nn.PReLU(4))
+        self.fc, self.norm, self.act = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.PReLU(4)
+
+    def forward(self, x):
+        return self.norm(self.act(self.fc(self.layer(x)))).relu()
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda model: model, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_state_dict_loads_whether_or_not_it_was_fused(fuse, copied):
+    x, source = torch.randn(3, 4), perturbed(Named())
+    model = copied(roundtrip.load(roundtrip.to_onnx(Named().eval(), x), fuse=fuse))
+    other = roundtrip.load(roundtrip.to_onnx(source, x), fuse=not fuse)
+    state = other.state_dict()
+    assert state.keys() != model.state_dict().keys()
+    nn.Sequential(model).load_state_dict(nn.Sequential(other).state_dict())
+    assert torch.equal(model(x), source(x))
+    model.load_state_dict(state)
+    assert state.keys() == other.state_dict().keys()
+    assert model.load_state_dict(state | {"fc.layer.other": x}, strict=False) == ([], ["fc.layer.other"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:FutureWarning", "ignore:.*torch.jit.*:DeprecationWarning")
+def test_a_scripted_model_keeps_its_results_and_its_size_check():
+    x = torch.randn(3, 4)
+    model = roundtrip.load(exported(perturbed(Named()), x, input_names=["input.1"]))
+    scripted, file = torch.jit.script(model), io.BytesIO()
+    torch.jit.save(scripted, file)
+    for each in (scripted, torch.jit.load(io.BytesIO(file.getvalue()))):
+        assert torch.equal(each(x), model(**{"input.1": x}))
+        with pytest.raises(torch.jit.Error, match="axis 1 of input 0 has to be 4"):
+            each(torch.randn(3, 5))

@@ -9,6 +9,7 @@ from torch import nn
 
 import roundtrip
 from tests.real_files import FILES
+from tests.recognise.decoders import decoder_file, language_model, merged
 from tests.recognise.judging import exported, perturbed, run_onnxruntime, without_names
 
 
@@ -103,6 +104,38 @@ def test_a_model_that_does_not_fit_is_left_as_it_was(at, layer, reason):
     with pytest.raises(roundtrip.RoundtripError, match=reason):
         roundtrip.load_weights(own, exported(perturbed(convolutional()), x), x)
     torch.testing.assert_close(own.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_vit_takes_the_weights_of_a_file_with_a_fixed_batch(batch):
+    timm = pytest.importorskip("timm")
+
+    def make():
+        sizes = {"img_size": 32, "embed_dim": 16, "depth": 2, "num_heads": 2}
+        return timm.create_model("deit_tiny_distilled_patch16_224", **sizes)
+
+    original, own, x = perturbed(make()), make(), torch.randn(batch, 3, 32, 32)
+    assert roundtrip.load_weights(own, exported(original, x, dynamo=True), x) == []
+    torch.testing.assert_close(own.state_dict(), original.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_language_model_takes_the_weights_of_a_decoder_with_a_cache(kind):
+    original, ids = perturbed(language_model(kind)), torch.randint(1, 50, (2, 5))
+    with_cache = {"input_ids": ids, "cache": original(ids[:, :3]).cache}
+    with torch.no_grad():
+        ours = roundtrip.to_onnx(original, {"input_ids": ids, "cache": original(ids[:, :3]).cache})
+    later = decoder_file(original)
+    greedy = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    for file in (later, merged(decoder_file(original, with_past=False), later), ours):
+        for example in (ids, with_cache):
+            own = language_model(kind)
+            assert roundtrip.load_weights(own, file, example) == []
+            torch.testing.assert_close(own.state_dict(), original.state_dict(), rtol=0, atol=0)
+            assert own.generate(ids, **greedy).equal(original.generate(ids, **greedy))
+    assert with_cache["cache"].get_seq_length() == 3
 
 
 def assert_takes_the_weights(own, name, run):

@@ -5,22 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roundtrip._torch import tree_map_only
 from roundtrip.api.load import load
+from roundtrip.api.load_weights.file_inputs import Arguments, copied, for_file
 from roundtrip.api.load_weights.matching import Attempt, Guesses, WeightSource
 from roundtrip.api.load_weights.weight_uses import Use, Watcher, state_of, tolerance
 from roundtrip.errors import EditError
 from roundtrip.ir.interface import interface_of
-from roundtrip.ir.program import TensorSpec
 from roundtrip.onnx import io
 from roundtrip.tracer.containers import tensors_in
 from roundtrip.tracer.inputs import split_example
-from roundtrip.tracer.introspection.parameters import by_name
 
 __all__ = ["load_weights"]
 
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # How many runs in a row may fail without getting any further.
 _RETRIES = 40
 
@@ -32,7 +29,8 @@ def load_weights(existing: nn.Module, source: io.Source, example: Any) -> list[s
     undone. A BatchNorm that the file has folded away is set to pass its input on.
 
     Args:
-        example: As for `save`, with varied values rather than zeros. Both models run on it.
+        example: As for `save`, with varied values rather than zeros. Both models run on it. For a
+            decoder, token ids are enough: the file gets a mask, positions and an empty cache.
 
     Returns:
         The names of the parameters that stay as they were: the outputs do not depend on them, and the file
@@ -56,7 +54,7 @@ def load_weights(existing: nn.Module, source: io.Source, example: Any) -> list[s
         return {}
 
     try:
-        expected = Watcher(loaded, note).run(*_copy(_for_file(loaded, existing, arguments)))
+        expected = _results(loaded, Watcher(loaded, note).run(*for_file(loaded, existing, copied(arguments))))
     except Exception as error:
         raise _refusal(f"the file does not run on this example ({error})") from error
     assigned, own = _search(existing, arguments, file, expected), state_of(existing)
@@ -75,19 +73,12 @@ def _is_unused(name: str, file: WeightSource) -> bool:
     return not any(name in use.weights.values() for use in file.uses)
 
 
-def _copy(arguments: Arguments) -> Arguments:
-    return tree_map_only(Tensor, torch.clone, arguments)  # type: ignore[no-any-return]
-
-
-def _for_file(loaded: nn.Module, existing: nn.Module, arguments: Arguments) -> Arguments:
-    """The example as the file's model takes it. Other tools give it a flat list of tensors."""
-    interface, named = interface_of(loaded), by_name(existing, *arguments)
-    wanted = interface.inputs if interface else {}
-    if not all(isinstance(item, TensorSpec) for item in wanted.values()):
-        return arguments
-    if wanted.keys() <= named.keys():
-        return (), {name: named[name] for name in wanted}
-    return tuple(tensors_in(named)), {}
+def _results(loaded: nn.Module, outputs: list[Tensor]) -> list[Tensor]:
+    """The file's outputs but for its cache, which the user's class may lay out otherwise or not return."""
+    specs = interface.outputs if (interface := interface_of(loaded)) else ()
+    if len(specs) != len(outputs):
+        return outputs
+    return [x for spec, x in zip(specs, outputs) if not spec.name.startswith("present")] or outputs
 
 
 def _search(
@@ -96,7 +87,7 @@ def _search(
     guesses, furthest, retries, reason = Guesses(), -1, _RETRIES, ""
     while True:
         attempt = Attempt(model, file, guesses)
-        outputs = Watcher(model, attempt.handle).run(*_copy(arguments))
+        outputs = Watcher(model, attempt.handle).run(*copied(arguments))
         if all(any(_agree(output, wanted) for output in outputs) for wanted in expected):
             return attempt.assigned
         reached, why = attempt.obstacle or (len(attempt.assigned), "its layers fit, but the outputs differ")

@@ -188,6 +188,9 @@ def _same_input(use: Use, other: Use) -> bool:
 
 def _views(tensor: Tensor, like: Tensor, transposed_first: bool) -> list[Tensor]:
     """The ways in which a tensor can be one of this shape, give or take a transpose and axes of size 1."""
+    # At a fixed batch, exporters store a class token once for each row.
+    if tensor.numel() > like.numel() > 0 and tensor.shape[0] * like.numel() == tensor.numel():
+        tensor = tensor[0] if (tensor == tensor[0]).all() else tensor
     if tensor.numel() != like.numel() or tensor.is_floating_point() != like.is_floating_point():
         return []
     plain = tensor.squeeze()

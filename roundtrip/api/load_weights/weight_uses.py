@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from roundtrip._torch import tree_flatten_with_path
+from roundtrip.nn.control import cond, for_range, loop, scan
 from roundtrip.tracer.containers import tensors_in
 
 _LARGEST_KEPT = 32
@@ -28,6 +30,9 @@ class Fingerprint:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Fingerprint":
+        if tensor.dtype in (torch.int32, torch.int64):
+            # One model may broadcast positions over the batch where another repeats them.
+            tensor = tensor.unique()
         sizes = tensor.flatten().to(torch.cfloat if tensor.is_complex() else torch.float).abs()
         sizes = sizes.nan_to_num(torch.nan, posinf=0)
         largest = sizes.topk(min(_LARGEST_KEPT, len(sizes))).values.cpu()
@@ -80,7 +85,15 @@ class Watcher(TorchFunctionMode):
                 module.training = training
         return tensors_in(result)
 
+    def _watching(self, body: Callable[..., Any], *args: Any) -> Any:
+        """torch turns a mode off inside the calls that it handles, and so inside a branch or a loop."""
+        with self:
+            return body(*args)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (cond, for_range, loop, scan):
+            args = [partial(self._watching, item) if callable(item) else item for item in args]
+            return func(*args, **kwargs or {})
         found, structure = tree_flatten_with_path((args, kwargs or {}))
         weights = {path: self._names[id(leaf)] for path, leaf in found if id(leaf) in self._names}
         others = [leaf for _, leaf in found if isinstance(leaf, Tensor) and id(leaf) not in self._names]

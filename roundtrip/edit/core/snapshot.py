@@ -16,7 +16,7 @@ _CONTAINERS: tuple[str, ...] = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
 )
-_CONTAINERS += ("_forward_hooks", "_forward_hooks_with_kwargs")
+_CONTAINERS += ("_forward_hooks", "_forward_hooks_with_kwargs", "_load_state_dict_pre_hooks")
 
 
 @dataclass
