@@ -3,6 +3,7 @@
 import torch
 
 from roundtrip.importers.frontend.branch_weights import share_between_branches
+from roundtrip.importers.frontend.class_labels import look_up_names_apart, take_off_maps
 from roundtrip.importers.frontend.costs import Broadcasts
 from roundtrip.importers.frontend.dequantize import dequantize as to_float
 from roundtrip.importers.frontend.fixed_tensors import mark_fixed
@@ -28,6 +29,8 @@ def import_program(
     keep_unknown: bool = False,
 ) -> Program:
     """What the file's nodes compute, as layers and torch calls with their tensors on `device`."""
+    keys = take_off_maps(file.proto.graph)
+    look_up_names_apart(file.proto.graph, keep_unknown)
     if keep_unknown:
         strings_to_nodes(file.proto.graph)
     defaults = Defaults(file, torch.device(device), dequantize)
@@ -42,7 +45,7 @@ def import_program(
         mark_fixed(graph)
         recognise(graph)
         guard_gradients(graph)
-        flat = flat_program(graph, file.proto)
+        flat = flat_program(graph, file.proto, keys)
         program = nest(flat)
         defaults.bind(program)
         if fuse:

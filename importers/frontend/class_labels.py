@@ -1,7 +1,5 @@
 """The ends of a classifier in `ai.onnx.ml`, which name its classes. torch has no maps and no strings."""
 
-from collections import Counter
-
 import onnx
 from onnx import TensorProto, helper
 
@@ -11,16 +9,11 @@ from roundtrip.onnx.opaque_nodes import ML, captured_by, zip_map_keys
 
 def take_off_maps(graph: onnx.GraphProto) -> dict[str, tuple[int | str, ...]]:
     """In place, make each output of a ZipMap the matrix that it zips. Returns their keys, by output."""
-    if not any(node.op_type == "ZipMap" for node in graph.node):
-        return {}
-    makers = {name: node for node in graph.node for name in node.output}
-    reads = Counter(name for node in graph.node for name in (*node.input, *captured_by(node.attribute)))
+    maps = {name: node for node in graph.node if node.op_type == "ZipMap" for name in node.output}
+    read = {name for node in graph.node if maps for name in (*node.input, *captured_by(node.attribute))}
     found = {}
     for output in graph.output:
-        node = None if reads[output.name] else makers.get(output.name)
-        while node and node.op_type == "Identity" and node.input and reads[node.input[0]] == 1:
-            node = makers.get(node.input[0])
-        if node and (keys := zip_map_keys(node)):
+        if output.name not in read and (node := maps.get(output.name)) and (keys := zip_map_keys(node)):
             found[output.name] = keys
             node.domain, node.op_type = "", "Identity"
             del node.attribute[:]

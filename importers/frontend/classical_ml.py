@@ -139,11 +139,13 @@ def _normalizer(node: FusedNode, x: Value) -> Outputs:
     kind = node.settings.get("norm", "MAX")
     _expect(node, kind in ("MAX", "L1", "L2"), f"has the norm {kind!r}")
     x = _as(node, x)
-    if kind != "MAX":
-        return [node.add("LpNormalization", x, axis=-1, p=int(kind[1]))]
-    largest = node.add("ReduceMax", x, literal([-1]))
-    is_zero = node.add("Equal", largest, literal(0, x.dtype))
-    return [node.add("Div", x, node.add("Where", is_zero, literal(1, x.dtype), largest))]
+    softmax = x.producer if x.producer and x.producer.operation.standard == "Softmax" else None
+    if kind == "L1" and softmax and len(dims(x)) == 2 and softmax.attributes["axis"] in (1, -1):
+        return [x]
+    operator = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceSumSquare"}[kind]
+    size = node.add(operator, x, literal([-1]))
+    size = node.add("Where", node.add("Equal", size, literal(0, x.dtype)), literal(1, x.dtype), size)
+    return [node.add("Div", x, node.add("Sqrt", size) if kind == "L2" else size)]
 
 
 def _binarizer(node: FusedNode, x: Value) -> Outputs:

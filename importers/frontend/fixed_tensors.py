@@ -14,6 +14,8 @@ _STATISTIC_NAME = re.compile(
     r"(.*\.)?_?((pixel|img|image|rgb|input|obs|data|feat|feature|mel|latent|target|global|norm)s?_)?"
     r"(mean|i?std|stddev|inv_std)s?_?"
 )
+# How skl2onnx names the numbers of a MinMaxScaler.
+_SCALER_NAME = re.compile(r"\w+_(Mul|Add)cst\d*")
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = (*_CONVOLUTIONS, "MatMul", "FusedMatMul", "Gemm", "Einsum")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
@@ -70,6 +72,8 @@ def _is_fixed(value: Value, tensor: torch.Tensor, node: Node, index: int, raw: b
     if not (is_factor or operator in _ARITHMETIC or operator in _LOOK_UPS):
         return False
     if not is_factor and _STATISTIC_NAME.fullmatch(value.name):
+        return True
+    if raw and _SCALER_NAME.fullmatch(value.name):
         return True
     if tensor.is_meta or tensor.itemsize == 1:
         return False

@@ -1,6 +1,6 @@
 """A translated graph as a Program with one level: its calls, its tensors and its interface."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,7 +37,10 @@ class Flat:
     tensors: dict[str, Ref]
 
 
-def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
+def flat_program(
+    graph: Graph, proto: onnx.ModelProto, keys: Mapping[str, tuple[int | str, ...]] = {}
+) -> Flat:
+    """`keys` are those of the outputs that were maps."""
     recorder = Recorder(main_dtype(graph))
     translator = Translator(recorder)
     with torch.enable_grad():
@@ -47,6 +50,8 @@ def flat_program(graph: Graph, proto: onnx.ModelProto) -> Flat:
     used = set(_names_in(output))
     nodes = _needed(recorder.nodes, used)
     interface = _interface(graph, proto)
+    outputs = tuple(replace(spec, keys=keys.get(spec.name, ())) for spec in interface.outputs)
+    interface = replace(interface, outputs=outputs)
     forward = ForwardGraph(dict(zip(interface.inputs, refs)), nodes, output)
     root = ModuleSpec(class_spec=ClassSpec("Model", (forward,)))
     layers = {name: layer for layer, name in recorder.layers.items() if Attr(name) in used}

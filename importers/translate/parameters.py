@@ -19,9 +19,10 @@ _FIXED = {
     "Pad": {1, 2},
     "Attention": {3},
     "OneHot": {1, 2},
+    "GroupQueryAttention": {12, 13},
 }
 _ALL_FIXED = re.compile(
-    r".*(Quantize|Dequantize|Integer|NBits).*|QLinear.*|Equal|Less.*|Greater.*|Is.*|.*Like|Range"
+    r".*(Quantize|Dequantize|Integer|NBits|Bnb4).*|QLinear.*|QMoE|Equal|Less.*|Greater.*|Is.*|.*Like|Range"
 )
 _BUFFER_NAME = re.compile(
     r"masks?[\d_:]*$|running_(mean|var)|moving_(mean|variance)|inv_freq|(cos|sin)_cache", re.I

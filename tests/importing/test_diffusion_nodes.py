@@ -81,29 +81,40 @@ def test_their_rules_take_weights_that_are_computed():
     torch.testing.assert_close(roundtrip.load(proto)(*inputs, *weights), block(*inputs), rtol=1e-4, atol=1e-4)
 
 
+class Stage(nn.Module):
+    """A residual block and a GEGLU, spelt as in Stable Diffusion, at a width that the optimiser fuses."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.GroupNorm(32, 320) for _ in range(3))
+        self.stem, self.conv, self.last = (nn.Conv2d(320, 320, size, padding=size // 2) for size in (1, 3, 1))
+        self.up, self.down = nn.Linear(320, 2560), nn.Linear(1280, 320)
+        for weight in self.parameters():
+            weight.data += torch.randn_like(weight) / 50
+
+    def forward(self, x, time):
+        x = self.stem(x)
+        y = self.conv(F.silu(self.first(x))) + time[:, :, None, None]
+        x = self.third(x + self.last(F.silu(self.second(y)))).permute(0, 2, 3, 1).reshape(2, -1, 320)
+        linear, gate = self.up(x).chunk(2, -1)
+        return self.down(linear * F.gelu(gate)) + x
+
+
 @pytest.mark.slow
-def test_a_unet_from_onnxruntimes_optimiser():
-    diffusers = pytest.importorskip("diffusers")
+def test_a_file_from_onnxruntimes_optimiser():
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.onnx_model_unet import UnetOnnxModel
 
-    unet = diffusers.UNet2DConditionModel(
-        block_out_channels=(320,),
-        down_block_types=("DownBlock2D",),
-        up_block_types=("UpBlock2D",),
-        layers_per_block=1,
-        cross_attention_dim=16,
-    ).eval()
-    inputs, file = (torch.randn(2, 4, 4, 4), torch.tensor([3.0, 7]), torch.randn(2, 3, 16)), io.BytesIO()
+    stage, inputs, file = Stage(), (torch.randn(2, 320, 4, 4), torch.randn(2, 320)), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(unet, inputs, file, dynamo=False, opset_version=17)
-        optimised, options = UnetOnnxModel(onnx.load_from_string(file.getvalue())), FusionOptions("unet")
-        options.enable_attention = False
-        optimised.optimize(options)
+        torch.onnx.export(stage, inputs, file, dynamo=False, opset_version=17)
+        optimised = UnetOnnxModel(onnx.load_from_string(file.getvalue()))
+        optimised.optimize(FusionOptions("unet"))
         optimised.topological_sort()
-    assert {"NhwcConv", "GroupNorm", "SkipGroupNorm"} <= set(operators(optimised.model.graph))
-    model = roundtrip.load(optimised.model)
-    torch.testing.assert_close(model(*inputs), unet(*inputs).sample, rtol=1e-3, atol=1e-4)
-    for kind in (nn.Conv2d, nn.GroupNorm):
-        assert len({sum(type(module) is kind for module in net.modules()) for net in (model, unet)}) == 1
+    fused_nodes = {"NhwcConv", "GroupNorm", "SkipGroupNorm", "BiasSplitGelu"}
+    assert fused_nodes <= set(operators(optimised.model.graph))
+    model = roundtrip.load(optimised.model, fuse=False)
+    torch.testing.assert_close(model(*inputs), stage(*inputs), rtol=1e-3, atol=1e-4)
+    layers = [sorted(repr(m) for m in net.modules() if hasattr(m, "weight")) for net in (model, stage)]
+    assert layers[0] == layers[1]
     assert roundtrip.verify(model, roundtrip.to_onnx(model), inputs)

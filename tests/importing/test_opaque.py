@@ -221,15 +221,15 @@ def test_a_shape_that_only_it_knows(nodes):
 def test_a_map_output():
     proto = file_of(
         """g (float[n, 4] x) => (int64[n] label, seq(map(int64, float[])) probabilities) {
-            scaled = ai.onnx.ml.Scaler<offset=[1.0], scale=[0.5]>(x)
+            scaled = Abs(x)
             logits = MatMul(scaled, w)
             p = Softmax(logits)
             label = ArgMax<axis=1, keepdims=0>(p)
-            probabilities = ai.onnx.ml.ZipMap<classlabels_int64s=[3, 5, 7]>(p)
+            probabilities = custom.Zip<keys=[3, 5, 7]>(p)
         }""",
         **weights(w=(4, 3)),
     )
-    assert_runs_alike(proto, saved_again(proto), **weights(x=(2, 4)))
+    saved_again(proto)
     model = roundtrip.load(proto, unknown="keep")
     with pytest.raises(EditError, match="a map"):
         edit.append(model, nn.Softmax(-1), inputs=["probabilities"])

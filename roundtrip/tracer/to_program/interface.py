@@ -108,5 +108,13 @@ def keep_names(new: TensorSpec, old: TensorSpec, input_axes: set[int | str | Non
     if shape is not None and old.shape is not None and len(shape) == len(old.shape):
         shape = tuple(map(name, shape, old.shape))
     wrappers = new.wrappers if is_opaque(new.wrappers + old.wrappers) else old.wrappers
-    has_keys = new.dtype.is_floating_point and (shape or ())[1:] == (len(old.keys),)
-    return replace(new, name=old.name, shape=shape, wrappers=wrappers, keys=old.keys if has_keys else ())
+    return replace(new, name=old.name, shape=shape, wrappers=wrappers, keys=_kept_keys(new, old))
+
+
+def _kept_keys(new: TensorSpec, old: TensorSpec) -> tuple[int | str, ...]:
+    """A map's keys stay until an edit shows that the output is no longer a matrix with a column for each."""
+    if is_opaque(new.wrappers):
+        return old.keys
+    columns = (new.shape or ())[1:]
+    fits = len(columns) == 1 and (type(columns[0]) is not int or columns[0] == len(old.keys))
+    return old.keys if fits and new.dtype.is_floating_point else ()
