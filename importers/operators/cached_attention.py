@@ -270,6 +270,6 @@ def paged_attention(
         pasts = [pool[rows[:old]].transpose(0, 1)[None] for pool in pools]
         y, *caches = run(*new, *pasts, places[-1:], len(places))
         results.append(y[0])
-        for pool, cache in zip(pools, caches):
-            pool[rows[old:]] = cache[0, :, old:].transpose(0, 1)
+        for pool, updated in zip(pools, caches):
+            pool[rows[old:]] = updated[0, :, old:].transpose(0, 1)
     return torch.cat(results), *(pool.view_as(key_pages) for pool in pools)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from roundtrip.codegen.source.simplify import METADATA, PURE, VIEWS
+from roundtrip.codegen.source.facts import METADATA, PURE, VIEWS
 from roundtrip.ir.graph import Attr, CallNode, ForwardGraph, Ref, leaves, reads, renumber
 from roundtrip.ir.members import is_free, is_method_name
 from roundtrip.ir.program import ClassSpec, MethodSpec, ModuleSpec

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from roundtrip.codegen.classes import Recipe
 from roundtrip.codegen.expressions import BINARY
-from roundtrip.codegen.source.simplify import VIEWS
+from roundtrip.codegen.source.facts import VIEWS
 from roundtrip.ir.graph import Attr, CallNode, ForwardGraph, Ref, Tree, leaves, reads, walk
 from roundtrip.ir.names import identifier
 from roundtrip.ir.program import ClassSpec, ModuleSpec
@@ -129,7 +129,7 @@ def _size_role(value: Tree, code: ClassSpec) -> str | None:
 
 def _image_sizes(nodes: list[CallNode]) -> Roles:
     sizes = {n.args: n.out for n in nodes if n.target == "Tensor.size" and {*map(type, n.args)} == {Ref, int}}
-    roles = {}
+    roles: Roles = {}
     for (x, axis), out in sizes.items():
         if axis == 2 and (x, 3) in sizes:
             roles |= {out: "height", sizes[x, 3]: "width"}

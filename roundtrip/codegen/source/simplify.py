@@ -9,19 +9,12 @@ from typing import Any, TypeVar
 import torch
 
 from roundtrip.codegen.expressions import BINARY
+from roundtrip.codegen.source.facts import INDEXING, METADATA, PURE, VIEWS, Facts
 from roundtrip.ir.graph import Attr, Block, CallNode, ForwardGraph, Ref, Tree, leaves, map_tree, reads
 from roundtrip.ir.program import ModuleSpec
 
 Body = TypeVar("Body", ForwardGraph, Block)
 
-METADATA = {"Tensor.size", "Tensor.shape", "Tensor.dtype", "Tensor.device"}
-INDEXING = {"operator.getitem", "Tensor.__getitem__"}
-VIEWS = INDEXING | {f"Tensor.{name}" for name in ("reshape", "view", "flatten", "squeeze", "unsqueeze")}
-VIEWS |= {f"Tensor.{name}" for name in ("expand", "t", "transpose", "permute", "movedim", "unbind")}
-FACTORIES = {"torch.arange", "torch.full", "torch.zeros", "torch.ones", "torch.tensor"}
-# These draw no random numbers and refuse nothing on purpose, so they can be moved, or dropped if unused.
-PURE = METADATA | VIEWS | FACTORIES | {*BINARY, "Tensor.to", "Tensor.nonzero", "torch.cat", "torch.stack"}
-PURE |= {"math.ceil", "int", "max", "torch.where", "torch.index_put", "Tensor.gather"}
 _EVERYTHING = slice(None)
 
 
@@ -33,14 +26,8 @@ class _Simplifier:
     """A rule returns a new call, or the value that stands for the call's result, or None."""
 
     def __init__(self, spec: ModuleSpec) -> None:
-        self._spec = spec
-        self._made: dict[Ref, CallNode] = {}
+        self._facts = Facts(spec)
         self._same: dict[Ref, Tree] = {}
-        # A dtype, or the `Ref` of a float dtype that follows `model.to`.
-        self._dtypes: dict[Ref, torch.dtype | Ref | None] = {}
-        # Values that come from a layer, and so are on the device of the weights.
-        self._placed: set[Ref] = set()
-        self._integers: set[Ref] = set()
         self._nodes: list[CallNode] = []
         self._seen: dict[str, Ref] = {}
         self._serial = count()
@@ -69,106 +56,44 @@ class _Simplifier:
                 self._same[node.out] = better
                 return None
             if node.target in METADATA or node.target == "Tensor.nonzero":
-                is_own_device = node.target == "Tensor.device" and node.args[0] in self._placed
+                is_own_device = node.target == "Tensor.device" and node.args[0] in self._facts.placed
                 key = "device" if is_own_device else repr((node.target, node.args, node.kwargs))
                 first = self._seen.setdefault(key, node.out)
                 if first is not node.out:
                     self._same[node.out] = first
                     return None
-        if type(node.out) is Ref:
-            self._made[node.out], self._dtypes[node.out] = node, self._result_dtype(node)
-            if self._gives_integer(node):
-                self._integers.add(node.out)
-        if self._is_placed(node):
-            self._placed.update(leaves(node.out, Ref))
+        self._facts.note(node)
         return self._nodes.append(node)
-
-    def _is_placed(self, node: CallNode) -> bool:
-        if type(node.target) is Attr:
-            callee = self._spec.find(node.target.path)
-            return any(item.parameters and not item.class_spec for _, item in callee.walk())
-        if node.target in FACTORIES:
-            return node.kwargs.get("device") in self._placed
-        if node.target in (*VIEWS, "Tensor.device", "F.pad", "torch.index_put"):
-            return any(type(x) is Ref and x in self._placed for x in node.args[:1])
-        return node.target in (*BINARY, "torch.cat") and not self._placed.isdisjoint(reads(node))
 
     def _emit(self, target: str, *args: Tree, **kwargs: Tree) -> Tree:
         self._add(CallNode(out := Ref(f"simplified {next(self._serial)}"), target, args, kwargs))
         return self._current(out)
 
-    def _maker(self, value: Tree, *targets: str) -> CallNode | None:
-        node = self._made.get(value) if type(value) is Ref else None
-        return node if node and node.target in targets else None
-
-    def _dtype(self, value: Tree) -> torch.dtype | Ref | None:
-        if type(value) is Attr and isinstance(tensor := self._spec.find(value.path), torch.Tensor):
-            return None if tensor.is_floating_point() else tensor.dtype
-        return self._dtypes.get(value) if type(value) is Ref else None
-
-    def _named_dtype(self, dtype: Tree) -> torch.dtype | Ref | None:
-        if (read := self._maker(dtype, "Tensor.dtype")) and type(read.args[0]) is Attr:
-            tensor = self._spec.find(read.args[0].path)
-            return dtype if tensor is not None and tensor.is_floating_point() else None
-        return dtype if type(dtype) is torch.dtype else None
-
-    def _result_dtype(self, node: CallNode) -> torch.dtype | Ref | None:
-        if node.target in FACTORIES or node.target == "Tensor.to":
-            return self._named_dtype(node.kwargs.get("dtype", node.args[-1] if node.args else None))
-        if node.target in VIEWS - {"Tensor.view"}:
-            return self._dtype(node.args[0])
-        if BINARY.get(str(node.target)) in ("+", "-", "*"):
-            found = {self._dtype(item) for item in node.args if not self._is_integer(item)}
-            return found.pop() if len(found) == 1 and torch.bool not in found else None
-        return None
-
-    def _is_integer(self, value: Tree) -> bool:
-        """Whether it is a Python int for certain."""
-        return type(value) is int or (type(value) is Ref and value in self._integers)
-
-    def _gives_integer(self, node: CallNode) -> bool:
-        if BINARY.get(str(node.target)) in ("+", "-", "*", "//"):
-            return all(map(self._is_integer, node.args))
-        return node.target in ("int", "math.ceil") or (node.target == "Tensor.size" and len(node.args) == 2)
-
-    def _is_float(self, value: Tree) -> bool:
-        dtype = self._dtype(value)
-        return type(dtype) is Ref or (type(dtype) is torch.dtype and dtype.is_floating_point)
-
-    def _constant(self, value: Tree) -> int | None:
-        """The integer in a scalar that `load_state_dict` cannot change."""
-        is_fixed = type(value) is Attr and value.path in self._spec.non_persistent
-        tensor = self._spec.find(value.path) if is_fixed else None
-        return int(tensor) if tensor is not None and tensor.dtype == torch.int64 and not tensor.ndim else None
-
-    def _is_dense(self, value: Tree) -> bool:
-        """Whether it is laid out as a fresh result of arithmetic on it would be."""
-        if view := self._maker(value, "Tensor.reshape", "Tensor.unsqueeze"):
-            return self._is_dense(view.args[0])
-        return type(value) is Ref and not self._maker(value, *VIEWS)
-
     def _neutral(self, node: CallNode, number: int) -> Tree:
         """The other operand, where one is that number and does not change its dtype."""
         for x, literal in (node.args, node.args[::-1]) if len(node.args) == 2 and not node.kwargs else ():
-            if type(literal) in (int, float) and literal == number and self._is_dense(x):
-                is_int = self._is_integer(x) or self._dtype(x) == torch.int64
+            if type(literal) in (int, float) and literal == number and self._facts.is_dense(x):
+                is_int = self._facts.is_integer(x) or self._facts.dtype(x) == torch.int64
                 # Adding zero turns -0.0 into 0.0, and counting gives no -0.0.
-                is_exact = number == 1 or self._maker(x, "torch.arange")
-                if (is_int and type(literal) is int) or (self._is_float(x) and is_exact):
+                is_exact = number == 1 or self._facts.maker(x, "torch.arange")
+                if (is_int and type(literal) is int) or (self._facts.is_float(x) and is_exact):
                     return x
         return None
 
     def _adds_nothing(self, x: Tree, other: Tree) -> bool:
         """For ONNX's Add, whose operands have one dtype. As in onnxruntime, -0.0 stays -0.0."""
         if type(other) in (int, float):
-            return other == 0 and self._maker(x, *VIEWS) is not None and self._is_dense(x)
-        made, zeros = self._made.get(x) if type(x) is Ref else None, self._maker(other, "torch.zeros")
+            return other == 0 and self._facts.maker(x, *VIEWS) is not None and self._facts.is_dense(x)
+        made, zeros = (
+            self._facts.made.get(x) if type(x) is Ref else None,
+            self._facts.maker(other, "torch.zeros"),
+        )
         if not made or type(made.target) is not Attr or not zeros or [*map(type, zeros.args)] != [list]:
             return False
         # Only a convolution's rank is known here.
-        if not (conv := re.fullmatch(r"Conv(\d)d", self._spec.find(made.target.path).layer)):
+        if not (conv := re.fullmatch(r"Conv(\d)d", self._facts.spec.find(made.target.path).layer)):
             return False
-        sizes = [size and size.args for size in (self._maker(s, "Tensor.size") for s in zeros.args[0])]
+        sizes = [size and size.args for size in (self._facts.maker(s, "Tensor.size") for s in zeros.args[0])]
         own = [(x, axis) for axis in range(int(conv[1]) + 2)]
         return sizes in (own, [(*made.args, 0), *own[1:]])
 
@@ -177,11 +102,11 @@ class _Simplifier:
             return node.args[0]
         if (same := self._neutral(node, 0)) or node.kwargs or type(number := node.args[1]) is not float:
             return same
-        zeros = self._maker(node.args[0], "torch.zeros")
+        zeros = self._facts.maker(node.args[0], "torch.zeros")
         # Every float dtype holds these numbers exactly.
         if (
             zeros
-            and self._is_float(zeros.out)
+            and self._facts.is_float(zeros.out)
             and number in range(256)
             and [*map(type, zeros.args)] == [list]
         ):
@@ -195,11 +120,11 @@ class _Simplifier:
         return self._neutral(node, 1)
 
     def ceil(self, node: CallNode) -> Tree:
-        return node.args[0] if self._is_integer(node.args[0]) else None
+        return node.args[0] if self._facts.is_integer(node.args[0]) else None
 
     def to(self, node: CallNode) -> Tree:
-        dtype = self._named_dtype(node.args[1]) if len(node.args) == 2 and not node.kwargs else None
-        return node.args[0] if dtype is not None and dtype == self._dtype(node.args[0]) else None
+        dtype = self._facts.named_dtype(node.args[1]) if len(node.args) == 2 and not node.kwargs else None
+        return node.args[0] if dtype is not None and dtype == self._facts.dtype(node.args[0]) else None
 
     def full(self, node: CallNode) -> Tree:
         name = {"(0.0,)": "torch.zeros", "(0,)": "torch.zeros", "(1.0,)": "torch.ones"}.get(
@@ -213,7 +138,7 @@ class _Simplifier:
         return node.args[0] if sizes and all(size == -1 for size in sizes) else None
 
     def transpose(self, node: CallNode) -> Tree:
-        inner = self._maker(node.args[0], "Tensor.t")
+        inner = self._facts.maker(node.args[0], "Tensor.t")
         return inner.args[0] if inner and node.args[1:] == (0, 1) else None
 
     def permute(self, node: CallNode) -> Tree:
@@ -222,7 +147,7 @@ class _Simplifier:
             return None
         if order == list(range(len(order))):
             return node.args[0]
-        inner = self._maker(node.args[0], "Tensor.permute", "Tensor.transpose", "Tensor.movedim")
+        inner = self._facts.maker(node.args[0], "Tensor.permute", "Tensor.transpose", "Tensor.movedim")
         if not inner or reads(inner)[1:] or inner.kwargs or type(inner.args[0]) is not Ref:
             return None
         # Each axis has its own number as its size, so this holds no data.
@@ -234,17 +159,17 @@ class _Simplifier:
         """On other axes than the last, `stack` may choose other strides."""
         if node.args[1:] != (-1,) or node.kwargs or type(node.args[0]) not in (list, tuple):
             return None
-        parts = [self._maker(item, "Tensor.unsqueeze") for item in node.args[0]]
+        parts = [self._facts.maker(item, "Tensor.unsqueeze") for item in node.args[0]]
         items = [part.args[0] for part in parts if part and part.args[1:] == node.args[1:]]
         return CallNode(node.out, "torch.stack", (items, node.args[1])) if len(items) == len(parts) else None
 
     def squeeze(self, node: CallNode) -> Tree:
         """`x[1:2].squeeze(0)` is `x[1]`, in a graph from ONNX, where that axis cannot be empty."""
-        if (undone := self._maker(node.args[0], "Tensor.unsqueeze")) and undone.args[1:] == node.args[
+        if (undone := self._facts.maker(node.args[0], "Tensor.unsqueeze")) and undone.args[1:] == node.args[
             1:
         ] != ():
             return undone.args[0]
-        inner = self._maker(node.args[0], "operator.getitem")
+        inner = self._facts.maker(node.args[0], "operator.getitem")
         *whole, last = _index(inner) or [None]
         if not inner or type(last) is not slice or node.args[1:] != (len(whole),) or last.step is not None:
             return None
@@ -260,12 +185,16 @@ class _Simplifier:
 
     def getitem(self, node: CallNode) -> Tree:
         index = _index(node)
-        stack = self._maker(node.args[0], "torch.stack")
+        stack = self._facts.maker(node.args[0], "torch.stack")
         items = stack.args[0] if stack and stack.args[1:] == (-1,) and type(stack.args[0]) is list else []
         # Floats may round differently once they have other strides.
-        if index[:-1] == [...] and type(index[-1]) is int and {*map(self._dtype, items)} == {torch.int64}:
+        if (
+            index[:-1] == [...]
+            and type(index[-1]) is int
+            and {*map(self._facts.dtype, items)} == {torch.int64}
+        ):
             return items[index[-1]]
-        inner = self._maker(node.args[0], *INDEXING)
+        inner = self._facts.maker(node.args[0], *INDEXING)
         before = _index(inner)
         if inner and before and all(type(item) is slice for item in before) and index[len(before) :]:
             is_basic = all(type(item) in (slice, int) for item in index)
@@ -279,7 +208,7 @@ class _Simplifier:
             return None
         match node.args:
             case "GatherND", x, indices:
-                if nonzero := self._maker(indices, "Tensor.nonzero"):
+                if nonzero := self._facts.maker(indices, "Tensor.nonzero"):
                     index = self._emit("Tensor.nonzero", nonzero.args[0], as_tuple=True)
                 else:
                     index = self._emit("Tensor.unbind", indices, -1)
@@ -292,7 +221,7 @@ class _Simplifier:
             case "Slice", x, start, end, [int(axis)], [1] if axis >= 0:
                 span = slice(self._number(start) or None, self._number(end))
                 return CallNode(node.out, "operator.getitem", (x, (*[_EVERYTHING] * axis, span)))
-            case "Range", start, Ref() as limit, step if self._constant(step) == 1:
+            case "Range", start, Ref() as limit, step if self._facts.constant(step) == 1:
                 first = self._number(start)
                 # torch refuses a limit below the start, where ONNX gives an empty result.
                 end = self._emit("max", self._number(limit), first)
@@ -305,7 +234,7 @@ class _Simplifier:
         """A tensor or a list of one integer, as that integer."""
         if type(value) not in (Ref, Attr):
             return leaves(value, object)[0]
-        return self._emit("int", value) if (constant := self._constant(value)) is None else constant
+        return self._emit("int", value) if (constant := self._facts.constant(value)) is None else constant
 
 
 _RULES: dict[str, Callable[[_Simplifier, CallNode], Tree]] = {

@@ -99,7 +99,7 @@ def _with_numbers(graph: ForwardGraph, others: dict[int, Tree]) -> ForwardGraph:
         return others.get(next(positions), leaf) if type(leaf) in (int, float) else leaf
 
     def swapped(node: CallNode) -> CallNode:
-        return CallNode(node.out, node.target, *map_tree(swap, (node.args, node.kwargs)), region=node.region)
+        return replace(node, args=map_tree(swap, node.args), kwargs=map_tree(swap, node.kwargs))
 
     return replace(graph, nodes=tuple(swapped(node) if _may_vary(node) else node for node in graph.nodes))
 

@@ -64,6 +64,19 @@ def _label(key: str | None) -> str:
     return "" if key is None or type(key) is Unlabelled else f"{key}=" if key.isidentifier() else key
 
 
+def _filled(lines: list[str], room: int) -> list[str]:
+    """With as many arguments on each line as fit, since an operator may have a dozen."""
+    filled = lines[:1]
+    for line in lines[1:]:
+        last, item = filled[-1], line.lstrip()
+        same_depth = len(last) - len(last.lstrip()) == len(line) - len(item)
+        if same_depth and last.endswith(",") and item.endswith(",") and len(last) + len(item) < room:
+            filled[-1] += f" {item}"
+        else:
+            filled.append(line)
+    return filled
+
+
 def wrapped(text: str) -> str:
     """The source, with its long statements broken at their outermost brackets."""
     source, lines = ModuleSource(text), text.split("\n")
@@ -85,6 +98,6 @@ def wrapped(text: str) -> str:
             line, margin = lines[node.lineno - 1], node.col_offset
             if len(line) > WIDTH and line.isascii():
                 before, after = line[margin : value.col_offset], line[value.end_col_offset :]
-                broken = lines_of(parts(value), before, after, WIDTH - margin)
+                broken = _filled(lines_of(parts(value), before, after, WIDTH - margin), WIDTH - margin)
                 lines[node.lineno - 1] = "\n".join(" " * margin + part for part in broken)
     return "\n".join(lines)

@@ -47,7 +47,7 @@ class SourceWriter(Writer):
         if node.target != "cond" or len(blocks := blocks_of(node)) != 2 or not _is_flat(node.out):
             return super()._node(statement, node, dying, spare, long)
         # Neither branch may overwrite a variable that the other reads, or that is read later.
-        names = [self._bind(ref, "out", []) if self.uses[ref] else "_" for ref in leaves(node.out, object)]
+        names = [self._bind(ref, "out", []) if self.uses[ref] else "_" for ref in leaves(node.out, Ref)]
         condition = tree_source(node.args[0], partial(self._spell, statement=statement))
         lines = []
         for opening, block in zip((f"if {condition}:", "else:"), blocks):
