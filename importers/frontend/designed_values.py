@@ -38,7 +38,7 @@ def is_arithmetic(row: Row) -> bool:
     """Evenly spaced, as by `arange`."""
     step, noise = (row[-1] - row[0]) / max(len(row) - 1, 1), _noise(row)
     return (
-        len(row) >= 4
+        len(row) >= 6
         and all(abs(x - row[0] - at * step) <= noise for at, x in enumerate(row))
         and _varies(row)
     )
@@ -59,7 +59,8 @@ def is_monotonic(row: Row) -> bool:
 
 def _is_symmetric(row: Row) -> bool:
     """Even or odd about its middle. Zeros at its ends do not count, nor a periodic window's first number."""
-    noise = _noise(row)
+    # A few learnt numbers may be close by chance, and rounding keeps equal ones equal.
+    noise = _noise(row) if len(row) >= _LONG else 1e-6 * max(map(abs, row))
     places = [at for at, x in enumerate(row) if abs(x) > noise]
     if len(places) < 3:
         return False
@@ -128,7 +129,7 @@ def has_waves(matrix: Tensor) -> bool:
 def has_bands(matrix: Tensor) -> bool:
     """Whether each row is one positive band, further along than the last, as in a mel filterbank."""
     middle = matrix[len(matrix) // 2, :_SAMPLE].tolist()
-    if len(matrix) < 4 or min(middle) != 0 or matrix.min() < 0:
+    if len(matrix) < 4 or len(middle) < _LONG or min(middle) != 0 or matrix.min() < 0:
         return False
     inside = matrix > 0
     inside = inside[inside.any(1)].to(torch.int8)

@@ -100,6 +100,7 @@ LEARNT = {
     "mixing rates that begin as a ramp": (STEPS / 32, torch.mul, LATER),
     "a fresh identity": (torch.eye(32), torch.matmul, LATER),
     "a fresh identity filter": (nn.init.dirac_(torch.empty(3, 1, 3, 3), 3), per_channel, LATER),
+    "three taps in half precision": (torch.tensor([[0.301, -0.7, 0.3]]).half().float(), along_rows, LATER),
     "binary filters": (noise(3, 1, 3, 3).sign(), per_channel, FIRST),
     "a pruned positive matrix": ((noise(32, 8) - 1).relu(), torch.matmul, LATER),
     "reference points": (noise(32, 2), lambda x, points: x[..., :2] + points, LATER),

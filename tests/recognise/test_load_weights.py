@@ -138,6 +138,32 @@ def test_a_language_model_takes_the_weights_of_a_decoder_with_a_cache(kind):
     assert with_cache["cache"].get_seq_length() == 3
 
 
+@pytest.mark.slow
+def test_an_encoder_decoder_takes_the_weights_of_its_decoders_file():
+    from transformers import T5Config, T5ForConditionalGeneration
+    from transformers.modeling_outputs import BaseModelOutput
+
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            config = T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2)
+            self.model = T5ForConditionalGeneration(config).eval()
+
+        def forward(self, ids, states):
+            return self.model(decoder_input_ids=ids, encoder_outputs=BaseModelOutput(states)).logits
+
+    original, own, ids, states = (
+        perturbed(Decoder()),
+        Decoder(),
+        torch.randint(50, (2, 4)),
+        torch.randn(2, 6, 16),
+    )
+    file = exported(original, ids, states, input_names=["input_ids", "encoder_hidden_states"])
+    example = {"encoder_outputs": BaseModelOutput(states), "decoder_input_ids": ids}
+    assert {name.split(".")[0] for name in roundtrip.load_weights(own.model, file, example)} == {"encoder"}
+    torch.testing.assert_close(own(ids.flip(1), states), original(ids.flip(1), states))
+
+
 def assert_takes_the_weights(own, name, run):
     path, first, second = FILES[name].path(), FILES[name].inputs(0), FILES[name].inputs(1)
     assert roundtrip.load_weights(own, path, first) == []
