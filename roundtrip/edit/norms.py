@@ -30,6 +30,8 @@ from roundtrip.tracer.undo import undoes
 
 # A norm hides its filters' size from the outputs, but that size sets how far an optimiser's step turns them.
 _FILTER_RMS = 0.2
+# With fewer weights a filter is made larger. Otherwise SGD turns it faster than the statistics can follow.
+_FEW_WEIGHTS = 60
 _MORE_DATA = "Pass a few batches of the inputs that you will train on."
 
 
@@ -182,11 +184,10 @@ def _measure(model: nn.Module, calls: Iterator[Any], moments: dict[nn.Module, _M
 def _split(layer: Any, seen: _Moments) -> nn.Module:
     """Rescale a layer and take its bias. Returns the norm that makes up for both."""
     filters = _filters(layer)
+    wanted = _FILTER_RMS * max(1, _FEW_WEIGHTS / filters[0, 0].numel())
     # A power of two changes no digit. An empty filter stays as it is.
     rms = filters.square().mean((2, 3)).sqrt().flatten()
-    scale = torch.where(
-        rms > torch.finfo(layer.weight.dtype).tiny, (_FILTER_RMS / rms).log2().round().exp2(), 1
-    )
+    scale = torch.where(rms > torch.finfo(layer.weight.dtype).tiny, (wanted / rms).log2().round().exp2(), 1)
     norm: Any = LAYERS[NORM_AFTER[type(layer).__name__]](
         len(scale), device=layer.weight.device, dtype=layer.weight.dtype
     )

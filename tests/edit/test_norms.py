@@ -68,7 +68,7 @@ def test_the_norms_come_back_where_they_were_and_fold_again(fuse):
     # The statistics are those of all the batches, so train mode gives the same on them.
     assert_same_outputs(copy.deepcopy(model).train(), original, x)
     sizes = model[1].conv2.weight.square().mean((1, 2, 3)).sqrt()
-    assert ((sizes > 0.1) & (sizes < 0.3)).all()
+    assert 0.1 < sizes.max() / 2 < sizes.min()
     assert_sound(model, images())
     edit.fold_norms(model.eval())
     torch.testing.assert_close(model.state_dict(), before)

@@ -94,3 +94,21 @@ def test_a_view_by_the_batch_of_another_input_fixes_neither():
 
     back, data = agrees(weighted, [(4, 2), (4, 3)], [(1, 5), (1, 3)], [(7, 2), (7, 3)])
     assert roundtrip.to_onnx(back).SerializeToString() == data
+
+
+def test_a_reduction_over_a_selection():
+    def forward(x):
+        others = (x @ x.T)[~torch.eye(len(x), dtype=torch.bool)]
+        return torch.logsumexp(others.view(len(x), -1), dim=1)
+
+    agrees(forward, [(3, 4)], [(5, 4)])
+
+
+def test_a_slice_up_to_a_vector_of_one_element():
+    agrees(lambda x: x[: -(x[:1] > 0.5).sum(1) - 1, :], [(8, 4)], [(9, 3)])
+
+
+def test_a_loss_on_a_selection():
+    agrees(
+        lambda x, y: F.binary_cross_entropy_with_logits(x[y > 0.2], y[y > 0.2]), [(8, 4)] * 2, [(9, 3)] * 2
+    )

@@ -52,7 +52,7 @@ def cast(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta | None:
     return Meta(result.dtype, x.shape, base)
 
 
-@shapes(*both("mean sum amax amin"))
+@shapes(*both("mean sum amax amin logsumexp nansum nanmean"))
 def reduction(s: Shaper, x: Meta, dim: Any = (), keepdim: bool = False) -> Meta:
     axes = {range(len(x.shape))[axis] for axis in dims_of([dim]) or range(len(x.shape))}
     shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdim or at not in axes]

@@ -83,7 +83,7 @@ def _axes_taken(item: Any) -> int:
 def _slice_length(s: Shaper, size: Dim, part: slice) -> Dim:
     start, stop, step = dim_of(part.start) or 0, dim_of(part.stop), dim_of(part.step) or 1
     bounds = [bound for bound in (start, stop, step) if bound is not None]
-    if any(type(bound) is Meta and bound.shape for bound in bounds):
+    if any(type(bound) is Meta and set(bound.shape or ()) - {1} for bound in bounds):
         return None
     if any(type(bound) is Meta or s.hint(bound) is None for bound in bounds):
         return s.unknown()

@@ -94,7 +94,8 @@ def conv_tbc(s: Shaper, x: Meta, weight: Meta, bias: Meta, pad: Any = 0) -> Meta
 
 
 @shapes("F.mse_loss", "F.smooth_l1_loss", "F.huber_loss")
-def regression_loss(
+@shapes("F.binary_cross_entropy", "F.binary_cross_entropy_with_logits")
+def elementwise_loss(
     s: Shaper, x: Meta, target: Meta, reduction: str = "mean", **settings: Any
 ) -> Meta | None:
     is_alike = (x.dtype, len(x.shape)) == (target.dtype, len(target.shape))
