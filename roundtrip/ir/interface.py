@@ -44,7 +44,7 @@ def attach(model: nn.Module, interface: Interface | None) -> None:
     if all(
         getattr(hook, "hook", hook) is not match_fusing for hook in model._load_state_dict_pre_hooks.values()
     ):
-        model.register_load_state_dict_pre_hook(match_fusing)  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_pre_hook(match_fusing)
     if interface is None:
         return
     names = {spec.name: name for name, spec in interface.inputs.items() if type(spec) is TensorSpec}

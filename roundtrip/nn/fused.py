@@ -43,10 +43,10 @@ class Fused(nn.Module):
         # TorchScript skips a block only under this test alone.
         if not is_scripting():  # noqa: SIM102
             if _can_overwrite(output, self.layer, self.activation):
-                output = _IN_PLACE[type(self.activation)](self.activation, output)
+                _IN_PLACE[type(self.activation)](self.activation, output)
                 return output
-        output = self.activation(output)
-        return output
+        activated: torch.Tensor = self.activation(output)
+        return activated
 
 
 def _can_overwrite(output: Any, layer: nn.Module, activation: nn.Module) -> bool:
