@@ -16,7 +16,7 @@ from roundtrip.exporters.rules.onnx_op_expansion import expanded
 from roundtrip.exporters.rules.onnx_op_revisions import revised
 from roundtrip.exporters.rules.sorting import topk
 from roundtrip.ir.graph import Tree, leaves
-from roundtrip.nn.operators import rule_of
+from roundtrip.nn.operators import OWN_DOMAIN, rule_of
 from roundtrip.onnx.dtypes import PACKED_DTYPES
 from roundtrip.onnx.schemas import is_unchanged, type_name
 
@@ -32,6 +32,8 @@ def onnx_op(
     **attributes: Any,
 ) -> list[Value]:
     settings = {name: _contents(name, item) for name, item in attributes.items()}
+    if domain == OWN_DOMAIN:
+        return _STANDARD_NODES[operator](partial(onnx_op, op, opset=opset), op, *inputs, **settings)
     if domain and op.domains.get(domain, opset) != opset:
         raise NotImplementedError(f"it is from version {opset} of {domain}, and other nodes from another")
     if domain or opset == op.opset or is_unchanged(operator, opset, op.opset):
@@ -97,6 +99,36 @@ def _gather_blocks(op: Builder, table: Value, *others: Any, **settings: Any) -> 
 _WITH_PACKED_SETTINGS: dict[str, Callable[..., Value]] = {
     "QuantizeLinear": _quantize,
     "GatherBlockQuantized": _gather_blocks,
+}
+
+
+Emit = Callable[..., list[Value]]
+
+
+def _rounded(emit: Emit, op: Builder, x: Value, *scaling: Value) -> list[Value]:
+    return emit("DequantizeLinear", *emit("QuantizeLinear", x, *scaling), *scaling)
+
+
+def _dynamic(
+    operator: str,
+    emit: Emit,
+    op: Builder,
+    x: Value,
+    weight: Value,
+    scale: Value,
+    *zero: Value,
+    **settings: Any,
+) -> list[Value]:
+    stored, x_scale, x_zero = emit("DynamicQuantizeLinear", x, outputs=3)
+    (sums,) = emit(operator, stored, weight, x_zero, *zero, **settings)
+    return [op.Mul(op.cast(sums, scale.dtype), op.Mul(x_scale, scale))]
+
+
+# For the operators of our own domain. These are the nodes that they were recognised in.
+_STANDARD_NODES: dict[str, Emit] = {
+    "QuantizeDequantize": _rounded,
+    "DynamicMatMul": partial(_dynamic, "MatMulInteger"),
+    "DynamicConv": partial(_dynamic, "ConvInteger"),
 }
 
 

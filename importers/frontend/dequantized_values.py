@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ Input = Value | None
 
 # The opset of new nodes, which has every attribute that the quantised operators have.
 _OPSET = 23
-_MARKS = re.compile(r"(_quantized|_quant|_Q[248](G\d+)?|_(De)?[qQ]uantizeLinear(_Output)?)+$")
+_MARKS = re.compile(r"(_quantized|_quant|_Transposed|_DQ|_Q[248](G\d+)?|_(De)?[qQ]uantizeLinear(_Output)?)+$")
 # These give the same whether they run before or after dequantising with one scale.
 _RESHAPES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 _MOVES = _RESHAPES | {"Gather", "Slice", "Split", "Expand", "Tile", "Pad", "Resize", "MaxPool", "Concat"}
@@ -42,9 +43,13 @@ class Scaling:
     output_dtype: int = 0
 
 
+def float_name(name: str) -> str:
+    """What a weight or a node was called before it was quantised."""
+    return _MARKS.sub("", name)
+
+
 def weight(name: str, tensor: torch.Tensor) -> Value:
-    """A float weight, under the name that it had before it was quantised."""
-    return make_constant(_MARKS.sub("", name), tensor, weight=True)
+    return make_constant(float_name(name), tensor, weight=True)
 
 
 def tensors(values: Sequence[Input]) -> list[Any] | None:
@@ -75,7 +80,7 @@ def add(
     version = old.version if same else 1 if domain else opset or _OPSET
     operation = operations.make(domain, operator, version, attributes, len(outputs))
     assert old.graph is not None
-    old.graph.add(Node(operation, inputs, outputs, _MARKS.sub("", old.name), old.notes), old)
+    old.graph.add(Node(operation, inputs, outputs, float_name(old.name), old.notes), old)
     return outputs
 
 
@@ -159,13 +164,18 @@ def _undoes(node: Node, scaling: Scaling) -> bool:
     wanted = scaling.output_dtype or (scaling.scale and scaling.scale.code)
     if source is None or (source.code and wanted and source.code != wanted):
         return False
-    for ours, theirs in zip([*node.inputs[1:], None], [scaling.scale, scaling.zero]):
+    return same_scaling(node.inputs[1:], [scaling.scale, scaling.zero])
+
+
+def same_scaling(one: Sequence[Input], other: Sequence[Input]) -> bool:
+    """Each is a scale and perhaps a zero point."""
+    for ours, theirs in zip_longest(one, other):
         if ours is not theirs:
             known = tensors([ours, theirs])
             if known is None:
                 return False
             a, b = (torch.zeros(()) if item is None else item.float().squeeze() for item in known)
-            if not torch.equal(a, b):
+            if a.is_meta or not torch.equal(a, b):
                 return False
     return True
 

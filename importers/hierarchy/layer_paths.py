@@ -13,6 +13,7 @@ from roundtrip.ir.program import ModuleSpec
 
 # What a module may do around its layer, and still be that layer.
 _LAYOUT = frozenset({"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Pad", "Identity"})
+_LAYOUT |= {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 # onnxruntime-genai names a weight after its node as well: `qkv_proj.MatMul.weight`.
 _NODE_NAMES = frozenset({"MatMul", "MatMulNBits", "Add"})
 

@@ -13,7 +13,8 @@ from roundtrip.importers.operators.microsoft_attention import attend_to_projecti
 from roundtrip.importers.operators.microsoft_fused import embed_layer_norm
 from roundtrip.importers.operators.pooling import average_pool, global_average_pool, max_pool
 from roundtrip.importers.operators.quantisation import dequantize, quantize
-from roundtrip.importers.operators.quantised_matmul import dynamic_quantize_matmul, matmul_integer_to_float
+from roundtrip.importers.operators.quantised_layers import dynamic_quantize_matmul
+from roundtrip.importers.operators.quantised_matmul import matmul_integer_to_float
 from roundtrip.importers.operators.sliding_window import Ints, channels_back, channels_first, expect_window
 from roundtrip.importers.registry import imports
 

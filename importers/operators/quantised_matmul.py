@@ -1,7 +1,7 @@
 """Matrix products and convolutions of quantised tensors, with the sums that integer arithmetic gives."""
 
 import math
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from roundtrip.importers.operators.quantisation import (
     FIELD_BITS,
     block_weight,
     quantize,
-    quantize_dynamically,
     spread,
 )
 from roundtrip.importers.operators.sliding_window import Ints, channels_back, channels_first
@@ -41,8 +40,12 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
     if not (
         usual and type(a) is Tensor and a.numel() and min(b.shape) > 1 and a.is_cpu and _has_byte_products()
     ):
-        dtype = torch.float32 if a.shape[-1] <= _EXACT_TERMS else torch.float64
-        return (a.to(dtype) - a_zero.to(dtype)) @ (b.to(dtype) - b_zero.to(dtype))
+        left, right = a.float() - a_zero.float(), b.float() - b_zero.float()
+        if a.dtype not in _BYTES or a.shape[-1] <= _EXACT_TERMS:
+            return left @ right
+        # In runs that float32 adds up exactly, since some devices have no float64.
+        runs = zip(left.split(_EXACT_TERMS, -1), right.split(_EXACT_TERMS, max(b.ndim - 2, 0)))
+        return reduce(torch.add, ((one @ other).int() for one, other in runs))
     # With a's zero point as one more row, the product includes what has to be taken off each column.
     rows = _signed(torch.cat([a.reshape(-1, len(b)), a_zero.expand(1, len(b))]))
     sums: Tensor = byte_product()(rows, _signed(b))
@@ -83,14 +86,6 @@ def matmul_integer_to_float(
 ) -> Tensor:
     y = _product(a, b, a_zero, b_zero).float() * (_by_row(a_scale, a).float() * _by_column(b_scale).float())
     return as_type(y if bias is None else y + bias, a_scale.dtype)
-
-
-@imports("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamic_quantize_matmul(
-    x: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
-) -> Tensor:
-    a, a_scale, a_zero = quantize_dynamically(x)
-    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 @imports("QLinearMatMul")
@@ -148,10 +143,16 @@ def conv_integer(
     strides: Ints,
 ) -> Tensor:
     expect_conv(weight, auto_pad, pads, strides, dilations)
-    dtype = torch.float32 if math.prod(weight.shape[1:]) <= _EXACT_TERMS else torch.float64
-    operands = _centred(x, x_zero, 1, dtype), _centred(weight, weight_zero, 0, dtype)
+    centred, rest = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
     window: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    return conv(*operands, group=group, kernel_shape=kernel_shape, **window).round().int()
+    # The weights are split into digits, small enough for float32 to add up their products exactly.
+    base = max(2**24 // (255 * max(math.prod(weight.shape[1:]), 1)) + 1, 2)
+    parts, unit = [], 1
+    while unit <= 255:
+        sums = conv(centred, rest.fmod(base), group=group, kernel_shape=kernel_shape, **window)
+        parts.append(sums.round().int() * unit)
+        rest, unit = rest.div(base, rounding_mode="trunc"), unit * base
+    return reduce(torch.add, parts)
 
 
 @imports("QLinearConv")
@@ -187,8 +188,8 @@ def qlinear_conv(
     )
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return x.to(dtype) if zero is None else x.to(dtype).sub_(spread(zero, x, axis))
+def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
+    return x.float() if zero is None else x.float().sub_(spread(zero, x, axis))
 
 
 @imports("MatMulNBits", domain=MICROSOFT)

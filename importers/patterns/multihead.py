@@ -44,7 +44,7 @@ class _Projection:
 
 def _linear(node: Node | None) -> RecognisedLayer | None:
     rule = node and node.rule
-    return rule if isinstance(rule, RecognisedLayer) and rule.spec.layer == "Linear" else None
+    return rule if isinstance(rule, RecognisedLayer) and rule.spec.class_name == "Linear" else None
 
 
 def multihead(node: Node) -> Replacement | None:

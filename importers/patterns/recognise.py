@@ -7,6 +7,7 @@ from roundtrip.importers.frontend.node_scopes import common_scope, restore_names
 from roundtrip.importers.patterns import PATTERNS, keras_norms  # noqa: F401 - adds its patterns
 from roundtrip.importers.patterns.layer import RECOGNISED
 from roundtrip.importers.patterns.multihead import multihead
+from roundtrip.importers.patterns.quantised import quantised_layer, rounding
 from roundtrip.importers.patterns.recurrent_loops import loops_to_operators
 from roundtrip.importers.patterns.registry import NoMatch, Pattern, Replacement
 from roundtrip.importers.patterns.reshapes import sizeless_reshape
@@ -32,6 +33,11 @@ def _recognise_in(graph: Graph) -> None:
             for root in roots:
                 by_root[root].append(pattern)
     restore_names(graph)
+    # Layers first, since one may have a rounding inside it.
+    for find in (quantised_layer, rounding):
+        for node in nodes:
+            if node.graph is graph and (made := find(node)):
+                _replace(graph, made.outputs[0].producer or node, made)
     layers = []
     # Last to first, so that a formula is seen whole before any part of it.
     for node in reversed(nodes):

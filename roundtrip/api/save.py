@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,8 @@ from roundtrip.errors import ExportError, RoundtripError, RoundtripWarning
 from roundtrip.exporters.lower.serialise import Lowered
 from roundtrip.exporters.lower.weight_names import naming_of
 from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
+from roundtrip.exporters.precision import LOWEST_OPSETS, Precision, check_request, reduced
+from roundtrip.exporters.precision.feeds import calibration_feeds, example_feeds
 from roundtrip.gc_pause import paused_collection
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.members import check_names
@@ -58,6 +60,8 @@ def save(
     metadata: Mapping[str, str] | None = None,
     training: bool | None = None,
     check: bool = True,
+    precision: Precision | None = None,
+    calibration: Iterable[Any] | None = None,
     external_data: bool | str = False,
 ) -> None:
     """Write a module, one of its methods or a plain function as ONNX that `load` brings back identical.
@@ -80,10 +84,14 @@ def save(
         training: False to save a model whose train mode cannot be kept. The modules in question then
             raise in train mode.
         check: False to skip running the model, which confirms that the file does the same.
+        precision: "float16", "int8" or "int4", for a smaller, lossy copy to ship. Its inputs and outputs keep
+            their types. It has no record, and loads as another tool's file does.
+        calibration: Examples or a DataLoader, on which "int8" measures the activations' ranges once.
+            Without it, they are measured in each run.
         external_data: True to put the weights in a second file even under 2 GB, or a name for that file.
 
     Raises:
-        ExportError: The model would not come back identical.
+        ExportError: The model would not come back identical, or cannot have that `precision`.
 
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
     >>> roundtrip.save(model, "m.onnx", torch.randn(1, 3, 32, 32), input_names=["image"])
@@ -91,7 +99,8 @@ def save(
     given = [*([] if example is None else [example]), *examples]
     with progress("Saving"):
         proto, tensors = _export(
-            model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata, training, check
+            *(model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata),
+            *(training, check, precision, calibration),
         )
         io.write(proto, tensors, path, external_data)
 
@@ -110,6 +119,8 @@ def to_onnx(
     metadata: Mapping[str, str] | None = None,
     training: bool | None = None,
     check: bool = True,
+    precision: Precision | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> onnx.ModelProto:
     """What `save` would write, in memory.
 
@@ -119,7 +130,8 @@ def to_onnx(
     """
     given = [*([] if example is None else [example]), *examples]
     proto, tensors = _export(
-        model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata, training, check
+        *(model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata),
+        *(training, check, precision, calibration),
     )
     return io.assemble(proto, tensors)
 
@@ -155,7 +167,10 @@ def _export(
     metadata: Mapping[str, str] | None,
     training: bool | None,
     check: bool,
+    precision: Precision | None,
+    calibration: Iterable[Any] | None,
 ) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
+    check_request(precision, calibration is not None, bool(methods), opset)
     for key, value in (metadata or {}).items():
         if not (_is_text(key) and _is_text(value)) or key in OWN_KEYS:
             raise ExportError(
@@ -164,19 +179,23 @@ def _export(
     trace: Callable[..., Captured] = (
         _captured_method if inspect.ismethod(model) or owner_of(model) else _captured
     )
-    given = model, examples, methods, shapes, dtypes, training, check
+    # A lossy copy has no train mode to lose.
+    given = model, examples, methods, shapes, dtypes, False if precision else training, check
     captured = trace(*given)
     try:
-        lowered = _lowered(captured, opset, input_names, output_names, metadata)
+        lowered = _lowered(captured, opset, input_names, output_names, metadata, precision)
     except ExportError:
         if not captured.sizes.plan.spares_axes:
             raise
         # What has no nodes at this opset may be a loop, or a side that the example's sizes do not take.
         captured = trace(*given, keep_control_flow=False)
-        lowered = _lowered(captured, opset, input_names, output_names, metadata)
+        lowered = _lowered(captured, opset, input_names, output_names, metadata, precision)
     if specialised := _specialised(captured):
         warnings.warn("; ".join(specialised) + ".", RoundtripWarning, stacklevel=5)
-    return lowered.proto, lowered.tensors
+    if precision is None:
+        return lowered.proto, lowered.tensors
+    batches = None if calibration is None else calibration_feeds(captured, calibration)
+    return reduced(lowered, precision, example_feeds(captured, examples[:1] if check else ()), batches)
 
 
 def _lowered(
@@ -185,8 +204,9 @@ def _lowered(
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
     metadata: Mapping[str, str] | None,
+    precision: Precision | None,
 ) -> Lowered:
-    """The graph with its record."""
+    """The graph with its metadata. That includes the record, unless the graph is to lose precision."""
     calls = [captured, *captured.further]
     program = captured.program
     naming, paths = naming_of(program), named_tensors(program.root)
@@ -198,11 +218,15 @@ def _lowered(
     )
     if captured.sizes.keeps_fixed and captured.reads_sizes:
         fold_fixed_numbers(captured.tape.root.steps)
-    opset = (interface.opset or DEFAULT_OPSET) if opset is None else opset
+    if opset is None:
+        opset = max(interface.opset or DEFAULT_OPSET, LOWEST_OPSETS[precision] if precision else 0)
     inputs = leaves(interface.inputs, TensorSpec)
     lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming, with_vars=False)
     _write_header(lowered.proto, interface.header)
-    add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
+    if precision is None:
+        add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)
+    else:
+        onnx.helper.set_model_props(lowered.proto, program.interface.metadata)
     return lowered
 
 

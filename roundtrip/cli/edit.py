@@ -10,6 +10,7 @@ import typer
 
 import roundtrip
 from roundtrip.cli.options import (
+    Calibration,
     DataName,
     ExternalData,
     File,
@@ -17,6 +18,7 @@ from roundtrip.cli.options import (
     Json,
     Opset,
     Output,
+    Precision,
     Shapes,
     parse_shape,
     per_input,
@@ -74,6 +76,8 @@ def edit(
         bool, typer.Option("--keep-unknown", help="Keep nodes that have no rule, to cut off or save again.")
     ] = False,
     opset: Opset = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
     external_data: ExternalData = False,
     data_name: DataName = None,
     dry_run: Annotated[
@@ -99,6 +103,7 @@ def edit(
         ("--decide", decide, "--shape, with the new sizes", shapes),
         ("--inputs", inputs, "--prepend, whose example it is", prepend),
         ("--mean or --std", (mean, std) != ("0", "1"), "--pixels", pixels),
+        ("--calibration", calibration, "--precision int8", precision == "int8"),
         ("--bind", bind, "the input's name, as in sr=16000", isinstance(values, dict)),
         ("--insert", insert, "a place, as in head=sigmoid", isinstance(inserted, dict)),
     ]:
@@ -106,7 +111,7 @@ def edit(
             raise typer.BadParameter(f"{option} needs {needed}.")
     data = external_data if data_name is None else data_name
     given = (start, end, tap, insert, bind, drop, prune, head, keep, labels, shapes, prepend, append, opset)
-    if data is False and not pixels and all(option is None for option in given):
+    if data is False and not (pixels or precision) and all(option is None for option in given):
         raise typer.BadParameter("there is nothing to do. Give an edit, such as --head 10.")
     from roundtrip.cli import edit_modules
 
@@ -140,7 +145,10 @@ def edit(
         # A dry run saves too, since that is where an opset can be refused.
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, output.name) if dry_run else output
-            roundtrip.save(model, path, opset=opset, external_data=data)
+            batches = map(read_inputs, calibration) if calibration else None
+            roundtrip.save(
+                model, path, opset=opset, precision=precision, calibration=batches, external_data=data
+            )
     if as_json:
         made = [{"request": item.request, "changes": item.changes, "notes": item.notes} for item in reports]
         say_json({"edits": made, "output": None if dry_run else str(output)})

@@ -8,12 +8,14 @@ import typer
 import roundtrip
 from roundtrip.cli.model_factory import load_checkpoint, make_model
 from roundtrip.cli.options import (
+    Calibration,
     DataName,
     ExternalData,
     File,
     Inputs,
     Opset,
     Output,
+    Precision,
     Shapes,
     parse_dtype,
     parse_shape,
@@ -54,6 +56,8 @@ def export(
     check: Annotated[
         bool, typer.Option(help="Run the model, to confirm that the file does the same.")
     ] = True,
+    precision: Precision = None,
+    calibration: Calibration = None,
     external_data: ExternalData = False,
     data_name: DataName = None,
 ) -> None:
@@ -63,6 +67,8 @@ def export(
     """
     if not (shapes or inputs):
         raise typer.BadParameter("give the inputs' sizes, such as --shape batch,3,224,224, or --inputs.")
+    if calibration and precision != "int8":
+        raise typer.BadParameter("--calibration needs --precision int8.")
     options = {"shapes": per_input(shapes, parse_shape), "dtypes": per_input(dtypes, parse_dtype)}
     example = read_inputs(inputs) if inputs else None
     with progress("Exporting"):
@@ -78,6 +84,8 @@ def export(
             output_names=output_names,
             training=False if eval_only else None,
             check=check,
+            precision=precision,
+            calibration=map(read_inputs, calibration) if calibration else None,
             external_data=external_data if data_name is None else data_name,
             **options,  # type: ignore[arg-type]
         )

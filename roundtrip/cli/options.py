@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
@@ -29,6 +29,15 @@ Inputs = Annotated[
         exists=True,
         dir_okay=False,
         help="Inputs from numpy.savez, by name or in order, or one from numpy.save.",
+    ),
+]
+Precision = Annotated[
+    Literal["float16", "int8", "int4"] | None, typer.Option(help="Write a smaller, lossy copy for shipping.")
+]
+Calibration = Annotated[
+    list[Path] | None,
+    typer.Option(
+        exists=True, dir_okay=False, help="A batch such as --inputs takes, to make int8 static. Repeatable."
     ),
 ]
 Shapes = Annotated[

@@ -118,9 +118,16 @@ def generate(recipe: Recipe) -> type[nn.Module]:
     cls.__name__ = cls.__qualname__ = name
     cls._recipe = recipe
     cls.__reduce_ex__ = _reduce
+    if recipe.layer.startswith("Conv") and "qweight" in recipe.class_spec.paths:
+        cls.__new__ = _float_layer
     if recipe.attributes:
         cls.__setattr__ = attribute_setter(LAYERS[recipe.layer], recipe.attributes)
     return cls  # type: ignore[no-any-return]
+
+
+def _float_layer(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """peft makes a convolution's adapters by calling its class, and a quantised one has no constructor."""
+    return cls.__bases__[0](*args, **kwargs) if args or kwargs else object.__new__(cls)
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:

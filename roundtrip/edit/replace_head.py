@@ -13,15 +13,16 @@ from roundtrip.edit.channels.uses import atoms_of
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import Draft, as_list, editing
 from roundtrip.edit.core.refusals import Refused, listed
-from roundtrip.edit.core.tapes import function_of, places, reads_of, tensors_of
+from roundtrip.edit.core.tapes import function_of, is_within, places, reads_of, tensors_of
 from roundtrip.edit.heads.class_channels import Head, HeadReader
 from roundtrip.edit.heads.class_count import follow_count
 from roundtrip.edit.heads.labels import checked_labels, class_counts, relabel
+from roundtrip.edit.heads.quantised import FloatHeads, is_quantised
 from roundtrip.edit.heads.squeezed_axis import keep_squeezed_axis
 from roundtrip.edit.heads.untie import is_own, untie
 from roundtrip.edit.insert_and_replace import swap
 from roundtrip.edit.resize_and_prune import as_indices, checked_size, layer_at
-from roundtrip.ir.tape import ModuleCall, Step, Var
+from roundtrip.ir.tape import ModuleCall, Step, Var, flat_steps
 
 _ADVICE = "Cut the model before its head with `cut`, and `insert` a new one."
 _PRODUCTS = frozenset(
@@ -43,7 +44,7 @@ def replace_head(
     """Give a model a fresh, trainable last layer. What follows that layer, such as a softmax, stays.
 
     A detector gets new classes on every level, and keeps its boxes and objectness. The names and counts of
-    classes in the metadata follow, or are removed.
+    classes in the metadata follow, or are removed. In a quantised model, only the new head is float.
 
     Args:
         new: The number of classes, or a module to put in the layer's place. By default, as many as `labels`
@@ -60,18 +61,34 @@ def replace_head(
     """
     with editing(model, "replace the head", example, dry_run) as draft:
         names = None if labels is None else checked_labels(labels)
+        floats = FloatHeads(draft, _quantised_candidates(draft, head))
         if isinstance(new, nn.Module):
             if keep is not None or classes is not None:
                 raise Refused(
                     "A module brings its own weights", "Leave `keep` and `classes` out, or give a number."
                 )
-            _swap(_Heads(draft, head), new, names)
+            _swap(heads := _Heads(draft, head), new, names)
         else:
             kept = [] if keep is None else as_indices(keep)
             size = checked_size(len(names or kept) if new is None else new)
-            _renew(_separate(draft, head, size), classes, size, kept, names)
+            _renew(heads := _separate(draft, head, size), classes, size, kept, names)
         draft.finish(_ADVICE)
+        floats.finish({found.layer.step.path for found in heads.chosen})
     return draft.account
+
+
+def _quantised_candidates(draft: Draft, paths: str | Sequence[str] | None) -> list[ModuleCall]:
+    """A call of each quantised layer that is named, or that reaches an output through no other layer."""
+    root, modules = draft.captured.tape.root, draft.captured.modules
+    calls = [p.step for p in places(root) if (module := draft.module_of(p)) and is_quantised(module)]
+    if not calls:
+        return []
+    owners = {step: call for call in calls for step in flat_steps(call.steps)}
+    layers = {*owners, *(layer.step for layer in Change(draft).ties.layers)}
+    found = [owners[step] for step in _upstream(tensors_of(root.result), layers) if step in owners]
+    for path in filter(draft.is_path, [] if paths is None else as_list(paths)):
+        found += [call for call in calls if is_within(call.path, path)][-1:]
+    return list({modules[call.path]: call for call in found}.values())
 
 
 class _Heads:

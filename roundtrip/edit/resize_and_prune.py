@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from roundtrip.edit.channels import Change
@@ -91,7 +92,7 @@ def prune(
             )
         skipped = {inner for path in as_list(skip) for inner in draft.find(path).modules()}
         change = Change(draft)
-        if not (layers := change.ties.layers):
+        if not (layers := _float_layers(change)):
             raise Refused(
                 "It has no layer with float weights", "If it is quantised, load it with `dequantize=True`."
             )
@@ -112,12 +113,16 @@ def prune(
     return draft.account
 
 
+def _float_layers(change: Change) -> list[LayerAxes]:
+    return [layer for layer in change.ties.layers if layer.weight.dtype not in (torch.int8, torch.uint8)]
+
+
 def layer_at(draft: Draft, change: Change, path: str) -> LayerAxes:
     """The last layer at or under a path. A norm stands for the channels that it scales."""
     weights = {value.name: value for weight in change.ties.weights.values() for value in weight.values}
     inside = set() if path in weights and path else set(draft.find(path).modules())
     modules = draft.captured.modules
-    found = [x for x in change.ties.layers if x.weight.name == path or modules[x.path] in inside]
+    found = [x for x in _float_layers(change) if x.weight.name == path or modules[x.path] in inside]
     # Prefer the module's own use of its weight to another module's.
     if found := [layer for layer in found if modules[layer.step.path] in inside] or found:
         return found[-1]
@@ -125,7 +130,7 @@ def layer_at(draft: Draft, change: Change, path: str) -> LayerAxes:
         if name and is_within(name, path) and len(axes := change.ties[value]) == 1:
             reader = next(step for step in steps_in(*draft.roots) if value in reads_of(step))
             return LayerAxes(reader, path, axes[0], value)
-    names = list(dict.fromkeys(layer.path for layer in change.ties.layers))
+    names = list(dict.fromkeys(layer.path for layer in _float_layers(change)))
     advice = f"Name one such as {listed(names[:3], 'or')}." if names else "Load it with `dequantize=True`."
     raise Refused(f"No layer with float weights runs at `{path}`", advice)
 

@@ -10,6 +10,9 @@ from torch.overrides import handle_torch_function, has_torch_function
 from roundtrip.errors import UnsupportedError
 from roundtrip.providers import provided
 
+# Its operators are never in a file: each is saved as the standard nodes that it stands for.
+OWN_DOMAIN = "roundtrip"
+
 
 def onnx_op(
     operator: str, /, *inputs: Any, opset: int, domain: str = "", outputs: int = 1, **attributes: Any

@@ -90,3 +90,11 @@ def test_kept_classes_with_labels(labels):
 def test_slips(options, reason):
     onnx.save(classifier()[1], "m.onnx")
     assert reason in " ".join(run("edit m.onnx out.onnx", options, status=2).output.replace("│", "").split())
+
+
+def test_a_smaller_copy_for_shipping():
+    model, proto = classifier()
+    np.save("batch.npy", X.numpy())
+    found = edited(proto, "--precision int8 --calibration batch.npy", {"image": X})["scores"]
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load("out.onnx").graph.node}
+    torch.testing.assert_close(found, model(X), rtol=0, atol=0.01)

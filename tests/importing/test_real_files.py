@@ -38,11 +38,17 @@ def tolerance(file):
     """1e-3, or for a quantised file twice onnxruntime's own spread.
 
     A difference in the last bit can round an activation the other way. So onnxruntime differs from itself
-    when it does not fuse nodes, and when its float inputs move by that bit.
+    when it does not fuse nodes, and when its float inputs move by that bit. Ids cannot move, so the biases do
+    too, by the 1e-6 that torch's AVX2 and AVX-512 kernels are apart.
     """
     if not file.quantised:
         return 1e-3
-    fused, plain = session(file.path()), unoptimised(file.path())
+    proto = onnx.load(file.path())
+    for item in proto.graph.initializer:
+        if item.name.endswith("bias") and item.data_type == onnx.TensorProto.FLOAT:
+            bias = onnx.numpy_helper.to_array(item)
+            item.CopyFrom(onnx.numpy_helper.from_array(bias + 1e-6, item.name))
+    fused, plain = session(file.path()), unoptimised(proto.SerializeToString())
     spread = []
     for inputs in map(file.inputs, (0, 1)):
         moved = {name: x.nextafter(x + 1) if x.is_floating_point() else x for name, x in inputs.items()}
@@ -151,6 +157,25 @@ def test_a_real_files_fixed_filters_do_not_train(name, fixed, learnt):
         fixed,
         learnt,
     )
+
+
+def test_each_int8_layer_gives_onnxruntimes_result_on_onnxruntimes_input():
+    """No rounding adds up here, so this can be strict."""
+    file = FILES["minilm-int8"]
+    proto, model = onnx.load(file.path()), roundtrip.load(file.path(), fuse=False)
+    sources = {node.output[0]: node.input[:1] for node in proto.graph.node}
+    scopes = {
+        node.name.rpartition("/")[0]: sources[node.input[0]][0]
+        for node in proto.graph.node
+        if node.op_type == "MatMulInteger"
+    }
+    names = sorted({*scopes.values(), *(f"{scope}/Add_output_0" for scope in scopes)})
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = dict(zip(names, judged(unoptimised(proto.SerializeToString()), file.inputs(1))[1:], strict=True))
+    assert len(scopes) == 36
+    for scope, source in scopes.items():
+        layer = model.get_submodule(scope[1:].replace("/", "."))
+        torch.testing.assert_close(layer(values[source]), values[f"{scope}/Add_output_0"])
 
 
 @pytest.mark.parametrize("name", FILES | FOUR_BIT)

@@ -79,6 +79,8 @@ def onnx_op(t: Ties, operator: str, *args: Any, opset: int = 13, **attributes: A
         and attributes.get("domain") == "com.microsoft"
     ):
         return fused_attention(t, *args)
+    if operator == "QuantizeDequantize":
+        return t[args[0]]
     if operator == "TopK":
         return topk(t, args[0], None, attributes.get("axis", -1))
     if operator == "GatherND" and not attributes.get("batch_dims"):
