@@ -9,6 +9,8 @@ from roundtrip.importers.frontend.dequantize import dequantize as to_float
 from roundtrip.importers.frontend.fixed_tensors import mark_fixed
 from roundtrip.importers.frontend.opaque import strings_to_nodes
 from roundtrip.importers.frontend.prepare import prepare
+from roundtrip.importers.frontend.tied_tables import fold_tied_transposes
+from roundtrip.importers.frontend.unfuse import unfuse
 from roundtrip.importers.hierarchy.file_names import keep_file_names
 from roundtrip.importers.hierarchy.input_defaults import Defaults
 from roundtrip.importers.hierarchy.nest import nest
@@ -41,7 +43,9 @@ def import_program(
         if dequantize:
             with Broadcasts():
                 to_float(graph)
+            unfuse(graph)
         share_between_branches(graph)
+        fold_tied_transposes(graph)
         mark_fixed(graph)
         recognise(graph)
         guard_gradients(graph)

@@ -133,7 +133,12 @@ def _matmul(node: FusedNode, a: Value, b: Value) -> Outputs:
             order.insert(-1, order.pop(0))
         if node.settings.get(f"trans{side}"):
             order[-2:] = order[-1], order[-2]
-        return x if order == sorted(order) else node.add("Transpose", x, name=node.name, perm=order)
+        if order == sorted(order):
+            return x
+        if side == "B" and x.rank == 2 and x.constant is not None and x.constant.is_contiguous():
+            # The Linear that is made of this holds the stored tensor itself, so any tie is kept.
+            return make_constant(x.name, x.constant.T, weight=x.weight)
+        return node.add("Transpose", x, name=node.name, perm=order)
 
     y, alpha = (
         node.add("MatMul", arranged(a, "A"), arranged(b, "B"), name=node.name),

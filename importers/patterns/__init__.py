@@ -4,6 +4,7 @@ from roundtrip.importers.patterns import (
     activations,
     attention,
     convolutions,
+    keras_norms,
     linear,
     norms,
     pooling,
@@ -11,4 +12,14 @@ from roundtrip.importers.patterns import (
 )
 from roundtrip.importers.patterns.registry import PATTERNS
 
-__all__ = ["PATTERNS", "activations", "attention", "convolutions", "linear", "norms", "pooling", "recurrent"]
+__all__ = [
+    "PATTERNS",
+    "activations",
+    "attention",
+    "convolutions",
+    "keras_norms",
+    "linear",
+    "norms",
+    "pooling",
+    "recurrent",
+]

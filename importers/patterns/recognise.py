@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from roundtrip.importers.frontend.node_scopes import common_scope, restore_names
-from roundtrip.importers.patterns import PATTERNS, keras_norms  # noqa: F401 - adds its patterns
+from roundtrip.importers.patterns import PATTERNS
 from roundtrip.importers.patterns.layer import RECOGNISED
 from roundtrip.importers.patterns.multihead import multihead
 from roundtrip.importers.patterns.quantised import quantised_layer, rounding

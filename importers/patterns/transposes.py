@@ -17,9 +17,9 @@ def sink_transposes(graph: Graph) -> None:
         return
     sunk: set[Value] = set()
     for node in list(graph.nodes):
-        if node.domain or node.outputs[0].is_output:
+        if node.domain:
             continue
-        if _ADDED.fullmatch(node.name) and (source := _unmoved(node.outputs[0])):
+        if not node.outputs[0].is_output and (source := _unmoved(node.outputs[0])):
             node.outputs[0].replace_with(source)
         elif node.op_type in ("Sub", "Mul", "Add") and (moved := _sunk(node, sunk)):
             node.outputs[0].replace_with(moved)

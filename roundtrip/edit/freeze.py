@@ -73,10 +73,13 @@ def unfreeze(
         parameters, norms = _chosen(draft, path, up_to)
         for parameter in parameters:
             parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+        for norm in norms:
+            vars(norm).pop("train", None)
+        # A momentum of 0 marks one whose statistics the file has lost. `restore_norms` measures them.
+        norms = {norm for norm in norms if getattr(norm, "momentum", None) != 0}
         for module in model.modules():
             _release(module, norms)
         for norm in norms:
-            vars(norm).pop("train", None)
             norm.train(model.training)
         draft.account.notes += [f"norms that update their statistics: {len(norms)}"] if norms else []
     return draft.account

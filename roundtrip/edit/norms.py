@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from roundtrip.codegen.classes import recipe_of
 from roundtrip.codegen.describe import describe
 from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import Draft, as_list, editing
@@ -68,7 +69,7 @@ def restore_norms(
         chosen = seem_folded(draft.captured) if layers is None else _named(draft, as_list(layers), usable)
         paths = draft.snapshots[0].paths
         moments = {layer: _Moments(paths[layer]) for layer in chosen if layer in usable}
-        held = [norm for norm in model.modules() if layers is None and _lacks_statistics(norm)]
+        held = [norm for norm in _kept_in_eval(model) if layers is None and _lacks_statistics(norm)]
         inputs = {norm: _Moments(paths[norm]) for norm in held}
         _measure(model, chain([first], calls), moments | inputs)
         revived = {_revive(norm, seen) for norm, seen in inputs.items() if seen.count}
@@ -200,6 +201,12 @@ def _split(layer: Any, seen: _Moments) -> nn.Module:
         raise Refused(f"The statistics of `{seen.path}` overflow its dtype", "Call `model.float()` first.")
     _set_weights(layer, scale, None)
     return norm
+
+
+def _kept_in_eval(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if recipe := recipe_of(type(module)):
+            yield from map(module.get_submodule, recipe.class_spec.keep_eval)
 
 
 def _lacks_statistics(norm: Any) -> bool:

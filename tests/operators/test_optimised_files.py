@@ -184,6 +184,10 @@ def test_optimised_file_runs_and_trains(tmp_path, kind, steps, operators):
     assert_trains(model, output)
     assert count(model) == count(original)
     assert error(output, run_saved(model, inputs)) < 1e-5
+    assert layers(model) == layers(original)
+    if kind is Bert:
+        unfused = roundtrip.load(proto, fuse=False)
+        assert dict(unfused.named_parameters()).keys() == dict(original.named_parameters()).keys()
 
 
 def run_saved(model, inputs):
@@ -209,8 +213,7 @@ def test_quantised_file_runs_as_written_and_dequantises(tmp_path, kind, steps, o
     assert error(output, run_saved(model, inputs)) < 1e-5
     assert_trains(model, output)
     assert count(model) == count(original)
-    if transformer_optimised not in steps:
-        assert layers(model) == layers(original)
+    assert layers(model) == layers(original)
 
 
 def layers(model):
