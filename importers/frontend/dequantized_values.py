@@ -23,7 +23,10 @@ Input = Value | None
 
 # The opset of new nodes, which has every attribute that the quantised operators have.
 _OPSET = 23
-_MARKS = re.compile(r"(_quantized|_quant|_Transposed|_DQ|_Q[248](G\d+)?|_(De)?[qQ]uantizeLinear(_Output)?)+$")
+_MARKS = re.compile(
+    r"(_quantized|_quant|_Transposed|_DQ|_Q[248](G\d+)?|_Bnb4|_(De)?[qQ]uantizeLinear(_Output)?)+$"
+    r"|(?<=\.)q(?=weight$)"
+)
 # These give the same whether they run before or after dequantising with one scale.
 _RESHAPES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 _MOVES = _RESHAPES | {"Gather", "Slice", "Split", "Expand", "Tile", "Pad", "Resize", "MaxPool", "Concat"}

@@ -1,6 +1,7 @@
 """`replace_head`: finding a model's last layers, and giving them new classes."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.draft import Draft, as_list, editing
 from roundtrip.edit.core.refusals import Refused, listed
 from roundtrip.edit.core.tapes import function_of, is_within, places, reads_of, tensors_of
+from roundtrip.edit.heads.binary_head import use_softmax
 from roundtrip.edit.heads.class_channels import Head, HeadReader
 from roundtrip.edit.heads.class_count import follow_count
 from roundtrip.edit.heads.labels import checked_labels, class_counts, relabel
@@ -71,7 +73,7 @@ def replace_head(
         else:
             kept = [] if keep is None else as_indices(keep)
             size = checked_size(len(names or kept) if new is None else new)
-            _renew(heads := _separate(draft, head, size), classes, size, kept, names)
+            _renew(heads := _separate(draft, head, size, bool(kept)), classes, size, kept, names)
         draft.finish(_ADVICE)
         floats.finish({found.layer.step.path for found in heads.chosen})
     return draft.account
@@ -132,10 +134,11 @@ class _Heads:
         return [own]
 
 
-def _separate(draft: Draft, paths: str | Sequence[str] | None, size: int) -> _Heads:
+def _separate(draft: Draft, paths: str | Sequence[str] | None, size: int, keeps_classes: bool) -> _Heads:
     """The heads, with an axis for their classes and with weights of their own."""
     heads = _Heads(draft, paths)
-    if size > 1 and keep_squeezed_axis(draft, heads.change.ties, heads.chosen[0].layer.output):
+    ties, axis = heads.change.ties, heads.chosen[0].layer.output
+    if size > 1 and (use_softmax(draft, ties, axis, keeps_classes) or keep_squeezed_axis(draft, ties, axis)):
         draft.finish(_ADVICE)
         heads = _Heads(draft, paths)
     layers = {head.layer.step.path: head.layer for head in heads.chosen}.values()
@@ -184,8 +187,12 @@ def _swap(heads: _Heads, new: nn.Module, labels: list[str] | None) -> None:
         )
     result = tensors_of(layer.step.result)[0]
     place = [axis.find() for axis in heads.change.ties[result]].index(layer.output.find())
+    keys = [spec.keys for spec in draft.interface.outputs]
     swap(draft, {old: new})
     draft.finish(_ADVICE)
+    # An output of another width has lost its keys, from which the new ones are made.
+    outputs = tuple(replace(spec, keys=own) for spec, own in zip(draft.interface.outputs, keys))
+    draft.interface = replace(draft.interface, outputs=outputs)
     call = draft.calls_into({new}, places(draft.roots[0]))[-1].step
     size = draft.sizes.shape(tensors_of(call.result)[0])[place - len(result.shape or ())]
     count = layer.output.size

@@ -11,7 +11,7 @@ from torch import nn
 
 import roundtrip
 from roundtrip import edit
-from roundtrip.errors import FileError, UnsupportedError
+from roundtrip.errors import EditError, FileError, UnsupportedError
 from tests.importing.graphs import assert_agrees, parse, run, run_onnxruntime, session
 from tests.operators.runner import make_model, make_node
 
@@ -102,14 +102,39 @@ def test_a_zip_map_is_a_matrix_in_torch_and_a_map_again_in_the_file():
     assert roundtrip.verify(model, proto, x)
 
 
-def test_the_keys_follow_a_new_head():
+@pytest.mark.parametrize("new", [5, nn.Linear(2, 5)])
+def test_the_keys_follow_a_new_head(new):
     model, x = roundtrip.load(classifier([0, 1, 2])), torch.randn(4, 2)
-    edit.replace_head(model, 5)
+    edit.replace_head(model, new)
     labels, scores = model(x)
     assert torch.equal(labels, scores.argmax(1))
     assert maps(roundtrip.to_onnx(model), x) == [
         pytest.approx(dict(enumerate(row))) for row in scores.tolist()
     ]
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_one_logit_for_two_classes_becomes_a_softmax(fuse):
+    proto = parse(
+        """g (float[n, 2] x) => (int64[n] label, seq(map(int64, float)) probabilities) <float one = {1}> {
+            logit = MatMul(x, w)
+            p = Sigmoid(logit)
+            rest = Sub(one, p)
+            both = Concat<axis=1>(rest, p)
+            label = ArgMax<axis=1, keepdims=0>(both)
+            probabilities = ai.onnx.ml.ZipMap<classlabels_int64s=[0, 1]>(both)
+        }""",
+        w=torch.randn(2, 1),
+    )
+    proto.opset_import.append(helper.make_opsetid(ML, 1))
+    model, x = roundtrip.load(proto, fuse=fuse), torch.randn(4, 2)
+    with pytest.raises(EditError, match="one logit for its two classes"):
+        edit.replace_head(model, 3, keep=[0])
+    edit.replace_head(model, 3)
+    [weight] = model.parameters()
+    expected = (x @ weight.T).softmax(1)
+    torch.testing.assert_close(model(x), (expected.argmax(1), expected))
+    assert [list(row) for row in maps(roundtrip.to_onnx(model), x)] == [[0, 1, 2]] * 4
 
 
 def test_named_classes_are_refused_with_a_way_forward():
