@@ -127,3 +127,17 @@ def test_a_quantised_cache_keeps_its_type_and_its_scales_do_not_train():
     model = roundtrip.load(proto)
     assert not list(model.parameters())
     assert_agrees(roundtrip.to_onnx(model, inputs), model, *inputs)
+
+
+@pytest.mark.parametrize("kind", ["fp4", "nvfp4"])
+def test_experts_in_4_bit_floats(kind):
+    block, dtype = (32, ml_dtypes.float8_e8m0fnu) if kind == "fp4" else (16, EIGHT)
+    up, down = (
+        [codes(4, 32, rows // 2), abs(noise(4, rows, 32 // block)).astype(dtype)] for rows in (64, 32)
+    )
+    given = [noise(7, 32), noise(7, 4), *up, None, *down, *[None] * 8, noise(4) / 16, noise(4) / 16]
+    proto, inputs = file_of("QMoE", given, 2, k=2, quant_type=kind, block_size=block, **SWIGLU)
+    for dequantize in (False, True):
+        model = roundtrip.load(proto, dequantize=dequantize)
+        assert_agrees(proto, model, *inputs)
+        assert_agrees(roundtrip.to_onnx(model), model, *inputs)

@@ -19,7 +19,7 @@ def use_softmax(draft: Draft, ties: Ties, axis: Axis, keeps_classes: bool) -> bo
     found = {step: p for step in steps if (p := _joined_probability(step, ties, axis))}
     if found and keeps_classes:
         raise Refused("The head has one logit for its two classes", "Leave `keep` out.")
-    modules = {}
+    modules: dict[nn.Module, nn.Module] = {}
     for step, p in found.items():
         assert p.step is not None
         dim = [own.find() for own in ties[p]].index(axis.find())
@@ -30,7 +30,7 @@ def use_softmax(draft: Draft, ties: Ties, axis: Axis, keeps_classes: bool) -> bo
         step.target, step.args, step.kwargs = ALIAS, (step.args[0][1],), {}
         draft.is_rewritten = True
     if modules:
-        swap(draft, {**modules})
+        swap(draft, modules)
     if found:
         # An output that is a map has one key, until the new classes get theirs.
         outputs = (replace(x, keys=x.keys[1:]) if len(x.keys) == 2 else x for x in draft.interface.outputs)

@@ -16,7 +16,7 @@ _STORED = {4: torch.uint8, 8: torch.int8}
 
 def microsoft_results(tracer: Tracer, operator: str, given: Any, attributes: dict[str, Any]) -> list[Var]:
     """All the results that the operator can have, or none if its rule can infer them."""
-    inputs = [*given, *[None] * 12]
+    inputs: list[Any] = [*given, *[None] * 12]
 
     def shape(index: int) -> tuple[Dim, ...]:
         return tuple(map(tracer.sizes.simplify, inputs[index].shape))
@@ -48,7 +48,7 @@ def microsoft_results(tracer: Tracer, operator: str, given: Any, attributes: dic
             shape(0),
         )
         size, window = shape(2)[2] // shared, attributes.get("state_window")
-        own = like(0, *[window] * bool(window), batch, shared, width // heads, size)  # type: ignore[list-item]
+        own = like(0, *[window] * bool(window), batch, shared, width // heads, size)
         return [like(0, batch, length, max(heads, shared) * size), like(3) if inputs[3] else own]
     if operator == "GatedDeltaNet":
         y = like(2) if inputs[2] else like(0, *shape(0)[:-1], *shape(6)[1:3])
