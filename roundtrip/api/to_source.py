@@ -15,7 +15,7 @@ from roundtrip.codegen.attributes import describe_attributes
 from roundtrip.codegen.classes import is_current
 from roundtrip.codegen.describe import describe
 from roundtrip.codegen.source.standalone import model_source
-from roundtrip.codegen.source.tensors import CONSTANTS, WEIGHTS, Tensors
+from roundtrip.codegen.source.tensors import CONSTANTS, WEIGHTS, TensorSources
 from roundtrip.errors import FileError, RoundtripError
 
 
@@ -45,7 +45,7 @@ def to_source(model: nn.Module, folder: str | os.PathLike[str], example: Any = N
         program = attributes.captured.program
     else:
         describe_attributes(specs)
-    tensors = Tensors(program.root)
+    tensors = TensorSources(program.root)
     named = tensors.named.items()
     if on_meta := next((name for name, tensor in named if tensor.is_meta), None):
         raise RoundtripError(

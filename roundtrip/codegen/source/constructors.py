@@ -13,9 +13,9 @@ from torch import nn
 
 from roundtrip.codegen.describe import describe
 from roundtrip.codegen.expressions import tree_source
-from roundtrip.codegen.source.tensors import Tensors
+from roundtrip.codegen.source.tensors import TensorSources
 from roundtrip.codegen.source.tidy import Code
-from roundtrip.codegen.source.wrapping import WIDTH, Default, Expression, Make, Unlabelled, lines_of
+from roundtrip.codegen.source.wrapping import WIDTH, Expression, Make, Omitted, Unlabelled, lines_of
 from roundtrip.codegen.statements import indent
 from roundtrip.ir import layers
 from roundtrip.ir.encoding import same
@@ -49,7 +49,7 @@ class _Class:
 
 
 class Constructors:
-    def __init__(self, root: ModuleSpec, code: dict[ModuleSpec, Code], tensors: Tensors) -> None:
+    def __init__(self, root: ModuleSpec, code: dict[ModuleSpec, Code], tensors: TensorSources) -> None:
         self._code, self._tensors = code, tensors
         # Shared modules and tied weights are made once, under their first path.
         self.owners: dict[int, tuple[ModuleSpec, str]] = {}
@@ -187,7 +187,7 @@ class Constructors:
             if name in ("kdim", "vdim") and item == spec.settings["embed_dim"]:
                 value, is_default = "None", True
             arguments.append(
-                (Unlabelled(name) if name in bare else name, Default(value) if is_default else value)
+                (Unlabelled(name) if name in bare else name, Omitted(value) if is_default else value)
             )
         return tuple(arguments)
 

@@ -5,17 +5,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
-
-
-class Fused(nn.Module):
-    def __init__(self, layer: nn.Module, activation: nn.Module) -> None:
-        super().__init__()
-        self.layer = layer
-        self.activation = activation
-
-    def forward(self, input: torch.Tensor) -> Any:
-        return self.activation(self.layer(input))
 
 
 def load_constant(name: str) -> torch.Tensor:

@@ -12,7 +12,7 @@ from roundtrip.codegen.source import helpers
 from roundtrip.codegen.source.bundling import IMPORTS, Bundle
 from roundtrip.codegen.source.constructors import OWN_NAMES, Constructors
 from roundtrip.codegen.source.operators import with_direct_calls
-from roundtrip.codegen.source.tensors import WEIGHTS, Tensors, starts_as_float
+from roundtrip.codegen.source.tensors import WEIGHTS, TensorSources, starts_as_float
 from roundtrip.codegen.source.tidy import class_code
 from roundtrip.codegen.source.wrapping import Make, lines_of, wrapped
 from roundtrip.codegen.statements import indent
@@ -32,7 +32,7 @@ _HELPERS |= {
 }
 
 
-def model_source(program: Program, tensors: Tensors) -> str:
+def model_source(program: Program, tensors: TensorSources) -> str:
     code, hooks = class_code(program), program.interface
     if hooks and (checks := _size_checks(hooks, program.root)):
         name, (blank, header, *body) = code[program.root]
@@ -91,7 +91,7 @@ def _tie_lines(model: str, program: Program, constructors: Constructors) -> list
     return lines
 
 
-def _tensor_lines(model: str, tensors: Tensors) -> list[str]:
+def _tensor_lines(model: str, tensors: TensorSources) -> list[str]:
     """What `load_state_dict` does not bring: which weights train, their dtypes and their strides."""
     lines = []
 

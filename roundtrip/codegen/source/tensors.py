@@ -19,7 +19,7 @@ _SPELT = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.boo
 _SPELT |= {torch.int8, torch.int16, torch.int32, torch.int64}
 
 
-class Tensors:
+class TensorSources:
     """`load_state_dict` fills those in `state`. The constructors have to make all others whole."""
 
     def __init__(self, root: ModuleSpec) -> None:

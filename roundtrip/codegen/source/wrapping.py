@@ -11,7 +11,7 @@ from roundtrip.codegen.statements import indent
 WIDTH = 100
 
 
-class Default(str):
+class Omitted(str):
     """A setting's default value. It is left out, unless the class's other instances differ in it."""
 
 
@@ -57,7 +57,7 @@ def _flat(expression: Expression) -> str:
 
 
 def _given(call: Make) -> list[tuple[str | None, Expression]]:
-    return [(key, item) for key, item in call.arguments if type(item) is not Default]
+    return [(key, item) for key, item in call.arguments if type(item) is not Omitted]
 
 
 def _label(key: str | None) -> str:
