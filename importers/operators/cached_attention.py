@@ -67,7 +67,7 @@ def group_query_attention(
     expect("qk_output", qk_output, (1, 2) if outputs > 3 else (0,))
     expect("kv_cache_bit_width", kv_cache_bit_width, (0, 4, 8))
     if (k_quant_type == "NONE", v_quant_type == "NONE") != (key_scale is None, value_scale is None):
-        raise UnsupportedError("its cache needs both a scale and a kind of quantisation, or neither.")
+        raise UnsupportedError("k_scale and v_scale each need a kind of quantisation, and the reverse.")
     if sliding_window_cache and (local_window_size <= 0 or past_key is None or qk_output):
         raise UnsupportedError("a windowed cache needs a window and a past, and gives no scores.")
     if key is None or value is None:
@@ -260,16 +260,15 @@ def paged_attention(
     run = partial(run, query_gain=query_gain, key_gain=key_gain, qk_norm_epsilon=qk_norm_epsilon)
     run = partial(run, sinks=sinks, local_window_size=local_window_size, scale=scale, softcap=softcap)
     size, pools = key_pages.shape[1], [pages.flatten(0, 1).clone() for pages in (key_pages, value_pages)]
-    results = []
+    y = query.new_zeros(query.shape[0], num_heads * key_pages.shape[3])
     for (start, end), old, pages in zip(pairwise(bounds.tolist()), past_lengths.tolist(), page_table):
-        if start == end:
+        if start >= end:
             continue
         places = torch.arange(old + end - start, device=query.device)
         rows = pages[places // size] * size + places % size
         new: list[Any] = [None if x is None else x[None, start:end] for x in (query, key, value)]
         pasts = [pool[rows[:old]].transpose(0, 1)[None] for pool in pools]
-        y, *caches = run(*new, *pasts, places[-1:], len(places))
-        results.append(y[0])
+        y[None, start:end], *caches = run(*new, *pasts, places[-1:], len(places))
         for pool, updated in zip(pools, caches):
             pool[rows[old:]] = updated[0, :, old:].transpose(0, 1)
-    return torch.cat(results), *(pool.view_as(key_pages) for pool in pools)
+    return y, *(pool.view_as(key_pages) for pool in pools)

@@ -191,8 +191,11 @@ def packed_causal_conv(
     expect("activation", activation, ("none", "silu", "swish"))
     absent(kernel_delta=kernel_delta)
     run = partial(causal_conv_with_state, activation=activation, dilation=dilation)
-    results = [run(x[times].T[None], weight, bias, past[at]) for at, times in _packed_sequences(bounds)]
-    return torch.cat([y[0].T for y, _ in results]), torch.cat([state for _, state in results])
+    y, states = torch.zeros_like(x), torch.zeros_like(past)
+    for at, times in _packed_sequences(bounds):
+        rows, states[at] = run(x[times].T[None], weight, bias, past[at])
+        y[times] = rows[0].T
+    return y, states
 
 
 @imports("GatedRMSNorm", domain=MICROSOFT)
