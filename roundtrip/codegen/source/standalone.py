@@ -26,6 +26,15 @@ from roundtrip.nn.checks import FixedSizes
 
 _ISORT_WIDTH = 88
 _HEADER = '"""A PyTorch model. `Model()` builds it, and `load()` adds its weights, in eval mode."""'
+# Ours also saves memory in inference, which takes more code than most models have.
+_FUSED = """class Fused(nn.Module):
+    def __init__(self, layer, activation):
+        super().__init__()
+        self.layer = layer
+        self.activation = activation
+
+    def forward(self, input):
+        return self.activation(self.layer(input))"""
 _HELPERS = RUNTIME | {"FixedSizes": FixedSizes, "hook_calls": hook_calls}
 _HELPERS |= {
     name: item for name, item in vars(helpers).items() if getattr(item, "__module__", "") == helpers.__name__
@@ -71,12 +80,10 @@ def model_source(program: Program, tensors: TensorSources) -> str:
         bundle.imports.add(f"import torchvision  # noqa: F401 - registers {min(foreign)}")
     if any(node.target == CHECKPOINT for node in nodes):
         bundle.imports.add("import torch.utils.checkpoint")
-    # A subclass of `Fused` needs it first. The rest is needed only when the model is made or run.
-    early = [part for part in bundle.definitions if part.startswith("class Fused")]
-    late = [part for part in bundle.definitions if part not in early]
-    return (
-        "\n\n\n".join([f"{_HEADER}\n\n{import_block(bundle.imports)}", *early, wrapped(text), *late]) + "\n"
-    )
+    if "Fused" in used:
+        bundle.imports.add(IMPORTS["nn"])
+    parts = [*[_FUSED] * ("Fused" in used), wrapped(text), *bundle.definitions]
+    return "\n\n\n".join([f"{_HEADER}\n\n{import_block(bundle.imports)}", *parts]) + "\n"
 
 
 def _tie_lines(model: str, program: Program, constructors: Constructors) -> list[str]:
