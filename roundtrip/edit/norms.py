@@ -182,7 +182,7 @@ def _measure(model: nn.Module, calls: Iterator[Any], moments: dict[nn.Module, _M
         raise Refused(f"`{lone[0]}` has seen one value for each channel", _MORE_DATA)
 
 
-def _split(layer: Any, seen: _Moments) -> nn.Module:
+def _split(layer: Any, seen: _Moments) -> Any:
     """Rescale a layer and take its bias. Returns the norm that makes up for both."""
     filters = _filters(layer)
     wanted = _FILTER_RMS * max(1, _FEW_WEIGHTS / filters[0, 0].numel())

@@ -18,6 +18,7 @@ from roundtrip.tracer.introspection.parameters import parameters_of
 def calls_in_batches(model: nn.Module, batches: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """Each batch's arguments, on the model's device. What it has beyond the inputs, such as labels, goes."""
     device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
+    count: int | None
     if known := interface_of(model):
         count, first = len(known.inputs), next(iter(known.inputs.values()), None)
         names = {*known.inputs, *(x.name for x in known.inputs.values() if type(x) is TensorSpec)}
