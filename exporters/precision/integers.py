@@ -17,9 +17,11 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 from roundtrip.errors import ExportError
 from roundtrip.exporters.precision.dithering import Grid, dithered
 from roundtrip.exporters.precision.layers import (
+    RECURRENT,
     WEIGHT_AT,
     around_gates,
     direct_readers,
+    fold_gate_orders,
     fold_norms,
     free_names,
     gemms_to_matmuls,
@@ -44,7 +46,7 @@ _SMALL_TABLE = 1 << 20
 
 def to_int8(model: ModelProto, learnt: set[str], calibration: Iterable[Feeds] | None) -> bool:
     """In place. Returns whether it had anything to quantise."""
-    free_names(model.graph, learnt)
+    learnt = _prepared(model, learnt)
     if calibration is None:
         gemms_to_matmuls(model.graph, learnt)
         separate_tables(model.graph, learnt)
@@ -65,7 +67,9 @@ def to_int8(model: ModelProto, learnt: set[str], calibration: Iterable[Feeds] | 
         gated = around_gates(model.graph)
         layers = {name: nodes for name, nodes in layers.items() if gated.isdisjoint(x.name for x in nodes)}
     _dither(model.graph, layers, partial(_byte_grid, is_static=calibration is not None))
-    has_others = _store_in_bytes(model.graph, learnt - layers.keys(), 127 if calibration is None else 64)
+    # Between two roundings, onnxruntime may move one of the others into an integer kernel.
+    limit = 64 if layers and calibration is not None else 127
+    has_others = _store_in_bytes(model.graph, learnt - layers.keys(), limit)
     if not layers:
         return has_others
     chosen = [node.name for nodes in layers.values() for node in nodes]
@@ -105,7 +109,7 @@ def to_int8(model: ModelProto, learnt: set[str], calibration: Iterable[Feeds] | 
 
 def to_int4(model: ModelProto, learnt: set[str]) -> bool:
     """In place. Returns whether anything has 4 bits now. Layers with no 4-bit kernel get 8."""
-    free_names(model.graph, learnt)
+    learnt = _prepared(model, learnt)
     gemms_to_matmuls(model.graph, learnt)
     if not (layers := direct_readers(model.graph, learnt, {"MatMul", "Gather"}, nested=True)):
         return False
@@ -125,6 +129,14 @@ def to_int4(model: ModelProto, learnt: set[str]) -> bool:
         )
         quantiser.process()
     return True
+
+
+def _prepared(model: ModelProto, learnt: set[str]) -> set[str]:
+    """The names of the weights, once the graph is ready for either quantiser."""
+    opset = next(item.version for item in model.opset_import if not item.domain)
+    learnt = learnt | fold_gate_orders(model.graph, learnt, opset)
+    free_names(model.graph, learnt)
+    return learnt
 
 
 def _byte_grid(node: NodeProto, is_static: bool) -> Grid:
@@ -147,7 +159,9 @@ def _store_in_bytes(graph: GraphProto, weights: set[str], limit: int) -> bool:
         if name not in weights or len(wide) < 2 or not reaches_layer(name, readers):
             continue
         is_transposed = all(node.op_type == "MatMul" and index == 1 for node, index in readers[name])
-        axis = wide[-1 if is_transposed else 0]
+        # A recurrent layer's first axis is its direction.
+        is_recurrent = all(node.op_type in RECURRENT for node, _ in readers[name])
+        axis = 1 if is_recurrent else wide[-1 if is_transposed else 0]
         values = dithered(numpy_helper.to_array(tensor), Grid(limit, True, axis))
         others = tuple(other for other in range(values.ndim) if other != axis)
         scale: Any = np.abs(values).max(others, keepdims=True) / np.float32(limit)

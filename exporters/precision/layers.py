@@ -3,13 +3,14 @@
 from collections import defaultdict
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from roundtrip.exporters.precision.protos import (
     Readers,
     all_graphs,
     attributes_of,
     readers_in,
+    remove_unread,
     set_nodes,
     set_values,
     with_inner,
@@ -17,7 +18,8 @@ from roundtrip.exporters.precision.protos import (
 
 # Which input is the weight, for the operators that the quantisers are given.
 WEIGHT_AT = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0}
-_LAYERS = {*WEIGHT_AT, "ConvTranspose", "Einsum", "LSTM", "GRU", "RNN"}
+RECURRENT = {"LSTM", "GRU", "RNN"}
+_LAYERS = {*WEIGHT_AT, *RECURRENT, "ConvTranspose", "Einsum"}
 # What may stand between a weight and its layer: a transpose, the order of gates, or a weight norm.
 _ON_THE_WAY = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat", "Mul", "Div"}
 _FARTHEST = 6
@@ -109,6 +111,40 @@ def gemms_to_matmuls(graph: GraphProto, learnt: set[str]) -> None:
         set_nodes(inner, nodes)
 
 
+def fold_gate_orders(graph: GraphProto, learnt: set[str], opset: int) -> set[str]:
+    """Store recurrent weights as their nodes take them, so that they load as layers. Returns their names."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    makers, inputs = (
+        {name: node for node in graph.node for name in node.output},
+        {x.name for x in graph.input},
+    )
+
+    def sources(name: str) -> list[str]:
+        """In the order of computing, and ending with the name itself."""
+        node = makers.get(name)
+        found = node.input if node and node.op_type in _ON_THE_WAY else []
+        return [*(source for other in found if other for source in sources(other)), name]
+
+    folded = {}
+    for node in graph.node:
+        for index, role in [(1, "weight_ih"), (2, "weight_hh")] if node.op_type in RECURRENT else ():
+            names = dict.fromkeys(sources(node.input[index]))
+            steps, given = (
+                [makers[x] for x in names if x in makers],
+                [stored[x] for x in names if x in stored],
+            )
+            is_fixed = inputs.isdisjoint(names) and all(step.op_type in _ON_THE_WAY for step in steps)
+            if steps and is_fixed and not learnt.isdisjoint(names):
+                from onnx.reference import ReferenceEvaluator
+
+                part = helper.make_graph(steps, "", [], [ValueInfoProto(name=node.input[index])], given)
+                node.input[index] = f"{node.name}/{role}"
+                (folded[node.input[index]],) = ReferenceEvaluator(part, {"": opset}).run(None, {})
+    graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in folded.items())
+    remove_unread(graph)
+    return set(folded)
+
+
 def separate_tables(graph: GraphProto, learnt: set[str]) -> None:
     """A product would take a table's rows as the integers that they are, and be no layer on floats."""
     readers, nodes = readers_in(graph), []
@@ -144,11 +180,7 @@ def fold_norms(graph: GraphProto, learnt: set[str]) -> None:
         conv.output[0] = norm.output[0]
         folded.add(norm.name)
     set_nodes(graph, [node for node in graph.node if node.name not in folded])
-    # onnxruntime would warn of each one.
-    unread = stored.keys() - readers_in(graph).keys() - outside
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name in unread:
-            del graph.initializer[index]
+    remove_unread(graph)
 
 
 def reaches_layer(name: str, readers: Readers, steps: int = _FARTHEST) -> bool:

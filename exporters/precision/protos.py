@@ -69,13 +69,7 @@ def tidy(model: ModelProto, original: ModelProto) -> None:
     """Drop what nothing reads, and put back the order, header and interface, which quantisers alter."""
     graph = model.graph
     _sort(graph, [name for node in original.graph.node for name in node.output])
-    wanted = {name for node in all_nodes(graph) for name in node.input}
-    wanted |= {value.name for value in (*graph.input, *graph.output)}
-    for index in reversed(range(len(graph.initializer))):
-        if (name := graph.initializer[index].name) not in wanted:
-            del graph.initializer[index]
-        # The 4-bit quantiser stores a weight again for each of its readers.
-        wanted.discard(name)
+    remove_unread(graph)
     for inner in all_graphs(graph):
         made = {name for node in inner.node for name in node.output}
         for index in reversed(range(len(inner.value_info))):
@@ -89,6 +83,21 @@ def tidy(model: ModelProto, original: ModelProto) -> None:
     model.metadata_props.extend(original.metadata_props)
     for domain in sorted({""} | {node.domain for node in all_nodes(graph)}):
         model.opset_import.add(domain=domain, version=versions.get(domain, 1))
+
+
+def remove_unread(graph: GraphProto) -> None:
+    """Dead-code elimination in the main graph. onnxruntime would warn of each unused initializer."""
+    wanted, kept = {value.name for value in (*graph.input, *graph.output)}, []
+    for node in reversed(graph.node):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(name for reader in with_inner(node) for name in reader.input if name)
+    set_nodes(graph, reversed(kept))
+    for index in reversed(range(len(graph.initializer))):
+        if (name := graph.initializer[index].name) not in wanted:
+            del graph.initializer[index]
+        # The 4-bit quantiser stores a weight again for each of its readers.
+        wanted.discard(name)
 
 
 def _sort(graph: GraphProto, order: list[str]) -> None:

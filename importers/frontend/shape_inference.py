@@ -206,6 +206,10 @@ def _completed(kind: Type, index: int, operation: Operation, inputs: list[Type |
         like = index == 0 and operation.name in _LIKE_INPUT and operation.domain in ("", "com.microsoft")
         if operation.name == "DynamicQuantizeLSTM":
             return Type(TensorProto.FLOAT, (None,) * _RANKS["LSTM"][min(index, 2)])
+        if operation.name in ("MatMulNBits", "GatherBlockQuantized") and (
+            found := _of_blocks(operation, inputs)
+        ):
+            return found
         return inputs[0].rank_only() if like and inputs and inputs[0] else kind
     if not kind.code:
         kind = kind._replace(code=_constrained_dtype(operation, index, inputs))
@@ -214,6 +218,19 @@ def _completed(kind: Type, index: int, operation: Operation, inputs: list[Type |
     if kind.shape is None and name in _RANK_FROM and _RANK_FROM[name] < len(inputs):
         return kind._replace(shape=(inputs[_RANK_FROM[name]] or Type()).rank_only().shape)
     return kind
+
+
+def _of_blocks(operation: Operation, inputs: list[Type | None]) -> Type | None:
+    """Patterns need the sizes behind a 4-bit layer, as they do behind a float one."""
+    first, second, scales = (item or Type() for item in [*inputs, None, None, None][:3])
+    given = operation.attributes
+    if operation.domain != "com.microsoft" or not first.shape or second.shape is None:
+        return None
+    if operation.name == "MatMulNBits":
+        return Type(first.code, (*first.shape[:-1], given["N"])) if type(given.get("N")) is int else None
+    # A table of plain bytes may hold several values in each.
+    row = first.shape[1:] if first.code != TensorProto.UINT8 else (None,) * len(first.shape[1:])
+    return None if given.get("gather_axis") else Type(scales.code, (*second.shape, *row))
 
 
 def _constrained_dtype(operation: Operation, index: int, inputs: list[Type | None]) -> int:

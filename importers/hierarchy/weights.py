@@ -95,7 +95,7 @@ def _tie_transposed_tables(groups: list[NodeGroup], placed: dict[str, Module], f
         t.shape: t for _, spec in layers[::-1] if spec.layer == "Embedding" for t in spec.tensors().values()
     }
     for name, spec in layers:
-        weight = spec.parameters.get("weight") if spec.layer == "Linear" else None
+        weight = spec.parameters.get("weight") if spec.class_name == "Linear" else None
         if weight is None or (table := tables.get(weight.shape)) is None or table is weight or table.is_meta:
             continue
         text = flat.layers[name].file_names["weight"]

@@ -1,4 +1,4 @@
-"""Quantised layers, as subclasses of Linear and Conv that take and give floats, and pass gradients on.
+"""Quantised layers, as subclasses of Linear, Conv and Embedding that give floats, and pass gradients on.
 
 Each has a generated `forward` with the file's own operators, so it is saved as it was. Its integers are in
 `qweight`. Its `weight` is empty, and there for libraries such as peft, which read a layer's dtype and rank
@@ -174,7 +174,11 @@ class _Layer:
         spec.parameters["weight"] = self._values["qweight"].remembered(
             ("empty", dtype), lambda: nn.Parameter(torch.empty((0,) * rank, dtype=dtype), requires_grad=False)
         )
-        spec.layer, spec.settings = layer, settings | {"bias": spec.parameters["bias"] is not None}
+        spec.layer, spec.settings = layer, settings
+        if layer == "Embedding":
+            del spec.parameters["bias"]
+        else:
+            settings["bias"] = spec.parameters["bias"] is not None
         graph = ForwardGraph({"input": self.x}, tuple(self._calls), y)
         spec.class_spec = ClassSpec(f"Quantized{layer}", (graph,))
         names = {role: value.name for role, value in self._values.items()}
@@ -195,7 +199,7 @@ class _Layer:
 
 
 def _matrix(value: Value | None) -> tuple[Any, ...]:
-    require(value and len(dims(value)) == 2, "the weight is not a matrix")
+    require(value and [*map(type, dims(value))] == [int, int], "the weight is not a fixed matrix")
     assert value is not None
     return dims(value)
 
@@ -279,13 +283,14 @@ def _integer_product(layer: _Layer) -> Replacement:
         y = layer.like(layer.node, layer.x, *held, operator="DynamicMatMul", domain=OWN_DOMAIN)
         return layer.linear(source.inputs[0], y, *_matrix(weight))
     window, settings = _convolution_settings(layer)
-    require(dims(scale) in ((), (1,)) and window.padding, "torch's layer has no such scale or padding")
-    count, y = (
-        len(window.kernel),
-        layer.like(layer.node, layer.x, *held, operator="DynamicConv", domain=OWN_DOMAIN),
-    )
-    y = layer.added(y, settings["out_channels"], count)
-    return layer.replacement(layer.made(f"Conv{count}d", y, count + 2, **settings), source.inputs[0])
+    require(dims(scale) in ((), (1,)), "the scale is not one number")
+    count = len(window.kernel)
+    given = {"strides": list(window.stride), "dilations": list(window.dilation), "group": settings["groups"]}
+    given |= {"pads": [*settings["padding"]] * 2, "opset": layer.node.version, "domain": OWN_DOMAIN}
+    y = layer.call("onnx_op", "DynamicConv", layer.x, *filter(None, held), **given)
+    made = layer.made(f"Conv{count}d", layer.added(y, settings["out_channels"], count), count + 2, **settings)
+    # Zeros are in every range, so it is the same to pad before rounding.
+    return layer.replacement(made if window.padding else window.padded(made), source.inputs[0])
 
 
 def _fused_product(layer: _Layer) -> Replacement:
@@ -313,7 +318,29 @@ def _blocks(layer: _Layer) -> Replacement:
     return layer.linear(x, layer.like(layer.node, layer.x, *held), inputs, outputs)
 
 
+def _embedding(layer: _Layer) -> Replacement:
+    """A table is dequantised whole, or only its rows are."""
+    (table, ids), given = layer.inputs[:2], layer.node.attributes
+    require(not given.get("axis") and not given.get("gather_axis"), "it does not pick rows")
+    require(constant(ids) is None, "it picks fixed rows")
+    rows, width = _matrix(table)
+    if layer.node.domain:
+        require(table and table.packed, "its rule has to check how it is packed")
+        stored, *scaling = layer.hold(_WEIGHT, [table, *layer.inputs[2:4]])
+        require(given.get("quantize_axis", 1) in (1, -1), "its rule refuses it")
+        y = layer.like(layer.node, stored, layer.x, *scaling)
+    elif last := constant(table) is not None and _reader(layer.end, "DequantizeLinear"):
+        require(last.inputs[1] and not dims(last.inputs[1]), "its scales lie along the result")
+        (stored, *scaling), layer.end = layer.hold(_WEIGHT, [table, *last.inputs[1:]]), last.outputs[0]
+        y = layer.like(last, layer.call("operator.getitem", stored, layer.x), *scaling)
+    else:
+        y = layer.call("operator.getitem", layer.dequantised(_WEIGHT, table), layer.x)
+    return layer.replacement(layer.made("Embedding", y, 2, num_embeddings=rows, embedding_dim=width), ids)
+
+
 _LAYERS = {
+    ("", "Gather"): _embedding,
+    (MICROSOFT, "GatherBlockQuantized"): _embedding,
     ("", "MatMul"): _matmul,
     ("", "Gemm"): _gemm,
     ("", "Conv"): _convolution,

@@ -125,10 +125,10 @@ def _interface(graph: Graph, proto: onnx.ModelProto) -> Interface:
         inputs[identifier(spec.name, inputs)] = spec
     outputs = tuple(map(_spec, proto.graph.output, graph.outputs))
     metadata = {item.key: item.value for item in proto.metadata_props}
-    opsets = operations.opsets_of(proto.opset_import)
-    opset = opsets.get("")
+    opset = operations.opsets_of(proto.opset_import).get("")
     # Runtimes load nothing older than opset 7, and nothing newer than onnx's own can be written.
-    opset = opset and min(max(opset, _OLDEST_FOR_ML if ML in opsets else 7), onnx.defs.onnx_opset_version())
+    oldest = _OLDEST_FOR_ML if any(node.domain == ML for node in proto.graph.node) else 7
+    opset = opset and min(max(opset, oldest), onnx.defs.onnx_opset_version())
     pads = any(str(node.attributes.get("auto_pad")).startswith("SAME") for node in graph.nodes)
     return Interface(inputs, outputs, opset, metadata, pads_by_size=pads)
 

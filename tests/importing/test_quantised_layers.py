@@ -149,6 +149,23 @@ def test_the_source_of_a_quantised_model_computes_the_same(kind, quantised, tmp_
     rebuilt.load_state_dict(model.state_dict())
 
 
+def test_a_dynamic_convolution_with_uneven_padding_is_a_layer():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 13]>
+        main (float[6, 3, 6, 6] x) => (float[6, 1, 3, 3] y)
+        <uint8[1, 3, 1, 2] w = {1, 250, 30, 90, 200, 7}, uint8 zero = {100}, float scale = {0.01}> {
+            stored, x_scale, x_zero = DynamicQuantizeLinear(x)
+            sums = ConvInteger<strides = [2, 2], pads = [0, 0, 0, 1]>(stored, w, x_zero, zero)
+            floats = Cast<to = 1>(sums)
+            both = Mul(x_scale, scale)
+            y = Mul(floats, both)
+        }""")
+    model = roundtrip.load(proto)
+    assert any(isinstance(module, nn.Conv2d) for module in model.modules())
+    for found in (model(X), as_written(roundtrip.to_onnx(model))):
+        torch.testing.assert_close(found, as_written(proto))
+
+
 class NoFloat64(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))

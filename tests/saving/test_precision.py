@@ -43,12 +43,14 @@ class Language(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.places = nn.Embedding(200, 32), nn.Embedding(64, 32)
+        self.norm, self.head = nn.LayerNorm(32), nn.Linear(32, 200, bias=False)
+        self.head.weight = self.table.weight
         self.lstm, self.block = nn.LSTM(32, 32), nn.TransformerEncoderLayer(32, 2, 64)
 
     def forward(self, ids):
-        x = self.lstm((self.table(ids) + self.places(ids % 64)).transpose(0, 1))[0]
+        x = self.lstm(self.norm(self.table(ids) + self.places(ids % 64)).transpose(0, 1))[0]
         hidden = (ids == 0) * torch.finfo(x.dtype).min
-        return F.linear(self.block(x, src_key_padding_mask=hidden), self.table.weight).transpose(0, 1)
+        return self.head(self.block(x, src_key_padding_mask=hidden)).transpose(0, 1)
 
 
 class Branching(nn.Module):
@@ -101,9 +103,15 @@ def test_a_small_copy_runs_and_loads_as_what_it_is(name, mode, tmp_path, monkeyp
     back = roundtrip.load(path, fuse=False)
     assert error(run_onnxruntime(path, x[:3])[0], model(x[:3])) < allowed
     assert error(back(x), expected) < allowed
+    floats = roundtrip.load(path, fuse=False, dequantize=True)
     for key, layer in model.named_children():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding | nn.LayerNorm):
             assert isinstance(back.get_submodule(key), type(layer))
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.Embedding | nn.LSTM):
+            assert type(floats.get_submodule(key)) is type(layer)
+    if precision != "float16":
+        again = roundtrip.to_onnx(back, x, check=False)
+        assert sum(item.ByteSize() for item in again.graph.initializer) < 1.05 * sizes[0]
 
 
 def test_weights_that_meet_rounded_activations_cannot_saturate_a_16_bit_sum():
