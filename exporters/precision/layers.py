@@ -1,6 +1,7 @@
 """Finding the layers of a graph that can be quantised, and getting them ready for it."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
@@ -125,7 +126,7 @@ def fold_gate_orders(graph: GraphProto, learnt: set[str], opset: int) -> set[str
         found = node.input if node and node.op_type in _ON_THE_WAY else []
         return [*(source for other in found if other for source in sources(other)), name]
 
-    folded = {}
+    folded: dict[str, Any] = {}
     for node in graph.node:
         for index, role in [(1, "weight_ih"), (2, "weight_hh")] if node.op_type in RECURRENT else ():
             names = dict.fromkeys(sources(node.input[index]))

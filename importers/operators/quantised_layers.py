@@ -38,7 +38,7 @@ class _StraightThrough(torch.autograd.Function):
 
 def _straight_through(x: Tensor, rounded: Function, linear: Function) -> Tensor:
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    return _StraightThrough.apply(x, rounded, linear) if needs_gradient else rounded(x)  # type: ignore[no-any-return]
+    return _StraightThrough.apply(x, rounded, linear) if needs_gradient else rounded(x)
 
 
 @imports("QuantizeDequantize", domain=OWN_DOMAIN)

@@ -1,6 +1,7 @@
 """Matrix products and convolutions of quantised tensors, with the sums that integer arithmetic gives."""
 
 import math
+from collections.abc import Iterator
 from functools import cache, reduce
 from typing import Any
 
@@ -45,7 +46,8 @@ def _product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None)
             return left @ right
         # In runs that float32 adds up exactly, since some devices have no float64.
         runs = zip(left.split(_EXACT_TERMS, -1), right.split(_EXACT_TERMS, max(b.ndim - 2, 0)))
-        return reduce(torch.add, ((one @ other).int() for one, other in runs))
+        parts: Iterator[Tensor] = ((one @ other).int() for one, other in runs)
+        return reduce(torch.add, parts)
     # With a's zero point as one more row, the product includes what has to be taken off each column.
     rows = _signed(torch.cat([a.reshape(-1, len(b)), a_zero.expand(1, len(b))]))
     sums: Tensor = byte_product()(rows, _signed(b))
