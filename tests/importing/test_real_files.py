@@ -38,17 +38,11 @@ def tolerance(file):
     """1e-3, or for a quantised file twice onnxruntime's own spread.
 
     A difference in the last bit can round an activation the other way. So onnxruntime differs from itself
-    when it does not fuse nodes, and when its float inputs move by that bit. Ids cannot move, so the biases do
-    too, by the 1e-6 that torch's AVX2 and AVX-512 kernels are apart.
+    when it does not fuse nodes, and when its float inputs move by that bit.
     """
     if not file.quantised:
         return 1e-3
-    proto = onnx.load(file.path())
-    for item in proto.graph.initializer:
-        if item.name.endswith("bias") and item.data_type == onnx.TensorProto.FLOAT:
-            bias = onnx.numpy_helper.to_array(item)
-            item.CopyFrom(onnx.numpy_helper.from_array(bias + 1e-6, item.name))
-    fused, plain = session(file.path()), unoptimised(proto.SerializeToString())
+    fused, plain = session(file.path()), unoptimised(file.path())
     spread = []
     for inputs in map(file.inputs, (0, 1)):
         moved = {name: x.nextafter(x + 1) if x.is_floating_point() else x for name, x in inputs.items()}
