@@ -33,6 +33,8 @@ from roundtrip.tracer.undo import undoes
 _FILTER_RMS = 0.2
 # With fewer weights a filter is made larger. Otherwise SGD turns it faster than the statistics can follow.
 _FEW_WEIGHTS = 60
+# With torch's 0.1 the statistics lag behind the first steps, and a short run scores badly in eval mode.
+_MOMENTUM = 0.3
 _MORE_DATA = "Pass a few batches of the inputs that you will train on."
 
 
@@ -190,7 +192,7 @@ def _split(layer: Any, seen: _Moments) -> Any:
     rms = filters.square().mean((2, 3)).sqrt().flatten()
     scale = torch.where(rms > torch.finfo(layer.weight.dtype).tiny, (wanted / rms).log2().round().exp2(), 1)
     norm: Any = LAYERS[NORM_AFTER[type(layer).__name__]](
-        len(scale), device=layer.weight.device, dtype=layer.weight.dtype
+        len(scale), momentum=_MOMENTUM, device=layer.weight.device, dtype=layer.weight.dtype
     )
     with torch.no_grad():
         norm.running_mean.copy_(scale * (seen.mean - _exact(layer.bias, 0)))
