@@ -8,6 +8,7 @@ import torch
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.exact_integers import wrapped
+from roundtrip.exporters.rules.fused import fused_norm, fused_rotation
 from roundtrip.exporters.rules.old_opsets import differ_in_sign, equal
 
 
@@ -33,7 +34,8 @@ def scaled(op: Builder, x: Value, factor: Operand) -> Value:
 @exports("torch.add", "operator.add")
 def add(op: Builder, x: Operand, other: Operand, *, alpha: Operand = 1) -> Value:
     a, b = in_result_dtype(op, x, other)
-    return op.Or(a, scaled(op, b, alpha)) if a.dtype == torch.bool else op.Add(a, scaled(op, b, alpha))
+    b = scaled(op, b, alpha)
+    return op.Or(a, b) if a.dtype == torch.bool else fused_rotation(op, op.Add(a, b))
 
 
 @exports("torch.sub", "torch.subtract", "operator.sub")
@@ -49,7 +51,8 @@ def rsub(op: Builder, x: Operand, other: Operand, *, alpha: Operand = 1) -> Valu
 
 @exports("torch.mul", "torch.multiply", "operator.mul")
 def mul(op: Builder, x: Operand, other: Operand) -> Value:
-    return op.node("And" if op.result.dtype == torch.bool else "Mul", *in_result_dtype(op, x, other))
+    a, b = in_result_dtype(op, x, other)
+    return op.And(a, b) if a.dtype == torch.bool else fused_norm(op, op.Mul(a, b))
 
 
 @exports("torch.div", "torch.divide", "torch.true_divide", "operator.truediv")
@@ -57,7 +60,7 @@ def div(op: Builder, x: Operand, other: Operand, *, rounding_mode: str | None = 
     if rounding_mode == "floor":
         return floor_divide(op, x, other)
     quotient = op.Div(*in_result_dtype(op, x, other))
-    return truncated(op, quotient) if rounding_mode else quotient
+    return truncated(op, quotient) if rounding_mode else fused_norm(op, quotient)
 
 
 def truncated(op: Builder, x: Value) -> Value:
