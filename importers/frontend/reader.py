@@ -29,7 +29,7 @@ from roundtrip.importers.frontend.shape_inference import ShapeInference
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Graph, Node, Operation, Value
 from roundtrip.onnx.io import OnnxFile
-from roundtrip.onnx.io.graph_checks import TOO_DEEP
+from roundtrip.onnx.io.diagnosis import TOO_DEEP
 from roundtrip.onnx.opaque_nodes import ML
 from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.types import Dim, Type, from_proto

@@ -14,6 +14,7 @@ from roundtrip.gc_pause import paused_collection
 from roundtrip.ir.dataflow import calls_opaque_node
 from roundtrip.ir.program import Header, Program
 from roundtrip.onnx import io, record
+from roundtrip.onnx.metadata import user_metadata
 from roundtrip.progress import progress
 
 _MOST_NAMED = 20
@@ -111,7 +112,7 @@ def _built(program: Program, proto: onnx.ModelProto) -> nn.Module:
     doc, domain, name, graph_doc = (x if isinstance(x, str) else x.decode(errors="replace") for x in texts)
     header = Header(doc, domain, proto.model_version, name, graph_doc)
     if program.interface is not None:
-        program.interface = replace(program.interface, metadata=record.user_metadata(proto), header=header)
+        program.interface = replace(program.interface, metadata=user_metadata(proto), header=header)
     return build(program)
 
 

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 
 
 def read_facts(file: str) -> dict[str, Any]:
-    from roundtrip.onnx import io, record
+    from roundtrip.onnx.io.skeleton import read_skeleton
+    from roundtrip.onnx.metadata import user_metadata
 
-    with io.read(file) as opened:
-        model = opened.proto
+    model = read_skeleton(file)
     stored = {tensor.name for tensor in model.graph.initializer}
     operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in _nodes(model.graph))
     return {
@@ -23,7 +23,7 @@ def read_facts(file: str) -> dict[str, Any]:
         "inputs": [_value(value) for value in model.graph.input if value.name not in stored],
         "outputs": [_value(value) for value in model.graph.output],
         "operators": dict(operators.most_common()),
-        "metadata": record.user_metadata(model),
+        "metadata": user_metadata(model),
     }
 
 

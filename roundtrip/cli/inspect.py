@@ -18,11 +18,16 @@ def inspect(file: File, depth: Depth = None, as_json: Json = False) -> None:
 
     Example: roundtrip inspect model.onnx --depth 2
     """
-    from roundtrip.api.summary import Summary
-
+    facts = read_facts(file)
+    if not as_json:
+        say(_text(facts))  # At once, since the layers need torch, which takes seconds to import.
     rows, problem = [], None
     with progress("Reading"):
-        facts = read_facts(file)
+        from roundtrip.api.summary import Summary
+        from roundtrip.onnx import io
+
+        with io.read(file):
+            pass  # A damaged file is an error.
         # A file whose layers cannot be rebuilt still has a signature and operators to show.
         try:
             rows = roundtrip.summary(file).rows
@@ -32,7 +37,6 @@ def inspect(file: File, depth: Depth = None, as_json: Json = False) -> None:
     if as_json:
         say_json(facts | {"layers": [asdict(row) for row in rows], "problem": problem})
     else:
-        say(_text(facts))
         say(f"\nThe layers cannot be shown: {problem}" if problem else f"\n{Summary(rows)}")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
-import sympy
 
 from roundtrip.onnx.graph import Operation
 from roundtrip.onnx.schemas import schema_of
@@ -28,6 +27,8 @@ class InvalidNode(NotImplementedError):
 
 
 def unknown_size() -> Any:
+    import sympy  # It takes longer to import than most files take to load, and only saving needs it.
+
     return sympy.Dummy()
 
 

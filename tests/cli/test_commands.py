@@ -86,6 +86,20 @@ def test_inspect(monkeypatch):
     assert all(part in text for part in ("ai.onnx 21", "x: float32 (n, 40)", "Linear", "1,230 parameters"))
 
 
+def test_inspect_shows_the_signature_before_it_imports_torch(pytestconfig):
+    script = "import sys; sys.modules['torch'] = None; from roundtrip.cli import app; app()"
+    command = [sys.executable, "-c", script, "inspect", Path("other.onnx").absolute()]
+    text = subprocess.run(command, cwd=pytestconfig.rootpath, text=True, capture_output=True).stdout
+    assert "x: float32 (n, 40)" in text and "1 MatMul" in text
+
+
+def test_inspect_refuses_a_damaged_file():
+    damaged = affine()
+    damaged.graph.initializer[0].dims[0] += 1
+    onnx.save(damaged, "damaged.onnx")
+    assert "disagree with its data" in run("inspect damaged.onnx", status=2).stderr
+
+
 def test_inspect_shows_what_it_can_of_an_unsupported_file_as_text():
     strange = affine()
     strange.producer_name = "[red]\x1b[2J\n"

@@ -2,9 +2,11 @@
 
 import re
 
+from roundtrip import limits
 from roundtrip.onnx.io.wire_format import FIRST_BYTE, Truncated
 
 HEAD_BYTES = 512
+TOO_DEEP = f"its graphs or functions are nested more than {limits.MAX_NESTING} deep, which is the limit."
 
 _TORCH = "Build the model in torch, load these weights into it, and pass it to roundtrip.save."
 _ORIGINAL = "Use the .onnx file that it was made from, or convert it to ONNX."

@@ -17,12 +17,12 @@ from onnx import (
 
 from roundtrip import limits
 from roundtrip.errors import FileError
+from roundtrip.onnx.io.diagnosis import TOO_DEEP
 from roundtrip.onnx.io.tensor_checks import yields_to_previous
 
 AnyTensor = TensorProto | SparseTensorProto
 Operator = tuple[str, str, str]
 
-TOO_DEEP = f"its graphs or functions are nested more than {limits.MAX_NESTING} deep, which is the limit."
 # Stands for a function's use of a graph that it is given as an attribute.
 _GRAPH_ARGUMENT = ("", "", "@")
 _TENSOR = AttributeProto.TENSOR

@@ -7,21 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from google.protobuf.message import DecodeError
-from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from roundtrip import limits
 from roundtrip.budget import Budget, charged_to
 from roundtrip.errors import FileError, UnsupportedError
 from roundtrip.onnx.dtypes import HOLDING_DTYPES, PACKED_DTYPES, from_numpy
 from roundtrip.onnx.io import wire_format
-from roundtrip.onnx.io.diagnosis import HEAD_BYTES, diagnose
-from roundtrip.onnx.io.graph_checks import TOO_DEEP, AnyTensor, check_structure
+from roundtrip.onnx.io.graph_checks import AnyTensor, check_structure
+from roundtrip.onnx.io.skeleton import parse
 from roundtrip.onnx.io.sources import Opened, Source, blaming, describe, open_source
 from roundtrip.onnx.io.storage import DataFile, Storage
 from roundtrip.onnx.io.streaming import Transfer, fill
 from roundtrip.onnx.io.tensor_checks import Extent, check_inline, check_sparse, densify, extent_of
-from roundtrip.onnx.io.utf8_names import escape_text, is_utf8
 
 Device = str | torch.device
 
@@ -65,7 +63,7 @@ class OnnxFile:
         self._extents: dict[bytes, Extent] = {}
         self._densified_bytes = 0
         self.budget = Budget(opened.storage.size, self._external_size)
-        self.proto, self._escaped = _parse(opened)
+        self.proto, self._escaped = parse(opened)
         check_structure(self.proto, self._check_tensor)
 
     def tensor(self, proto: AnyTensor, device: Device = "cpu") -> torch.Tensor:
@@ -205,25 +203,6 @@ class OnnxFile:
             self._claimed_bytes[extent.location] += extent.length
             if extent.length <= wire_format.INLINE_BYTES:
                 _make_inline(proto, self._bytes(extent))
-
-
-def _parse(opened: Opened) -> tuple[ModelProto, dict[str, bytes]]:
-    """The skeleton, and the bytes of each text in it that had to be escaped."""
-    if not opened.storage.size:
-        raise FileError("it is empty.")
-    with opened.storage.mapped() as data:
-        try:
-            skeleton = wire_format.skim(data)
-            proto: ModelProto = ModelProto.FromString(skeleton)
-        except RecursionError:
-            raise FileError(TOO_DEEP) from None
-        except DecodeError as error:
-            if "MaxDepth" in str(error):  # Protobuf has a limit of its own, and no class for it.
-                raise FileError(TOO_DEEP) from None
-            raise FileError(diagnose(data[:HEAD_BYTES], error)) from None
-        if not proto.HasField("graph"):
-            raise FileError(diagnose(data[:HEAD_BYTES], None))
-    return proto, {} if is_utf8(skeleton) else escape_text(proto)
 
 
 def _is_external(proto: TensorProto) -> bool:

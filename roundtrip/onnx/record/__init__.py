@@ -4,7 +4,7 @@
 """
 
 from roundtrip.onnx.record.compression import UnusableRecord
-from roundtrip.onnx.record.reader import has_record, restore, user_metadata
+from roundtrip.onnx.record.reader import has_record, restore
 from roundtrip.onnx.record.writer import add_record
 
-__all__ = ["UnusableRecord", "add_record", "has_record", "restore", "user_metadata"]
+__all__ = ["UnusableRecord", "add_record", "has_record", "restore"]

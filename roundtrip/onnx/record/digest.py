@@ -8,11 +8,10 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, GraphProto, SparseTensorProto, TensorProto, TypeProto
 
+from roundtrip.onnx.metadata import OWN_KEYS
+
 FORMAT = 1
-RECORD_KEY = "roundtrip.record"
-DIGEST_KEY = "roundtrip.digest"
-PROVENANCE_KEY = "roundtrip.provenance"
-OWN_KEYS = (RECORD_KEY, DIGEST_KEY, PROVENANCE_KEY)
+RECORD_KEY, DIGEST_KEY, PROVENANCE_KEY = OWN_KEYS
 
 # Text, integers and bytes, and lists of those.
 Item = Any

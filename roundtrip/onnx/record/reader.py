@@ -13,19 +13,16 @@ from roundtrip.ir.memory_layout import as_real, memory_order
 from roundtrip.ir.program import ClassSpec, Default, Interface, ModuleSpec, Program, SavedCall, TensorSpec
 from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.onnx.io import OnnxFile
+from roundtrip.onnx.metadata import user_metadata
 from roundtrip.onnx.protos import domain_of
 from roundtrip.onnx.record.compression import UnusableRecord
-from roundtrip.onnx.record.digest import OWN_KEYS, RECORD_KEY
+from roundtrip.onnx.record.digest import RECORD_KEY
 from roundtrip.onnx.record.provenance import changed_weights, read_provenance, stored_names
 from roundtrip.onnx.record.validation import checked_record
 
 
 def has_record(proto: onnx.ModelProto) -> bool:
     return any(entry.key == RECORD_KEY for entry in proto.metadata_props)
-
-
-def user_metadata(proto: onnx.ModelProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in proto.metadata_props if entry.key not in OWN_KEYS}
 
 
 def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
