@@ -28,7 +28,7 @@ def read_facts(file: str) -> dict[str, Any]:
 
 
 def _value(value: "onnx.ValueInfoProto") -> dict[str, Any]:
-    from onnx import TensorProto
+    from roundtrip.onnx.messages import TensorProto
 
     kind, tensor = value.type.WhichOneof("value") or "unknown", value.type.tensor_type
     if kind == "tensor_type" and tensor.elem_type in TensorProto.DataType.values():

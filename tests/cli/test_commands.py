@@ -86,11 +86,23 @@ def test_inspect(monkeypatch):
     assert all(part in text for part in ("ai.onnx 21", "x: float32 (n, 40)", "Linear", "1,230 parameters"))
 
 
-def test_inspect_shows_the_signature_before_it_imports_torch(pytestconfig):
-    script = "import sys; sys.modules['torch'] = None; from roundtrip.cli import app; app()"
+def test_inspect_shows_the_signature_before_it_imports_torch_or_numpy(pytestconfig):
+    script = "import sys; sys.modules.update(torch=None, numpy=None); from roundtrip.cli import app; app()"
     command = [sys.executable, "-c", script, "inspect", Path("other.onnx").absolute()]
     text = subprocess.run(command, cwd=pytestconfig.rootpath, text=True, capture_output=True).stdout
     assert "x: float32 (n, 40)" in text and "1 MatMul" in text
+
+
+@pytest.mark.slow
+def test_onnx_gets_the_classes_that_were_made_before_its_import(pytestconfig):
+    script = """
+from roundtrip.onnx.messages import ModelProto
+early = ModelProto().graph
+import copy, onnx, pickle
+assert onnx.ModelProto is ModelProto and type(early) is onnx.GraphProto
+assert pickle.loads(pickle.dumps(early)) == copy.deepcopy(early)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, check=True)
 
 
 def test_inspect_refuses_a_damaged_file():

@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
 
 from roundtrip.errors import FileError
 from roundtrip.onnx.io import wire_format
 from roundtrip.onnx.io.diagnosis import HEAD_BYTES, TOO_DEEP, diagnose
 from roundtrip.onnx.io.sources import Opened, Source, blaming, describe, open_source
 from roundtrip.onnx.io.utf8_names import escape_text, is_utf8
+from roundtrip.onnx.messages import ModelProto
 
 
 def read_skeleton(source: Source) -> ModelProto:

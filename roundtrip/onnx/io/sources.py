@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from google.protobuf.message import EncodeError
-from onnx import ModelProto
 
 from roundtrip.errors import FileError
 from roundtrip.onnx.io import hub, wire_format
 from roundtrip.onnx.io.storage import DataFile, InMemory, OpenFile, check_unchanged
+from roundtrip.onnx.messages import ModelProto
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | ModelProto
 

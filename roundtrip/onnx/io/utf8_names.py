@@ -8,7 +8,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
-from onnx import ModelProto
+
+from roundtrip.onnx.messages import ModelProto
 
 
 def is_utf8(serialised: bytes) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from mmap import mmap
 
 from google.protobuf.message import DecodeError
-from onnx import TensorProto
+
+from roundtrip.onnx.messages import TensorProto
 
 Buffer = bytes | mmap
 
