@@ -7,7 +7,7 @@ numbers, a single repeated one, or an identity.
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import torch
 from torch import Tensor
@@ -61,10 +61,10 @@ def _is_symmetric(row: Row) -> bool:
     """Even or odd about its middle. Zeros at its ends do not count, nor a periodic window's first number."""
     # A few learnt numbers may be close by chance, and rounding keeps equal ones equal.
     noise = _noise(row) if len(row) >= _LONG else 1e-6 * max(map(abs, row))
-    places = [at for at, x in enumerate(row) if abs(x) > noise]
+    places = list(islice((at for at, x in enumerate(row) if abs(x) > noise), 3))
     if len(places) < 3:
         return False
-    core = row[places[0] : places[-1] + 1]
+    core = row[places[0] : len(row) - next(at for at, x in enumerate(reversed(row)) if abs(x) > noise)]
     return any(
         all(abs(a - sign * b) <= 2 * noise for a, b in zip(part, reversed(part)))
         for part in ([core, core[1:]] if len(core) >= _LONG else [core])
@@ -109,14 +109,14 @@ def is_filter_bank(weight: Tensor) -> bool:
 
 def has_waves(matrix: Tensor) -> bool:
     """Whether each column is a sinusoid: a Fourier or cosine basis with any window, or position codes."""
+    sample = matrix[:16, :: -(-matrix.shape[1] // _LONG) | 1].tolist()
     # The first row often has a scale of its own, and sines may alternate with cosines.
     for step in (1, 2):
-        rows = matrix[step : 8 * step : step, :: -(-matrix.shape[1] // _LONG) | 1]
-        if len(rows) < 6 or not _oscillates(
-            middle := rows[:, rows.shape[1] // 2].tolist(), 0.1 * max(map(abs, middle))
-        ):
+        rows = sample[step : 8 * step : step]
+        middle = [row[len(row) // 2] for row in rows]
+        if len(rows) < 6 or not _oscillates(middle, 0.1 * max(map(abs, middle))):
             continue
-        columns = rows.T.tolist()
+        columns = list(zip(*rows))
         numbers = sorted((x for column in columns for x in column), key=abs, reverse=True)
         noise = _noise(numbers[::7])
         if all(_oscillates(column, noise) for column in columns) and any(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 import onnx
@@ -66,6 +67,6 @@ def node_names(graph: onnx.GraphProto) -> dict[str, tuple[str, str]]:
     for node in graph.node:
         if constants.issuperset(inputs := node.input[:]):
             constants.update(node.output[:])
-        elif node.name:
-            found[node.name] = next(name for name in inputs if name not in constants), node.output[0]
+        elif name := node.name:
+            found[name] = next(filterfalse(constants.__contains__, inputs)), node.output[0]
     return found
