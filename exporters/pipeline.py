@@ -3,15 +3,19 @@
 from dataclasses import replace
 from numbers import Integral
 
+import torch
+
 import roundtrip.exporters.rules  # noqa: F401 - fills the table of rules
 from roundtrip.errors import ExportError
-from roundtrip.exporters.lower.builder import Builder
+from roundtrip.exporters.lower.builder import END, Builder
 from roundtrip.exporters.lower.engine import Engine, Unexportable
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.lower.serialise import Lowered, serialise
 from roundtrip.exporters.lower.weight_names import Naming
+from roundtrip.exporters.target.group_query_attention import fuse_attention
 from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import Tape
+from roundtrip.onnx.protos import tensor_proto
 from roundtrip.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, TooOld
 
 # Users get `exports` from here, so that their rules come after the built-in ones and replace them.
@@ -28,6 +32,7 @@ def lower(
     opset: int,
     naming: Naming | None = None,
     with_vars: bool = True,
+    target: str = "onnx",
 ) -> Lowered:
     """`with_vars` fills `Lowered.traced`, through which edits find tensors by their names in the file."""
     if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
@@ -43,10 +48,7 @@ def lower(
                 continue
             break
         if not refusals:
-            lowered = serialise(
-                engine.op, engine.weights, input_specs, output_specs, engine.state, naming or Naming()
-            )
-            return replace(lowered, traced=engine.traced)
+            return _written(engine, input_specs, output_specs, naming or Naming(), target)
         first, last = refusals[0], refusals[-1]
         advice = f"The lowest opset that works is {version}."
         if last.culprit != first.culprit:
@@ -54,3 +56,19 @@ def lower(
         raise ExportError(first.text(f" at opset {opset}", advice, tape.hints))
     advice = "Write it with other torch calls, or give it a rule with `roundtrip.exports`."
     raise ExportError(refusals[-1].text("", advice, tape.hints)) from refusals[-1].reason
+
+
+def _written(
+    engine: Engine, inputs: list[TensorSpec], outputs: list[TensorSpec], naming: Naming, target: str
+) -> Lowered:
+    has_length = target == "onnxruntime" and fuse_attention(engine.op)
+    if has_length:
+        taken = {spec.name for spec in inputs + outputs} | set(map(naming.of, engine.weights))
+        name = "past_length"
+        while name in taken:
+            name += "_input"
+        inputs = [*inputs, TensorSpec(name, torch.int64, ())]
+    lowered = serialise(engine.op, engine.weights, inputs, outputs, engine.state, naming)
+    if has_length:
+        lowered.proto.graph.initializer.append(tensor_proto(torch.tensor(END, device="cpu"), name))
+    return replace(lowered, traced=engine.traced)

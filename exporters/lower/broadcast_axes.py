@@ -39,6 +39,15 @@ def told_apart(op: Builder, run: Tape) -> Iterator[None]:
             value.shape, value.expr = shape, expr
 
 
+def as_traced(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    """A shape with the symbols that it had before they were told apart."""
+    symbols = [symbol for dim in shape for symbol in _symbols(dim) if type(symbol) is sympy.Symbol]
+    origins = {
+        symbol: sympy.Symbol(symbol.name.partition("_")[0], **symbol.assumptions0) for symbol in symbols
+    }
+    return tuple(dim.xreplace(origins) if _symbols(dim) else dim for dim in shape)
+
+
 class _Renaming:
     def __init__(self, op: Builder, symbols: set[Dim]) -> None:
         self.op, self.symbols = op, symbols

@@ -20,6 +20,7 @@ from roundtrip.exporters.lower.weight_names import naming_of
 from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
 from roundtrip.exporters.precision import LOWEST_OPSETS, Precision, check_request, reduced
 from roundtrip.exporters.precision.feeds import calibration_feeds, example_feeds
+from roundtrip.exporters.target import LOWEST_OPSET, Target, check_target
 from roundtrip.gc_pause import paused_collection
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.members import check_names
@@ -62,6 +63,7 @@ def save(
     check: bool = True,
     precision: Precision | None = None,
     calibration: Iterable[Any] | None = None,
+    target: Target | None = None,
     external_data: bool | str = False,
 ) -> None:
     """Write a module, one of its methods or a plain function as ONNX that `load` brings back identical.
@@ -88,6 +90,8 @@ def save(
             their types. It has no record, and loads as another tool's file does.
         calibration: Examples or a DataLoader, on which "int8" measures the activations' ranges once.
             Without it, they are measured in each run.
+        target: "onnxruntime" to allow that runtime's own operators, which speed up a decoder with a cache.
+            By default a loaded model's own, or else "onnx", for any runtime.
         external_data: True to put the weights in a second file even under 2 GB, or a name for that file.
 
     Raises:
@@ -100,7 +104,7 @@ def save(
     with progress("Saving"):
         proto, tensors = _export(
             *(model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata),
-            *(training, check, precision, calibration),
+            *(training, check, precision, calibration, target),
         )
         io.write(proto, tensors, path, external_data)
 
@@ -121,6 +125,7 @@ def to_onnx(
     check: bool = True,
     precision: Precision | None = None,
     calibration: Iterable[Any] | None = None,
+    target: Target | None = None,
 ) -> onnx.ModelProto:
     """What `save` would write, in memory.
 
@@ -131,7 +136,7 @@ def to_onnx(
     given = [*([] if example is None else [example]), *examples]
     proto, tensors = _export(
         *(model, given, methods, shapes, dtypes, opset, input_names, output_names, metadata),
-        *(training, check, precision, calibration),
+        *(training, check, precision, calibration, target),
     )
     return io.assemble(proto, tensors)
 
@@ -169,8 +174,10 @@ def _export(
     check: bool,
     precision: Precision | None,
     calibration: Iterable[Any] | None,
+    target: Target | None,
 ) -> tuple[onnx.ModelProto, dict[str, torch.Tensor]]:
     check_request(precision, calibration is not None, bool(methods), opset)
+    check_target(target, opset)
     for key, value in (metadata or {}).items():
         if not (_is_text(key) and _is_text(value)) or key in OWN_KEYS:
             raise ExportError(
@@ -183,13 +190,13 @@ def _export(
     given = model, examples, methods, shapes, dtypes, False if precision else training, check
     captured = trace(*given)
     try:
-        lowered = _lowered(captured, opset, input_names, output_names, metadata, precision)
+        lowered = _lowered(captured, opset, input_names, output_names, metadata, precision, target)
     except ExportError:
         if not captured.sizes.plan.spares_axes:
             raise
         # What has no nodes at this opset may be a loop, or a side that the example's sizes do not take.
         captured = trace(*given, keep_control_flow=False)
-        lowered = _lowered(captured, opset, input_names, output_names, metadata, precision)
+        lowered = _lowered(captured, opset, input_names, output_names, metadata, precision, target)
     if specialised := _specialised(captured):
         warnings.warn("; ".join(specialised) + ".", RoundtripWarning, stacklevel=5)
     if precision is None:
@@ -205,6 +212,7 @@ def _lowered(
     output_names: Sequence[str] | None,
     metadata: Mapping[str, str] | None,
     precision: Precision | None,
+    target: Target | None,
 ) -> Lowered:
     """The graph with its metadata. That includes the record, unless the graph is to lose precision."""
     calls = [captured, *captured.further]
@@ -213,15 +221,18 @@ def _lowered(
     assert program.interface is not None
     interface = _named(program.interface, input_names, output_names, set(map(naming.of, paths)))
     keeps_sizes = interface.keeps_sizes and not any(call.has_folded_sizes for call in calls)
-    program.interface = replace(
-        interface, metadata=interface.metadata | dict(metadata or {}), keeps_sizes=keeps_sizes
-    )
+    chosen, metadata = target or interface.target, interface.metadata | dict(metadata or {})
+    program.interface = replace(interface, metadata=metadata, keeps_sizes=keeps_sizes, target=chosen)
     if captured.sizes.keeps_fixed and captured.reads_sizes:
         fold_fixed_numbers(captured.tape.root.steps)
     if opset is None:
         opset = max(interface.opset or DEFAULT_OPSET, LOWEST_OPSETS[precision] if precision else 0)
+        opset = max(opset, LOWEST_OPSET if chosen == "onnxruntime" else 0)
+    check_target(chosen, opset)
     inputs = leaves(interface.inputs, TensorSpec)
-    lowered = lower(captured.tape, inputs, list(interface.outputs), opset, naming, with_vars=False)
+    lowered = lower(
+        captured.tape, inputs, list(interface.outputs), opset, naming, with_vars=False, target=chosen
+    )
     _write_header(lowered.proto, interface.header)
     if precision is None:
         add_record(program, lowered.proto, lowered.tensors, lowered.permutations, naming.of)

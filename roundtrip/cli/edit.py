@@ -20,6 +20,7 @@ from roundtrip.cli.options import (
     Output,
     Precision,
     Shapes,
+    Target,
     parse_shape,
     per_input,
     read_inputs,
@@ -78,6 +79,7 @@ def edit(
     opset: Opset = None,
     precision: Precision = None,
     calibration: Calibration = None,
+    target: Target = None,
     external_data: ExternalData = False,
     data_name: DataName = None,
     dry_run: Annotated[
@@ -111,7 +113,7 @@ def edit(
             raise typer.BadParameter(f"{option} needs {needed}.")
     data = external_data if data_name is None else data_name
     given = (start, end, tap, insert, bind, drop, prune, head, keep, labels, shapes, prepend, append, opset)
-    if data is False and not (pixels or precision) and all(option is None for option in given):
+    if data is False and not (pixels or precision or target) and all(option is None for option in given):
         raise typer.BadParameter("there is nothing to do. Give an edit, such as --head 10.")
     from roundtrip.cli import edit_modules
 
@@ -147,7 +149,13 @@ def edit(
             path = Path(folder, output.name) if dry_run else output
             batches = map(read_inputs, calibration) if calibration else None
             roundtrip.save(
-                model, path, opset=opset, precision=precision, calibration=batches, external_data=data
+                model,
+                path,
+                opset=opset,
+                precision=precision,
+                calibration=batches,
+                target=target,
+                external_data=data,
             )
     if as_json:
         made = [{"request": item.request, "changes": item.changes, "notes": item.notes} for item in reports]

@@ -17,6 +17,7 @@ from roundtrip.cli.options import (
     Output,
     Precision,
     Shapes,
+    Target,
     parse_dtype,
     parse_shape,
     per_input,
@@ -58,6 +59,7 @@ def export(
     ] = True,
     precision: Precision = None,
     calibration: Calibration = None,
+    target: Target = None,
     external_data: ExternalData = False,
     data_name: DataName = None,
 ) -> None:
@@ -86,6 +88,7 @@ def export(
             check=check,
             precision=precision,
             calibration=map(read_inputs, calibration) if calibration else None,
+            target=target,
             external_data=external_data if data_name is None else data_name,
             **options,  # type: ignore[arg-type]
         )

@@ -34,6 +34,9 @@ Inputs = Annotated[
 Precision = Annotated[
     Literal["float16", "int8", "int4"] | None, typer.Option(help="Write a smaller, lossy copy for shipping.")
 ]
+Target = Annotated[
+    Literal["onnx", "onnxruntime"] | None, typer.Option(help="The runtime whose own operators may be used.")
+]
 Calibration = Annotated[
     list[Path] | None,
     typer.Option(

@@ -222,6 +222,8 @@ class Interface:
     # The inputs that `forward` does not take, by name.
     defaults: dict[str, Default] = field(default_factory=dict)
     calls: tuple[SavedCall, ...] = ()
+    # The runtime whose own operators the graph may use.
+    target: str = "onnx"
     # Whether `forward` computes with sizes wherever its author did, so that no literal in it comes from one.
     keeps_sizes: bool = field(default=False, compare=False, repr=False)
     # None of these is saved: whether the file's padding followed from its sizes, another tool's names for

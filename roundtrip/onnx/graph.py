@@ -253,6 +253,10 @@ class Graph:
         """The node takes its place in the order at the next `tidy`."""
         node.graph, node.position = self, beside.position
         self.nodes.append(node)
+        self.mark_unsorted()
+
+    def mark_unsorted(self) -> None:
+        """A node may now read one that comes after it."""
         self._is_sorted = False
 
     def tidy(self) -> None:

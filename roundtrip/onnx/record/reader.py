@@ -53,6 +53,7 @@ def restore(file: OnnxFile, device: torch.device) -> tuple[Program, list[str]]:
         record["training"],
         defaults=defaults,
         calls=calls,
+        target="onnxruntime" if record.get("target") == "onnxruntime" else "onnx",
         keeps_sizes=keeps_sizes,
     )
     stored = {name: tensors[name] for name in stored_names(record["tensors"])}

@@ -23,6 +23,7 @@ _RECORD_KEYS = (
     "scopes",
     "shared",
     "calls",
+    "target",
 )
 _TENSOR_KEYS = ("parameter", "requires_grad", "permute", "strides", "view", "count", "empty", "complex")
 _MEMBERS = ("children", "parameters", "buffers", "constants", "attributes")

@@ -60,6 +60,7 @@ def add_record(
             "outputs": encode(interface.outputs),
             "training": interface.training,
             **({"calls": calls} if calls else {}),
+            **({"target": interface.target} if interface.target != "onnx" else {}),
             "tensors": entries,
             **_tree(program.root, {id(tensor): name for name, tensor in tensors.items()}),
         },

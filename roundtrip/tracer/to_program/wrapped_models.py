@@ -33,7 +33,9 @@ class Wrapped:
         """The part of the inner interface that holds whatever the wrapper does with inputs and outputs."""
         inner = self.interface
         defaults = {name: replace(d, path=join(self.path, d.path)) for name, d in inner.defaults.items()}
-        return Interface({}, (), inner.opset, inner.metadata, inner.training, inner.header, defaults)
+        return Interface(
+            {}, (), inner.opset, inner.metadata, inner.training, inner.header, defaults, target=inner.target
+        )
 
     def as_taken_by(self, wrapper: nn.Module) -> Interface | None:
         """The inner model's inputs, if the wrapper's `forward` can take them. For use without an example."""
