@@ -57,6 +57,12 @@ def scalar_of(value: Value) -> Any:
     return value.constant.item() if value.constant is not None and value.rank == 0 else None
 
 
+def is_range(x: Value) -> bool:
+    """Whether it counts 0, 1, 2 and so on."""
+    inputs = inputs_of(x, "Range")
+    return bool(inputs) and (scalar_of(inputs[0]), scalar_of(inputs[2])) == (0, 1)
+
+
 def rms_norm_of(y: Value) -> RmsNorm | None:
     if y.loose or not y.known_shape or type(y.shape[-1]) is not int:
         return None
@@ -170,3 +176,16 @@ def _treats_features_alike(y: Value) -> bool:
         axes = setting_of(y, "axes", 3 if inputs_of(y, "Slice") else 1)
         return type(axes) is list and last.isdisjoint(axes)
     return any(inputs_of(y, operator) for operator in ("Cos", "Sin", "Cast"))
+
+
+def before_repeated_heads(x: Value) -> Value:
+    """Keys or values as they were before each head was repeated for its group of queries."""
+    merged = inputs_of(x, "Reshape")
+    copies = inputs_of(merged[0], "Expand") if merged else []
+    if not copies or not (source := inputs_of(copies[0], "Unsqueeze")):
+        return x
+    own: Value = source[0]
+    if own.rank != 4 or merged[0].rank != 5 or setting_of(copies[0], "axes", 1) not in ([2], [-3]):
+        return x
+    batch, heads, count, *rest = merged[0].shape
+    return own if own.shape == (batch, heads, *rest) and x.shape == (batch, heads * count, *rest) else x

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
+from roundtrip.exporters.lower.formulas import scalar_of
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.exact_integers import wrapped
-from roundtrip.exporters.rules.fused import fused_norm, fused_rotation
+from roundtrip.exporters.rules.fused import fused_norm, fused_rotation, masked_scores
 from roundtrip.exporters.rules.old_opsets import differ_in_sign, equal
 
 
@@ -35,7 +36,11 @@ def scaled(op: Builder, x: Value, factor: Operand) -> Value:
 def add(op: Builder, x: Operand, other: Operand, *, alpha: Operand = 1) -> Value:
     a, b = in_result_dtype(op, x, other)
     b = scaled(op, b, alpha)
-    return op.Or(a, b) if a.dtype == torch.bool else fused_rotation(op, op.Add(a, b))
+    if a.dtype.is_floating_point:
+        return masked_scores(op, a, b) or fused_rotation(op, op.Add(a, b))
+    if a.dtype == torch.bool:
+        return op.Or(a, b)
+    return a if scalar_of(b) == 0 else op.Add(a, b)
 
 
 @exports("torch.sub", "torch.subtract", "operator.sub")

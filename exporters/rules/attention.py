@@ -6,9 +6,13 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Number, Size, Value
+from roundtrip.exporters.lower.formulas import before_repeated_heads, inputs_of
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules import masks
 from roundtrip.exporters.rules.activations import dropout, softmax
+from roundtrip.exporters.rules.fused import is_usual_scale, scaled_for_fusion
 from roundtrip.exporters.rules.linear import affine, linear
+from roundtrip.exporters.rules.shapes import broadcast_size
 
 
 @exports("F.scaled_dot_product_attention")
@@ -23,20 +27,53 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
+    mask = attn_mask and masks.unexpanded(attn_mask)
+    mask = mask if not mask or mask.dtype == torch.bool else op.cast(mask, query.dtype)
+    if not dropout_p and (fused := _as_operator(op, query, key, value, mask, is_causal, scale)):
+        return fused
     if enable_gqa:
         key, value = (_shared_heads(op, x, op.size(query, -3)) for x in (key, value))
-    bias = attn_mask and _additive(op, attn_mask, query.dtype)
-    if is_causal:
-        rows, columns = op.unsqueeze(op.arange(op.size(query, -2)), 1), op.arange(op.size(key, -2))
-        bias = _sum(op, bias, _hiding(op, op.Greater(columns, rows), query.dtype))
+    bias = mask and masks.additive(op, mask, query.dtype)
     # A query that may see no key gives zeros in torch, and NaN from a plain softmax. Mending the mask
     # and the output costs far less than mending the scores.
-    sighted = None
-    if attn_mask and bias:
-        sighted = op.Greater(op.ReduceMax(bias, axes=[-1]) if bias.rank else bias, -math.inf)
-        bias = op.Where(sighted, bias, 0)
-    output = op.MatMul(dropout(op, _weights(op, query, key, bias, scale), dropout_p), value)
+    may_blind = bias and not masks.is_finite(bias)
+    if is_causal:
+        bias = masks.both(op, bias, masks.causal(op, op.size(query, -2), op.size(key, -2), query.dtype))
+    sighted = masks.sighted_queries(op, bias) if bias and may_blind else None
+    bias = op.Where(sighted, bias, 0) if sighted else bias
+    is_plain = not sighted and not is_causal and _is_projection(value)
+    output = op.MatMul(dropout(op, _weights(op, query, key, bias, scale, is_plain), dropout_p), value)
     return op.Mul(output, op.cast(sighted, output.dtype)) if sighted else output
+
+
+def _as_operator(
+    op: Builder, query: Value, key: Value, value: Value, mask: Value | None, is_causal: bool, scale: Any
+) -> Value | None:
+    """One Attention node, if the opset has it and it computes the same."""
+    if not op.has("Attention") or query.dtype not in (torch.float32, torch.float16):
+        return None
+    if any(x.loose or x.rank != 4 or any(map(op.may_be_empty, x.shape)) for x in (query, key, value)):
+        return None
+    own_key, own_value = before_repeated_heads(key), before_repeated_heads(value)
+    if own_key.shape[1] == own_value.shape[1]:
+        key, value = own_key, own_value
+    heads, groups = query.shape[1], key.shape[1]
+    if type(heads) is not int or type(groups) is not int or heads % groups or value.shape[1] != groups:
+        return None
+    if isinstance(scale, Value) or (scale is not None and not scale > 0):
+        return None
+    if len({x.shape[0] for x in (query, key, value)}) > 1:
+        # The operator does not broadcast the batch.
+        batch = broadcast_size(op, [query, key, value], 0)
+        query, key, value = (op.expand(x, [batch, *op.sizes(x)[1:]]) for x in (query, key, value))
+    lengths = op.size(query, 2), op.size(key, 2)
+    if is_causal and (mask or query.shape[2] != key.shape[2] or op.is_ambiguous(key.shape[2])):
+        # Runtimes differ on which corner of an oblong mask the diagonal starts in.
+        bias = mask and masks.additive(op, mask, query.dtype)
+        mask, is_causal = masks.both(op, bias, masks.causal(op, *lengths, query.dtype)), False
+    mask = mask and masks.for_operator(op, mask, *lengths)
+    y = op.Attention(query, key, value, mask, is_causal=int(is_causal) or None, scale=scale and float(scale))
+    return y.declare((*query.shape[:3], value.shape[3]))
 
 
 @exports("F.multi_head_attention_forward")
@@ -101,13 +138,28 @@ def multi_head_attention(
     return op.Squeeze(output, [0]), weights and op.Squeeze(weights, [0])
 
 
-def _weights(op: Builder, query: Value, key: Value, bias: Value | None, scale: Any = None) -> Value:
+def _weights(
+    op: Builder, query: Value, key: Value, bias: Value | None, scale: Any = None, is_plain: bool = False
+) -> Value:
+    """`is_plain` says that this is BERT's kind of attention, which onnxruntime's optimiser can fuse."""
     if scale is None:
         width = op.size(query, -1)
         scale = 1 / (width.apply("Sqrt", width / 1) if isinstance(width, Number) else math.sqrt(width))
-    # Scaling first keeps half precision from overflowing. onnxruntime folds it into the product.
-    scores = op.MatMul(query if scale == 1 else op.Mul(query, scale), op.transpose(key, -1, -2))
+    if is_plain and is_usual_scale(scale, query):
+        scores = scaled_for_fusion(op, op.MatMul(query, op.transpose(key, -1, -2)), scale)
+    else:
+        # Scaling first keeps half precision from overflowing. onnxruntime folds it into the product.
+        scores = op.MatMul(query if scale == 1 else op.Mul(query, scale), op.transpose(key, -1, -2))
     return softmax(op, op.Add(scores, bias) if bias else scores, -1)
+
+
+def _is_projection(x: Value) -> bool:
+    """Whether it is the result of a linear layer with a bias, split into heads."""
+    for operator in ("Transpose", "Reshape", "Add", "MatMul"):
+        if not (inputs := inputs_of(x, operator)):
+            return False
+        x = inputs[0]
+    return True
 
 
 def _shared_heads(op: Builder, x: Value, heads: Size) -> Value:
@@ -144,17 +196,4 @@ def _mask(op: Builder, query: Value, pairs: Value | None, padding: Value | None)
     if pairs and pairs.rank == 3:
         pairs = op.reshape(pairs, [batch, heads, *op.sizes(pairs)[1:]])
     padding = padding and op.unsqueeze(padding, -3, -2)
-    return _sum(op, *[mask and _hiding(op, mask, query.dtype) for mask in (pairs, padding)])
-
-
-def _additive(op: Builder, mask: Value, dtype: torch.dtype) -> Value:
-    """A mask in which True shows a key, as a bias."""
-    return op.Where(mask, op.cast(0, dtype), -math.inf) if mask.dtype == torch.bool else op.cast(mask, dtype)
-
-
-def _hiding(op: Builder, mask: Value, dtype: torch.dtype) -> Value:
-    return _additive(op, op.Not(mask) if mask.dtype == torch.bool else mask, dtype)
-
-
-def _sum(op: Builder, a: Value | None, b: Value | None) -> Value | None:
-    return op.Add(a, b) if a and b else a or b
+    return masks.both(op, *[mask and masks.hiding(op, mask, query.dtype) for mask in (pairs, padding)])

@@ -6,6 +6,7 @@ import torch
 
 from roundtrip.exporters.lower.builder import Builder, Size, Value
 from roundtrip.exporters.lower.registry import exports
+from roundtrip.exporters.rules.positions import leading_positions
 from roundtrip.exporters.rules.shapes import axis_of, broadcast_tensors
 from roundtrip.exporters.rules.subscripts import Subscript, take
 
@@ -13,7 +14,7 @@ from roundtrip.exporters.rules.subscripts import Subscript, take
 @exports("operator.getitem")
 def getitem(op: Builder, x: Value, index: Any) -> Value:
     subscript = Subscript(op, x, index)
-    return subscript.pick(subscript.view(x))
+    return subscript.pick(leading_positions(op, subscript.view(x)))
 
 
 @exports("torch.select")

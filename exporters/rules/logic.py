@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Operand, Value
+from roundtrip.exporters.lower.formulas import inputs_of, is_range, scalar_of
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.arithmetic import is_negative
 from roundtrip.exporters.rules.indexing import nonzero
+from roundtrip.exporters.rules.masks import unexpanded
 from roundtrip.exporters.rules.old_opsets import equal
 
 _ORDERS = {
@@ -20,7 +22,12 @@ _ORDERS = {
 
 
 def _compare(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
-    return op.node(operator, *op.promote(x, other))
+    a, b = op.promote(x, other)
+    # transformers makes a mask that shows every key from `positions >= 0`.
+    counted = next(iter(inputs_of(a, "Unsqueeze")), a)
+    if operator == "GreaterOrEqual" and is_range(counted) and scalar_of(b) == 0:
+        return op.full(op.sizes(a), True, torch.bool)
+    return op.node(operator, a, b)
 
 
 def _logical(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
@@ -29,6 +36,8 @@ def _logical(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
 
 def _bitwise(operator: str, op: Builder, x: Operand, other: Operand) -> Value:
     a, b = op.promote(x, other)
+    if operator == "And" and a.dtype == torch.bool and scalar_of(unexpanded(a)) is True:
+        return op.Expand(b, op.vector(op.sizes(a))) if a.rank else b
     return op.node(operator if a.dtype == torch.bool else f"Bitwise{operator}", a, b)
 
 

@@ -145,11 +145,11 @@ def expand_as(op: Builder, x: Value, other: Value) -> Value:
 @exports("torch.broadcast_tensors")
 def broadcast_tensors(op: Builder, *tensors: Value) -> list[Value]:
     rank = max(x.rank for x in tensors)
-    sizes = [_broadcast_size(op, [x for x in tensors if x.rank >= -axis], axis) for axis in range(-rank, 0)]
+    sizes = [broadcast_size(op, [x for x in tensors if x.rank >= -axis], axis) for axis in range(-rank, 0)]
     return [op.expand(x, sizes) for x in tensors]
 
 
-def _broadcast_size(op: Builder, tensors: Sequence[Value], axis: int) -> Size:
+def broadcast_size(op: Builder, tensors: Sequence[Value], axis: int) -> Size:
     sizes = {x.shape[axis]: op.size(x, axis) for x in tensors if x.shape[axis] != 1}.values()
     if not sizes or any(isinstance(size, int) for size in sizes):
         return next((size for size in sizes if isinstance(size, int)), 1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import END, Builder, Number, Size, Value
+from roundtrip.exporters.lower.formulas import inputs_of, is_range
 from roundtrip.exporters.rules.shapes import movedim
 from roundtrip.ir.graph import leaves
 from roundtrip.onnx.numbers import is_natural
@@ -60,8 +61,34 @@ class Subscript:
     def pick(self, view: Value) -> Value:
         if not self.tensors:
             return view
+        if grid := self._on_grid(view):
+            return grid
         merged, axis, places = self.merged(view)
         return take(self.op, merged, axis, places)
+
+    def _on_grid(self, view: Value) -> Value | None:
+        """Indices like `x[rows[:, None], columns[None, :]]` pick along each axis apart."""
+        op, indices = self.op, list(self.tensors.values())
+        if len(indices) < 2 or self.axes != self.moved_to or view.loose:
+            return None
+        if any(_is_mask(x) or x.loose or x.rank != indices[0].rank for x in indices):
+            return None
+        spans = [[axis for axis, size in enumerate(x.shape) if size != 1] for x in indices]
+        spanned = [axis for span in spans for axis in span]
+        if any(len(span) > 1 for span in spans) or spanned != sorted(set(spanned)):
+            return None
+        grid: list[Size] = [1] * indices[0].rank
+        for (axis, index), span in zip(self.tensors.items(), spans):
+            while (inputs := inputs_of(index, "Unsqueeze")) and inputs[0].rank:
+                index = inputs[0]
+            index = op.flat(index)
+            if span:
+                grid[span[0]] = op.size(index, 0)
+            if not is_range(index) or index.shape[0] != view.shape[axis] or op.is_ambiguous(index.shape[0]):
+                shape = (*view.shape[:axis], index.shape[0], *view.shape[axis + 1 :])
+                view = take(op, view, axis, index).declare(shape)
+        sizes = op.sizes(view)
+        return op.reshape(view, [*sizes[: self.axes[0]], *grid, *sizes[self.axes[-1] + 1 :]])
 
     @property
     def axes(self) -> list[int]:
