@@ -3,6 +3,7 @@
 python -m benchmarks.shipped
 """
 
+import logging
 import sys
 import tempfile
 import time
@@ -86,10 +87,20 @@ def in_openvino(path):
     return core.compile_model(core.read_model(path), "CPU", settings).create_infer_request().infer
 
 
-def ratio(runtime, paths, feeds, expected, rounds=40):
-    """The time of the first file over that of the fastest other."""
-    runs = [runtime(path) for path in paths]
-    torch.testing.assert_close(torch.as_tensor(runs[0](feeds)[0]), expected, rtol=1e-3, atol=1e-3)
+def checked(runtime, path, feeds, expected):
+    run = runtime(path)
+    torch.testing.assert_close(torch.as_tensor(run(feeds)[0]), expected, rtol=1e-3, atol=1e-3)
+    return run
+
+
+def ratio(runtime, paths, feeds, expected, rounds=100):
+    """The time of the first file over that of the fastest other that gives the right result."""
+    runs = [checked(runtime, paths[0], feeds, expected)]
+    for path in paths[1:]:
+        try:
+            runs.append(checked(runtime, path, feeds, expected))
+        except Exception as error:
+            print(f"{path.name} fails {runtime.__name__}: {error!r:.200}", file=sys.stderr)
     best = [float("inf")] * len(runs)
     for at in [*range(len(runs))] * rounds:
         start = time.process_time()
@@ -127,6 +138,7 @@ def report(folder):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    logging.disable()
     onnxruntime.set_default_logger_severity(4)
     with tempfile.TemporaryDirectory() as temporary:
         report(Path(temporary))

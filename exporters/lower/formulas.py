@@ -25,7 +25,7 @@ class Rotation(NamedTuple):
     """Each pair of features of `x`, one from each half of its last axis, turned by an angle."""
 
     x: Value
-    # One for each pair. They broadcast to the other axes of `x`.
+    # One for each pair. On the other axes, they and `x` broadcast together.
     cos: Value
     sin: Value
 
@@ -113,7 +113,7 @@ def rotation_of(op: Builder, y: Value) -> Rotation | None:
         for turned, sin in operands_of(crossed, "Mul"):
             x = _before_quarter_turn(turned)
             for same, cos in operands_of(straight, "Mul"):
-                if same is x and x.shape == y.known_shape and not y.loose:
+                if same is x and x.rank == straight.rank == crossed.rank and not y.loose:
                     cosines, sines = _repeated_half(op, cos), _repeated_half(op, sin)
                     if cosines and sines and cosines.shape[-1] * 2 == sines.shape[-1] * 2 == x.shape[-1]:
                         return Rotation(x, cosines, sines)

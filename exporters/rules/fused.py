@@ -51,17 +51,23 @@ def fused_rotation(op: Builder, y: Value) -> Value:
     """A sum, which may be the last step of a rotary embedding."""
     if not op.has("RotaryEmbedding") or y.dtype not in (torch.float32, torch.float16):
         return y
-    if not (rotation := rotation_of(op, y)) or y.rank != 4 or any(map(op.may_be_empty, y.shape)):
+    if not (rotation := rotation_of(op, y)) or rotation.x.rank != 4:
         return y
-    x, sizes = rotation.x, op.sizes(rotation.x)
-    tables = [op.unsqueeze(table, *range(4 - table.rank)) for table in (rotation.cos, rotation.sin)]
+    x, cos, sin = (op.unsqueeze(item, *range(4 - item.rank)) for item in rotation)
     # The operator turns all heads alike. They are the second axis or the third.
-    heads = next((axis for axis in (1, 2) if all(table.shape[axis] == 1 for table in tables)), None)
-    if heads is None or type(x.shape[heads]) is not int:
+    heads = next((axis for axis in (1, 2) if cos.shape[axis] == 1 and type(x.shape[axis]) is int), None)
+    if heads is None or cos.shape != sin.shape or any(map(op.may_be_empty, x.shape + cos.shape)):
         return y
-    batch, length, width = sizes[0], sizes[3 - heads], sizes[3]
-    cos, sin = (op.expand(op.Squeeze(table, [heads]), [batch, length, width // 2]) for table in tables)
+    # It does not broadcast, so `x` and the angles are each expanded to the other's batch and length.
+    count, width = x.shape[heads], x.shape[3]
+    own = [op.size(x, 0), op.size(x, 3 - heads), width // 2]
+    tables = [op.Squeeze(table, [heads]) for table in (cos, sin)]
+    if all(size in (1, other) for size, other in zip(cos.shape[:3], x.shape)):
+        cos, sin = (op.expand(table, own) for table in tables)
+    else:
+        cos, sin = (op.Expand(table, own) for table in tables)
+        x = op.Expand(x, [*op.sizes(rotation.cos)[:-1], 1])
     if heads == 1:
         return op.RotaryEmbedding(x, cos, sin)
-    flat = op.reshape(x, [batch, length, sizes[2] * width])
-    return op.reshape(op.RotaryEmbedding(flat, cos, sin, num_heads=sizes[2]), sizes, x.shape)
+    turned = op.RotaryEmbedding(op.Reshape(x, [0, 0, count * width]), cos, sin, num_heads=count)
+    return op.Reshape(turned, [0, 0, count, width])
