@@ -23,10 +23,10 @@ from roundtrip.exporters.target.cached_attention import (
     cached_attention_of,
     hidden_below,
 )
+from roundtrip.exporters.target.rotary import MICROSOFT, merged_and_rotated, merged_heads, split_heads
 from roundtrip.onnx.graph import Node
 from roundtrip.onnx.inference import unknown_size
 
-_DOMAIN = "com.microsoft"
 # Under a bias that is lower throughout a row, the scores are lost in rounding.
 _VISIBLE_ABOVE = -1e3
 
@@ -56,7 +56,7 @@ def _fuse(op: Builder, found: CachedAttention, end: Node, buffers: dict[Value, V
     needed += [x for cache in caches for x in (cache.past, cache.new)]
     if any(x.producer in own_nodes for x in needed) or any(x.graph is not op.graph for x in own_nodes):
         return
-    (batch, heads, count, width), past = op.sizes(query), op.size(scores.keys.past, 2)
+    (batch, groups, count, width), past = op.sizes(found.values.new), op.size(scores.keys.past, 2)
     total, window = past + count, _window(scores.keys)
     bias = _bias(op, scores, count, total)
     # A present that is only passed on inside the graph is no buffer of the caller's.
@@ -64,16 +64,17 @@ def _fuse(op: Builder, found: CachedAttention, end: Node, buffers: dict[Value, V
     if all(cache.present.is_output and cache.past in buffers for cache in caches):
         pasts = [buffers[x] for x in pasts]
     lasts, counts = (op.expand(op.vector([size], torch.int32), [batch]) for size in (total - 1, count))
+    queries = merged_and_rotated(op, query)
     fused, *presents = op.multi(
         "GroupQueryAttention",
         3,
-        *[_merged(op, x) for x in (query, scores.keys.new, found.values.new)],
+        *(queries, merged_and_rotated(op, scores.keys.new), merged_heads(op, found.values.new)),
         *(*pasts, lasts, op.tensor(total, torch.int32), None, None, None, bias),
         # With the count of each sequence's queries, it takes a batch of several tokens after a past.
         *(None, None, None, None, None, counts),
-        domain=_DOMAIN,
-        num_heads=heads,
-        kv_num_heads=scores.keys.new.shape[1],
+        domain=MICROSOFT,
+        num_heads=query.shape[1],
+        kv_num_heads=groups,
         scale=scores.scale,
         softcap=scores.softcap or None,
         local_window_size=window,
@@ -87,15 +88,16 @@ def _fuse(op: Builder, found: CachedAttention, end: Node, buffers: dict[Value, V
 
     def spelt_out() -> Value:
         copies = {cache.present: filled(cache, present) for cache, present in zip(caches, presents)}
-        return _merged(op, _copied(op, found.result, own_nodes, copies))
+        copies[query] = split_heads(op, queries, query)
+        scaling = {node for node in query.readers() if node.operation.standard in ("Mul", "Div")}
+        return merged_heads(op, _copied(op, found.result, own_nodes | scaling, copies))
 
     chosen = op.If(
         _agrees(op, bias, past, count, window),
         then_branch=op.subgraph(lambda: fused),
         else_branch=op.subgraph(spelt_out),
     ).declare(fused.shape)
-    result = op.reshape(chosen, [batch, count, heads, width])
-    found.result.replace_with(op.transpose(result, 1, 2).declare(query.shape))
+    found.result.replace_with(split_heads(op, chosen, query))
     for cache, present in zip(caches, presents):
         if cache.present.is_output:
             op.graph.set_outputs([present if x is cache.present else x for x in op.graph.outputs])
@@ -123,12 +125,6 @@ def _copied(op: Builder, x: Value, nodes: set[Node], copies: dict[Value, Value])
         outputs = op.append(node.operation, inputs, [value.like() for value in node.outputs]).outputs
         copies.update(zip(node.outputs, outputs))
     return copies.get(x, x)
-
-
-def _merged(op: Builder, x: Value) -> Value:
-    """With each position's heads side by side."""
-    batch, heads, count, width = op.sizes(x)
-    return op.reshape(op.transpose(x, 1, 2), [batch, count, heads * width])
 
 
 def _window(keys: Cache) -> int | None:

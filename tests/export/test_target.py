@@ -256,6 +256,8 @@ def test_decoders(kind, settings, opset):
     assert len(fused(proto)) == 2
     settings_found = {item.name: item.i for item in fused(proto)[0].attribute}
     assert settings_found.get("local_window_size") == settings.get("sliding_window")
+    # No rotation is left spelt out.
+    assert not any(node.op_type == "Neg" for node in proto.graph.node)
     back = roundtrip.load(proto)
     assert roundtrip.verify(model, proto, example).ok
     assert roundtrip.to_onnx(back).SerializeToString() == proto.SerializeToString()
@@ -274,5 +276,6 @@ def test_a_smaller_copy_computes_what_it_does_without_the_target(precision):
     feeds = pasts | {"input_ids": example["input_ids"], "attention_mask": example["attention_mask"]}
     expected = session_of(plain).run(None, {name: x.numpy() for name, x in feeds.items()})
     check_run(session_of(proto), feeds, list(pasts), [torch.from_numpy(x) for x in expected], 2e-2)
-    ids, mask, cache = feeds["input_ids"], feeds["attention_mask"], pasts.values()
-    assert roundtrip.verify(roundtrip.load(proto), proto, (ids, mask, *cache)).ok
+    arguments = feeds["input_ids"], feeds["attention_mask"], *pasts.values()
+    found, wanted = (roundtrip.load(x)(*arguments) for x in (proto, plain))
+    torch.testing.assert_close(found, wanted, rtol=2e-2, atol=2e-2)
