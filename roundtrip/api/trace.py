@@ -9,6 +9,7 @@ from roundtrip.api.observe import ObservedCall, observe
 from roundtrip.api.save import Model
 from roundtrip.errors import RoundtripError
 from roundtrip.exporters.pipeline import DEFAULT_OPSET, lower
+from roundtrip.gc_pause import paused_collection
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.program import TensorSpec
 from roundtrip.text import shape_text, table
@@ -44,7 +45,8 @@ class Trace(dict[str, Traced]):
     def culprits(self) -> list[str]:
         """The innermost modules that do not export."""
         failing = [path for path, found in self.items() if not found.exports]
-        return [path for path in failing if not any(_is_below(other, path) for other in failing)]
+        outer = {above for path in failing for above in _above(path)}
+        return [path for path in failing if path not in outer]
 
     def __repr__(self) -> str:
         cells = [
@@ -74,12 +76,12 @@ def trace(model: Model, examples: Any, *, opset: int = DEFAULT_OPSET) -> Trace:
         for call in observe(module, example).calls:
             calls[call.path].append(call)
     found = Trace()
-    exported: list[str] = []
+    exported: set[str] = set()
     for path, seen in calls.items():
         # What is inside a module that exports needs no try of its own.
         error = None
-        if not any(_is_below(path, outer) for outer in exported) and not (error := _failure(seen[0], opset)):
-            exported.append(path)
+        if exported.isdisjoint(_above(path)) and not (error := _failure(seen[0], opset)):
+            exported.add(path)
         pairs = {
             (tuple(tuple(x.shape) for x in tensors_in(c.arguments)), tuple(c.output_shapes)): None
             for c in seen
@@ -90,6 +92,7 @@ def trace(model: Model, examples: Any, *, opset: int = DEFAULT_OPSET) -> Trace:
     return found
 
 
+@paused_collection()
 def _failure(call: ObservedCall, opset: int) -> str | None:
     try:
         captured = capture(call.module, [call.arguments])
@@ -103,8 +106,9 @@ def _failure(call: ObservedCall, opset: int) -> str | None:
     return None
 
 
-def _is_below(path: str, outer: str) -> bool:
-    return path.startswith(f"{outer}.") if outer else bool(path)
+def _above(path: str) -> list[str]:
+    names = path.split(".") if path else []
+    return [".".join(names[:depth]) for depth in range(len(names))]
 
 
 def _common(calls: Sequence[Shapes]) -> list[list[int | None]]:

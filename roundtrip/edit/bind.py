@@ -45,6 +45,8 @@ def bind(
     """
     given = {**(values or {}), **named}
     with editing(model, f"bind {listed(given)}", example, dry_run) as draft:
+        # A dropout of a constant is a constant in eval mode alone.
+        draft.needs_train_tape = True
         if not given:
             raise Refused("It needs an input and its value", "Give them as in `sr=16000`.")
         bound = {draft.parameter(name): value for name, value in given.items()}

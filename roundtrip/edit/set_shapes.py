@@ -66,7 +66,7 @@ def set_shapes(
             raise Refused(f"{shapes!r:.60} is no list or dict of shapes", "Give a shape for each input.")
         if not isinstance(decide, str | Mapping | None):
             raise Refused(f"`decide` is {decide!r:.60}", "Give a choice, or a dict of choices by name.")
-        draft.keeps_sizes = True
+        draft.keeps_sizes = draft.needs_train_tape = True
         old = draft.interface
         new = _declared(model, old, shapes)
         opened = {

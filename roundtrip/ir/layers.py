@@ -50,8 +50,8 @@ def read_settings(module: nn.Module, layer: str) -> tuple[Settings, Settings]:
     try:
         reader = _READERS.get(layer)
         settings = _literal(reader(module) if reader else _by_signature(module, layer))
-        fresh = _fresh_attributes(layer, dumps(encode_fields(settings)))
-        found = {name: _literal(vars(module)[name]) for name in fresh if name in vars(module)}
+        fresh, own = _fresh_attributes(layer, dumps(encode_fields(settings))), vars(module)
+        found = {name: _literal(own[name]) for name in fresh if own.get(name, fresh[name]) is not fresh[name]}
     except (AttributeError, KeyError, IndexError, TypeError, ValueError, AssertionError) as error:
         raise NotStock(str(error)) from error
     return settings, {name: item for name, item in found.items() if not same(item, fresh[name])}

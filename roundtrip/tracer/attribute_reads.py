@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from roundtrip.tracer.undo import override, undoes
 
 Key = tuple[nn.Module, str]
 _GENERATED = "roundtrip.generated"
+_MACHINERY = MODULE_STATE | {"_recipe"}
 
 
 class AttributeReads:
@@ -26,11 +28,14 @@ class AttributeReads:
         # Each float is handed out as an object of its own, so that `id` finds it among the literals.
         self.floats = dict(floats or {})
         self._copies_floats = floats is None
-        self._watched = {key: _candidates(module) for key, module in self.modules.items()}
+        of_class = cache(_class_attributes)
+        self._watched = {key: _plain(of_class(type(m)) | vars(m)) for key, m in self.modules.items()}
 
     @undoes
     def during(self, trace: Callable[[], Captured]) -> Captured:
-        originals = {type(module): type(module).__getattribute__ for module in self.modules.values()}
+        # Most generated modules have nothing to watch, and the override slows every read.
+        classes = {type(module) for key, module in self.modules.items() if self._watched[key]}
+        originals = {cls: cls.__getattribute__ for cls in classes}
         for cls, original in originals.items():
             override(cls, "__getattribute__", self._reader(original))
         return trace()
@@ -58,13 +63,16 @@ class AttributeReads:
         return read
 
 
-def _candidates(module: nn.Module) -> dict[str, Any]:
-    """Its attributes, and those of its classes that are no methods."""
-    found = {
+def _class_attributes(cls: type) -> dict[str, Any]:
+    """Those that are no methods."""
+    return {
         name: item
-        for base in type(module).__mro__[::-1]
+        for base in cls.__mro__[::-1]
         if base not in (nn.Module, object)
         for name, item in vars(base).items()
         if not hasattr(type(item), "__get__") or name == "config"
     }
-    return {n: x for n, x in (found | vars(module)).items() if n not in MODULE_STATE and n[:2] != "__"}
+
+
+def _plain(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: item for name, item in attributes.items() if name not in _MACHINERY and name[:2] != "__"}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -30,6 +31,7 @@ from roundtrip.tracer.carried_state import (
 )
 from roundtrip.tracer.inputs import Dtypes, Inputs, Shapes, candidates
 from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
+from roundtrip.tracer.mode_reads import watch_mode
 from roundtrip.tracer.model_state import StateChange
 from roundtrip.tracer.patches.gradients import refuse_gradient_hooks
 from roundtrip.tracer.run import Mode, Preset, Run
@@ -55,7 +57,8 @@ ONLY_TRAINING = (
 @dataclass
 class Captured:
     program: Program
-    # The run that the graph is made from, and the others. The last is in train mode, if that is kept.
+    # The run that the graph is made from, and the others. The last is in train mode, if that is kept
+    # and was not inferred.
     tape: Tape
     others: list[ModuleCall]
     # A sentence for each axis that the model's code has specialised.
@@ -105,6 +108,7 @@ def capture(
     method: str = "forward",
     carried: Sequence[AttributeState] = (),
     left_by_others: Mapping[Any, StateChange] = {},
+    infer_training: bool = False,
 ) -> Captured:
     """With no examples or shapes, a loaded model is traced on its own signature, or on `interface`.
 
@@ -114,6 +118,7 @@ def capture(
     and in the Program, if the model's code takes proxies for them. Without `keep_control_flow`, an axis is
     specialised wherever the model's code branches on it or loops over it. `carried` is the state in plain
     attributes that is to become buffers, and `left_by_others` what the model's other calls assign.
+    With `infer_training`, train mode gets no tape if it can differ from eval mode only inside stock layers.
     """
     failures: list[Refusal] = []
     tried = {}
@@ -133,6 +138,7 @@ def capture(
                 keeps_fixed,
                 keep_control_flow,
                 left_by_others,
+                infer_training,
             )
             traced = TracedModel(module, method, carried)
             return _Capture(traced, inputs, kept, *options).best().finish(wrapped)
@@ -170,6 +176,7 @@ def capture(
                         method,
                         carried,
                         left_by_others,
+                        infer_training,
                     )
                 if not examples and not failures:
                     tried = {spec.name: spec.example for spec in inputs.specs}
@@ -209,6 +216,8 @@ class _Capture:
     keeps_fixed: bool
     keeps_control_flow: bool
     left_by_others: Mapping[Any, StateChange]
+    # It turns False once a run has used the mode.
+    infers_training: bool
 
     def __post_init__(self) -> None:
         self.device = _device(self.traced.model, self.inputs)
@@ -289,6 +298,8 @@ class _Capture:
         while not self.skips_training:
             try:
                 refuse_gradient_hooks(self.traced)
+                if self._are_modes_alike():
+                    break
                 self.switches = capture_switches(self.traced)
                 if not self._trace_mode(result_types, Mode(True)):
                     return False
@@ -299,6 +310,7 @@ class _Capture:
                 return True
             except Refusal as refusal:
                 del self.runs[count:]
+                self.infers_training = False
                 if self.must_train:
                     if refusal.paths:
                         # Eval mode has run on these inputs, so they are not to blame.
@@ -312,6 +324,15 @@ class _Capture:
         self.switches = []
         self._confirm_apart(result_types)
         return set(result_types.sizes.settled) == before
+
+    def _are_modes_alike(self) -> bool:
+        """Whether the run in eval mode stands for train mode too."""
+        run = self.runs[0]
+        # Training changes weights, and finds attributes as another call has left them.
+        has_state = run.final or run.changed_weights or run.tracer.numbers.switches or self.traced.own_train
+        if has_state or run.tracer.numbers.guesses or run.tracer.sizes.plan.wanted or self.skips_training:
+            self.infers_training = False
+        return self.infers_training
 
     def _trace_mode(self, result_types: ResultTypes, mode: Mode) -> bool:
         """With gradients on, and off too if the code asks. A run without them goes before the other."""
@@ -397,6 +418,9 @@ class _Capture:
         redirect(torch.compiler, "is_exporting", self._is_exporting)
         redirect(torch.compiler, "is_compiling", self._is_exporting)
         run.enter_mode(self.eval_only)
+        if self.infers_training:
+            run.tracer.on_mode_use = partial(setattr, self, "infers_training", False)
+            watch_mode(run)
         return run
 
     @undoes
@@ -437,7 +461,9 @@ class _Capture:
         reads_sizes = any(run.tracer.reads_sizes for run in self.runs)
         arrivals = wrapped.arrivals(first.root, first.inputs) if wrapped else {}
         specs, specialised = settled_inputs(self.inputs, sizes, reads_sizes, fixed_axes(arrivals))
-        modes = Modes(last.kept if last.mode.training else [], first.kept, self.switches)
+        modes = Modes(
+            last.kept if last.mode.training else [], first.kept, self.switches, self._are_modes_alike()
+        )
         roots = [run.root for run in self.runs]
         build_class_specs(self.traced, roots, self.dropped, modes)
         sizes.equal = first.equal
@@ -448,7 +474,7 @@ class _Capture:
         outputs = wrapped.named_outputs(first.root, outputs) if wrapped else outputs
         if not outputs:
             raise ExportError("cannot save a model that returns no tensor and no number.")
-        trains = last.mode.training and not self.eval_only
+        trains = modes.are_alike or (last.mode.training and not self.eval_only)
         inputs = self.inputs.with_specs(specs)
         program.interface = replace(self.known, inputs=inputs.trees, outputs=tuple(outputs), training=trains)
         tape = Tape(first.root, first.inputs, leaves(result, Var), sizes.hints, self.state)

@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import is_
+from itertools import compress, repeat
+from operator import is_, is_not
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -111,9 +112,9 @@ class ModelState:
                     StateChange(origin, home, None, home, leaves(before, object), leaves(list(home), object))
                 )
                 continue
-            for key in {**before, **home}:
-                old, new = before.get(key, MISSING), dict.get(home, key, MISSING)
-                if old is not new and (origin.name or key not in ignored):
+            for key in _changed_keys(home, before):
+                if origin.name or key not in ignored:
+                    old, new = before.get(key, MISSING), dict.get(home, key, MISSING)
                     where = origin if origin.name else Origin(origin.path, str(key))
                     found.append(StateChange(where, home, key, new, leaves(old, object), leaves(new, object)))
         return {(id(change.home), change.key): change for change in found}
@@ -293,6 +294,13 @@ def _is_unchanged(home: Any, before: Any) -> bool:
     return all(map(is_, home, before))
 
 
+def _changed_keys(home: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    """It runs no Python for a key, since a run changes a few entries in the dict of every module."""
+    keys = {**before, **home}
+    old, new = (map(dict.get, repeat(side), keys, repeat(MISSING)) for side in (before, home))
+    return list(compress(keys, map(is_not, old, new)))
+
+
 def _refill(home: Any, before: Any, is_global: bool) -> None:
     if not isinstance(home, dict):
         known = set(map(id, before))
@@ -300,12 +308,12 @@ def _refill(home: Any, before: Any, is_global: bool) -> None:
             home.clear()
             (home.update if isinstance(home, set) else home.extend)(before)
         return
-    for key, item in list(home.items()):
-        if key not in before and (not is_global or _is_data(item)):
-            del home[key]
-    for key, item in before.items():
-        if (now := dict.get(home, key, MISSING)) is not item and (not is_global or _is_data(now)):
-            home[key] = item
+    for key in _changed_keys(home, before):
+        if not is_global or _is_data(dict.get(home, key, MISSING)):
+            if key in before:
+                home[key] = before[key]
+            else:
+                del home[key]
     if not is_global and list(home) != list(before):
         for key in before:
             home[key] = home.pop(key)

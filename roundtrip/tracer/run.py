@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import is_
 from typing import Any
 
 import torch
@@ -126,7 +127,7 @@ class Run:
 
         def watched(path: str, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             module = self.traced.modules[path]
-            if not self._is_tracing() or (tracer.frame.module is module and len(tracer.frames) > 1):
+            if not self.is_tracing() or (tracer.frame.module is module and len(tracer.frames) > 1):
                 return train(*args, **kwargs)
             calls.append(ModuleCall(path, module.training, {"mode": training}, tracer.state()))
             tracer.frames.append(CallFrame(calls[-1], module, calls[-1].steps, torch_state.autocast_depth()))
@@ -213,12 +214,13 @@ class Run:
         if tracer.refused:
             raise tracer.refused
 
-    def _is_tracing(self) -> bool:
+    def is_tracing(self) -> bool:
         return bool(self.tracer.frames) and threading.get_ident() == self._thread
 
     def _release(self) -> None:
         """Switch the wrappers off, and break reference cycles, which are slow to collect."""
-        self.tracer.frames, self.tracer.on_draw = [], lambda: None
+        self.tracer.frames = []
+        self.tracer.on_draw = self.tracer.on_mode_use = lambda: None
         self._forwards, self._inner, self._start = {}, {}, {}
 
     def is_outdated(self) -> bool:
@@ -247,7 +249,7 @@ class Run:
             )
 
     def _assign(self, path: str, name: str, buffer: torch.Tensor | None, new: torch.Tensor | None) -> None:
-        if self._is_tracing() and buffer is not None and new is not None:
+        if self.is_tracing() and buffer is not None and new is not None:
             self.tracer.add(functions.ASSIGN, self.tracer.tree((buffer, new)), {}, None)
         else:
             # A buffer that starts empty is a cache, like a plain attribute.
@@ -265,7 +267,7 @@ class Run:
         forward = self._forwards[id(module)] = module.forward
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_tracing():
+            if not self.is_tracing():
                 return forward(*args, **kwargs)
             frame = self.tracer.frame
             if frame.module is not module or len(self.tracer.frames) == 1:
@@ -280,7 +282,7 @@ class Run:
             return result
 
         def called(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_tracing():
+            if not self.is_tracing():
                 return module._call_impl(*args, **kwargs)
             return self._enter(module, module._call_impl, args, kwargs)
 
@@ -293,7 +295,7 @@ class Run:
         original = cls.__call__
 
         def called(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._is_tracing() or (module is self.tracer.frame.module and len(self.tracer.frames) > 1):
+            if not self.is_tracing() or (module is self.tracer.frame.module and len(self.tracer.frames) > 1):
                 return original(module, *args, **kwargs)
             return self._enter(module, functools.partial(original, module), args, kwargs)
 
@@ -302,17 +304,19 @@ class Run:
     def _is_altered(self, module: nn.Module, stock: bool) -> bool:
         """Whether the run has changed its mode, or a stock layer's settings or weights."""
         if not stock:
-            return module.training is not self._start[id(module)][0]["training"]
+            return vars(module).get("training") is not self._start[id(module)][0].get("training")
         parts = [module]
         for part in parts:
             if id(part) not in self._start:
                 return True
             # A custom module's children are checked when it calls them.
-            if self.traced.is_stock(self._paths[id(part)]):
+            if part._modules and self.traced.is_stock(self._paths[id(part)]):
                 parts += part.children()
             state, parameters = self._start[id(part)]
             if any(weight is not parameters.get(name) for name, weight in part._parameters.items()):
                 return True
+            if len(state) == len(vars(part)) and all(map(is_, state.values(), vars(part).values())):
+                continue
             for name, item in vars(part).items():
                 # Of new attributes, only one in a weight's place is read.
                 before = state.get(name, None if name.startswith(("weight", "bias")) else item)
@@ -348,9 +352,9 @@ class Run:
         with torch_state.without_modes():
             if not stock:
                 args, kwargs = self._with_distinct_proxies(module, args, kwargs)
-            call = ModuleCall(
-                path, module.training, {}, tracer.state(), stock=stock and not hooked, method=method
-            )
+            # Reading the attribute would count as the model's own use of its mode.
+            training = vars(module).get("training", self.mode.training)
+            call = ModuleCall(path, training, {}, tracer.state(), stock=stock and not hooked, method=method)
             # A stock caller passes objects on as they are. A custom one passes just the tensors needed.
             trees = tuple(self._tree(arg, is_root or caller.call.stock) for arg in args)
             keywords = {name: self._tree(arg, is_root or caller.call.stock) for name, arg in kwargs.items()}

@@ -60,8 +60,8 @@ class TracedModel:
             held = Counter(id(x) for spec in specs.values() for x in spec.tensors().values())
             if any(held[id(x)] > 1 for state in carried for x in state.buffers.values()):
                 raise NotCarried("it shares its tensor with another attribute")
-        bases = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
-        self.own_callers = [base for base in bases - {nn.Module} if "__call__" in vars(base)]
+        self.classes = {base for cls in set(map(type, self.modules.values())) for base in cls.__mro__}
+        self.own_callers = [base for base in self.classes - {nn.Module} if "__call__" in vars(base)]
         # The attributes that a run has changed, by their module's path and their name.
         self.assigned: set[tuple[str, str]] = set()
         # For a module and another that it was given as a whole argument: the name of that parameter.

@@ -94,6 +94,8 @@ class Tracer(FunctionMode):
         """`names` has the path of each parameter and buffer, by identity."""
         self.result_types, self.sizes = result_types, result_types.sizes
         self.names, self.device = names, device
+        # torch makes a new string for each read.
+        self._device_type = device.type
         self.numbers = SymbolicNumbers(self)
         self.history = History(self.sizes)
         self.squeezed = Squeezed(self)
@@ -117,6 +119,8 @@ class Tracer(FunctionMode):
         # The loop that each value of a finished loop's rounds is from.
         self.looped: dict[Var, TracedLoop] = {}
         self.on_draw: Callable[[], None] = lambda: None
+        # Called where train mode could make a difference.
+        self.on_mode_use: Callable[[], None] = lambda: None
         self._imported = len(sys.modules)
         # The first refusal is stored, since the model may catch the exception.
         self.refused: Refusal | None = None
@@ -188,7 +192,7 @@ class Tracer(FunctionMode):
                 f"`{name}` is given strings, a map, or a result of an opaque node whose type is not known",
                 "Cut that node off first, or declare the result's type in the file's `value_info`.",
             )
-        if self.device.type != "cpu":
+        if self._device_type != "cpu":
             trees, keywords = self._on_own_device(name, trees, keywords)
         if RANDOM.search(name) and keywords.get("training") is not False:
             self.on_draw()
@@ -268,7 +272,7 @@ class Tracer(FunctionMode):
         """Where the code spells out the model's own device, that becomes the device of one of its tensors."""
 
         def own(item: Any) -> Any:
-            is_named = type(item) in (str, torch.device) and str(item).partition(":")[0] == self.device.type
+            is_named = type(item) in (str, torch.device) and str(item).partition(":")[0] == self._device_type
             if not is_named and not (type(item) is int and item == self.device.index):
                 return item
             if self.device not in self.frame.lenders:
@@ -335,7 +339,9 @@ class Tracer(FunctionMode):
         }
 
     def state(self) -> Region:
-        own = self.device.type
+        own = self._device_type
+        if not self.autocasts:
+            return _region(torch_state.is_grad_enabled(), torch_state.autocast_dtype(own) or None, ())
         opened = dict(self.autocasts[self.frame.autocast_depth : torch_state.autocast_depth()])
         autocast = torch_state.autocast_dtype(own) or (False if own in opened else None)
         others = () if own in opened else tuple(opened.items())
@@ -376,6 +382,7 @@ class Tracer(FunctionMode):
 
     def untrainable(self, obstacle: str, line: str = "") -> None:
         """Refuse something that only training would miss."""
+        self.on_mode_use()
         custom = next((frame for frame in reversed(self.frames) if not frame.call.stock), self.frame)
         if custom.call.training:
             advice = "Express it in plain torch calls, with `detach` where gradients stop."
@@ -384,7 +391,7 @@ class Tracer(FunctionMode):
             raise error
 
     def _infer(self, name: str, function: Any, args: Tree, kwargs: Tree) -> Tree:
-        if self.device.type == "cpu" or not (dtype := torch_state.autocast_dtype(self.device.type)):
+        if self._device_type == "cpu" or not (dtype := torch_state.autocast_dtype(self._device_type)):
             return infer_or_raise(self, name, function, args, kwargs)
         # Fake tensors are on the CPU.
         with torch.autocast("cpu", dtype):

@@ -17,6 +17,8 @@ class Modes:
     kept_train: list[str] = field(default_factory=list)
     # The calls of an overridden `train` that change weights, with just the steps that it takes.
     switches: list[ModuleCall] = field(default_factory=list)
+    # Whether train mode was not traced, since it differs only inside stock layers.
+    are_alike: bool = False
 
 
 def trace_switches(run: Run) -> list[ModuleCall]:

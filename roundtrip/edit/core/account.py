@@ -1,14 +1,14 @@
 """`Account`: the report of what an edit changed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from roundtrip.edit.core.refusals import listed
-from roundtrip.edit.core.snapshot import Snapshot, shapes_by_key
+from roundtrip.edit.core.snapshot import Snapshot, shapes_by_key, trainable
 from roundtrip.ir.graph import Tree, leaves
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.layers import MODULE_STATE
@@ -41,29 +41,28 @@ class Account:
         return "\n  ".join([f"{self.request}{' (dry run)' if self.dry_run else ''}:", *lines])
 
     def fill(self, before: Snapshot, model: nn.Module) -> None:
-        self.changes += _changes(before, model)
+        paths = {module: path for path, module in model.named_modules()}
+        self.changes += _changes(before, paths)
         if before.interface and (now := interface_of(model)):
             self.notes += _signature(before.interface, now)
-        trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        trains = trainable(paths)
         sizes = [sum(parameter.numel() for parameter in side) for side in (before.trains, trains)]
         trained = [sum(p.numel() for p, flag in side.items() if flag) for side in (before.trains, trains)]
         if sizes[0] != sizes[1]:
             self.notes.append("parameters: {:,} -> {:,}".format(*sizes))
         if trained != sizes and trained[0] != trained[1]:
             self.notes.append("trainable: {:,} -> {:,}".format(*trained))
-        if stale := list(_stale(before, model)):
+        optimiser = ["an optimiser's parameters"] if before.trains.keys() != trains.keys() else []
+        if stale := [*optimiser, *_stale(before, model, paths)]:
             self.notes.append(f"stale: {'; '.join(stale)}")
 
 
-def _stale(before: Snapshot, model: nn.Module) -> Iterator[str]:
+def _stale(before: Snapshot, model: nn.Module, kept: Container[nn.Module]) -> Iterator[str]:
     """What was made for the old model, and no longer fits."""
-    if set(before.trains) != set(model.parameters()):
-        yield "an optimiser's parameters"
     if before.shapes != shapes_by_key(model):
         yield "an earlier state_dict"
     if before.interface and (now := interface_of(model)) and (keys := _stale_keys(before.interface, now)):
         yield f"perhaps the metadata under {listed(keys)}"
-    kept = set(model.modules())
     if hooked := [path for m, path in before.paths.items() if m not in kept and m._forward_hooks]:
         yield f"the hooks on {listed(hooked)}"
 
@@ -83,8 +82,7 @@ def _stale_keys(before: Interface, now: Interface) -> list[str]:
     return [key for key in same if any(re.search(words, key.lower()) for words in changed)]
 
 
-def _changes(before: Snapshot, model: nn.Module) -> Iterator[str]:
-    now = {module: path for path, module in model.named_modules()}
+def _changes(before: Snapshot, now: dict[nn.Module, str]) -> Iterator[str]:
     for verb, paths, others in (("removed", before.paths, now), ("added", now, before.paths)):
         gone = {path: module for module, path in paths.items() if module not in others}
         for path, module in gone.items():

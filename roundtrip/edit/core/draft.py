@@ -83,6 +83,8 @@ class Draft:
         self.keeps_sizes = False
         # Whether the edit is right for all of the model's calls. Otherwise the further ones are set aside.
         self.covers_all_calls = False
+        # Whether the edit needs the steps that stock layers take in train mode. Merging calls does too.
+        self.needs_train_tape = bool((known := interface_of(model)) and known.calls)
         self._aside: tuple[FurtherCalls, Snapshot] | None = None
         # Each module's class spec when it was traced. Without an entry, its `forward` is regenerated.
         self.class_specs: dict[nn.Module, ClassSpec | None] = {}
@@ -147,6 +149,7 @@ class Draft:
             training=False,
             keep_sizes=self.keeps_sizes,
             keep_control_flow=False,
+            infer_training=not self.needs_train_tape,
         )
         self._latest = EditedAttributes(self.model, trace)
         return self._latest.captured
@@ -182,7 +185,7 @@ class Draft:
 
     @property
     def roots(self) -> list[ModuleCall]:
-        """The root calls of the tapes: eval mode first, and then train mode if that is kept."""
+        """The root calls of the tapes: eval mode first, and then train mode if that may differ."""
         return [self.captured.tape.root, *self.captured.others]
 
     def parameter(self, name: str) -> str:

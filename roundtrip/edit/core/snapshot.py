@@ -1,5 +1,6 @@
 """A model's state before an edit: for undoing the edit, and for telling what it changed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,9 +27,18 @@ class ModuleState:
     contents: dict[str, dict[Any, Any]]
 
 
-def shapes_by_key(model: nn.Module) -> dict[str, torch.Size]:
-    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return {name: tensor.shape for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
+def shapes_by_key(model: nn.Module) -> dict[tuple[str, str], torch.Size]:
+    return {
+        (path, name): tensor.shape
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and not nn.parameter.is_lazy(tensor)
+    }
+
+
+def trainable(modules: Iterable[nn.Module]) -> dict[nn.Parameter, bool]:
+    """Each parameter of these modules themselves, and its `requires_grad`."""
+    return {x: x.requires_grad for module in modules for x in module._parameters.values() if x is not None}
 
 
 class Snapshot:
@@ -42,7 +52,7 @@ class Snapshot:
             )
             for module in self.paths
         }
-        self.trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        self.trains = trainable(self.paths)
         self.shapes = shapes_by_key(model)
         self.interface = interface_of(model)
         self._random = torch.get_rng_state()

@@ -13,7 +13,7 @@ from roundtrip.edit.core.tapes import derive, places, reads_of, substitute, tens
 from roundtrip.ir import layers
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.interpreter import Interpreter
-from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, flat_steps
+from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, flat_steps, steps_in
 from roundtrip.nn.operators import OWN_DOMAIN, onnx_op
 
 
@@ -38,7 +38,7 @@ class FloatHeads:
         self._put({new: old for new, old in self._originals.items() if new.weight is self._weights[new]})
 
     def _put(self, replacements: dict[Any, Any]) -> None:
-        slots = slots_in(self._draft.model)
+        slots = slots_in(self._draft.model) if replacements else {}
         found = [(*slot, new) for old, new in replacements.items() for slot in slots.get(old, ())]
         for holder, name, new in found:
             holder._modules[name] = new
@@ -100,7 +100,7 @@ def _is_rounding(step: Step | ModuleCall) -> bool:
 def _stop_rounding(draft: Draft, heads: Container[str]) -> None:
     """The ranges after a head were measured on its old scores, and would clip the new ones."""
     scalings = set()
-    for root in draft.roots:
+    for root in draft.roots if any(map(_is_rounding, steps_in(*draft.roots))) else ():
         tape, scores, later = places(root), set[Var](), set[Var]()
         for place in tape:
             step, results = place.step, tensors_of(place.step.result)

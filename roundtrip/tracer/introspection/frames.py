@@ -42,8 +42,8 @@ def is_own_file(file: str) -> bool:
 def own_frame() -> FrameType:
     """The innermost frame that is neither torch's nor ours."""
     frame = sys._getframe(1)
-    while frame.f_back and not is_own(frame):
-        frame = frame.f_back
+    while not is_own_file(frame.f_code.co_filename) and (outer := frame.f_back):
+        frame = outer
     return frame
 
 

@@ -12,6 +12,7 @@ from roundtrip.ir.names import identifier
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+_identifier = lru_cache(maxsize=1024)(identifier)
 
 
 def parameters_of(module: nn.Module, method: str = "forward") -> list[_Parameter]:
@@ -44,6 +45,8 @@ def by_name(
 ) -> dict[str, Any]:
     """In the order of the signature. What goes to `*args` is called `args_0`, `args_1` and so on."""
     parameters = parameters_of(module, method)
+    if not kwargs and len(args) == len(parameters) == 1 and parameters[0].kind in _POSITIONAL:
+        return {_identifier(parameters[0].name): args[0]}
     names = [p.name for p in parameters if p.kind in _POSITIONAL]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     names += [f"{rest}_{index}" for index in range(len(args) - len(names))]
@@ -54,7 +57,7 @@ def by_name(
         elif recipe_of(type(module)) and parameter.default is not parameter.empty:
             # A generated class has only parameters that were passed once. It keeps them all.
             given.setdefault(parameter.name, parameter.default)
-    return {identifier(name): item for name, item in (given | kwargs).items()}
+    return {_identifier(name): item for name, item in (given | kwargs).items()}
 
 
 def as_call(

@@ -23,6 +23,7 @@ def _observe_and_quantise(
     per_row_fake_quant: bool = False,
     symmetric_quant: bool = False,
 ) -> Any:
+    tracer.on_mode_use()
     if tracer.frame.call.training:
         state = observer_on, fake_quant_on, running_min, running_max, scale, zero_point
         settings = averaging_const, quant_min, quant_max, ch_axis, per_row_fake_quant, symmetric_quant

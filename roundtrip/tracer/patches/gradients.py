@@ -86,6 +86,9 @@ def _keep_hook(tracer: Tracer, x: Any, hook: Callable[..., Any]) -> None:
 
 @undoes
 def refuse_gradient_hooks(traced: TracedModel) -> None:
+    weights = (weight for spec in traced.specs.values() for weight in spec.parameters.values())
+    if not any(x is not None and (x._backward_hooks or x._post_accumulate_grad_hooks) for x in weights):
+        return
     on_exit(traced.state.restore)
     for name, weight in traced.model.named_parameters():
         if hook := altering_hook(weight):

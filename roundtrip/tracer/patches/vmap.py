@@ -50,6 +50,8 @@ def _check_is_pure(tracer: Tracer, steps: list[Step]) -> None:
             raise tracer.refusal(
                 "a function under `vmap` writes into a tensor from outside", "`clone` it first."
             )
+        if "training" in step.kwargs:
+            tracer.on_mode_use()
         is_off = step.kwargs.get("training") is False or step.kwargs.get("p") == 0
         if RANDOM.search(step.target) and "normalize" not in step.target and not is_off:
             raise tracer.refusal(

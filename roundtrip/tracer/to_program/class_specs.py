@@ -59,13 +59,15 @@ def build_class_specs(
             train_graphs=_merged(switches[spec]),
         )
         if visits[spec]:
-            forward = _method(ownership, visits[spec])
+            forward = _method(ownership, visits[spec], modes)
             class_spec = replace(class_spec, graphs=forward.graphs, defaults=forward.defaults)
         elif not traced.is_stock(path) and spec.layer not in _WITHOUT_FORWARD:
             # A subclass whose own `forward` never ran must not come back with its base's.
             class_spec = replace(class_spec, inherits_forward=False)
         if methods and not path:
-            class_spec = replace(class_spec, methods={n: _method(ownership, v) for n, v in methods.items()})
+            class_spec = replace(
+                class_spec, methods={n: _method(ownership, v, modes) for n, v in methods.items()}
+            )
         spec.class_spec = shared.setdefault(repr(class_spec), class_spec)
     return ownership
 
@@ -91,7 +93,7 @@ def _by_train_owner(traced: TracedModel, kept: list[str]) -> dict[str, list[str]
     return found
 
 
-def _method(ownership: Ownership, visits: list[Visit]) -> MethodSpec:
+def _method(ownership: Ownership, visits: list[Visit], modes: Modes) -> MethodSpec:
     module = ownership.traced.modules[visits[0].call.path]
     parameters = parameters_of(module) if visits[0].call.method == "forward" else visits[0].call.parameters
     declared = {identifier(p.name): p.default for p in parameters}
@@ -118,6 +120,7 @@ def _method(ownership: Ownership, visits: list[Visit]) -> MethodSpec:
         arguments = graph.inputs | arguments_of(ownership, visit)
         omitted = {n for n in defaults if _is_literal(graph.inputs[n]) and same(graph.inputs[n], defaults[n])}
         visit.passed = {name: tree for name, tree in arguments.items() if name not in omitted}
+    graphs = [replace(graph, training=None) for graph in graphs] if modes.are_alike else graphs
     return MethodSpec(_merged(graphs), defaults)
 
 
@@ -187,6 +190,8 @@ def _variants(graphs: list[ForwardGraph], visits: list[Visit]) -> list[int]:
 
 def _merged(graphs: list[ForwardGraph]) -> tuple[ForwardGraph, ...]:
     """Each graph once. One that is the same in both modes is for both."""
+    if len(graphs) < 2:
+        return tuple(graphs)
     found: dict[str, ForwardGraph] = {}
     for graph in graphs:
         either = replace(graph, training=None)
