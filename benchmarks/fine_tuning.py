@@ -16,6 +16,7 @@ import roundtrip
 from roundtrip import edit
 
 MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv2_100.ra_in1k", "efficientnet_b0.ra_in1k"]
+MODELS += ["mobilenetv3_small_100.lamb_in1k"]
 RECIPES = {
     "AdamW 1e-3": lambda weights: torch.optim.AdamW(weights, 1e-3, fused=True),
     "SGD 0.01": lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9, fused=True),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import combinations
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import sympy
@@ -20,12 +22,15 @@ if TYPE_CHECKING:
 def nearby_sizes(condition: Any, symbols: Sequence[sympy.Symbol], hints: Hints) -> Iterator[Hints]:
     """Sizes that may change a condition. Multiples come first: they suit models that need divisibility."""
     bounds = sorted({abs(int(number)) for number in condition.atoms(sympy.Number) if number.is_finite})
+    periods = [*map(prod, combinations(filter(None, bounds), 2)), prod(filter(None, bounds))]
     for group in [*([symbol] for symbol in symbols), *([[*symbols]] if symbols[1:] else [])]:
         size = hints[group[0]]
         tries = [size * 2, size // 2, *((bound // size + 1) * size for bound in bounds), 1, 2]
         tries += [hints[other] for other in symbols]
         tries += [bound + step for bound in bounds for step in (0, 1, -1)]
         tries += [size + step for step in (*range(1, 33), 48, 64, 96, 128)]
+        # `n // 32 % 7` is zero only at multiples of both.
+        tries += [(size // period + 1) * period + step for period in periods for step in (0, 1, -1)]
         tries += [size << k for k in range(2, 20)] + [size >> k for k in range(2, 12)]
         # A mask or the labels have to be as long as the tokens, though no call may tie their axes.
         axes = {position_of(symbol)[1] for symbol in group if hints[symbol] == size}

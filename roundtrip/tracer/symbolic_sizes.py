@@ -305,8 +305,9 @@ class SymbolicSizes:
         return True
 
     def note_broadcast(self, a: Dim, b: Dim) -> None:
-        if self.simplify(a) != self.simplify(b) and self.axes_of(a) and self.axes_of(b):
-            self.broadcast.add(frozenset(self.axes_of(a) | self.axes_of(b)))
+        """Two spellings of a size from the same axes merge no symbols, so there is nothing to tell apart."""
+        if (first := self.axes_of(a)) and (second := self.axes_of(b)) and first != second:
+            self.broadcast.add(frozenset(first | second))
 
     def broadcast_symbols(self) -> set[sympy.Symbol]:
         """Those that may stand for 1 in one tensor, and for more in another."""

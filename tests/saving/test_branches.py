@@ -394,3 +394,10 @@ def test_a_side_that_works_at_few_sizes_is_not_dropped():
 
     with pytest.warns(roundtrip.RoundtripWarning, match="axis 1 of `x` is fixed at 5"):
         roundtrip.to_onnx(Net(forward), torch.randn(1, 5, 4))
+
+
+def test_a_side_that_only_far_sizes_take():
+    def forward(m, x):
+        return x + 1 if x.size(1) // 32 % 7 else x - 1
+
+    assert_roundtrip(Net(forward), torch.randn(1, 64), others=[torch.randn(1, 224), torch.randn(1, 8)])
