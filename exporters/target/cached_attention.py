@@ -78,14 +78,14 @@ def cached_attention_of(node: Node) -> CachedAttention | None:
 def _fits(found: CachedAttention) -> bool:
     """The operator does not broadcast, and checks that dynamic sizes are equal when it runs."""
     query, keys, values = found.scores.query, found.scores.keys, found.values
-    if not all(map(_has_heads, (query, keys.new, values.new, found.result))):
+    if not all(map(_has_heads, (query, keys.new, values.new))):
         return False
     (batch, heads, count, width), groups = as_traced(query.shape), keys.new.shape[1]
     return (
         all(type(size) is int and size for size in (heads, groups, width))
         and heads % groups == width % 8 == 0
         and as_traced(keys.new.shape) == as_traced(values.new.shape) == (batch, groups, count, width)
-        and _fixed_sizes(found.result) == _fixed_sizes(query)
+        and _may_match(found.result, query)
         and keys.slices == values.slices
         and keys.present is not values.present
         and query.dtype in (torch.float32, torch.float16)
@@ -94,8 +94,11 @@ def _fits(found: CachedAttention) -> bool:
     )
 
 
-def _fixed_sizes(x: Value) -> list[int | None]:
-    return [size if type(size) is int else None for size in x.known_shape or ()]
+def _may_match(x: Value, y: Value) -> bool:
+    """Whether both have heads, and agree in the sizes that are fixed in both."""
+    if not (_has_heads(x) and _has_heads(y)):
+        return False
+    return all(a == b for a, b in zip(x.shape, y.shape) if type(a) is type(b) is int)
 
 
 def _has_heads(x: Value) -> bool:
@@ -136,7 +139,7 @@ def _scores(x: Value) -> Scores | None:
         is_plain = inner and not inner.masks and not inner.softcap and factor > 0
         return replace(inner, scale=inner.scale * factor, softcap=factor) if inner and is_plain else None
     for source, mask in _masked(x) if factor == 1 else ():
-        if _fixed_sizes(source) == _fixed_sizes(x) and not mask.value.loose and (inner := _scores(source)):
+        if _may_match(source, x) and not mask.value.loose and (inner := _scores(source)):
             return replace(inner, masks=(*inner.masks, mask))
     return None
 

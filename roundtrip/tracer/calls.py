@@ -74,7 +74,15 @@ def _of_method(known: Interface, method: str) -> Interface | None:
     """A loaded model's interface, with the first call of this method as the graph's."""
     calls = tuple(call for call in known.calls if call.method == method)
     return (
-        Interface(calls[0].inputs, (), known.opset, known.metadata, known.training, calls=calls[1:])
+        Interface(
+            calls[0].inputs,
+            (),
+            known.opset,
+            known.metadata,
+            known.training,
+            calls=calls[1:],
+            target=known.target,
+        )
         if calls
         else None
     )

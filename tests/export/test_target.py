@@ -265,6 +265,31 @@ def test_decoders(kind, settings, opset):
 
 
 @slow
+def test_a_decoder_without_a_mask():
+    model, example = decoder("llama")
+    del example["attention_mask"]
+    proto = roundtrip.to_onnx(model, example, target="onnxruntime")
+    assert len(fused(proto)) == 2
+    for count in (1, 4):
+        assert roundtrip.verify(model, proto, example | {"input_ids": torch.randint(50, (2, count))}).ok
+
+
+@slow
+def test_plain_masks_take_the_operators_result():
+    model, example = decoder("mistral", sliding_window=4)
+    proto = roundtrip.to_onnx(model, example, target="onnxruntime", check=False)
+    tests = sorted({node.input[0] for node in proto.graph.node if node.op_type == "If"})
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tests)
+    session = session_of(proto)
+    for batch, past, count in SIZES:
+        feeds = {x.name: np.ones((batch, 2, past, 16), np.float32) for x in session.get_inputs()}
+        feeds["input_ids"] = np.ones((batch, count), np.int64)
+        feeds["attention_mask"] = np.ones((batch, past + count), np.int64)
+        feeds["attention_mask"][0, :past] = 0
+        assert tests and all(session.run(tests, feeds))
+
+
+@slow
 @pytest.mark.parametrize("precision", ["float16", "int8", "int4"])
 def test_a_smaller_copy_computes_what_it_does_without_the_target(precision):
     model, example = decoder("llama", num_hidden_layers=1)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from roundtrip.ir.tape import is_fixed
 from roundtrip.tracer.caches import keep_every_position
 from roundtrip.tracer.proxy import TracedInt
 from roundtrip.tracer.run import EXTRA_PATCHES
@@ -31,10 +32,15 @@ def _patch(tracer: Tracer) -> None:
 
 
 def _skips_mask(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """This shortcut compares lengths with the window's, only to leave out a mask that is always right."""
+    """This shortcut compares lengths with the window's, only to leave out a mask that is always right.
+
+    After a past it also asks whether there is one token, which would put the whole model in a branch twice.
+    """
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     is_plain = given.get("padding_mask") is None and given.get("local_attention_size") is None
-    return is_plain and original(*args, **kwargs)
+    lengths = given.get("q_length"), given.get("q_offset")
+    branches = all(isinstance(x, TracedInt) and not is_fixed(x.value) for x in lengths)
+    return is_plain and not branches and original(*args, **kwargs)
 
 
 def _padded(original: Any, attention_mask: Any, kv_length: Any, kv_offset: Any, **options: Any) -> Any:
