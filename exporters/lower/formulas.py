@@ -22,7 +22,10 @@ class RmsNorm(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Each pair of features of `x`, one from each half of its last axis, turned by an angle."""
+    """Each pair of features of `x`, turned by an angle.
+
+    A pair has one from each half of the last axis or, if it is interleaved, two neighbours.
+    """
 
     x: Value
     # One for each pair. On the other axes, they and `x` broadcast together.
@@ -83,7 +86,7 @@ def _unweighted(y: Value) -> RmsNorm | None:
         return RmsNorm(inputs[0], None, setting_of(y, "epsilon")) if is_plain else None
     for x, square in _over_root(y) if y.dtype == torch.float32 else ():
         for mean, eps in operands_of(square, "Add"):
-            if scalar_of(eps) is not None and _is_mean_square(mean, x):
+            if scalar_of(eps) is not None and _is_mean_square(mean, x) and not _is_centred(x):
                 return RmsNorm(x, None, scalar_of(eps))
     return None
 
@@ -107,14 +110,20 @@ def _is_mean_square(mean: Value, x: Value) -> bool:
     return is_square and setting_of(mean, "axes", 1) in ([-1], [x.rank - 1])
 
 
-def rotation_of(op: Builder, y: Value) -> Rotation | None:
+def _is_centred(x: Value) -> bool:
+    """Then the formula is a layer norm, which runtimes fuse whole."""
+    inputs = inputs_of(x, "Sub")
+    return bool(inputs) and inputs_of(inputs[1], "ReduceMean")[:1] == inputs[:1]
+
+
+def rotation_of(op: Builder, y: Value, interleaved: bool = False) -> Rotation | None:
     """Of `x * cos + cat(-second_half, first_half) * sin`. Adds the nodes that give one angle a pair."""
     for straight, crossed in operands_of(y, "Add"):
         for turned, sin in operands_of(crossed, "Mul"):
-            x = _before_quarter_turn(turned)
+            x = _before_neighbours_turn(turned) if interleaved else _before_quarter_turn(turned)
             for same, cos in operands_of(straight, "Mul"):
                 if same is x and x.rank == straight.rank == crossed.rank and not y.loose:
-                    cosines, sines = _repeated_half(op, cos), _repeated_half(op, sin)
+                    cosines, sines = (_one_a_pair(op, table, interleaved) for table in (cos, sin))
                     if cosines and sines and cosines.shape[-1] * 2 == sines.shape[-1] * 2 == x.shape[-1]:
                         return Rotation(x, cosines, sines)
     return None
@@ -136,30 +145,59 @@ def _before_quarter_turn(turned: Value) -> Value | None:
     return x if is_whole and _cut_from(negated[0]) == (x, turned.shape[-1] // 2) else None
 
 
-def _cut_from(part: Value) -> tuple[Value | None, int]:
+def _before_joining_neighbours(x: Value) -> Value | None:
+    """The tensor with a last axis of 2 that this was flattened from."""
+    inputs = inputs_of(x, "Reshape")
+    if not inputs or not x.known_shape or type(x.shape[-1]) is not int:
+        return None
+    return inputs[0] if inputs[0].known_shape == (*x.shape[:-1], x.shape[-1] / 2, 2) else None
+
+
+def _before_last_axis(x: Value) -> Value | None:
+    inputs = inputs_of(x, "Unsqueeze")
+    return inputs[0] if inputs and setting_of(x, "axes", 1) in ([-1], [x.rank - 1]) else None
+
+
+def _before_neighbours_turn(turned: Value) -> Value | None:
+    """Of `stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)`."""
+    pairs = _before_joining_neighbours(turned)
+    negated, even = map(_before_last_axis, _halves(pairs)) if pairs and _halves(pairs) else (None, None)
+    if not even or not (odd := inputs_of(negated, "Neg")):
+        return None
+    x, start = _cut_from(even, 2)
+    is_whole = x and x.known_shape == turned.shape and start == 0
+    return x if is_whole and _cut_from(odd[0], 2) == (x, 1) else None
+
+
+def _cut_from(part: Value, step: int = 1) -> tuple[Value | None, int]:
     """The tensor that this is a run of the last axis of, and where the run starts."""
     last = ([-1], [part.rank - 1])
     if (inputs := inputs_of(part, "Slice")) and type(width := inputs[0].shape[-1]) is int:
-        starts, is_run = setting_of(part, "starts", 1), setting_of(part, "steps", 4) in (None, [1])
+        starts, is_run = setting_of(part, "starts", 1), (setting_of(part, "steps", 4) or [1]) == [step]
         if is_run and type(starts) is list and setting_of(part, "axes", 3) in last:
             return inputs[0], slice(starts[0], None).indices(width)[0]
-    elif (inputs := inputs_of(part, "Split")) and [setting_of(part, "axis")] in last and part.producer:
+    elif (inputs := inputs_of(part, "Split")) and [setting_of(part, "axis")] in last and step == 1:
+        assert part.producer
         return inputs[0], sum(piece.shape[-1] for piece in part.producer.outputs[: part.index])
     return None, 0
 
 
-def _repeated_half(op: Builder, table: Value) -> Value | None:
-    """Half of the last axis, if the way that the tensor was made shows that the other half is the same."""
+def _one_a_pair(op: Builder, table: Value, interleaved: bool) -> Value | None:
+    """The first number of each pair, if the way that the tensor was made shows the second to be equal."""
     if not table.known_shape or type(width := table.shape[-1]) is not int or width % 2:
         return None
     if table.constant is not None:
-        first, second = table.constant.chunk(2, -1)
+        first, second = (
+            table.constant.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else table.constant.chunk(2, -1)
+        )
         return op.constant(first) if torch.equal(first, second) else None
-    if parts := _halves(table):
+    if interleaved and (copied := inputs_of(_before_joining_neighbours(table), "Expand")):
+        return _before_last_axis(copied[0]) if copied[0].shape[:-2] == table.shape[:-1] else None
+    if not interleaved and (parts := _halves(table)):
         return parts[0] if parts[0] is parts[1] else None
     if not (node := table.producer) or not _treats_features_alike(table):
         return None
-    if (source := node.inputs[0]) and (half := _repeated_half(op, source)):
+    if (source := node.inputs[0]) and (half := _one_a_pair(op, source, interleaved)):
         result = op.node(node.op_type, half, *node.inputs[1:], **node.attributes)
         return result.declare((*table.shape[:-1], width // 2))
     return None

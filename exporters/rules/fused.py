@@ -51,7 +51,9 @@ def fused_rotation(op: Builder, y: Value) -> Value:
     """A sum, which may be the last step of a rotary embedding."""
     if not op.has("RotaryEmbedding") or y.dtype not in (torch.float32, torch.float16):
         return y
-    if not (rotation := rotation_of(op, y)) or rotation.x.rank != 4:
+    halves = rotation_of(op, y)
+    rotation, interleaved = (halves, None) if halves else (rotation_of(op, y, interleaved=True), 1)
+    if not rotation or rotation.x.rank != 4:
         return y
     x, cos, sin = (op.unsqueeze(item, *range(4 - item.rank)) for item in rotation)
     # The operator turns all heads alike. They are the second axis or the third.
@@ -68,6 +70,8 @@ def fused_rotation(op: Builder, y: Value) -> Value:
         cos, sin = (op.Expand(table, own) for table in tables)
         x = op.Expand(x, [*op.sizes(rotation.cos)[:-1], 1])
     if heads == 1:
-        return op.RotaryEmbedding(x, cos, sin)
-    turned = op.RotaryEmbedding(op.Reshape(x, [0, 0, count * width]), cos, sin, num_heads=count)
+        return op.RotaryEmbedding(x, cos, sin, interleaved=interleaved)
+    turned = op.RotaryEmbedding(
+        op.Reshape(x, [0, 0, count * width]), cos, sin, num_heads=count, interleaved=interleaved
+    )
     return op.Reshape(turned, [0, 0, count, width])

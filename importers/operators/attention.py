@@ -1,6 +1,7 @@
 """Attention and rotary embeddings. Heads are laid out as (batch, heads, length, size)."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from roundtrip.errors import UnsupportedError
 from roundtrip.importers.operators.common import as_type, expect, widened
-from roundtrip.importers.registry import imports
+from roundtrip.importers.registry import Untraceable, imports
 
 
 @imports("Attention", since=23)
@@ -63,8 +64,10 @@ def _over_all_keys(mask: Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
     """Keys beyond the end of a short mask are hidden."""
     mask = mask if mask.dtype == torch.bool else as_type(mask, dtype)
     mask = mask if mask.ndim > 1 else mask.reshape(1, -1)
-    if mask.shape[-1] == key.shape[2]:
-        return mask
+    # Sizes that may differ are padded at run time, so that the rest still becomes torch's calls.
+    with suppress(Untraceable):
+        if mask.shape[-1] == key.shape[2]:
+            return mask
     return F.pad(mask, (0, key.shape[2] - mask.shape[-1]), value=0 if mask.dtype == torch.bool else -math.inf)
 
 

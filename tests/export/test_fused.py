@@ -22,6 +22,12 @@ def rotated(x, angles, heads=1, turn=turned, other=None):
     return x * table.cos().unsqueeze(heads) + turn(x) * table.sin().unsqueeze(heads)
 
 
+def interleaved(x, angles, first=1):
+    table = angles.repeat_interleave(2, -1)[:, None]
+    turned = torch.stack([-x[..., first::2], x[..., 1 - first :: 2]], -1).flatten(-2)
+    return x * table.cos() + turned * table.sin()
+
+
 def normed(x, dim=-1):
     return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 1e-6)
 
@@ -43,6 +49,7 @@ def count(operator, function, *inputs):
         (lambda x, w: normed(x) * w[:1], 1),
         (lambda x, w: normed(x) * x, 1),
         (lambda x, w: w * normed(x, 1), 0),
+        (lambda x, w: w * normed(x - x.mean(-1, keepdim=True)), 0),
         (lambda x, w: w * normed(x.double()), 0),
     ],
 )
@@ -55,6 +62,8 @@ def test_rms_norms(function, fused):
     ("function", "fused"),
     [
         (rotated, 1),
+        (interleaved, 1),
+        (lambda x, angles: interleaved(x, angles, first=0), 0),
         (lambda x, angles: rotated(x, angles[0][None], heads=2, turn=chunked), 1),
         (lambda x, angles: rotated(x, angles, other=2 * angles), 0),
         (lambda x, angles: rotated(x, angles, turn=lambda x: torch.cat([-x[..., :4], x[..., 4:]], -1)), 0),

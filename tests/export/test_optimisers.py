@@ -1,5 +1,6 @@
 """What onnxruntime's own tools make of a saved transformer."""
 
+import inspect
 from collections import Counter
 
 import onnx
@@ -94,6 +95,9 @@ def test_a_llama_at_opset_23(with_positions):
     foreign = roundtrip.load(proto)
     layers = Counter(type(layer) for layer in foreign.modules())
     assert (layers[nn.RMSNorm], layers[nn.Linear]) == (5, 14)
+    assert "scaled_dot_product_attention" in inspect.getsource(
+        type(foreign.model.layers[0].self_attn).forward
+    )
     assert_same([foreign(*other).detach()], [model(*other).detach()], 1e-4)
 
 
