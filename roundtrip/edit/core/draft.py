@@ -18,7 +18,7 @@ from roundtrip.edit.core.account import Account
 from roundtrip.edit.core.concrete_shapes import ConcreteShapes
 from roundtrip.edit.core.file_names import CHAINS, Locator, Spot
 from roundtrip.edit.core.further_calls import FurtherCalls
-from roundtrip.edit.core.module_tree import slots_in
+from roundtrip.edit.core.module_tree import Slot, slots_in
 from roundtrip.edit.core.plain_attributes import EditedAttributes
 from roundtrip.edit.core.refusals import Refused, cause_of, listed
 from roundtrip.edit.core.snapshot import Snapshot
@@ -218,12 +218,18 @@ class Draft:
             obstacle = f"There is no module `{name}`, nor a tensor or node of that name"
         raise Refused(obstacle, f"Try {listed(near, 'or')}.")
 
+    @cached_property
+    def _slots(self) -> dict[nn.Module, list[Slot]]:
+        """For `unshare`, which an edit calls for each of its paths before it changes anything else."""
+        return slots_in(self.model)
+
     def unshare(self, path: str) -> nn.Module:
         """The module at a path, copied if other paths hold it too. Call this before tracing."""
         module = self.inner(path)
         above, _, name = path.rpartition(".")
-        if sum(child is module for m in self.model.modules() for child in m._modules.values()) < 2:
+        if len(self._slots[module]) < 2:
             return module
+        del self._slots
         clone = copy.copy(module)
         vars(clone).update({key: item.copy() for key, item in vars(clone).items() if isinstance(item, dict)})
         self.find(above)._modules[name], self._originals[clone] = clone, module
