@@ -27,8 +27,8 @@ from roundtrip.ir.members import check_names
 from roundtrip.ir.program import Header, Interface, Program, TensorSpec
 from roundtrip.ir.tape import fold_fixed_numbers, without_symbols
 from roundtrip.onnx import io
+from roundtrip.onnx.metadata import OWN_KEYS
 from roundtrip.onnx.record import add_record
-from roundtrip.onnx.record.digest import OWN_KEYS
 from roundtrip.onnx.record.writer import named_tensors
 from roundtrip.progress import progress
 from roundtrip.tracer import Captured, capture_calls
