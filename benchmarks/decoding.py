@@ -6,11 +6,13 @@ present in one buffer. The others make a new present in each step.
     python -m benchmarks.decoding [LAYERS]
 """
 
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,7 @@ import roundtrip
 from benchmarks.isolation import heading, row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT, STEPS, ROUNDS = 1024, 16, 7
+CONTEXT, STEPS, SESSIONS, ROUNDS = 1024, 16, 4, 4
 
 
 class WithTensors(torch.nn.Module):
@@ -130,15 +132,21 @@ def timed(call, *arguments):
 
 
 def report(config, files):
-    decoders = {tool: Decoder(config, *file) for tool, file in files.items()}
+    # Where its weights fall in memory changes a session's speed by a tenth, so each file gets several.
+    decoders = [(tool, Decoder(config, *file)) for _ in range(SESSIONS) for tool, file in files.items()]
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=(1, CONTEXT))
-    reading = {tool: min(timed(x.read, prompt)[0] for _ in range(2)) for tool, x in decoders.items()}
-    rounds = [[timed(decoder.generate) for decoder in decoders.values()] for _ in range(ROUNDS)]
-    assert len({tuple(tokens) for results in rounds for _, tokens in results}) == 1, "the tokens differ"
-    rates = [STEPS / min(results)[0] for results in zip(*rounds)]
+    reading, generating, answers = defaultdict(list), defaultdict(list), set()
+    for tool, decoder in decoders:
+        reading[tool].append(timed(decoder.read, prompt)[0])
+    for tool, decoder in decoders * ROUNDS:
+        seconds, tokens = timed(decoder.generate)
+        generating[tool].append(seconds)
+        answers.add(tuple(tokens))
+    assert len(answers) == 1, "the tokens differ"
+    rates = [STEPS / statistics.median(times) for times in generating.values()]
     heading("file by", "tokens a second", "against torch's", "prompt, s")
-    for tool, rate in zip(decoders, rates):
-        row(tool, f"{rate:.1f}", f"{rate / rates[0]:.2f}x", f"{reading[tool]:.2f}")
+    for tool, rate in zip(files, rates):
+        row(tool, f"{rate:.0f}", f"{rate / rates[0]:.2f}x", f"{statistics.median(reading[tool]):.2f}")
 
 
 def main(layers=None):

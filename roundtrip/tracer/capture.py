@@ -266,7 +266,9 @@ class _Capture:
             self.runs, self.dropped = [], set()
             result_types.sizes.assumed = {}
             try:
-                if self._trace_eval(result_types) and self._trace_training(result_types):
+                is_done = self._trace_eval(result_types) and self._trace_training(result_types)
+                # A guard from inside `min` or `max` is not needed once those are shadowed.
+                if is_done and not (len(self.namespaces) > namespaces and self.runs[0].tracer.numbers.guards):
                     return
             except Retrace:
                 pass

@@ -259,6 +259,7 @@ def test_decoders(kind, settings, opset):
     # No rotation is left spelt out.
     assert not any(node.op_type == "Neg" for node in proto.graph.node)
     back = roundtrip.load(proto)
+    assert roundtrip.compare(model, back) == []
     assert roundtrip.verify(model, proto, example).ok
     assert roundtrip.to_onnx(back).SerializeToString() == proto.SerializeToString()
     check_decoder(back, proto)
