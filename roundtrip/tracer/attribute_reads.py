@@ -28,7 +28,7 @@ class AttributeReads:
         # Each float is handed out as an object of its own, so that `id` finds it among the literals.
         self.floats = dict(floats or {})
         self._copies_floats = floats is None
-        of_class = cache(_class_attributes)
+        of_class: Callable[[type], dict[str, Any]] = cache(_class_attributes)
         self._watched = {key: _plain(of_class(type(m)) | vars(m)) for key, m in self.modules.items()}
 
     @undoes
