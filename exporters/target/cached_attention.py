@@ -129,9 +129,9 @@ def _scores(x: Value) -> Scores | None:
         return None
     if inputs := inputs_of(x, "MatMul"):
         (query, first), (turned, second) = _unscaled(inputs[0]), _unscaled(inputs[1])
-        if not (source := inputs_of(turned, "Transpose")) or setting_of(turned, "perm") != [0, 1, 3, 2]:
+        if not (transposed := inputs_of(turned, "Transpose")) or setting_of(turned, "perm") != [0, 1, 3, 2]:
             return None
-        source, third = _unscaled(source[0])
+        source, third = _unscaled(transposed[0])
         keys = _cache(source)
         return Scores(query, keys, factor * first * second * third) if keys else None
     if inputs := inputs_of(x, "Tanh"):

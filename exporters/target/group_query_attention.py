@@ -64,12 +64,14 @@ def _fuse(op: Builder, found: CachedAttention, end: Node, buffers: dict[Value, V
     if all(cache.present.is_output and cache.past in buffers for cache in caches):
         pasts = [buffers[x] for x in pasts]
     lasts, counts = (op.expand(op.vector([size], torch.int32), [batch]) for size in (total - 1, count))
+    # Read from the batch, so that an empty one is an error here. It would crash the operator's kernel.
+    longest = op.Add(op.Gather(lasts, 0), 1)
     queries = merged_and_rotated(op, query)
     fused, *presents = op.multi(
         "GroupQueryAttention",
         3,
         *(queries, merged_and_rotated(op, scores.keys.new), merged_heads(op, found.values.new)),
-        *(*pasts, lasts, op.tensor(total, torch.int32), None, None, None, bias),
+        *(*pasts, lasts, longest, None, None, None, bias),
         # With the count of each sequence's queries, it takes a batch of several tokens after a past.
         *(None, None, None, None, None, counts),
         domain=MICROSOFT,

@@ -168,6 +168,14 @@ def test_fixed_sizes():
     check_run(session_of(proto), example, (), model(**example))
 
 
+@slow
+def test_an_empty_batch_is_an_error_and_no_crash():
+    model = Attention(grouped).eval()
+    session = session_of(roundtrip.to_onnx(model, model.example(), target="onnxruntime"))
+    with pytest.raises(Exception, match="Gather"):
+        session.run(None, {name: x.numpy() for name, x in model.example(batch=0).items()})
+
+
 def test_a_loaded_model_keeps_its_target():
     model = Attention(grouped).eval()
     proto = roundtrip.to_onnx(model, model.example(), target="onnxruntime", check=False)
@@ -210,7 +218,7 @@ def decoder(kind, **settings):
 
 @torch.no_grad()
 def check_decoder(model, proto, tolerance=2e-4):
-    """The judge is the loaded model, which takes any past and is compared with the original."""
+    """`model` is a loaded one, which takes any tensors as its past."""
     session, (first, *_) = session_of(proto), model.parameters()
     pasts = [value.name for value in session.get_inputs() if value.name.startswith("past_key_values")]
     _, heads, _, width = next(value.shape for value in session.get_inputs() if value.name in pasts)
