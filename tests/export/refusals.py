@@ -31,7 +31,6 @@ REFUSALS = {
     """,
     # These do not run on tensors without data.
     "it cannot be traced here": "corrcoef cov geqrf histogram histogramdd linalg.lstsq* to_sparse",
-    "branches on a tensor's values": "allclose equal",
     "takes a tensor's values out of torch": "histogramdd",
     "returns no tensor": "broadcast_shapes",
 }

@@ -45,6 +45,14 @@ def batch_norm(s: Shaper, x: Meta, mean: Any, variance: Any, **settings: Any) ->
     return x if channels is None or s.match(x.shape[1], channels.shape[0]) else None
 
 
+@shapes("torch.native_batch_norm")
+def native_batch_norm(s: Shaper, x: Meta, *args: Any) -> tuple[Meta, ...] | None:
+    """Its kernel does not check the vectors' lengths, so the check must never try others."""
+    vectors, training = [vector for vector in args[:4] if vector], args[4]
+    statistic = Meta(vectors[0].dtype if vectors else x.dtype, (x.shape[1] if training else 0,))
+    return (x, statistic, statistic) if all(s.match(x.shape[1], v.shape[0]) for v in vectors) else None
+
+
 @shapes("F.group_norm")
 def group_norm(s: Shaper, x: Meta, groups: int, weight: Any = None, **settings: Any) -> Meta | None:
     if weight:
