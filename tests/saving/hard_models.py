@@ -284,7 +284,7 @@ HARD = {
         lambda: nn.Sequential(nn.Linear(4, 4), AlwaysDropout()),
         (
             f"{CAPTURE}.capture.Modes",
-            lambda old: lambda kept_eval, _, switches: old(kept_eval, [], switches),
+            lambda old: lambda kept_eval, _, *rest: old(kept_eval, [], *rest),
         ),
     ),
     "cached table": Hard(CachedTable, (f"{CAPTURE}.capture.emptied_caches", nothing([]))),
