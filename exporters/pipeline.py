@@ -8,6 +8,7 @@ import torch
 import roundtrip.exporters.rules  # noqa: F401 - fills the table of rules
 from roundtrip.errors import ExportError
 from roundtrip.exporters.lower.builder import END, Builder
+from roundtrip.exporters.lower.constant_outputs import with_constant_outputs
 from roundtrip.exporters.lower.engine import Engine, Unexportable
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.lower.serialise import Lowered, serialise
@@ -37,6 +38,7 @@ def lower(
     """`with_vars` fills `Lowered.traced`, through which edits find tensors by their names in the file."""
     if not isinstance(opset, Integral) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
         raise ExportError(f"cannot write opset {opset!r}. Choose one from {OLDEST_OPSET} to {NEWEST_OPSET}.")
+    tape, output_specs = with_constant_outputs(tape, input_specs, output_specs)
     refusals: list[Unexportable] = []
     for version in range(opset, NEWEST_OPSET + 1):
         engine = Engine(Builder(version), with_vars)

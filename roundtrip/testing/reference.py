@@ -21,6 +21,7 @@ from roundtrip.closeness import (
 from roundtrip.exporters.lower.serialise import NEXT
 from roundtrip.ir.graph import leaves
 from roundtrip.testing.seeded_run import SeededRun, run
+from roundtrip.tracer.symbolic_numbers import DTYPES
 
 # ONNX's attributes are float32, whatever the tensors are.
 _NUDGE = 4 * torch.finfo(torch.float32).eps
@@ -31,19 +32,25 @@ class Reference:
     """A model's result for one example, in eval mode."""
 
     def __init__(self, model: nn.Module, example: Any, file: onnx.ModelProto | None = None) -> None:
-        """A `file` gives the buffers that a call changes after its results, and those are expected too."""
-        self.model, self.example = model, example
+        """A `file` also gives the numbers in the result, and then the buffers that a call changes."""
+        self.model, self.example, self._has_numbers = model, example, file is not None
         self.run = run(model, example)
         outputs = [output.name for output in file.graph.output] if file else []
         state = {at: name.removeprefix(NEXT) for at, name in enumerate(outputs) if name.startswith(NEXT)}
         self._state = [name for name in state.values() if name in self.run.state]
-        # The model has no buffer to compare with for what it carries in a plain attribute.
-        self._ignored = {at for at in state if at >= len(self.run.tensors) and state[at] not in self._state}
         self._expected = self._results(self.run)
+        returned = len(self._expected) - len(self._state)
+        # The model has no buffer to compare with for what it carries in a plain attribute.
+        self._ignored = {at for at in state if at >= returned and state[at] not in self._state}
         self._noise = cache(self._measure_noise)
 
     def _results(self, made: SeededRun) -> list[Tensor]:
-        return made.tensors + [made.state[name] for name in self._state]
+        returned = [
+            x if isinstance(x, Tensor) else torch.tensor(x, dtype=DTYPES[type(x)])
+            for x in leaves(made.output, object)
+            if isinstance(x, Tensor) or (self._has_numbers and type(x) in DTYPES)
+        ]
+        return returned + [made.state[name] for name in self._state]
 
     def differences(self, found: Sequence[Tensor]) -> list[str]:
         found = [tensor for at, tensor in enumerate(found) if at not in self._ignored]

@@ -13,7 +13,7 @@ from torch import nn
 
 from roundtrip.codegen.classes import recipe_of
 from roundtrip.errors import ExportError
-from roundtrip.ir.graph import Tree, leaves, map_tree
+from roundtrip.ir.graph import leaves
 from roundtrip.ir.interface import interface_of
 from roundtrip.ir.program import Interface, Program, join
 from roundtrip.ir.tape import ModuleCall, Step, Tape, Var, is_fixed
@@ -471,10 +471,10 @@ class _Capture:
         sizes.equal = first.equal
         self._tidy(first)
         specs = named_inputs(arrivals, self.inputs.specs, specs)
-        result = _with_an_output(first.root)
+        result = first.root.result
         outputs = output_specs(result, first.inputs, specs, self.known)
         outputs = wrapped.named_outputs(first.root, outputs) if wrapped else outputs
-        if not outputs:
+        if not outputs and not any(type(leaf) in DTYPES for leaf in leaves(result, object)):
             raise ExportError("cannot save a model that returns no tensor and no number.")
         trains = modes.are_alike or (last.mode.training and not self.eval_only)
         inputs = self.inputs.with_specs(specs)
@@ -501,20 +501,6 @@ class _Capture:
                 value.expr = sizes.simplify(value.expr)
             else:
                 value.shape = tuple(map(sizes.simplify, value.shape))
-
-
-def _with_an_output(root: ModuleCall) -> Tree:
-    """A graph needs an output, so the constant numbers stand in where a model returns nothing else."""
-
-    def constant(leaf: Any) -> Any:
-        if type(leaf) not in DTYPES:
-            return leaf
-        value = Var(DTYPES[type(leaf)], ())
-        value.step = Step("torch.tensor", (leaf,), {"dtype": value.dtype}, value, None, root.state)
-        root.steps.append(value.step)
-        return value
-
-    return root.result if leaves(root.result, Var) else map_tree(constant, root.result)
 
 
 def _specialise_after(refusal: Refusal, sizes: SymbolicSizes) -> bool:

@@ -198,3 +198,22 @@ def test_a_model_that_returns_only_constant_numbers(result):
     assert back(x) == result and roundtrip.to_onnx(back) == proto
     found = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})
     assert [y.item() for y in found] == ([0.5, True] if result else [0])
+
+
+class WithIdleLoss(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y, 0.0, {"count": 3, "hidden": y.relu()}
+
+
+def test_a_constant_number_keeps_its_place_among_the_outputs():
+    model, x = WithIdleLoss(4, 2).eval(), torch.randn(3, 4)
+    back = assert_roundtrip(model, x, output_names=["y", "h"])
+    assert roundtrip.verify(model, roundtrip.to_onnx(back), x).ok
+    roundtrip.edit.append(back, nn.Tanh(), inputs=["h"])
+    session = onnxruntime.InferenceSession(roundtrip.to_onnx(back).SerializeToString())
+    assert [output.name for output in session.get_outputs()] == ["y", "output_1", "output_2_count", "h"]
+    y, loss, count, hidden = session.run(None, {"x": x.numpy()})
+    assert (loss, count) == (0, 3)
+    torch.testing.assert_close(torch.from_numpy(y), model(x)[0])
+    torch.testing.assert_close(torch.from_numpy(hidden), model(x)[0].relu().tanh())

@@ -51,7 +51,7 @@ def output_pairs(
     order = named if named.keys() == results.keys() else results
     theirs = deque((name, tensor) for name in order for tensor in tensors_in(results[name]))
     count, pairs = len(theirs), []
-    # A size that the model returns as a number is a tensor in the file. A constant is not there at all.
+    # A number that the model returns is a tensor in the file. Some exporters leave a constant out.
     numbers = count - len(tensors_in(output))
     for ours in leaves(tree, object):
         if isinstance(ours, int | float) and numbers > 0 and _is_number(theirs[0][1], ours):

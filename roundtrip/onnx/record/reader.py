@@ -135,7 +135,7 @@ def _attribute(data: Json, shared: list[Tree]) -> Tree:
 def defaults_of(
     graph: onnx.GraphProto, outputs: int, entries: Json, tensors: dict[str, torch.Tensor], root: ModuleSpec
 ) -> dict[str, Default]:
-    """`outputs` is how many the model returns. Any others are the new values of buffers, which are state."""
+    """`outputs` counts the tensors that the model returns. The new values of buffers come after them."""
     state = {item.name.partition(".")[2] for item in graph.output[outputs:]}
     names = [item.name for item in graph.input if item.name in tensors and item.name not in state]
     paths = {id(tensor): path for path, tensor in tensors_by_path(root).items()} if names else {}
