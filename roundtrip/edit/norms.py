@@ -1,7 +1,6 @@
 """`restore_norms` and `fold_norms`: a BatchNorm and the layer before it, apart for training or as one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -75,17 +74,20 @@ def restore_norms(
         inputs = {norm: _Moments(paths[norm]) for norm in held}
         _measure(model, chain([first], calls), moments | inputs)
         revived = {_revive(norm, seen) for norm, seen in inputs.items() if seen.count}
+        biases = {layer: _trains(layer.weight if layer.bias is None else layer.bias) for layer in moments}
         made = {layer: describe(_split(layer, seen)).root for layer, seen in moments.items() if seen.count}
         modules = regroup(draft, lambda _: room.insert({specs[layer]: norm for layer, norm in made.items()}))
         draft.locator.heirs |= {layer: modules[norm] for layer, norm in made.items()}
-        frozen = {modules[norm] for layer, norm in made.items() if not layer.weight.requires_grad}
+        frozen = {modules[norm] for layer, norm in made.items() if _is_frozen(layer.weight, biases[layer])}
         freeze(model, [path for path, module in model.named_modules() if module in frozen])
+        for layer, norm in made.items():
+            modules[norm].get_parameter("bias").requires_grad = biases[layer]
         if revived:
             unfreeze(model, [path for path, module in model.named_modules() if module in revived])
         draft.finish()
         draft.account.notes.append(f"norms restored: {len(made) + len(revived)}")
         if left := [paths[layer] for layer in chosen if layer not in made]:
-            draft.account.notes.append(f"not reached, or not just called: {listed(left)}")
+            draft.account.notes.append(f"not reached, tied, or not just called: {listed(left)}")
     return draft.account
 
 
@@ -93,6 +95,7 @@ def fold_norms(model: nn.Module, *, example: Any = None, dry_run: bool = False) 
     """Fold each BatchNorm into the convolution or linear layer whose result only it reads.
 
     The outputs in eval mode stay the same. In a list, an `nn.Identity` keeps the norm's index.
+    Of a subclass that goes on after its norm, such as timm's `BatchNormAct2d`, the rest stays.
 
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
     >>> account = roundtrip.edit.fold_norms(model, example=torch.randn(4, 3, 8, 8))
@@ -116,6 +119,15 @@ def fold_norms(model: nn.Module, *, example: Any = None, dry_run: bool = False) 
         if left := [path for path, module in model.named_modules() if hasattr(module, "running_mean")]:
             draft.account.notes.append(f"norms that stay: {listed(left)}")
     return draft.account
+
+
+def _trains(*tensors: Any) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _is_frozen(weight: Any, bias_trains: bool) -> bool:
+    """A constant filter, such as a blur, has a bias that trains only if its norm did."""
+    return not (weight.requires_grad if isinstance(weight, nn.Parameter) else bias_trains)
 
 
 def _layers_with_channels_first(draft: Draft) -> set[nn.Module]:
@@ -201,7 +213,9 @@ def _split(layer: Any, seen: _Moments) -> Any:
         norm.bias.copy_(seen.mean)
     if not all(tensor.isfinite().all() for tensor in norm.state_dict().values()):
         raise Refused(f"The statistics of `{seen.path}` overflow its dtype", "Call `model.float()` first.")
-    _set_weights(layer, scale, None)
+    _scale_filters(layer, scale)
+    del layer.bias  # It may be a buffer.
+    layer.register_parameter("bias", None)
     return norm
 
 
@@ -232,9 +246,10 @@ def _revive(norm: Any, seen: _Moments) -> Any:
 
 def _fold(layer: Any, norm: Any) -> None:
     scale = _exact(norm.weight, 1) / (_exact(norm.running_var, 1) + norm.eps).sqrt()
-    _set_weights(
-        layer, scale, (_exact(layer.bias, 0) - _exact(norm.running_mean, 0)) * scale + _exact(norm.bias, 0)
-    )
+    bias = (_exact(layer.bias, 0) - _exact(norm.running_mean, 0)) * scale + _exact(norm.bias, 0)
+    trains = _trains(layer.bias, layer.weight if norm.bias is None else norm.bias)
+    _scale_filters(layer, scale)
+    layer.bias = nn.Parameter(bias.to(layer.weight), trains)
 
 
 def _exact(tensor: torch.Tensor | None, default: float) -> torch.Tensor:
@@ -248,11 +263,10 @@ def _filters(layer: Any) -> torch.Tensor:
     return grouped.transpose(1, 2) if getattr(layer, "transposed", False) else grouped
 
 
-def _set_weights(layer: Any, scale: torch.Tensor, bias: torch.Tensor | None) -> None:
-    """Give a layer new parameters: its filters times `scale`, and this bias."""
+def _scale_filters(layer: Any, scale: torch.Tensor) -> None:
+    """Give a layer a new weight. A constant stays one."""
     old, filters = layer.weight, _filters(layer)
     scaled = filters * scale.view(*filters.shape[:2], 1, 1)
     scaled = scaled.transpose(1, 2) if getattr(layer, "transposed", False) else scaled
-    parameter = partial(nn.Parameter, requires_grad=old.requires_grad)
-    layer.weight = parameter(torch.empty_like(old).copy_(scaled.reshape(old.shape)))
-    layer.bias = None if bias is None else parameter(bias.to(old))
+    new = torch.empty_like(old).copy_(scaled.reshape(old.shape))
+    layer.weight = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new

@@ -158,3 +158,77 @@ def test_refusals(batches, options, message):
     edit.fold_norms(model, example=images())
     with refused(model, message):
         edit.restore_norms(model, batches, **options)
+
+
+def trainable(model):
+    return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+
+def test_biases_that_train_alone_go_on_training():
+    model = exported(network())
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = name.endswith("bias")
+    before = trainable(model)
+    edit.restore_norms(model, [images()])
+    assert len(trainable(model)) == len(before) and "1.bn2.bias" in trainable(model)
+    edit.fold_norms(model)
+    assert trainable(model) == before
+
+
+class Blur(nn.Module):
+    def __init__(self):
+        super().__init__()
+        taps = torch.tensor([1.0, 2, 1])
+        self.register_buffer("taps", (taps[:, None] * taps / 16).repeat(3, 1, 1, 1))
+
+    def forward(self, x):
+        return torch.conv2d(x, self.taps, torch.zeros(3), groups=3)
+
+
+@pytest.mark.parametrize("had_norm", [False, True])
+def test_a_constant_filter_stays_one(had_norm):
+    layers = Blur(), nn.BatchNorm2d(3) if had_norm else nn.Identity(), nn.ReLU(), nn.Conv2d(3, 2, 1)
+    model, x = exported(original := with_statistics(nn.Sequential(*layers))), images()
+    edit.restore_norms(model, [x])
+    assert [p.shape for p in model.parameters() if p.requires_grad] == [
+        p.shape for p in original.parameters()
+    ]
+    edit.fold_norms(model)
+    assert_same_outputs(model, original, x)
+    assert (3, 1, 3, 3) not in [parameter.shape for parameter in model.parameters()]
+
+
+def test_tied_filters_stay_tied():
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 3, 3), nn.ReLU(), nn.Conv2d(3, 2, 1)
+    model = nn.Sequential(*layers).eval()
+    model[2].weight = model[0].weight
+    assert "norms restored: 0" in edit.restore_norms(model, [images()]).notes
+    assert "norms folded: 0" in edit.fold_norms(model).notes
+    assert model[2].weight is model[0].weight
+
+
+class NormAnd(nn.BatchNorm2d):
+    def __init__(self, step):
+        super().__init__(4, eps=0.1)
+        self.step, self.act = step, nn.PReLU(4)
+
+    def forward(self, x):
+        return self.step(self, super().forward, x)
+
+
+@pytest.mark.parametrize(
+    ("step", "folds"),
+    [
+        (lambda self, norm, x: self.act(norm(x)) * 2, True),
+        (lambda self, norm, x: norm(self.act(x)), False),
+        (lambda self, norm, x: norm(x) + x, False),
+        (lambda self, norm, x: norm(x) * self.weight[0], False),
+        (lambda self, norm, x: nn.functional.batch_norm(x, self.running_mean, self.running_var), False),
+    ],
+)
+def test_of_a_subclass_only_the_norm_goes(step, folds):
+    original, x = with_statistics(nn.Sequential(nn.Conv2d(3, 4, 1), NormAnd(step))), images()
+    edit.fold_norms(model := copy.deepcopy(original), example=x)
+    assert bool(norms_of(model)) != folds and "1.act.weight" in model.state_dict()
+    assert_same_outputs(model, original, x)
+    assert_same_outputs(roundtrip.load(roundtrip.to_onnx(model)), original, x)

@@ -50,7 +50,8 @@ def seem_folded(captured: Captured) -> list[nn.Module]:
     for call in calls:
         layer: Any = captured.modules[call.path]
         is_plain = call.stock and counts[call.path] == 1 and _CONVOLUTION.fullmatch(type(layer).__name__)
-        if is_plain and layer.bias is not None and is_hidden(unaliased(call.result)):
+        # A fixed filter's bias of zeros is a buffer.
+        if is_plain and isinstance(layer.bias, nn.Parameter) and is_hidden(unaliased(call.result)):
             found.append(layer)
     # Models of sound and text mostly have no BatchNorm, so there the weights have to show it.
     lines = [layer for layer in found if len(layer.kernel_size) == 1]
