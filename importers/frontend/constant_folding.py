@@ -81,6 +81,8 @@ class ConstantFolder:
             make_constant(*row, weight=weight) for row in zip(names, tensors, [kind.code for kind in types])
         ]
         if owner is not None:
+            for result in results:
+                result.fixed = all(value.fixed for value in weights)
             results[0].notes = owner.notes if len(names) == 1 else None
             owner.derived = owner.derived or {}
             if all(value is owner or value.numbers is not None for value in given):

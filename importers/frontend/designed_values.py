@@ -85,7 +85,8 @@ def is_window(row: Row) -> bool:
     if len(row) < _LONG or not min(row) >= -_noise(row) or 4 * len(set(row)) < len(row):
         return False
     if _is_symmetric(row):
-        return True
+        # A gain that has hardly moved from its first value is symmetric to within rounding too.
+        return _varies(row)
     coarse = row[:: len(row) // 8]
     steps, noise = [b - a for a, b in pairwise(coarse)], _noise(row)
     return max(steps) - min(steps) > 16 * noise and _oscillates(steps, noise) and max(row) <= 1

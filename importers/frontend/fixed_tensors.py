@@ -7,6 +7,7 @@ import torch
 
 from roundtrip import budget
 from roundtrip.importers.frontend import designed_values as designed
+from roundtrip.importers.frontend.stated_kinds import was_parameter
 from roundtrip.onnx.graph import Graph, Node, Value
 
 PARAMETER_NAME = re.compile(r"[\w.]*(\b|_)(weight|bias|gamma|beta|alpha|scale|gain|temperature|w_\d+)")
@@ -44,7 +45,7 @@ class _Marker:
                 if value and value.weight and value.is_float and (tensor := value.constant) is not None:
                     if tensor.numel() > 1 and value not in self._seen:
                         self._seen.add(value)
-                        value.fixed = _is_fixed(value, tensor, node, index, raw)
+                        value.fixed = value.fixed or _is_fixed(value, tensor, node, index, raw)
                     learnt = learnt or not (value.fixed or tensor.numel() <= 1 or _is_idle_bias(node, index))
             for inner in node.graphs.values():
                 self._learnt.update(inner.inputs)
@@ -95,7 +96,9 @@ def _is_fixed(value: Value, tensor: torch.Tensor, node: Node, index: int, raw: b
         return True
     if plain.ndim > 1:
         return any(map(designed.is_grid, _as_points(plain)))
-    return operator in _ARITHMETIC and _is_fixed_vector(tensor, node, index, raw)
+    # An autoencoder learns the centre that it subtracts. The colours' means may be a frozen parameter.
+    is_own = was_parameter(value) and tensor.numel() != 3
+    return operator in _ARITHMETIC and _is_fixed_vector(tensor, node, index, raw and not is_own)
 
 
 def _row(vector: torch.Tensor) -> list[float]:

@@ -11,7 +11,7 @@ from roundtrip.onnx.graph import Graph, Node, Value
 
 Path = tuple[str, ...]
 _DEEPEST = 24
-_FOLDED = "pkg.onnxscript.optimizer.folded_from"
+FOLDED = "pkg.onnxscript.optimizer.folded_from"
 _TENSORFLOWS_OWN = re.compile(r"((Stateful)?PartitionedCall|Tensordot|batchnorm)(_\d+)?")
 
 
@@ -67,7 +67,7 @@ def restore_names(graph: Graph) -> None:
     made = (value for node in graph.nodes for value in node.outputs)
     computed = {value.name for value in (*graph.inputs, *made)}
     for value in folded:
-        if value.notes and (source := value.notes.pop(_FOLDED, "")):
+        if value.notes and (source := value.notes.pop(FOLDED, "")):
             names = set(re.findall(r"'(?!val_\d+')([^', ]+)'", source)) - computed
             dotted = [name for name in names if "." in name]
             value.name = dotted[0] if len(dotted) == 1 else f"val_{zlib.crc32(source.encode())}"

@@ -26,6 +26,7 @@ from roundtrip.importers.frontend.initializers import Initializers
 from roundtrip.importers.frontend.name_uses import NameUses
 from roundtrip.importers.frontend.opaque_types import OpaqueTypes
 from roundtrip.importers.frontend.shape_inference import ShapeInference
+from roundtrip.importers.frontend.stated_kinds import mark_buffers
 from roundtrip.importers.registry import find_rule
 from roundtrip.onnx.graph import Graph, Node, Operation, Value
 from roundtrip.onnx.io import OnnxFile
@@ -99,6 +100,7 @@ class Reader:
         for info in proto.value_info:
             if info.metadata_props and (value := frame.values.get(info.name)):
                 value.notes = {item.key: item.value for item in info.metadata_props}
+        mark_buffers(proto, frame.values)
         declared = [*proto.value_info, *proto.input, *proto.output] if self.keeps_unknown else []
         self._nodes(proto.node[:], frame, declared, release=proto is self.file.proto.graph)
         results = [frame.values[item.name] for item in proto.output]

@@ -150,7 +150,7 @@ def layer(name: str, weights: dict[str, Weight | None] | None = None, **settings
     main = next(iter((weights or {}).values()), None)
     require(not main or main.value.weight, "it was a constant, and not learnt")
     for role, weight in (weights or {}).items():
-        fixed = main and main.value.fixed and weight and (weight is main or is_zero(weight.tensor))
+        fixed = main and main.value.fixed and weight and (weight.value.fixed or is_zero(weight.tensor))
         (spec.buffers if fixed else spec.parameters)[role] = _own(weight) if weight else None
         if weight:
             names[role] = weight.name

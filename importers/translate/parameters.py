@@ -7,6 +7,7 @@ import onnx
 import torch
 
 from roundtrip.importers.frontend.fixed_tensors import PARAMETER_NAME
+from roundtrip.importers.frontend.stated_kinds import was_parameter
 from roundtrip.onnx.graph import Value
 from roundtrip.onnx.schemas import inputs_of
 
@@ -35,8 +36,10 @@ def trains(value: Value) -> bool:
     tensor, name = value.constant, value.name
     if tensor is None or value.fixed or not (value.weight and value.is_float):
         return False
-    # A single number is a constant of some formula, unless it is named as parameters are.
-    if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not PARAMETER_NAME.fullmatch(name)):
+    # A single number is a constant of some formula, unless its name or the exporter says otherwise.
+    # One that has several readers may also stand for equal constants.
+    is_known = PARAMETER_NAME.fullmatch(name) or (was_parameter(value) and len(value.uses) == 1)
+    if _BUFFER_NAME.search(name) or (tensor.numel() <= 1 and not is_known):
         return False
     readers = [node for node, index in value.uses if _learns(node.domain, node.op_type, node.version, index)]
     added = all(node.op_type in ("Add", "Where") for node in readers)

@@ -94,6 +94,7 @@ LEARNT = {
     "a fresh class token": (torch.zeros(2, 3, 1, 32), lambda x, token: torch.cat([token, x], 2), LATER),
     "a fresh layer scale": (torch.full((32,), 1e-5), torch.mul, LATER),
     "a layer scale in bfloat16": ((1 + 0.004 * noise(32)).bfloat16().float(), torch.mul, LATER),
+    "a layer scale after a few steps": (1 + 1e-5 * noise(32), torch.mul, LATER),
     "a gain on the input": (1 + 0.1 * noise(32), torch.mul, FIRST),
     "a fresh gain on the colours": (torch.ones(3, 1, 1), torch.mul, FIRST),
     "a centre": (noise(32), torch.sub, LATER),
@@ -212,3 +213,23 @@ def test_branches_share_only_equal_weights_of_one_module():
 
     assert sizes(noise(4)) == [4]
     assert sizes(noise(4) * torch.tensor([1, 1, 1, 2])) == [4, 4]
+
+
+class Stated(nn.Module):
+    """With tensors whose values and places would mislead."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.centre, self.tau = nn.Linear(8, 8), nn.Parameter(noise(8)), nn.Parameter(noise(1)[0])
+        self.register_buffer("projection", noise(8, 8))
+        self.register_buffer("signs", noise(9)[1:])
+        self.register_buffer("scale", torch.tensor(2.5))
+
+    def forward(self, x):
+        y = F.linear(self.fc(x - self.centre) * self.tau, self.projection) * self.signs
+        return y.tanh() * self.scale + (0.7 ** torch.arange(8))
+
+
+def test_the_dynamo_exporter_says_which_were_parameters():
+    original, x = Stated(), noise(3, 8) + 1
+    assert trainable(load_and_check(exported(original, x, dynamo=True), x)) == trainable(original)
