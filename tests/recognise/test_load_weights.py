@@ -191,3 +191,57 @@ def test_bert_takes_minilms_weights():
     config = BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
     own = BertModel(config, add_pooling_layer=False)
     assert_takes_the_weights(own, "minilm", lambda model, inputs: model(**inputs).last_hidden_state)
+
+
+class Heads(nn.Module):
+    """Runs two alike layers on one input in a given order, and then joins their results."""
+
+    def __init__(self, order, join):
+        super().__init__()
+        self.order, self.join = order, join
+        self.layers = nn.ModuleDict({name: nn.Linear(6, 6) for name in "abc"})
+
+    def forward(self, x):
+        return self.join(self.layers.c, **{name: self.layers[name](x) for name in self.order})
+
+
+def test_heads_with_no_names_are_told_by_the_order_of_the_outputs():
+    original, own = (Heads(order, lambda c, a, b: (a, b)) for order in ("ab", "ba"))
+    roundtrip.load_weights(own, without_names(exported(original, x := torch.randn(3, 6))), x)
+    torch.testing.assert_close(own(x), original(x))
+
+
+def test_heads_with_names_may_be_returned_in_another_order():
+    original, own = Heads("ab", lambda c, a, b: (a, b)), Heads("ba", lambda c, a, b: (b, a))
+    roundtrip.load_weights(own, exported(original, x := torch.randn(3, 6)), x)
+    torch.testing.assert_close(own(x)[::-1], original(x))
+
+
+def test_a_label_that_is_right_by_chance_proves_nothing():
+    original, own = (Heads(order, lambda c, a, b: c(a.sigmoid() * b).argmax(-1)) for order in ("ab", "ba"))
+    original.layers.c.bias.data[0] = 99
+    assert roundtrip.load_weights(own, without_names(exported(original, x := torch.randn(3, 6))), x) == []
+    torch.testing.assert_close(own.state_dict(), original.state_dict())
+
+
+class Tables(nn.Module):
+    def __init__(self, order):
+        super().__init__()
+        self.order = order
+        self.kinds, self.places = nn.Embedding(2, 4), nn.Embedding(9, 4)
+        self.register_buffer("positions", torch.arange(9)[None])
+        self.register_buffer("zeros", torch.zeros(1, 9, dtype=torch.int64))
+
+    def forward(self, x):
+        rows = {name: getattr(self, name)[:, : x.size(1)] for name in ("positions", "zeros")[:: self.order]}
+        return x + self.places(rows["positions"]) + self.kinds(rows["zeros"])
+
+
+@pytest.mark.parametrize("computed", [True, False])
+def test_tables_of_indices_of_one_shape_are_told_apart(computed):
+    original, own, x = Tables(1), Tables(-1), torch.randn(2, 5, 4)
+    own.positions *= computed
+    own.zeros += not computed
+    file = without_names(exported(original, x, input_names=["x"], dynamic_axes={"x": {1: "length"}}))
+    roundtrip.load_weights(own, file, x)
+    torch.testing.assert_close(own.state_dict(), original.state_dict())

@@ -85,17 +85,34 @@ def _search(
     model: nn.Module, arguments: Arguments, file: WeightSource, expected: list[Tensor]
 ) -> dict[str, Tensor]:
     guesses, furthest, retries, reason = Guesses(), -1, _RETRIES, ""
+    reordered: Attempt | None = None
     while True:
         attempt = Attempt(model, file, guesses)
-        outputs = Watcher(model, attempt.handle).run(*copied(arguments))
-        if all(any(_agree(output, wanted) for output in outputs) for wanted in expected):
-            return attempt.assigned
+        try:
+            outputs = Watcher(model, attempt.handle).run(*copied(arguments))
+        except (IndexError, RuntimeError, ValueError) as error:
+            # A wrong guess at a table of indices can end the run.
+            outputs = []
+            attempt.obstacle = attempt.obstacle or (len(attempt.assigned), f"it fails to run ({error})")
+        if attempt.is_whole() and all(any(_agree(y, wanted) for y in outputs) for wanted in expected):
+            # Two heads that have each other's weights give the same outputs, in another order.
+            if _in_order(outputs, expected) and (not reordered or attempt.kinship >= reordered.kinship):
+                return attempt.assigned
+            reordered = attempt if not reordered or attempt.kinship > reordered.kinship else reordered
         reached, why = attempt.obstacle or (len(attempt.assigned), "its layers fit, but the outputs differ")
         if reached > furthest:
             furthest, retries, reason = reached, _RETRIES, why
         retries -= 1
         if not retries or not guesses.advance():
+            if reordered:
+                return reordered.assigned
             raise _refusal(reason)
+
+
+def _in_order(outputs: list[Tensor], expected: list[Tensor]) -> bool:
+    """Whether those of one shape come in the file's order."""
+    left = {wanted.shape: iter(outputs) for wanted in expected}
+    return all(any(_agree(y, wanted) for y in left[wanted.shape]) for wanted in expected)
 
 
 def _agree(output: Tensor, wanted: Tensor) -> bool:

@@ -67,6 +67,8 @@ class Attempt:
         self.assigned: dict[str, Tensor] = {}
         # How many tensors were assigned before the first one that could not be, and why it could not.
         self.obstacle: tuple[int, str] | None = None
+        # How far the names bear out the assignment.
+        self.kinship = 0
         self._given: dict[str, Tensor] = {}
         self._model, self._source, self._guesses = model, source, guesses
         self._own = state_of(model)
@@ -89,6 +91,12 @@ class Attempt:
                 self._given[name] = torch.full_like(own, torch.nan) if own.is_floating_point() else own
         return self._given
 
+    def is_whole(self) -> bool:
+        """False if a tensor got NaNs though a weight of its size is left. An `argmax` would hide those."""
+        lacking = {self._own[name].numel() for name in self._given.keys() - self.assigned.keys()}
+        left = (self._source.tensors[name] for name in self._unassigned)
+        return not any(isinstance(x, nn.Parameter) and x.numel() in lacking for x in left)
+
     def _match(self, wanted: dict[Any, str], use: Use) -> None:
         first = next(iter(wanted.values()))
         if use.input and use.input.magnitudes.isnan().any():
@@ -98,6 +106,7 @@ class Attempt:
         same = [other for other in alike if _same_input(use, other)] or [u for u in alike if not u.input]
         extra_bias, self._extra_bias = self._extra_bias, None
         if same:
+            same.sort(key=lambda other: not self._has_already(wanted, other))
             same.sort(key=lambda other: -max(_similarity(first, name) for name in other.weights.values()))
             self._take_layer(wanted, self._guesses.choose(same), use)
         elif use.function == "batch_norm":
@@ -120,11 +129,21 @@ class Attempt:
         missing = (self._own[name].ndim <= 1 for key, name in use.weights.items() if key not in shared)
         return use.function == other.function and bool(shared) and all(shapes) and all(missing)
 
+    def _has_already(self, wanted: dict[Any, str], other: Use) -> bool:
+        """Whether these are tables that the model computes by itself, and the file has the same."""
+        pairs = ((self._own[wanted[key]], other.weights[key]) for key in wanted.keys() & other.weights.keys())
+        return all(
+            not (isinstance(own, nn.Parameter) or own.is_meta)
+            and own.equal(self._source.tensors[name].to(own))
+            for own, name in pairs
+        )
+
     def _take_layer(self, wanted: dict[Any, str], other: Use, use: Use) -> None:
         self._unmatched_uses.remove(other)
         for key, name in wanted.items():
             if key in other.weights:
                 self._unassigned.pop(other.weights[key], None)
+                self.kinship += _similarity(name, other.weights[key])
                 self._assign(name, self._source.tensors[other.weights[key]])
             else:
                 self._assign(name, torch.full_like(self._own[name], name.endswith(("weight", "gamma"))))
@@ -176,6 +195,7 @@ class Attempt:
             )
         other, tensor = self._guesses.choose(options)
         self._unassigned.pop(other, None)
+        self.kinship += _similarity(name, other)
         self._assign(name, tensor)
 
     def _assign(self, name: str, tensor: Tensor) -> None:
