@@ -96,7 +96,8 @@ def recipe_of(cls: type) -> Recipe | None:
 def is_current(module: nn.Module, spec: ModuleSpec) -> bool:
     """Whether the spec that `describe` gave says all that the module does, with no need to trace it."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    if "forward" in vars(module) or not all(map(calls.is_own_hook, hooks)):
+    # `edit.freeze` gives a norm a `train` of its own.
+    if vars(module).keys() & {"forward", "train", "eval"} or not all(map(calls.is_own_hook, hooks)):
         return False
     if (recipe := recipe_of(type(module))) is None:
         return spec.class_spec is None

@@ -160,3 +160,10 @@ def test_a_failure_leaves_the_folder_as_it_was(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.py", "weights.safetensors"]
     assert (tmp_path / "model.py").read_text() == before
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_frozen_norm_keeps_its_statistics(tmp_path):
+    original, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval(), torch.randn(3, 4)
+    model = roundtrip.load(roundtrip.to_onnx(original, x))
+    roundtrip.edit.freeze(model, "1")
+    assert torch.equal(runpy.run_path(roundtrip.to_source(model, tmp_path))["load"]().train()(x), original(x))

@@ -53,6 +53,8 @@ class Constructors:
         self._code, self._tensors = code, tensors
         # Shared modules and tied weights are made once, under their first path.
         self.owners: dict[int, tuple[ModuleSpec, str]] = {}
+        # The empty parameters that are made frozen. Each quantised layer has one.
+        self.frozen: set[int] = set()
         self._classes: dict[Any, _Class] = {}
         self._class_of: dict[ModuleSpec, _Class] = {}
         self._fresh: dict[str, ModuleSpec] = {}
@@ -216,7 +218,10 @@ class Constructors:
                     item = spec.tensors()[name]  # A tie: the root replaces it.
                 members[name] = self._expression(item, name not in spec.non_persistent if is_buffer else None)
                 if name in spec.parameters and item is not None:
-                    members[name] = Make("nn.Parameter(", ((None, members[name]),))
+                    is_frozen = isinstance(item, nn.Parameter) and not item.requires_grad and not item.numel()
+                    self.frozen.update([id(item)] * is_frozen)
+                    flag = [("requires_grad", "False")] * is_frozen
+                    members[name] = Make("nn.Parameter(", ((None, members[name]), *flag))
         # Below the root, a value that is written into `forward` would only look as if it could be changed.
         plain = {
             name: _literal(item)

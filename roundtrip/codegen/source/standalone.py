@@ -50,7 +50,8 @@ def model_source(program: Program, tensors: TensorSources) -> str:
 
     def finish(model: str) -> list[str]:
         ties = _tie_lines(model, program, constructors)
-        return [*ties, *_tensor_lines(model, tensors), *(_hook_lines(model, hooks) if hooks else ())]
+        settings = _tensor_lines(model, tensors, constructors.frozen)
+        return [*ties, *settings, *(_hook_lines(model, hooks) if hooks else ())]
 
     # The file has each tensor once, where `state_dict()` has it under all of its names.
     is_whole = len(tensors.weights()) == len(tensors.state) and not _tie_lines("", program, constructors)
@@ -98,7 +99,7 @@ def _tie_lines(model: str, program: Program, constructors: Constructors) -> list
     return lines
 
 
-def _tensor_lines(model: str, tensors: TensorSources) -> list[str]:
+def _tensor_lines(model: str, tensors: TensorSources, made_frozen: set[int]) -> list[str]:
     """What `load_state_dict` does not bring: which weights train, their dtypes and their strides."""
     lines = []
 
@@ -108,6 +109,7 @@ def _tensor_lines(model: str, tensors: TensorSources) -> list[str]:
 
     state = tensors.state
     frozen = [name for name, x in state.items() if isinstance(x, torch.nn.Parameter) and not x.requires_grad]
+    frozen = [name for name in frozen if id(state[name]) not in made_frozen]
     for_each(frozen, f"member_at({model}, name).requires_grad = False")
     if tensors.precision != torch.float32:
         lines += [
