@@ -57,6 +57,7 @@ _HOMES = {
 _SUBPACKAGES = ("edit", "nn", "testing")
 
 PROVIDERS["bind_rule"] = "roundtrip.importers.binding:bind"
+PROVIDERS["keys_if_regrouped"] = "roundtrip.codegen.describe:keys_if_regrouped"
 
 
 class _CheckoutFinder:

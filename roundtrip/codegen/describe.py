@@ -6,9 +6,9 @@ from torch import nn
 
 from roundtrip.codegen.attributes import with_present_values
 from roundtrip.codegen.classes import recipe_of
-from roundtrip.ir import layers
+from roundtrip.ir import fusion, layers
 from roundtrip.ir.interface import interface_of
-from roundtrip.ir.program import ClassSpec, ModuleSpec, Program
+from roundtrip.ir.program import ClassSpec, ModuleSpec, Program, join
 
 
 def describe(model: nn.Module, specs: dict[nn.Module, ModuleSpec] | None = None) -> Program:
@@ -25,6 +25,16 @@ def describe(model: nn.Module, specs: dict[nn.Module, ModuleSpec] | None = None)
         return specs[module]
 
     return Program(visit(model), interface_of(model))
+
+
+def keys_if_regrouped(model: nn.Module) -> list[tuple[str, str]]:
+    """For each parameter: the keys that fusing and unfusing would give it, each with its present key."""
+    own, found = {id(tensor): key for key, tensor in model.named_parameters()}, []
+    for change in (fusion.fuse, fusion.unfuse):
+        change(program := describe(model))
+        for path, spec in program.root.walk():
+            found += [(join(path, name), own[id(x)]) for name, x in spec.tensors().items() if id(x) in own]
+    return found
 
 
 def _module_spec(module: nn.Module, visit: Callable[[nn.Module], ModuleSpec]) -> ModuleSpec:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -70,6 +71,11 @@ def tree_source(tree: Tree, spell: Speller | None = None) -> str:
             return json.dumps(tree) if tree.isascii() else ascii(tree)
         case tuple():
             return f"({source(tree[0])},)" if len(tree) == 1 else f"({', '.join(map(source, tree))})"
+        case list() if Starred in map(type, tree):
+            # TorchScript cannot unpack a list that a loop has filled.
+            runs = [list(run) for _, run in groupby(tree, lambda item: type(item) is Starred and id(item))]
+            parts = [source(run[0].items) if type(run[0]) is Starred else source(run) for run in runs]
+            return _compound(" + ".join(parts), "+") if parts[1:] else f"list({parts[0]})"
         case list():
             return f"[{', '.join(map(source, tree))}]"
         case dict():

@@ -87,8 +87,11 @@ class Writer:
 
     def checks(self) -> list[str]:
         """The lines to put before those that it has written."""
-        lists = self.lists
-        return [f"require_length({path_source('self', path, lists)}, {lists[path]})" for path in self.indexed]
+        # TorchScript has no `len(self)`.
+        lists = {
+            path: path_source("self", path, self.lists) if path else "list(self)" for path in self.indexed
+        }
+        return [f"require_length(len({source}), {self.lists[path]})" for path, source in lists.items()]
 
     def block(self, items: Any, output: Tree, owned: set[Ref], ending: str) -> list[str]:
         """Lines for the items, then `ending` around the output. Only `owned` variables may be reused."""

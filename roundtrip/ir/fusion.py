@@ -27,6 +27,10 @@ def fuse(program: Program) -> None:
             if (activation := kinds[0]) and all(kind and _alike(kind, activation) for kind in kinds):
                 own = activation if activation.tensors() or activation.children else replace(activation)
                 fused[layer] = wrapper_of(layer, own)
+                if own.tensors() and (first := sites[0]) and first.callee is own:
+                    holder, name = first.slot
+                    if holder.layer not in LISTS and holder is flow.calls[layer][0].slot[0]:
+                        fused[layer].attributes["activation_name"] = name
                 absorbed.update(filter(None, sites))
     wrap(flow, fused, absorbed)
 
@@ -196,8 +200,9 @@ def _call_separately(
         return False
     for site in sites:
         node, between = site.node, Ref(f"{site.node.out.name} unfused")
+        name = wrapper.attributes.get("activation_name") or name_after(site)
         call = as_call(activation, between, node.out) or CallNode(
-            node.out, _adopt(site, activation, name_after(site)), (between,)
+            node.out, _adopt(site, activation, name), (between,)
         )
         changes[site.spec][id(node)] = [replace(node, out=between), replace(call, region=node.region)]
     return True

@@ -19,10 +19,11 @@ def require(condition: bool | torch.Tensor) -> None:
         )
 
 
-def require_length(modules: nn.ModuleList | nn.Sequential, length: int) -> None:
-    if len(modules) != length:
+def require_length(found: int, length: int) -> None:
+    """It takes a number and not the list, which TorchScript could not pass."""
+    if found != length:
         raise CallError(
-            f"this list has {len(modules)} modules, but `forward` calls {length}, each in its own way. "
+            f"this list has {found} modules, but `forward` calls {length}, each in its own way. "
             "Use `roundtrip.edit.drop` and `roundtrip.edit.insert`, which rewrite `forward` too."
         )
 

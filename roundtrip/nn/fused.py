@@ -37,6 +37,8 @@ class Fused(nn.Module):
         super().__init__()
         self.layer = layer
         self.activation = activation
+        # What an activation with weights was called beside its layer, and so in an unfused `state_dict`.
+        self.activation_name = ""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.layer(input)

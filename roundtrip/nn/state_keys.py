@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from roundtrip.nn.fused import Fused
+from roundtrip.providers import provided
 
 _IN_FUSED = re.compile(r"(.*)\.activation(\.\w+)")
 
@@ -26,6 +27,10 @@ def match_fusing(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
 
     for key in sorted(extra):
         rename(key, _own_key(model, key))
+    if extra and any(map(_IN_FUSED.fullmatch, extra | missing)):
+        # Only `forward` tells which of several activations follows which layer.
+        for other, key in provided("keys_if_regrouped")(model):
+            rename(other, key)
     for fused, plain in _activations(model, extra, missing):
         rename(fused, plain)
     for fused, plain in _activations(model, missing, extra):

@@ -190,3 +190,48 @@ def test_a_scripted_model_keeps_its_results_and_its_size_check():
         assert torch.equal(each(x), model(**{"input.1": x}))
         with pytest.raises(torch.jit.Error, match="axis 1 of input 0 has to be 4"):
             each(torch.randn(3, 5))
+
+
+class Slopes(nn.Module):
+    """Nothing but `forward` tells which activation follows which layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2, self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4), nn.PReLU(4), nn.PReLU(4)
+
+    def forward(self, x):
+        return self.a(self.fc2(self.b(self.fc1(x))))
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_several_activations_with_weights_keep_their_keys(fuse):
+    x, source = torch.randn(3, 4), perturbed(Slopes())
+    model = roundtrip.load(roundtrip.to_onnx(roundtrip.load(exported(perturbed(Slopes()), x), fuse=fuse)))
+    model.load_state_dict(roundtrip.load(exported(source, x), fuse=not fuse).state_dict())
+    assert torch.equal(model(x), source(x))
+    roundtrip.edit.unfuse(model)
+    torch.testing.assert_close(model.state_dict(), source.state_dict())
+
+
+class Between(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x).cos() * x)
+
+
+class Lists(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pair = nn.ModuleList([nn.Linear(4, 4), Between(nn.Linear(4, 4), nn.Linear(4, 4))])
+        self.chain = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, x):
+        found = [self.pair[1](self.pair[0](x).sin() + x)]
+        for layer in self.chain:
+            found.append(layer(found[-1]))
+        return torch.cat([x, *found, x], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:FutureWarning", "ignore:.*torch.jit.*:DeprecationWarning")
+def test_lists_of_layers_and_of_their_results_can_be_scripted():
+    original, x = Lists(), torch.randn(3, 4)
+    assert torch.equal(torch.jit.script(roundtrip.load(exported(original, x)))(x), original(x))
