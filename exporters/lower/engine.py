@@ -34,8 +34,7 @@ _NEVER_EMPTY = re.compile(r"conv|pool|view|reshape|flatten|interpolate|fold|shuf
 _SIZE_READS = ("Tensor.size", "Tensor.numel")
 # Calls whose result is not fixed by their arguments, and those that are not torch's own.
 _NOT_FOLDED = re.compile(
-    r"rand|normal_?$|uniform|bernoulli|nomial|dropout|poisson|exponential|geometric|cauchy|rrelu|gumbel"
-    r"|empty|fractional|attention|^torch\.ops\.|^(?!torch\.|Tensor\.|F\.|operator\.)"
+    rf"{functions.RANDOM.pattern}|empty|attention|^torch\.ops\.|^(?!torch\.|Tensor\.|F\.|operator\.)"
 )
 
 

@@ -15,6 +15,7 @@ from roundtrip.exporters.rules import (  # noqa: F401 - importing registers them
     exact_integers,
     fake_quantisation,
     fft,
+    gamma_functions,
     grid_sample,
     image_patches,
     indexing,

@@ -10,6 +10,9 @@ from roundtrip.exporters.lower.builder import Builder, Operand, Size, Value
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.shapes import listed
 
+# Each passes with a probability of over 0.95, so all fail less than once in 1e15 draws.
+_GAMMA_CANDIDATES = 12
+
 
 def _draw(kind: str, op: Builder, sizes: Sequence[Size]) -> Value:
     if sizes and all(isinstance(size, int) for size in sizes):
@@ -84,6 +87,50 @@ def randint_like(op: Builder, x: Value, *bounds: Any, **named: Any) -> Value:
     return randint(op, *bounds, size=op.sizes(x), **{k: v for k, v in named.items() if k in ("low", "high")})
 
 
+@exports("Tensor.random_")
+def random_fill(op: Builder, x: Value, first: Any, second: Any = None) -> Value:
+    return randint(op, *([first] if second is None else [first, second]), op.sizes(x))
+
+
+@exports("torch.binomial")
+def binomial(op: Builder, count: Value, prob: Value) -> Value:
+    """All the trials are drawn at once, along a new first axis."""
+    count = op.Add(count, op.Mul(prob, 0))
+    most = op.number(op.cast(op.Relu(op.ReduceMax(count, keepdims=0)), torch.int64))
+    trial = op.unsqueeze(op.cast(op.arange(most), count.dtype), *range(1, count.rank + 1))
+    is_hit = op.Less(_draw("Uniform", op, [most, *op.sizes(count)]), op.cast(prob, torch.float32))
+    return op.ReduceSum(op.cast(op.And(is_hit, op.Less(trial, count)), count.dtype), axes=[0], keepdims=0)
+
+
+@exports("torch._standard_gamma")
+def standard_gamma(op: Builder, x: Value) -> Value:
+    return op.Max(_gamma(op, x), torch.finfo(x.dtype).tiny)
+
+
+@exports("torch._sample_dirichlet")
+def dirichlet(op: Builder, x: Value) -> Value:
+    drawn, info = op.Max(_gamma(op, x), torch.finfo(torch.float64).tiny), torch.finfo(x.dtype)
+    shares = op.Div(drawn, op.ReduceSum(drawn, axes=[x.rank - 1]))
+    return op.Min(op.Max(shares, info.tiny), 1 - info.eps / 2)
+
+
+def _gamma(op: Builder, shape: Value) -> Value:
+    """Marsaglia and Tsang's method, in doubles. It takes the first of several candidates that passes."""
+    shape = op.cast(shape, torch.float64)
+    # A shape below 1 is drawn as the next higher one, and then scaled.
+    is_small = op.Less(shape, 1)
+    d = op.Sub(op.Add(shape, op.cast(is_small, torch.float64)), 1 / 3)
+    candidates = op.full([_GAMMA_CANDIDATES, *op.sizes(shape)], 0, torch.float64)
+    x = op.RandomNormalLike(candidates)
+    root = op.Add(op.Div(x, op.Sqrt(op.Mul(d, 9))), 1)
+    v = op.Mul(op.Mul(root, root), root)
+    bound = op.Add(op.Mul(op.Mul(x, x), 0.5), op.Mul(d, op.Add(op.Sub(1, v), op.Log(v))))
+    passes = op.And(op.Greater(v, 0), op.Less(op.Log(op.RandomUniformLike(candidates)), bound))
+    first = op.Squeeze(op.GatherElements(v, op.ArgMax(op.cast(passes, torch.float32), axis=0), axis=0), [0])
+    scale = op.Where(is_small, op.Pow(op.Sub(1, op.RandomUniformLike(shape)), op.Reciprocal(shape)), 1)
+    return op.Mul(op.Mul(d, first), scale)
+
+
 @exports("torch.poisson")
 def poisson(op: Builder, x: Value) -> Value:
     """Count the exponential times that fit into each rate."""
@@ -111,9 +158,11 @@ def global_random(op: Builder, name: str, parameters: Sequence[Any], size: Any =
     a, b = parameters or (0, 1)
     if kind in ("gauss", "normal", "standard_normal"):
         return normal(op, a, b, size)
-    if kind == "binomial" and type(a) is int:
-        trials = op.Less(_draw("Uniform", op, [a, *size]), op.cast(b, torch.float32))
-        return op.ReduceSum(op.cast(trials, torch.float32), axes=[0], keepdims=0)
+    if kind == "binomial":
+        return binomial(op, op.full(size, a, torch.float32), op.cast(b, torch.float32))
+    if kind == "beta":
+        hits, misses = (_gamma(op, op.full(size, shape, torch.float64)) for shape in (a, b))
+        return op.Div(hits, op.Add(hits, misses))
     if kind not in ("random", "uniform"):
         raise NotImplementedError(f"ONNX cannot draw from `{name}` with these parameters")
     return op.Add(op.Mul(op.cast(_draw("Uniform", op, size), torch.float64), b - a), a)

@@ -14,11 +14,11 @@ from roundtrip.edit.core.refusals import Refused, listed
 from roundtrip.edit.core.tapes import bodies_of, places, substitute, tensors_of
 from roundtrip.exporters.lower.builder import is_small
 from roundtrip.ir import functions
+from roundtrip.ir.functions import RANDOM
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.interpreter import Interpreter
 from roundtrip.ir.program import TensorSpec
 from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, root_of, steps_in
-from roundtrip.tracer.replay import RANDOM
 
 
 def bind(

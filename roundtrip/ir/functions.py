@@ -9,6 +9,7 @@ of `roundtrip.nn` by their bare names. None touches files, imports code or takes
 import builtins
 import math
 import operator
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache
 from types import GetSetDescriptorType
@@ -33,6 +34,12 @@ CHECKPOINT = "torch.utils.checkpoint.checkpoint"
 WITH_BACKWARD = "with_backward"
 # Format 1 has files that call `torch.mm` by this alias.
 RENAMED = {"torch.spmm": "torch.mm"}
+# It finds the names of the calls and layers that draw random numbers.
+RANDOM = re.compile(
+    r"rand|normal(?!i)|uniform|bernoulli|nomial(?!_)|poisson(?!_?nll)|exponential|geometric|cauchy|dropout"
+    r"|rrelu|gumbel|fractional|standard_gamma|sample_dirichlet",
+    re.IGNORECASE,
+)
 
 _HOMES: dict[str, Any] = {"torch": torch, "F": F, "torch.linalg": torch.linalg, "torch.fft": torch.fft}
 _HOMES |= {"torch.special": torch.special, "torch.utils.checkpoint": torch.utils.checkpoint}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from roundtrip.ir import functions
+from roundtrip.ir.functions import RANDOM
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.interpreter import Interpreter
 from roundtrip.ir.tape import ALIAS, Body, Step, Var, root_of, written_by
@@ -17,7 +18,6 @@ from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.symbolic_numbers import KINDS
 from roundtrip.tracer.symbolic_sizes import SymbolicSizes, evaluate
 
-RANDOM = re.compile(r"rand|normal|bernoulli|multinomial|uniform|poisson|exponential|dropout|rrelu|gumbel")
 # Whether these return a view or a copy depends on their input's strides.
 _MAY_COPY = re.compile(r"\.(reshape|reshape_as|flatten|ravel|contiguous|to)$")
 _NO_GRADIENT = re.compile(r"\.(detach|data|\w+_like|new_\w+|new|tensor)$")

@@ -1,22 +1,27 @@
 """Replacing calls such as `torch.FloatTensor(n)` and `np.arange(n)`, which no function mode sees.
 
 The model's code gets a stand-in for the Python module. It gives a replacement only where that is called at
-once, so `isinstance(x, torch.Tensor)` and `x.type(torch.FloatTensor)` get the real thing.
+once, so `isinstance(x, torch.Tensor)` gets the real thing. Types such as `torch.FloatTensor` are often
+called under another name, so those have stand-ins of their own.
 """
 
 import dis
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+import torch
 
 from roundtrip.tracer.model_state import codes_in, names_in
 from roundtrip.tracer.undo import override
 
 # By the Python module's name, and the function's. Each gets the real function and the arguments.
 REPLACEMENTS: dict[str, dict[str, Callable[..., Any]]] = {"torch": {}, "numpy": {}}
+_TENSOR_TYPE: Any = type(torch.FloatTensor)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -24,13 +29,39 @@ def shadow_modules(functions: Iterable[FunctionType]) -> None:
     """For the time being, and only in the namespaces of the functions that make such a call."""
     names = {name for table in REPLACEMENTS.values() for name in table}
     for function in functions:
-        if names.isdisjoint(names_in(function.__code__)):
-            continue
-        for code in codes_in(function.__code__):
+        space, used = function.__globals__, names_in(function.__code__)
+        for name in used:
+            if type(item := space.get(name)) is _TENSOR_TYPE and item.__name__ in names:
+                override(space, name, TensorType(item))
+            elif item is torch and any(other in names and other[1:].endswith("Tensor") for other in used):
+                override(space, name, _stand_in(torch))
+        for code in () if names.isdisjoint(used) else codes_in(function.__code__):
             for owner, name in _called_attributes(code).values():
-                module = function.__globals__.get(owner)
+                module = space.get(owner)
                 if type(module) is ModuleType and name in REPLACEMENTS.get(module.__name__, ()):
-                    override(function.__globals__, owner, _stand_in(module))
+                    override(space, owner, _stand_in(module))
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """It stands in for a type such as `torch.FloatTensor`."""
+
+    real: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return REPLACEMENTS["torch"][self.real.__name__](self.real, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "real"), name)
+
+    def __instancecheck__(self, item: Any) -> bool:
+        return isinstance(item, self.real)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.real or (type(other) is TensorType and other.real is self.real)
+
+    def __hash__(self) -> int:
+        return hash(self.real)
 
 
 def _stand_in(module: ModuleType) -> ModuleType:
@@ -41,6 +72,8 @@ def _stand_in(module: ModuleType) -> ModuleType:
             real = getattr(module, name)
             if name not in table or threading.get_ident() != thread:
                 return real
+            if type(real) is _TENSOR_TYPE:
+                return TensorType(real)
             frame = sys._getframe(1)
             return partial(table[name], real) if frame.f_lasti in _called_attributes(frame.f_code) else real
 

@@ -18,6 +18,7 @@ from roundtrip.tracer.deferred import Deferred, undeferred
 from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import asking_frame, is_own
 from roundtrip.tracer.proxy import TracedTensor
+from roundtrip.tracer.shadowed_modules import TensorType
 from roundtrip.tracer.size_tuples import size_tuple
 
 if TYPE_CHECKING:
@@ -112,7 +113,7 @@ def deep_copy(tracer: Tracer, function: Any, x: torch.Tensor, memo: Any) -> Any:
 
 @handles("type")
 def cast(tracer: Tracer, function: Any, x: torch.Tensor, dtype: Any = None, **kwargs: Any) -> Any:
-    dtype = torch.Tensor if dtype is TracedTensor else dtype
+    dtype = torch.Tensor if dtype is TracedTensor else dtype.real if type(dtype) is TensorType else dtype
     sample = function(torch.empty(0, dtype=x.dtype), *([] if dtype is None else [dtype]))
     return sample if dtype is None else tracer.call(torch.Tensor.to, (x, sample.dtype), {})
 

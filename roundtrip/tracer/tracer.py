@@ -17,6 +17,7 @@ from torch import nn
 
 from roundtrip.errors import ExportError
 from roundtrip.ir import functions, signatures
+from roundtrip.ir.functions import RANDOM
 from roundtrip.ir.graph import Region, Tree, leaves, map_tree
 from roundtrip.ir.signatures import SignatureMismatch
 from roundtrip.ir.tape import ALIAS, Body, Checkpoint, ModuleCall, Step, Var, root_of
@@ -27,7 +28,7 @@ from roundtrip.tracer.introspection import torch_state
 from roundtrip.tracer.introspection.frames import is_importing, line_of, own_frame, quote, spells
 from roundtrip.tracer.proxy import TracedTensor
 from roundtrip.tracer.repeated_lists import JOINS, Repeated
-from roundtrip.tracer.replay import RANDOM, History
+from roundtrip.tracer.replay import History
 from roundtrip.tracer.shapes import Meta, NamedResults
 from roundtrip.tracer.shapes.inference import ResultTypes
 from roundtrip.tracer.squeeze import Squeezed

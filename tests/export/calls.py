@@ -116,6 +116,8 @@ FAMILIES = {
         x.sin(), x.cos(), (h / 3).tan(), x.asin(), x.acos(), x.atan(), x.sinh(), x.cosh(), x.tanh()
         x.asinh(), x.acosh(), (h / 4).atanh(), x.erf(), x.erfc(), torch.special.ndtr(x), h.sinc()
         (x * 1e-9).expm1() * 1e9, s.expm1(), (x * 1e-9).log1p() * 1e9, s.log1p()
+        (x * 9).lgamma(), h.lgamma(), s.lgamma(), i.lgamma()
+        (x.abs() * 9).digamma(), h.digamma(), s.digamma()
         (h * 2).erfc().log(), torch.special.erfcx(h * 2), torch.special.log_ndtr(x * 9)
         h.floor(), h.ceil(), h.trunc(), h.frac(), h.round(), i.round(), (h * 10).round(decimals=-1)
         (h / 4).logit(), h.logit(0.1), s.nan_to_num(), s.nan_to_num(1, 2, 3)
@@ -246,6 +248,11 @@ FAMILIES = {
         v.addmm(m.T, m), v.addmm(m.T, m, beta=2, alpha=3), v.baddbmm(x.mT, y), v.addbmm(x.mT, y), m.addr(k, v)
         (x.mT @ x + torch.eye(3)).flip(1).inverse(), torch.linalg.solve(m.T @ m + torch.eye(3), v)
         torch.linalg.vecdot(x, y), torch.linalg.cross(x, y), x.cross(y, 2), m.kron(x), (m.T @ m / 9).det()
+        (torch.eye(20).roll(1, 0) * 9 + fill(20, 20) * v[0].tanh()).inverse()
+        torch.linalg.cholesky(x.mT @ x + torch.eye(3))
+        torch.linalg.cholesky(m.T @ m + torch.eye(3), upper=True)
+        torch.linalg.solve_triangular((x.mT @ x).abs() + 1, m.T, upper=False)
+        torch.linalg.solve_triangular((m.T @ m).tanh(), x, upper=True, left=False, unitriangular=True)
         torch.slogdet((x.mT @ x + torch.eye(3)).flip(1)), torch.logdet(m.T @ m + torch.eye(3))
         torch.logdet(torch.eye(300) * (v[0].abs() + 2)), torch.linalg.slogdet(m.T @ m * 0)
         (v[:, None, None] * v[:, None] * v).fill_diagonal_(2)
@@ -274,6 +281,10 @@ FAMILIES = {
         about(global_random("numpy.normal", (2, 1), noise(x).shape).float(), 2)
         about(global_random("numpy.binomial", (2, 0.3), noise(x).shape), 0.6)
         global_random("random.randint", (3, 3)) * x, global_random("random.random", ()).floor() + x
+        about(global_random("numpy.beta", (1, 3), noise(x).shape).float(), 0.25)
+        about(noise(x).random_(2, 5), 3), about(torch.binomial(noise(x, 4), noise(x, 0.25)), 1)
+        about(torch._standard_gamma(noise(x, 0.3)), 0.3), about(torch._standard_gamma(noise(x, 2)) < 1, 0.26)
+        about(torch._sample_dirichlet(torch.stack([noise(x, 3), noise(x, 1)], -1))[..., 0], 0.75)
         F.gumbel_softmax(x).sum(-1), about(F.dropout(noise(x, 1)), 1)
     """,
     "layers": """

@@ -7,11 +7,11 @@ REFUSALS = {
     # Neither a rule nor torch's exporter has a form for these.
     "it has no rule": """
         cholesky_inverse cholesky_solve lu lu_solve lu_unpack matrix_exp ormqr pinverse svd triangular_solve
-        linalg.cholesky* linalg.cond linalg.eig* linalg.householder_product linalg.inv_ex linalg.ldl_*
+        linalg.cholesky_ex linalg.cond linalg.eig* linalg.householder_product linalg.inv_ex linalg.ldl_*
         linalg.lu* linalg.matrix_rank* linalg.matrix_sqrth linalg.pinv* linalg.polar linalg.qr
-        linalg.solve_ex linalg.solve_triangular linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.vander
+        linalg.solve_ex linalg.svd* linalg.tensorinv linalg.tensorsolve linalg.vander
 
-        digamma erfinv i0 igamma igammac lgamma mvlgamma.* polygamma.* special.airy_ai special.*bessel_*
+        erfinv i0 igamma igammac mvlgamma.* polygamma.* special.airy_ai special.*bessel_*
         special.i0e special.i1 special.i1e special.ndtri special.polygamma.* special.zeta
 
         chalf combinations frexp gcd grid_sampler_3d hash_tensor histogram lcm mode nextafter nonzero_static

@@ -6,6 +6,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torchvision
@@ -79,11 +80,11 @@ def test_agrees_with_onnxruntime(case, dynamic):
     check()
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [("rows", 2), (7, 1)])
-def test_a_returned_size_is_an_output_only_if_it_is_dynamic(rows, outputs):
+@pytest.mark.parametrize("rows", ["rows", 7])
+def test_a_returned_size_is_an_output(rows):
     x = torch.ones(7, 3)
     proto = export(lambda x: (x.size(0) + 1, -x), x, shapes=[(rows, 3)])
-    assert len(proto.graph.output) == outputs
+    assert onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x.numpy()})[0] == 8
     assert roundtrip.load(proto)(x)[0] == 8
 
 

@@ -38,6 +38,16 @@ def diagonal_doubled(m, x):
     return y if type([]) is list and isinstance(rows, list) else None
 
 
+Long = torch.LongTensor
+
+
+def through_aliases(m, x):
+    Float = torch.cuda.FloatTensor if x.is_cuda else torch.FloatTensor
+    boxes = Float(x[..., :2].shape)
+    boxes[...] = x[..., :2] + torch.arange(2).type(Float)
+    return boxes * isinstance(x, Float) * (Float == torch.FloatTensor) + Long(x.size(0), 1, 2).fill_(3)
+
+
 def grid(m, x):
     lines = np.meshgrid(np.linspace(-1, 1, x.size(2)), np.linspace(0.1, x.size(1), x.size(1), endpoint=False))
     return torch.from_numpy(np.stack(lines, axis=-1))
@@ -56,6 +66,7 @@ IDIOMS = {
     "repeated list": lambda m, x: torch.cat(len(x) * [x[:1]]) + torch.stack([x[:, 0]] * x.size(1), dim=-2),
     "typed constructor": lambda m, x: x + torch.FloatTensor(x.size(0), 1, x.size(2)).fill_(2),
     "constructor of a size": lambda m, x: x * torch.Tensor(x.size()).fill_(isinstance(x, torch.Tensor)),
+    "constructor under another name": through_aliases,
     "list of sizes": lambda m, x: torch.LongTensor([x.size(0), x.size(2)]),
     "list of tensors": lambda m, x: torch.Tensor([x.max(), 1]) + torch.tensor([x.min(), x.max()]),
     "accumulator": lambda m, x: torch.FloatTensor([1]).add_(x.max()),

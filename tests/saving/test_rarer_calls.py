@@ -217,3 +217,29 @@ def test_a_constant_number_keeps_its_place_among_the_outputs():
     assert (loss, count) == (0, 3)
     torch.testing.assert_close(torch.from_numpy(y), model(x)[0])
     torch.testing.assert_close(torch.from_numpy(hidden), model(x)[0].relu().tanh())
+
+
+@pytest.mark.parametrize(
+    ("make", "batch"),
+    [
+        (lambda x, scale: torch.distributions.Beta(x.exp(), scale), None),
+        (lambda x, scale: torch.distributions.Gamma(x.exp() * scale, 2.0), None),
+        (lambda x, scale: torch.distributions.MultivariateNormal(x, scale.diag()), 4),
+    ],
+    ids=["beta", "gamma", "multivariate normal"],
+)
+def test_a_distribution_keeps_its_density_its_draws_and_their_gradients(make, batch):
+    class Policy(With):
+        def forward(self, x):
+            distribution = make(x, self.weights[0].exp())
+            return distribution.log_prob(distribution.rsample() if self.training else x.sigmoid())
+
+    model = Policy(None, torch.randn(3))
+    assert_roundtrip(model, torch.randn(4, 3), others=[torch.randn(batch or 6, 3)], shapes=[(batch, 3)])
+
+
+def test_a_hook_that_clips_only_large_gradients_is_refused():
+    model = nn.Linear(2, 2)
+    model.weight.register_hook(lambda grad: grad / grad.norm() if grad.norm() > 10 else None)
+    with pytest.raises(ExportError, match="a hook changes its gradient"):
+        roundtrip.to_onnx(model, torch.ones(3, 2))

@@ -1,15 +1,13 @@
 """Lists of layers that a file runs side by side, such as a detector's heads, as instances of one class."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
+from roundtrip.ir.functions import RANDOM
 from roundtrip.ir.graph import Attr, CallNode, ForwardGraph, Ref, attrs_in, leaves, reads, walk
 from roundtrip.ir.members import is_list
 from roundtrip.ir.program import ClassSpec, ModuleSpec
-
-_RANDOM = re.compile(r"rand|drop|rrelu|bernoulli|multinomial|normal|uniform|gumbel|fractional|onnx_op", re.I)
 
 
 def with_whole_calls(graph: ForwardGraph, spec: ModuleSpec) -> ForwardGraph:
@@ -57,4 +55,4 @@ def _may_draw(root: ModuleSpec) -> bool:
         words += [spec.layer, *(name for name, item in spec.settings.items() if item)]
         for graph in spec.class_spec.all_graphs if spec.class_spec else ():
             words += [word for node in walk(graph.nodes) for word in (str(node.target), *node.kwargs)]
-    return any(map(_RANDOM.search, words))
+    return "onnx_op" in words or any(map(RANDOM.search, words))

@@ -33,10 +33,9 @@ from roundtrip.edit.sizes.expression import (
     product,
     shown,
 )
-from roundtrip.ir.functions import WITH_BACKWARD
+from roundtrip.ir.functions import RANDOM, WITH_BACKWARD
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.ir.tape import ALIAS, Step, Var, is_fixed
-from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.shapes import KernelError
 
 if TYPE_CHECKING:

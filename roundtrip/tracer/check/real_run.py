@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import handle_torch_function
 
 from roundtrip import _torch
+from roundtrip.ir.functions import RANDOM
 from roundtrip.ir.graph import leaves, map_tree
 from roundtrip.nn.control import scan
 from roundtrip.nn.vectorised import vmap
@@ -19,13 +20,12 @@ from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.patches.control_flow import scan_trees, without_compiler
 from roundtrip.tracer.patches.transformer_encoder import may_drop_padding
 from roundtrip.tracer.patches.vmap import as_one_call
-from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.rng import Generators
 from roundtrip.tracer.tracer import IN_PLACE
 from roundtrip.tracer.undo import FunctionMode, on_exit, redirect
 
 # Calls with these in their names may draw random numbers too.
-_MAY_DRAW = ("attention", "lstm", "gru", "rnn_", "fractional", "onnx_op", "binomial", "cauchy", "geometric")
+_MAY_DRAW = ("attention", "lstm", "gru", "rnn_", "onnx_op")
 _UPDATES_STATISTICS = ("batch_norm", "instance_norm", "moving_avg")
 _GRADIENT_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 

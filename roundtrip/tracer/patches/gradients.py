@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -106,12 +107,15 @@ def altering_hook(weight: torch.Tensor) -> Any:
     # These run once the gradient is stored, where they can do anything to it and to the weight.
     for hook in (weight._post_accumulate_grad_hooks or {}).values():
         return hook
-    for hook in (weight._backward_hooks or {}).values():
-        gradient = torch.ones_like(weight)
+    # A hook may act only on large gradients, as one that clips them does.
+    for hook, fill in product((weight._backward_hooks or {}).values(), (1, -6e4)):
+        gradient = torch.full_like(weight, fill)
         try:
             result = hook(gradient)
         except Exception:
-            return hook
+            if fill == 1:
+                return hook
+            continue  # It may assert that they are small.
         if (result is not None and result is not gradient) or gradient._version:
             return hook
     return None

@@ -8,10 +8,9 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from roundtrip import _torch
-from roundtrip.ir.functions import ASSIGN
+from roundtrip.ir.functions import ASSIGN, RANDOM
 from roundtrip.ir.tape import Step, Var, flat_steps, root_of
 from roundtrip.nn.vectorised import vmap
-from roundtrip.tracer.replay import RANDOM
 from roundtrip.tracer.run import EXTRA_PATCHES
 from roundtrip.tracer.tracer import EXTENSIONS, Tracer
 from roundtrip.tracer.undo import redirect
@@ -53,7 +52,7 @@ def _check_is_pure(tracer: Tracer, steps: list[Step]) -> None:
         if "training" in step.kwargs:
             tracer.on_mode_use()
         is_off = step.kwargs.get("training") is False or step.kwargs.get("p") == 0
-        if RANDOM.search(step.target) and "normalize" not in step.target and not is_off:
+        if RANDOM.search(step.target) and not is_off:
             raise tracer.refusal(
                 "it draws random numbers under `vmap`", "Draw them first, and map over them."
             )

@@ -66,6 +66,12 @@ def matmul(s: Shaper, a: Meta, b: Meta) -> Meta | None:
     return Meta(_sample(s, a, b)[0].dtype, (*(batch or ()), a.shape[-2], b.shape[-1])) if fits else None
 
 
+@shapes("torch.binomial")
+def binomial(s: Shaper, count: Meta, prob: Meta) -> Meta | None:
+    shape = s.broadcast(count.shape, prob.shape)
+    return None if shape is None else Meta(count.dtype, shape)
+
+
 @shapes("torch.addmm")
 def addmm(s: Shaper, bias: Meta, a: Meta, b: Meta) -> Meta | None:
     fits = bias.dtype == a.dtype == b.dtype and bias.shape == b.shape[1:] and s.match(a.shape[1], b.shape[0])

@@ -27,6 +27,7 @@ _ACTIVATIONS = "relu relu6 gelu silu mish hardswish hardsigmoid hardtanh leaky_r
 
 @shapes(*(f"F.{name}" for name in f"{_ACTIVATIONS} dropout dropout2d softmax log_softmax normalize".split()))
 @shapes(*both("relu sigmoid tanh exp log sqrt rsqrt erf sin cos softmax neg"), "Tensor.bernoulli")
+@shapes("torch._standard_gamma", "torch._sample_dirichlet", "torch._dirichlet_grad")
 @shapes("torch.fake_quantize_per_tensor_affine", "torch.fake_quantize_per_channel_affine")
 def same(s: Shaper, x: Meta, *args: Any, **kwargs: Any) -> Meta | None:
     if not x.dtype.is_floating_point or kwargs.get("dtype") or any(type(a) is torch.dtype for a in args):
