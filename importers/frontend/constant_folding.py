@@ -9,6 +9,7 @@ from roundtrip import budget, limits
 from roundtrip.importers.frontend import shape_arithmetic
 from roundtrip.importers.frontend.constants import make_constant
 from roundtrip.importers.frontend.shape_inference import known_values
+from roundtrip.importers.frontend.stated_kinds import is_temperature
 from roundtrip.onnx.dtypes import BITS, HOLDING_DTYPES
 from roundtrip.onnx.graph import Operation, Value
 from roundtrip.onnx.types import FLOATS, Type
@@ -37,6 +38,10 @@ _FOLDED = frozenset(
 KEEP_WEIGHTS = frozenset(
     {"Gather", "MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"}
     | {f"{kind}Normalization" for kind in ("Batch", "Layer", "Group", "Instance", "RMS")}
+)
+# What models do with a learnt number, as in `logit_scale.exp()`. Folded, it would no longer train.
+_OF_TEMPERATURES = frozenset(
+    {"Exp", "Sigmoid", "Softplus", "Tanh", "Abs", "Clip", "Reciprocal", "Sub", "Div"}
 )
 # A result may have this many elements even if its inputs have fewer. Larger ones are cheaper to compute
 # than to store.
@@ -97,6 +102,8 @@ def _allowed(operation: Operation, given: list[Value], weights: list[Value], typ
     if any(_span(kind) > max(_count(kind), _SMALL_ELEMENTS) for kind in (*types, *(x.type for x in given))):
         return False
     if not all(kind.is_static() and kind.code in BITS and not kind.wrappers for kind in types):
+        return False
+    if operation.name in _OF_TEMPERATURES and any(map(is_temperature, given)):
         return False
     # Folding one of a weight's readers would untie it from the others.
     if weights and (operation.name in KEEP_WEIGHTS or any(value.read_at_run_time for value in weights)):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from roundtrip.importers.frontend.constants import constant
+from roundtrip.importers.frontend.stated_kinds import is_temperature
 from roundtrip.onnx.graph import Node, Value
 
 # A fixed size, a symbolic size, or None. Equal names are equal sizes.
@@ -58,11 +59,11 @@ def only_reader(value: Value) -> Node | None:
 
 
 def scalar(value: Value | None) -> float | None:
-    """The number in a constant of one element."""
+    """The number in a constant of one element, unless it was learnt."""
     tensor = constant(value)
     if tensor is None or tensor.numel() != 1 or tensor.is_meta or tensor.is_complex():
         return None
-    return float(tensor.item())
+    return None if value and is_temperature(value) else float(tensor.item())
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""What torch's dynamo exporter notes about each tensor: whether it was a parameter."""
+"""Whether a tensor was a parameter, where the file says so. torch's dynamo exporter does for each."""
 
 import re
 from collections.abc import Mapping
@@ -17,17 +17,28 @@ def was_parameter(value: Value) -> bool:
     return (value.notes or {}).get(_KIND) == "PARAMETER"
 
 
+def is_temperature(value: Value) -> bool:
+    """Whether it is one number that was surely learnt, so that no formula may take it in as a literal."""
+    if value.constant is None or value.constant.numel() != 1 or value.fixed or not value.weight:
+        return False
+    is_named = value.name.endswith(("logit_scale", "temperature"))
+    return is_named or (was_parameter(value) and len(value.uses) < 2)
+
+
 def mark_buffers(graph: onnx.GraphProto, values: Mapping[str, Value | None]) -> None:
-    """Set `fixed` on each tensor that was a buffer or a plain attribute, or was folded from no parameter."""
+    """Set `fixed` on each tensor that was a buffer, or was folded from buffers and numbers alone.
+
+    One that was no member of its module may be a weight all the same, as each of Keras's is.
+    """
     signature = next((item.value for item in graph.metadata_props if item.key == _SIGNATURE), "")
     kinds = {name: kind for kind, name in re.findall(r": (\w+) target='([^'\n]*)'", signature)}
-    # With no parameter at all, the weights were reached in another way, such as through a closure.
+    # A model with no parameter at all may keep its weights in buffers.
     for value in values.values() if "PARAMETER" in kinds.values() else ():
         if value and value.notes and value.is_float and value.constant is not None:
-            sources = re.findall(r"'([^', ]+)'", value.notes.get(FOLDED, ""))
-            # A dotted name that is not listed is one that the exporter made from a weight's.
-            found = {kinds.get(name, "PARAMETER" if "." in name else "") for name in sources}
-            if (sources or _KIND in value.notes) and "PARAMETER" not in found and not was_parameter(value):
+            sources = re.findall(r"'([^']+)'", value.notes.get(FOLDED, ""))
+            # Of the names that are not listed, a plain one is a node's, and others are made from a weight's.
+            found = {kinds.get(name, "BUFFER" if name.isidentifier() else "") for name in sources}
+            if (found or {value.notes.get(_KIND)}) == {"BUFFER"}:
                 # The exporter stores equal tensors once, so a fresh parameter may share a buffer of ones.
                 value.fixed = not _is_filled(value.constant)
 

@@ -233,3 +233,21 @@ class Stated(nn.Module):
 def test_the_dynamo_exporter_says_which_were_parameters():
     original, x = Stated(), noise(3, 8) + 1
     assert trainable(load_and_check(exported(original, x, dynamo=True), x)) == trainable(original)
+
+
+class Scores(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.logit_scale, self.use = nn.Parameter(torch.tensor(0.7)), use
+
+    def forward(self, x):
+        return self.use(x @ x.transpose(1, 2), self.logit_scale).softmax(-1) @ x
+
+
+@pytest.mark.parametrize("use", [torch.mul, torch.div, lambda x, scale: x * scale.clamp(max=4).exp()])
+def test_a_temperature_trains_inside_a_formula(use):
+    original, x = Scores(use), noise(2, 3, 4)
+    model = load_and_check(exported(original, x), x)
+    for each in (model, original):
+        each(x).sum().backward()
+    torch.testing.assert_close(model.logit_scale.grad, original.logit_scale.grad)
