@@ -3,18 +3,21 @@
 Where it differs, the module's class is marked, and the next trace keeps both sides: see `control/paths.py`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import combinations, islice
+from functools import partial
+from itertools import combinations, islice, takewhile
+from operator import is_not
 from typing import Any, Literal, NoReturn
 
 import sympy
 
 from roundtrip.ir.tape import Step
 from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
-from roundtrip.tracer.other_sizes import nearby_sizes
+from roundtrip.tracer.other_sizes import nearby_sizes, rule_out
 from roundtrip.tracer.run import Run
 from roundtrip.tracer.shapes import KernelError
+from roundtrip.tracer.size_search import solve
 from roundtrip.tracer.symbolic_numbers import Guard, names_one_size
 from roundtrip.tracer.symbolic_sizes import (
     Hints,
@@ -38,6 +41,8 @@ Outcome = Literal["same", "raises", "unknown"]
 
 # How many branches deep the other side is followed.
 _DEPTH = 4
+# Of this many branches in one function, each combination is tried.
+_FLAGS = 4
 
 
 class BranchForcer:
@@ -61,6 +66,14 @@ class BranchForcer:
             return "unknown"
         new = [place for place in probe.tracer.numbers.places() if place not in self.met | places]
         return "unknown" if self._matters(places, new, depth) else "same"
+
+    def matter_together(self, places: set[Place]) -> bool:
+        """Whether all of them do, or some of a few that stand in one function."""
+        groups = [places] if len(places) > 1 else []
+        for code in {code for code, _ in places}:
+            if len(own := [place for place in places if place[0] is code]) <= _FLAGS:
+                groups += [{*some} for n in range(2, len(own) + 1) for some in combinations(own, n)]
+        return any(self.outcome({*group}) == "unknown" for group in dict.fromkeys(map(frozenset, groups)))
 
     def _matters(self, flipped: set[Place], behind: list[Place], depth: int) -> bool:
         return len(behind) > depth or any(self.outcome(flipped | {p}, depth - 1) == "unknown" for p in behind)
@@ -88,7 +101,7 @@ def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
         # In `assert a or b`, the second part need hold only if the first does not.
         if any(code is place[0] for code, _ in irrelevant):
             dropped.update(numbers.assertions.get(place, ()))
-    if len(irrelevant) > 1 and forcer.outcome(irrelevant) == "unknown":
+    if forcer.matter_together(irrelevant):
         _fork_on_values(run, *next(pair for pair in guesses.items() if pair[0] in irrelevant))
     return dropped
 
@@ -112,6 +125,7 @@ def settle(run: Run, trace_at: TraceAt) -> set[Step]:
     """Specialise the axes that the program depends on. Returns the checks that turn out not to be needed."""
     if _specialise_for_uses(run, trace_at):
         return set()
+    _confirm_loops(run, trace_at)
     guards = [guard for guard in run.tracer.numbers.guards if run.tracer.sizes.axes_of(guard.condition)]
     if not guards:
         return set()
@@ -124,7 +138,7 @@ def settle(run: Run, trace_at: TraceAt) -> set[Step]:
             return set()
     irrelevant = [guard for guard in guards if outcomes.get(guard.place) == "same"]
     # In `tall or wide`, neither makes a difference alone.
-    if len(together := {guard.place for guard in irrelevant}) > 1 and prober.outcome(together) == "unknown":
+    if prober.matter_together({guard.place for guard in irrelevant}):
         prober.fork(irrelevant)
         prober.specialise(irrelevant[-1], "takes another path at other sizes")
         return set()
@@ -132,6 +146,23 @@ def settle(run: Run, trace_at: TraceAt) -> set[Step]:
     return {guard.step for guard in irrelevant} | {
         guard.step for guard in guards if guard.condition in harmless
     }
+
+
+def _confirm_loops(run: Run, trace_at: TraceAt) -> None:
+    """Two rounds stand for all only if the code does the same after very many."""
+    sizes, places = run.tracer.sizes, {loop.place for loop in run.tracer.numbers.finished_loops}
+
+    def differs(long_loops: set[Place]) -> bool:
+        other = sizes.fork()
+        other.long_loops = long_loops
+        with suppress(Refusal):
+            root = trace_at(other).root
+            return other.settled != sizes.settled or fingerprint(root, sizes) != fingerprint(run.root, sizes)
+        return True
+
+    if places and differs(places):
+        sizes.plan.unrolled |= {place for place in places if len(places) > 1 and differs({place})} or places
+        raise Retrace
 
 
 def _specialise_for_uses(run: Run, trace_at: TraceAt) -> bool:
@@ -160,7 +191,7 @@ def _specialise_for_uses(run: Run, trace_at: TraceAt) -> bool:
 class _GuardProber(BranchForcer):
     def __init__(self, run: Run, trace_at: TraceAt) -> None:
         super().__init__(run, trace_at)
-        self._modules = run.traced.modules
+        self._modules, self._guards = run.traced.modules, run.tracer.numbers.guards
 
     def fork(self, guards: list[Guard]) -> None:
         """Ask for both sides in the modules of these branches, unless that has been tried."""
@@ -174,17 +205,29 @@ class _GuardProber(BranchForcer):
         sizes, budget = self.sizes, PROBES
         harmless: set[Any] = set()
         looked: set[Any] = set()
-        # Each branch, with the sizes at which it was met: one may show only on another's other side.
-        queue = [(guard, sizes.hints) for guard in guards]
+        # Each branch, with the sizes and the branches of its run: one may show only on another's other side.
+        queue = [(guard, sizes.hints, self._guards) for guard in guards]
         # In `if a.shape != b.shape: pad` and then `cat`, it is only this side that needs the sizes equal.
         self.fork([guard for guard in guards if _holds_by_later_calls(guard, sizes)])
-        for guard, hints in queue:
+        for guard, hints, met in queue:
             condition = sympy.sympify(sizes.simplify(guard.condition))
-            if guard.condition in harmless or condition in looked or not sizes.axes_of(condition):
+            if condition in looked or guard.condition in looked or not sizes.axes_of(condition):
                 continue
-            looked.add(condition)
             differs = bool(condition.free_symbols & sizes.derived.keys())
-            for count, witness in enumerate(() if differs else _witnesses(condition, hints)):
+            # In `11 < n < 14`, the second test is reached only at sizes that pass the first.
+            path = [
+                sympy.sympify(sizes.simplify(g.condition)) for g in takewhile(partial(is_not, guard), met)
+            ]
+            path = [c for c in dict.fromkeys(path) if c != condition and evaluate(c, hints) is True]
+            path = [c for c in path if c.free_symbols.isdisjoint(sizes.derived)]
+            witnesses = [] if differs else _witnesses(sizes, condition, hints, path)
+            if not (witnesses or differs):
+                if guard.condition in harmless:
+                    continue
+                if not (witnesses := _witnesses(sizes, condition, hints, [])):
+                    rule_out(sizes, [sympy.Not(condition)], hints, _where(guard.step))
+            looked.add(condition)
+            for count, witness in enumerate(witnesses):
                 # A failure at a few sizes does not show that the other side fails at all of them.
                 budget -= count < _WITNESSES
                 if differs := budget < 0 or count == _WITNESSES:
@@ -200,9 +243,9 @@ class _GuardProber(BranchForcer):
                 differs = fingerprint(probe.root, sizes, other) != self.expected
                 if not differs:
                     harmless |= {g.condition for g in guards if evaluate(g.condition, witness) is False}
-                    seen = harmless | looked
                     new = probe.tracer.numbers.guards
-                    queue += [(g, witness) for g in new if sympy.Not(g.condition) not in seen]
+                    looked |= harmless & {sympy.Not(g.condition) for g in new}
+                    queue += [(g, witness, new) for g in new if sympy.Not(g.condition) not in looked]
                 break
             if differs and self._restrict(guard, condition, guards, budget < 0):
                 return set()
@@ -255,7 +298,14 @@ def _balances_inputs(condition: Any, sizes: SymbolicSizes) -> bool:
     return sizes.hint(gap) == 0 and all(abs(gap.coeff(symbol)) == 1 for symbol in gap.free_symbols)
 
 
-def _witnesses(condition: Any, hints: Hints) -> Iterator[Hints]:
-    """Sizes at which the condition fails."""
+def _witnesses(sizes: SymbolicSizes, condition: Any, hints: Hints, path: list[Any]) -> list[Hints]:
+    """Sizes at which the condition fails, and those on the path to it hold."""
+    wanted = [*path, sympy.Not(condition)]
+
+    def suit(axes: Hints) -> bool:
+        return all(evaluate(each, axes) is True for each in reversed(wanted))
+
     nearby = nearby_sizes(condition, sorted(condition.free_symbols, key=str), hints)
-    return (sizes for sizes in nearby if evaluate(condition, sizes) is False)
+    return [*islice(filter(suit, nearby), _WITNESSES + 1)] or [
+        *filter(suit, solve(sizes, wanted, hints) or ())
+    ]

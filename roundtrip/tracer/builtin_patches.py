@@ -103,10 +103,6 @@ def _shadow_type(kind: type, convert: Callable[..., Any]) -> type:
     return Shadow(kind.__name__, () if kind is range else (kind,), {})
 
 
-def _length(item: Any) -> Any:
-    return item.size(0) if type(item) is TracedTensor else item.length() if type(item) is Items else len(item)
-
-
 def _listed(*args: Any) -> Any:
     """`list(range(n))` may only be on its way to becoming an index."""
     if len(args) == 1 and type(args[0]) is Items and args[0].kind is range:
@@ -116,7 +112,7 @@ def _listed(*args: Any) -> Any:
 
 _BUILTINS = {
     "list": _shadow_type(list, _listed),
-    "len": _length,
+    "len": sequences.length,
     "range": _shadow_type(range, sequences.symbolic_range),
     "enumerate": _shadow_type(enumerate, sequences.symbolic_enumerate),
     "reversed": _shadow_type(reversed, sequences.symbolic_reversed),

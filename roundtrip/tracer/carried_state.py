@@ -15,6 +15,7 @@ from roundtrip.ir.layers import LAYERS, MODULE_STATE
 from roundtrip.ir.names import is_identifier
 from roundtrip.ir.tape import Var, flat_steps, root_of
 from roundtrip.tracer.attribute_state import AttributeState, MoreState, NotCarried
+from roundtrip.tracer.control.long_loops import COPIES
 from roundtrip.tracer.inputs import Inputs
 from roundtrip.tracer.model_state import Origin, StateChange
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
@@ -34,7 +35,7 @@ _ADVICE = "Keep that state in a buffer, or pass it in and return it."
 def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
     """If a call changed attributes, make a second one, and refuse unless they were only a cache or a log.
 
-    Returns the numbers that change in each call.
+    Returns the numbers that change in each call, and the lists that grow, as they are after many.
     """
     run.final = between = run.changes()
     run.traced.assigned.update((change.origin.path, change.origin.name) for change in between.values())
@@ -70,7 +71,9 @@ def check_repeats(run: Run, inputs: Inputs) -> list[StateChange]:
             raise state_refusal(run.traced, plain + moving + touched, line)
         obstacle = "it gets another number from outside torch in each call"
         raise Refusal(module_name("", run.traced.model), obstacle, line, "Draw it with `torch.rand`.", [""])
-    return [change for change in moving if change.key is not None and type(change.value) in (int, float)]
+    grown = [c for c in moving if type(c.value) is list and len(c.new) > len(c.old)]
+    counters = [change for change in moving if change.key is not None and type(change.value) in (int, float)]
+    return counters + [replace(change, value=change.value + change.value[-1:] * COPIES) for change in grown]
 
 
 def _check_fixed_weights(run: Run) -> None:

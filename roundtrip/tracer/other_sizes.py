@@ -13,6 +13,7 @@ import sympy
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
 from roundtrip.tracer.shapes.inference import ResultTypes
+from roundtrip.tracer.size_search import solve, spelt_out
 from roundtrip.tracer.symbolic_sizes import Hints, SymbolicSizes, evaluate, position_of
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def sizes_for_call(tracer: Tracer, conditions: Sequence[Any], start: Hints) -> H
 
 
 def _sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) -> Hints | None:
-    """Sizes of the input axes at which all the conditions hold. Only the last one's axes leave `start`."""
+    """Sizes of the input axes at which all the conditions hold. All but the last hold at `start`."""
     symbols, terms = sorted(sizes.axes_of(conditions[-1]), key=str), [*map(sizes.terms_in, conditions)]
 
     def holds(axes: Hints) -> bool:
@@ -64,8 +65,20 @@ def _sizes_where(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) 
             key=lambda axes: sum(max(start[symbol] - axes[symbol], 0) for symbol in symbols),
         )
         tied = (axes | {a: axes[b] for a, b in sizes.settled.items() if b in axes} for axes in nearby)
-        known[key] = next(filter(holds, tied), None)
-    return known[key]
+        found = next(filter(holds, tied), None)
+        if found is None:
+            solved = solve(sizes, conditions, start) or ()
+            tied = (axes | {a: axes[b] for a, b in sizes.settled.items() if b in axes} for axes in solved)
+        known[key] = found or next(filter(holds, tied), None)
+    return known[key]  # type: ignore[no-any-return]
+
+
+def rule_out(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints, where: str) -> None:
+    """No sizes were found at which all the conditions hold. Unless there are none, `save` has to warn."""
+    if solve(sizes, conditions, start) != []:
+        axes = sizes.axes_of(conditions[-1])
+        related = [spelt_out(sizes, each) for each in conditions if sizes.axes_of(each) & axes]
+        sizes.assumed.setdefault(sympy.Or(*map(sympy.Not, related)), where)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 It runs the user's own modules, so a `Run` is made and used inside an `@undoes` function.
 """
 
-import dis
 import functools
 import threading
 import traceback
@@ -26,6 +25,7 @@ from roundtrip.tracer.builtin_patches import shadow, tests_types
 from roundtrip.tracer.containers import flattened, to_tree
 from roundtrip.tracer.control.paths import call_on_every_path
 from roundtrip.tracer.introspection import torch_state
+from roundtrip.tracer.introspection.bytecode import compares_identity
 from roundtrip.tracer.introspection.frames import call_model, is_own, line_of, own_frame
 from roundtrip.tracer.introspection.parameters import as_call, by_name, parameters_of
 from roundtrip.tracer.introspection.unwrapping import set_mode
@@ -93,6 +93,8 @@ class Run:
         for function in traced.state.functions:
             if tests_types(function.__code__):
                 shadow(function.__globals__, {"type"})
+            if self.tracer.sizes.long_loops:
+                shadow(function.__globals__, {"len"})
         shadow_modules(traced.state.functions)
         for state in traced.carried:
             added = {state.key(place): tensor for place, tensor in state.buffers.items()}
@@ -182,13 +184,16 @@ class Run:
 
         def report(code: Any, line: int) -> None:
             if self.tracer.frames and not self.tracer.refused:
-                refusal = self.tracer.refusal(
-                    "it draws a random number outside torch", "Draw it with `torch.rand`."
-                )
-                refusal.line = f"{code.co_filename}:{line}"
+                obstacle = "it draws a random number outside torch"
+                found.append(self.tracer.refusal(obstacle, "Draw it with `torch.rand`."))
+                found[-1].line = f"{code.co_filename}:{line}"
 
+        # A refusal on one side of a branch only has the trace go on without that side.
+        found: list[Refusal] = []
         self.generators.watch_lines(report)
         self.trace(arguments)
+        if found:
+            raise found[0]
 
     def _open(self) -> CallFrame:
         root = self.traced.model
@@ -433,7 +438,7 @@ class Run:
 
     def _with_distinct_proxies(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """In `attend(x, x)` each parameter has to keep its own uses, for a later `attend(x, y)`."""
-        if _compares_identity(type(module).forward):
+        if compares_identity(getattr(type(module).forward, "__code__", None)):
             return args, kwargs
         seen: set[Var] = set()
         return self._aliased(args, seen), {name: self._aliased(item, seen) for name, item in kwargs.items()}
@@ -478,11 +483,3 @@ class _Buffers(dict[str, torch.Tensor | None]):
         if tensor is not self.get(name):
             self._on_assign(name, self.first.get(name), tensor)
         super().__setitem__(name, tensor)
-
-
-@functools.lru_cache(maxsize=1024)
-def _compares_identity(function: Any) -> bool:
-    """Whether it has an `a is b` other than with a constant."""
-    code = getattr(function, "__code__", None)
-    steps = pairwise(dis.get_instructions(code)) if code else ()
-    return any(now.opname == "IS_OP" and before.opname.startswith("LOAD_FAST") for before, now in steps)

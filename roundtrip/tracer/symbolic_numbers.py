@@ -66,6 +66,8 @@ _TESTS: dict[str, Any] = {
 _MOST_GUESSES = 2000
 # A `while` loop that has gone on for this many steps is taken to be endless.
 _MOST_STEPS_IN_WHILE = 3000
+# One on a size is followed for this many rounds.
+MOST_ROUNDS = 4
 BRANCH_ADVICE = "Write it with `torch.where` or `torch.cond`."
 
 
@@ -94,6 +96,9 @@ class SymbolicNumbers:
         # The module calls in progress that keep both sides of their branches.
         self.explorers: list[Explorer] = []
         self.loops: list[TracedLoop] = []
+        self.finished_loops: list[TracedLoop] = []
+        # The loop of each value that lists have been lengthened with.
+        self.lengthened: dict[Var, TracedLoop] = {}
         # The checks that hold a loaded model to each guess. Only those of assertions are kept.
         self.assertions: dict[Place, list[Step]] = {}
         # Where sizes are made text, with their symbols and the reason to fix those if the text matters.
@@ -391,6 +396,8 @@ class SymbolicNumbers:
         place = source.f_code, source.f_lasti
         if not self.tracer.frame.call.stock and (place in self.sizes.flipped or condition in self._flipped):
             self._flipped.add(condition)
+            if len(self._flipped) > MOST_ROUNDS and is_in_while_loop():
+                raise self.tracer.refusal("it loops on a size", "")
             self.sizes.guards_since_flip = self.sizes.guards_since_flip or 0
             return not taken
         if self.sizes.guards_since_flip is not None:

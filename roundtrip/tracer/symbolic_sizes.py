@@ -62,7 +62,7 @@ class ControlPlan:
     # The functions that may call `numel` on a shape.
     counts_elements: set[CodeType] = field(default_factory=set)
     # The sizes that have been found for some conditions.
-    sizes_for: dict[Any, Hints | None] = field(default_factory=dict)
+    sizes_for: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def spares_axes(self) -> bool:
@@ -90,16 +90,19 @@ class SymbolicSizes:
         self.specialised: dict[sympy.Symbol, Specialisation] = {}
         # Axes that a branch in the model's code needs to be equal.
         self.tied: set[sympy.Symbol] = set()
-        # Relations among several inputs' axes that such a branch needs, and where it stands.
+        # Relations among several inputs' axes that such a branch needs, or conditions that may not always
+        # hold although no size is known to break them, and where the branch stands.
         self.assumed: dict[Any, str] = {}
         # The branches that this trace takes the other way, and those on sizes and on values that follow.
         self.flipped: set[Place] = set()
         self.guards_since_flip: int | None = None
         self.guesses_since_flip: dict[Place, None] = {}
+        # The loops that this trace makes seem long.
+        self.long_loops: set[Place] = set()
         self.plan = plan or ControlPlan()
         # The indices of the loops that are being traced.
         self.indices: list[sympy.Symbol] = []
-        # The conditions of the `cond`s that are being traced.
+        # The conditions on sizes of the sides that are being traced.
         self.assumptions: list[Any] = []
         # The pairs of sizes that the model's code has found equal in a branch.
         self.compared: set[frozenset[Dim]] = set()
@@ -255,6 +258,8 @@ class SymbolicSizes:
         """Take note that two sizes, equal in the example, have to be. Returns the simpler one."""
         a, b = sorted((self.simplify(a), self.simplify(b)), key=_complexity)
         if a == b or self.hint(a) is None or self.hint(b) is None:
+            return a
+        if any(isinstance(c, sympy.Eq) and {*map(self.simplify, c.args)} == {a, b} for c in self.assumptions):
             return a
         self.required.add((a, b))
         if (

@@ -231,3 +231,45 @@ def test_a_method_changes_what_forward_reads():
     for _ in range(3):
         assert torch.equal(back(x), model(x))
         model.advance(x), back.advance(x)
+
+
+def test_a_buffer_is_still_read_after_it_is_replaced():
+    class Delta(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.tensor(0.0))
+
+        def forward(self, x):
+            last, self.last = self.last, x.sum()
+            return x - last
+
+    model = Delta()
+    back = roundtrip.load(roundtrip.to_onnx(model, torch.ones(2)))
+    for x in torch.randn(3, 2):
+        assert torch.equal(back(x), model(x))
+
+
+def test_a_size_that_is_left_for_later_calls_is_refused():
+    class Longest(nn.Module):
+        longest = 0
+
+        def forward(self, x):
+            self.longest = max(self.longest, x.size(0))
+            return x / self.longest
+
+    with pytest.raises(roundtrip.RoundtripError, match="calls of changing sizes"):
+        roundtrip.to_onnx(Longest(), torch.ones(5))
+
+
+def test_a_log_whose_length_matters_late_is_refused():
+    class Logging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.log = []
+
+        def forward(self, x):
+            self.log.append(x.sum())
+            return x * 2 if len(self.log) > 10 else x
+
+    with pytest.raises(roundtrip.RoundtripError, match="left in its attribute `log`"):
+        roundtrip.to_onnx(Logging(), torch.ones(5))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 
 import pytest
 import torch
@@ -401,3 +402,81 @@ def test_a_side_that_only_far_sizes_take():
         return x + 1 if x.size(1) // 32 % 7 else x - 1
 
     assert_roundtrip(Net(forward), torch.randn(1, 64), others=[torch.randn(1, 224), torch.randn(1, 8)])
+
+
+@pytest.mark.parametrize(
+    "holds",
+    [
+        lambda h, w: 11 < w < 14,
+        lambda h, w: w % 7 == 3 and w % 11 == 5,
+        lambda h, w: h > w and w > 100,
+        lambda h, w: h * w == 391,
+        lambda h, w: all([h > 100, w > 100, not h == 1]),  # noqa: SIM201
+    ],
+)
+def test_a_side_behind_several_conditions(holds):
+    first, *others = (torch.randn(shape) for shape in [(6, 5), (3, 12), (3, 38), (130, 120), (17, 23)])
+    assert_roundtrip(Net(lambda m, x: x + 1 if holds(*x.shape) else x), first, others=others)
+
+
+def test_a_condition_that_always_holds_needs_no_if():
+    model = Net(lambda m, x: m.a(x) if (x.size(1) + 6) // 7 * 7 >= x.size(1) else x)
+    assert "If" not in operators(check(model)[1].graph)
+
+
+def test_a_condition_that_may_not_always_hold_is_named():
+    model = Net(lambda m, x: x + 1 if x.size(1) ** 2 == 2 * x.size(0) ** 2 else x)
+    with pytest.warns(roundtrip.RoundtripWarning, match="the file holds only where"):
+        roundtrip.to_onnx(model, torch.randn(2, 5))
+
+
+def test_a_while_on_a_size_specialises_it():
+    def forward(m, x):
+        while x.size(1) > 4:
+            x = x[:, ::2]
+        return x
+
+    with pytest.warns(roundtrip.RoundtripWarning, match="axis 1 of `x` is fixed at 5"):
+        roundtrip.to_onnx(Net(forward), torch.randn(2, 5))
+
+
+@pytest.mark.parametrize(("writes", "count"), [(False, 4), (True, 10)])
+def test_a_second_name_adds_branches_only_if_it_is_written(writes, count):
+    def forward(m, x):
+        skip = x = x * 1
+        for layer in [m.a, m.b] * 2:
+            if x.mean() > 0:
+                x = layer(x) + x
+        return (x.add_(1) if writes else x) + skip
+
+    assert operators(check(Net(forward))[1].graph).count("If") == count
+
+
+def test_lengths_that_only_one_side_needs_equal():
+    class Pooling(nn.Module):
+        def forward(self, x, y):
+            return torch.stack([x, y]).sum() if x.sum() > 0 else x.sum() / x.size(0) + y.sum() / y.size(0)
+
+    proto, x, y = roundtrip.to_onnx(Pooling(), tuple(torch.ones(2, 5))), -torch.ones(3), torch.ones(7) * 2
+    assert Runtime(proto)([x, y]) == [Pooling()(x, y)]
+
+
+def test_a_size_that_only_one_side_needs_is_checked_on_the_other():
+    model = Net(lambda m, x: m.a(x).sum() if x.sum() > 0 else x.sum() / x.size(0))
+    with pytest.warns(roundtrip.RoundtripWarning, match="axis 0 of `x` is fixed at 4"):
+        back = roundtrip.load(roundtrip.to_onnx(model, torch.ones(4)))
+    with pytest.raises(roundtrip.RoundtripError, match="axis 0 fixed at 4"):
+        back(-torch.ones(3))
+
+
+def test_a_side_may_rely_on_the_size_that_it_tests_for():
+    def forward(m, x):
+        return x + (m.table if x.size(1) == 8 else F.interpolate(m.table.mT, x.size(1)).mT)
+
+    check(Net(forward, table=nn.Parameter(torch.randn(1, 8, 1))))
+
+
+def test_a_draw_that_cannot_be_kept_is_found_on_either_side():
+    model = Net(lambda m, x: x * random.choice([2, 3]) if x.mean() > 9 else x)
+    with pytest.raises(roundtrip.RoundtripError, match="draws a random number outside torch"):
+        roundtrip.to_onnx(model, torch.randn(2, 4))

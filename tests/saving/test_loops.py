@@ -1,5 +1,8 @@
 """A Python loop over a dynamic axis stays a loop."""
 
+import collections
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -90,9 +93,16 @@ def between_branches(m, x):
     return x + h[:, None] if h.mean() > 0 else x
 
 
+def drops_its_start(m, x):
+    states = [x[:, 0] * 0]
+    for row in x.unbind(1):
+        states.append(m.a(states[-1] + row).tanh())
+    return torch.stack(states[1:], 1)
+
+
 LOOPS = [
     *(cell_over_time, starts_with_none, fills_a_tensor, backwards, total, first_round_differs),
-    *(from_the_second, nested, indexed_slices, branching_child, between_branches),
+    *(from_the_second, nested, indexed_slices, branching_child, between_branches, drops_its_start),
     lambda m, x: torch.cat([m.a(part) for part in reversed(x.chunk(x.size(1), 1))], 1),
     lambda m, x: torch.cat([a * b for a, b in zip(x, m.a(x))]),
     lambda m, x: torch.stack([a * b for a, b in zip(x, m.a(x), strict=True)], out=None, dim=1),
@@ -158,7 +168,59 @@ def measures_its_list(m, x):
     return torch.stack(rows).sum(0) / len(rows)
 
 
+def steps(m, x):
+    return [m.a(row) for row in x.unbind(1)]
+
+
+def keeps_a_window(m, x):
+    window = collections.deque(maxlen=30)
+    for row in x.unbind(1):
+        window.append(m.a(row))
+    return torch.stack([*window])
+
+
+def counts_in_an_attribute(m, x):
+    m.count, h = 0, x[:, 0]
+    for row in x.unbind(1):
+        m.count += 1
+        h = h + row if m.count < 30 else h
+    return h
+
+
+def counts_in_an_iterator(m, x):
+    count, h = itertools.count(), x[:, 0]
+    for row in x.unbind(1):
+        h = h + row if next(count) < 30 else h
+    return h
+
+
+def may_assign_nothing(m, x):
+    h, scale = x[:, 0], 1
+    for t in range(1, x.size(1)):
+        h, scale = h + x[:, t], 2
+    return h * scale
+
+
+def writes_its_last(m, x):
+    rows = steps(m, x)
+    rows[-1].zero_()
+    return torch.stack(rows)
+
+
+def replaces_a_buffer(m, x):
+    for row in x.unbind(1):
+        m.level = m.level + row.sum().detach()
+    return x
+
+
 UNEVEN = [
+    *(keeps_a_window, counts_in_an_attribute, counts_in_an_iterator, may_assign_nothing, writes_its_last),
+    replaces_a_buffer,
+    lambda m, x: torch.stack(steps(m, x)[:30]),
+    lambda m, x: steps(m, x)[1],
+    lambda m, x: x * (len(steps(m, x)) == 13),
+    lambda m, x: x * sum(1 for _ in steps(m, x)),
+    lambda m, x: sum(itertools.islice((m.a(row) for row in x.unbind(1)), 30)),
     *(counts_its_rounds, takes_part_of_its_list, stops_early, grows, queues, measures_its_list),
     lambda m, x: sum((m.a if t % 2 else m.b)(x[:, t]) for t in range(x.size(1))),
     lambda m, x: sum(x[:, t] * [1, 2, 3, 4, 5][t] for t in range(x.size(1))),
@@ -173,6 +235,7 @@ UNEVEN = [
 )
 def test_rounds_that_differ_specialise_the_axis(forward, checked):
     model, x = net(forward).eval(), torch.randn(2, 5, 4)
+    model.register_buffer("level", torch.tensor(0.0))
     with pytest.warns(roundtrip.RoundtripWarning, match="axis 1 of `x` is fixed at 5"):
         back = roundtrip.load(roundtrip.to_onnx(model, x, check=checked))
     assert torch.equal(back(x[:1]), model(x[:1]))

@@ -20,6 +20,8 @@ class CheckCase:
     after_training: bool = False
     values: Values = "fresh"
     calls: int = 1
+    # The sizes of every second call, if they are others.
+    between: Hints | None = None
     # Whether inputs that could be one tensor are.
     shares_inputs: bool = False
     # Whether the gradients of the inputs and weights count among the results.
@@ -53,7 +55,8 @@ class CaseInputs:
     def in_step(self, sizes: Hints) -> Hints | None:
         """With the relations that the example has, such as a mask as long as the cache and the tokens."""
         known = self.captured.sizes
-        gaps = [c.lhs - c.rhs for c in known.assumed] + [a - b for a, b in known.equal.items()]
+        gaps = [c.lhs - c.rhs for c in known.assumed if c.is_Relational and known.hint(c.lhs - c.rhs) == 0]
+        gaps += [a - b for a, b in known.equal.items()]
         for gap in (sympy.expand(sympy.sympify(gap).xreplace(known.settled)) for gap in gaps):
             if gap.free_symbols and gap.free_symbols <= sizes.keys() and gap.is_polynomial():
                 longest = max(sorted(gap.free_symbols, key=str), key=self.example.__getitem__)
@@ -78,7 +81,8 @@ class CaseInputs:
         examples: list[Any] = self.captured.inputs.tensors or [None] * len(self.specs)
         made: dict[Any, torch.Tensor] = {}
         found = []
-        for at, (example, spec, shape) in enumerate(zip(examples, self.specs, self.shapes(case.sizes))):
+        shapes = self.shapes(case.between if case.between and seed % 2 else case.sizes)
+        for at, (example, spec, shape) in enumerate(zip(examples, self.specs, shapes)):
             device = self.captured.device if example is None or example.is_meta else example.device
             x = sample(example, shape, spec.dtype, case.values, generator).to(device)
             found.append(made.setdefault((shape, spec.dtype) if case.shares_inputs else at, x))
@@ -90,4 +94,5 @@ class CaseInputs:
         )
         mode = f"{'train' if case.training else 'eval'} mode, with gradients {'on' if case.grad else 'off'}"
         method = "" if self.captured.traced.method == "forward" else f"in `{self.captured.traced.method}`, "
-        return f"{method}in {mode}, on {inputs}" + (f", within {case.calls} calls" if case.calls > 1 else "")
+        calls = f", within {case.calls} calls{' of changing sizes' if case.between else ''}"
+        return f"{method}in {mode}, on {inputs}{calls if case.calls > 1 else ''}"

@@ -6,6 +6,7 @@ They first replay its calls, which takes no arithmetic. Only where the calls dif
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import sympy
@@ -92,6 +93,9 @@ class _Check:
         if trains:
             working = sorted([*ones, *others, example], key=self._cost)
             self._train(working, (others or [example])[0])
+        # What a call leaves may be a size, or a table of that size.
+        for training, other in product(sorted(self.repeated), others):
+            self._try(replace(first, training=training, calls=3, between=other), VALUES[:1])
 
     def _cost(self, sizes: Hints) -> tuple[bool, int]:
         return sizes in self.computed, self.inputs.elements(sizes)
@@ -189,7 +193,7 @@ class _Check:
         advice = "Make that code depend only on its inputs, its weights and buffers, and `self.training`."
         if case.training or case.backward:
             advice += "\nOnly training is affected. With `training=False`, eval mode is saved alone."
-        elif case.sizes != self.inputs.example:
+        elif case.between or case.sizes != self.inputs.example:
             advice += "\nIf it is a matter of size, fix the axes at the example's with `shapes`."
         obstacle = f"the saved model would differ from it {self.inputs.described(case)}: {found.text}"
         refusal = CheckFailed(module_name("", self.model), obstacle, found.line, advice)

@@ -2,11 +2,12 @@
 
 Python goes round twice, with a symbolic index. If both rounds make the same calls, the second is the body,
 and what it reads of the first is the state. Otherwise one round is peeled off, and failing that the axis is
-specialised.
+specialised. A further trace makes the loop seem long, and has to come to the same.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -16,11 +17,15 @@ import sympy
 import torch
 
 from roundtrip._torch import Max, Min
+from roundtrip.ir.functions import ASSIGN
 from roundtrip.ir.graph import LITERAL_TYPES, leaves
-from roundtrip.ir.tape import ALIAS, Body, Dim, Step, Var, root_of, written_by
+from roundtrip.ir.tape import ALIAS, Body, Dim, Step, Var, root_of, steps_in, written_by
 from roundtrip.tracer.control.copying import StepPattern, Steps, results_of
+from roundtrip.tracer.control.long_loops import COPIES, frames_in_loop, lengthen_lists, may_count_unseen
 from roundtrip.tracer.introspection.frames import Place, own_frame
-from roundtrip.tracer.introspection.liveness import is_measured, live_locals
+from roundtrip.tracer.introspection.liveness import live_locals
+from roundtrip.tracer.introspection.torch_state import without_modes
+from roundtrip.tracer.model_state import ModelState
 from roundtrip.tracer.proxy import TracedTensor
 from roundtrip.tracer.shapes.registry import floor_div
 from roundtrip.tracer.symbolic_sizes import Retrace, plain
@@ -65,10 +70,13 @@ def with_index(tracer: Tracer, start: Any, stop: Any, step: int) -> Iterator[sym
 
 
 def unroll_open_loops(tracer: Tracer) -> None:
-    """The running module has left its loop early, or branches inside it."""
+    """The running module has left its loop early, branches inside it, or has written into its results."""
     for loop in tracer.numbers.loops:
         if loop.frame is tracer.frame:
             loop.fail()
+    for loop in tracer.numbers.finished_loops:
+        if loop.frame is tracer.frame:
+            loop.check_copies()
 
 
 @dataclass
@@ -79,6 +87,8 @@ class _Round:
     literals: Any
     # The tensors in each variable.
     tensors: dict[str, list[Var]]
+    # The variables that hold a plain value.
+    numbers: dict[str, str]
 
 
 class TracedLoop:
@@ -88,6 +98,10 @@ class TracedLoop:
         self._bounds, self._outer = (start, stop, step), tracer.frame.steps
         self._rows: dict[Var, Var] = {}
         self._lasts: dict[Var, Var] = {}
+        # In a trace that makes it seem long: the Python state, and the values that lists have many times.
+        self._state: ModelState | None = None
+        self.repeated: set[Var] = set()
+        self._joins: Counter[Var] = Counter()
 
     def indices(self) -> Iterator[Any]:
         """What the `for` gets."""
@@ -100,8 +114,13 @@ class TracedLoop:
             start = start + step
         self._bounds = tracer.tree((start, stop, step))
         self._start, lenders = len(tracer.history), self.frame.lenders
+        before = _Round(Var(torch.int64, None), [], *self._end_round(own_frame()))
+        if self.place in tracer.sizes.long_loops:
+            self._watch(frames_in_loop(own_frame()))
         for symbol in with_index(tracer, *self._bounds):
-            for _ in range(2):
+            for count in range(3 if self._state else 2):
+                if count == 2:
+                    self._lengthen(*rounds)
                 index, first, self.frame.lenders = (
                     Var(torch.int64, None, symbol),
                     len(self._outer),
@@ -120,7 +139,28 @@ class TracedLoop:
         tracer.numbers.loops.remove(self)
         if is_specialised:
             raise Retrace
-        self._record(*rounds)
+        self._record(rounds[0], *rounds[-2:])
+        if not _span(tracer, *self._bounds).is_positive:
+            self._check_without_rounds(before, rounds[-1])
+        tracer.numbers.finished_loops.append(self)
+
+    @property
+    def copies(self) -> int:
+        """How many items a list has from before the last two rounds."""
+        return COPIES if self._state else 0
+
+    def _watch(self, frames: list[FrameType]) -> None:
+        if may_count_unseen(frames):
+            self.fail()
+        with without_modes():
+            self._state = ModelState(self.frame.module, objects=[*map(live_locals, frames)])
+
+    def _lengthen(self, first: _Round, second: _Round) -> None:
+        assert self._state
+        self.repeated = set(results_of(first.steps))
+        self.tracer.numbers.lengthened |= dict.fromkeys(self.repeated, self)
+        older = [item for change in self._state.changes().values() for item in (change.home, change.value)]
+        lengthen_lists(self.repeated, set(results_of(second.steps)), older)
 
     def fail(self, peel: bool = False) -> NoReturn:
         """Trace again, with this loop's first round apart or else with its axis specialised."""
@@ -128,28 +168,31 @@ class TracedLoop:
         (plan.peeled if peel and self.place not in plan.peeled else plan.unrolled).add(self.place)
         raise Retrace
 
-    def _end_round(self, frame: FrameType) -> tuple[Any, dict[str, list[Var]]]:
-        """Returns the round's `literals` and `tensors`."""
+    def _end_round(self, frame: FrameType) -> tuple[Any, dict[str, list[Var]], dict[str, str]]:
+        """Returns the round's `literals`, `tensors` and `numbers`."""
         held, looped = live_locals(frame), self.tracer.looped
         for x in leaves(held, TracedTensor):
             # An inner loop gives no further results once it is part of this one's body.
             if (inner := looped.get(x.value)) and inner.ends_in(self._outer, x.value, self._start):
                 x.value = self.tracer.value(x)
-        # A list has two rounds in it, however many there are.
-        lists = [
-            name for name, item in held.items() if type(item) is list and is_measured(frame.f_code, name)
-        ]
-        found = [repr(x) for x in leaves(held, object) if type(x) in LITERAL_TYPES and x is not None]
+        seen: list[Any] = [held]
+        if self._state:
+            seen += [*map(live_locals, frames_in_loop(frame)[1:])]
+            seen += [change.new for change in self._state.changes().values()]
+        found = [repr(x) for x in leaves(seen, object) if type(x) in LITERAL_TYPES and x is not None]
         tensors = {name: [x.value for x in leaves(item, TracedTensor)] for name, item in held.items()}
-        return (found, [len(held[name]) for name in lists]), tensors
+        return found, tensors, {name: repr(x) for name, x in held.items() if type(x) in LITERAL_TYPES}
 
-    def _record(self, first: _Round, second: _Round) -> None:
-        tracer = self.tracer
-        a, b = (StepPattern(each.steps, tracer.sizes.with_numbered_unknowns()) for each in (first, second))
+    def _record(self, opening: _Round, first: _Round, second: _Round) -> None:
+        """`first` and `second` are the last two rounds."""
+        tracer, rounds = self.tracer, (opening, first, second)
+        begun, a, b = (StepPattern(each.steps, tracer.sizes.with_numbered_unknowns()) for each in rounds)
+        if any(step.target == ASSIGN for step in steps_in(*second.steps)):
+            self.fail()
         if a.text != b.text or first.literals != second.literals:
             self.fail(peel=True)
         self.later = dict(zip(a.results, b.results))
-        self._inner = {*a.results, *b.results, first.index, second.index}
+        self._inner = {*begun.results, *a.results, *b.results, *(each.index for each in rounds)}
         for name, before in first.tensors.items():
             # In a queue, a value would reach the body only some rounds later.
             after = second.tensors.get(name, [])
@@ -159,8 +202,8 @@ class TracedLoop:
                 self.fail()
         carried: dict[Var, Var] = {}
         aliases: Steps = []
-        for start, value in zip(a.operands, b.operands):
-            if start is value or (start, value) == (first.index, second.index):
+        for start, value in zip(begun.operands, b.operands):
+            if start is value or (start, value) == (opening.index, second.index):
                 continue
             if value not in self.later or start in self._inner or not _has_known_shape(tracer, value):
                 self.fail(peel=True)
@@ -182,7 +225,28 @@ class TracedLoop:
         self._step = tracer.add("for_range", args, {}, tuple(self._lasts.values()))
         for value in self._lasts.values():
             value.step = self._step
+        self._writes = {value: tracer.history.writes(value) for value in b.results}
         tracer.looped = dict.fromkeys(self._inner, self) | tracer.looped
+
+    def _check_without_rounds(self, before: _Round, last: _Round) -> None:
+        """A variable then stays as it was, so the loop has to carry each one that it assigns."""
+        starts = dict(zip(self._body.output, self._step.args[4:]))
+        for name, olds in before.tensors.items():
+            news = last.tensors.get(name, olds)
+            pairs = zip(olds, news) if len(olds) == len(news) else ()
+            if any(_before_writes(starts.get(new, new)) is not _before_writes(old) for old, new in pairs):
+                self.fail()
+        if any(last.numbers.get(name, ()) != held for name, held in before.numbers.items()):
+            self.fail()
+
+    def check_copies(self) -> None:
+        """The stacked rows are copies of the rounds' tensors, so a write to one would miss the others."""
+        writes = self.tracer.history.writes
+        for value, rows in self._rows.items():
+            last = self._lasts.get(value)
+            is_shared = self._joins[value] > 1 or (last and last.base is rows)
+            if (is_shared and writes(rows)) or (last and writes(last)) or writes(value) > self._writes[value]:
+                self.fail()
 
     def ends_in(self, steps: Steps, value: Var, since: int) -> bool:
         """Whether this is a value of its last round, and the loop stands in these steps, after that point."""
@@ -236,6 +300,7 @@ class TracedLoop:
             alike = (x for x in others if _type(tracer, x) == _type(tracer, value))
             like = next((x for x in alike if tracer.history.precedes(x, self._start)), None) or self.fail()
         rows = tracer.proxy_for(self.rows(value, like))
+        self._joins[value] += 1
         axis %= len(value.shape or ()) + is_stack
         rows = rows.flip(0) if backwards else rows
         rows = rows.movedim(0, axis).contiguous() if axis else rows

@@ -13,25 +13,29 @@ from typing import Any
 import sympy
 import torch
 
-from roundtrip.ir.tape import Var, steps_in
+from roundtrip.ir.tape import Var, steps_in, written_by
+from roundtrip.tracer.control.aliases import Sharing, general_cases
 from roundtrip.tracer.control.copying import Steps, results_of
 from roundtrip.tracer.control.endings import Endings
 from roundtrip.tracer.control.joining import Branch, Joiner, Stretch, Unjoinable
 from roundtrip.tracer.control.loops import unroll_open_loops
 from roundtrip.tracer.control.python_state import StateWalker
-from roundtrip.tracer.introspection.bytecode import is_caught, is_in_while_loop
+from roundtrip.tracer.control.side_needs import SideNeeds
+from roundtrip.tracer.introspection.bytecode import compares_identity, is_caught, is_in_while_loop
 from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames, own_frame, raised_on_purpose
 from roundtrip.tracer.introspection.liveness import has_pending_operands, live_locals
 from roundtrip.tracer.introspection.torch_state import without_modes
 from roundtrip.tracer.model_state import ModelState
-from roundtrip.tracer.other_sizes import sizes_for_call, tracing_at
+from roundtrip.tracer.other_sizes import rule_out, sizes_for_call, tracing_at
 from roundtrip.tracer.proxy import TracedNumber, TracedTensor
 from roundtrip.tracer.shapes import KernelError
+from roundtrip.tracer.symbolic_numbers import MOST_ROUNDS
 from roundtrip.tracer.symbolic_sizes import UNKNOWN, Hints, Kind
 from roundtrip.tracer.tracer import Refusal, Tracer
 
 _MOST_RUNS = 40
 _MOST_BRANCHES = 1000
+_FEW = 8
 _UNSTEADY = "the code does not do the same each time"
 
 
@@ -60,14 +64,15 @@ def call_on_every_path(tracer: Tracer, function: Callable[..., Any], args: Any, 
 def explore(tracer: Tracer, kinds: set[Kind], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a function with both sides of such branches, or raise `Unjoinable` with nothing added."""
     while True:
-        explorer = Explorer(tracer, kinds, function, args, kwargs)
+        explorer, settled = Explorer(tracer, kinds, function, args, kwargs), len(tracer.sizes.settled)
         try:
             return explorer.explore()
         except _Outdated:
             explorer.rewind()
         except Unjoinable:
             explorer.rewind()
-            raise
+            if len(tracer.sizes.settled) == settled:
+                raise
 
 
 class Explorer:
@@ -81,17 +86,19 @@ class Explorer:
         self._walker = StateWalker(self._state)
         self._rewind_history, self._guard_count = tracer.history.rewinder(), len(tracer.numbers.guards)
         self._outer = self.frame.steps, dict(self.frame.lenders), set(tracer.precomputed), tracer.refused
-        self._equal = dict(tracer.sizes.equal)
+        self._equal, self._assumptions = dict(tracer.sizes.equal), list(tracer.sizes.assumptions)
         self._start, self._end = Branch(axes=tracer.sizes.axes()), Branch()
         self._branches: dict[Any, Branch] = {}
         self._endings = Endings(tracer, self._state, self._walker)
         self._inner: set[Var] = set()
         self._first_made: dict[Var, Var] = {}
+        # Whether the code can tell two names for one tensor from two tensors, by `is` or by a write.
+        self._sees_aliases = any(compares_identity(function.__code__) for function in self._state.functions)
 
     def explore(self) -> Any:
         """Put the joined paths on the tape, and return the call's result."""
         tracer, runs, errors = self.tracer, list[dict[Any, Any]](), list[Exception]()
-        settled = len(tracer.sizes.settled)
+        needs = SideNeeds(tracer.sizes)
         tracer.numbers.explorers.append(self)
         try:
             for route, axes in self._routes():
@@ -101,12 +108,17 @@ class Explorer:
                     errors += (raised := self._run(route))
                 if misled:
                     raise Unjoinable("one of them works at only one size")
-                if len(tracer.sizes.settled) != settled:
-                    raise _Outdated
+                needs.set_aside(self._path if self._has_returned else None, self._conditions)
+                # Paths with other sizes no longer meet, so in a row of branches the first two have to do.
+                if needs.found and (not self._taken or (runs and len(self._branches) > _FEW)):
+                    break
                 runs += [] if raised else [tracer.sizes.equal]
                 self._restore()
         finally:
             tracer.numbers.explorers.pop()
+            has_settled = needs.settle()
+        if has_settled:
+            raise _Outdated
         if not self._endings:
             raise errors[0]
         # Later calls may rely on the equalities that every path needs.
@@ -125,31 +137,49 @@ class Explorer:
         with without_modes():
             self._state.restore()
         self._rewind_history()
+        self.tracer.sizes.assumptions[:] = self._assumptions
         self.frame.steps, self.frame.lenders = self._outer[0], dict(self._outer[1])
         self.tracer.precomputed, self.tracer.sizes.equal = set(self._outer[2]), dict(self._equal)
 
     def _routes(self) -> Iterator[tuple[tuple[bool, ...], Hints]]:
         """The sides to take and the sizes to trace at, for as long as some side has not been seen."""
         yield (), self._start.axes
-        while branch := next((b for b in self._branches.values() if len(b.sides) < 2), None):
+        while branch := self._unexplored():
             side = False in branch.sides
             axes: Hints | None = branch.axes
             if branch.condition is not None:
                 wanted = branch.condition if side else sympy.Not(branch.condition)
                 axes = sizes_for_call(self.tracer, [*branch.conditions, wanted], branch.axes)
             if axes is None:
+                where = f"the code at {branch.line}"
+                rule_out(self.tracer.sizes, [*branch.conditions, wanted], branch.axes, where)
                 branch.sides[side] = None
             else:
                 yield (*branch.route, side), axes
 
+    def _general_cases(self) -> dict[Branch, tuple[Branch, Sharing]]:
+        shared = (pair for pair in self._branches.items() if pair[1].is_shared and not self._sees_aliases)
+        return general_cases(shared)
+
+    def _unexplored(self) -> Branch | None:
+        """The first branch that lacks a side, of those that the joined paths will go through."""
+        general, reached, pending = self._general_cases(), set[Branch](), [self._start]
+        for branch in pending:
+            ends = (stretch.end for stretch in branch.sides.values() if stretch)
+            pending += (new := {general.get(end, (end,))[0] for end in ends} - reached)
+            reached |= new
+        return next((b for b in self._branches.values() if b in reached and len(b.sides) < 2), None)
+
     def _run(self, route: tuple[bool, ...]) -> list[Exception]:
         """Returns the error, if the model's code raises one on this path."""
-        self._route, self._taken = route, list[bool]()
+        self._route, self._taken, self._has_returned = route, list[bool](), False
         self._at, self._side, self._held = self._start, True, list[Var]()
         self._conditions: list[Any] = []
+        self._path: Steps = []
         self._answers: dict[Any, bool] = {}
         self._visited: set[Any] = set()
         self._counts: Counter[Any] = Counter()
+        self._rounds: Counter[str] = Counter()
         self._start_stretch()
         try:
             args, kwargs = self._own_arguments()
@@ -176,9 +206,9 @@ class Explorer:
         ending = self._endings.present(result)
         with without_modes():
             self._end_loops(ending)
-        self._inner.update(results_of(self._steps))
+        self._close_stretch()
         stretch = self._at.sides[self._side] = Stretch(self._held, self._steps, self._end, [])
-        self._endings[stretch] = ending
+        self._endings[stretch], self._has_returned = ending, True
         return []
 
     def _objects_to_sizes(self, error: Exception) -> bool:
@@ -232,6 +262,10 @@ class Explorer:
         else:
             side = bool(self.tracer.sizes.hint(condition))
             self._conditions.append(condition if side else sympy.Not(condition))
+            self.tracer.sizes.assumptions.append(self._conditions[-1])
+            self._rounds[branch.line] += is_in_while_loop()
+            if self._rounds[branch.line] > MOST_ROUNDS:
+                raise Unjoinable("it loops on a size")
             self._answers[sympy.Not(condition)] = not side
         if planned and planned[0] != side:
             raise Unjoinable(_UNSTEADY)
@@ -245,9 +279,14 @@ class Explorer:
         self._earlier_guards = len(self.tracer.numbers.guards)
         self._was_flipped = self.tracer.sizes.guards_since_flip is not None
 
+    def _close_stretch(self) -> None:
+        self._inner.update(results_of(self._steps))
+        self._path += self._steps
+        self._sees_aliases |= any(value.tensor is None for value in written_by(self._steps))
+
     def _arrive(self, test: Var, condition: Any) -> Branch:
         """End the running stretch."""
-        self._inner.update(results_of(self._steps))
+        self._close_stretch()
         known, line = self._at.sides.get(self._side), line_of(own_frame())
         key, held = self._python_state(test) if condition is None else (None, [])
         if known:
@@ -291,7 +330,7 @@ class Explorer:
         """What the code holds, apart from the tensors' values, and those. None where not all of it shows."""
         running = takewhile(lambda frame: frame.f_code is not Explorer._run.__code__, model_frames())
         frames = [frame for frame in running if is_own(frame)]
-        held = {test: 0}
+        held, sharing = {test: 0}, list[int | Var]()
         symbols: dict[Any, int] = {}
         answers = {about[0]: side for about, side in self._answers.items() if type(about) is tuple}
         is_hidden = bool(self.frame.module._forward_hooks) or any(map(has_pending_operands, frames))
@@ -304,15 +343,19 @@ class Explorer:
             return "unknown", symbols.setdefault(dim, len(symbols))
 
         def describe(value: Var) -> Any:
-            if value not in self._inner:
+            is_inner = value in self._inner
+            if not is_inner and (value.shape is None or value.tensor is not None or value is test):
                 return value
+            if not is_inner and None in map(self.tracer.sizes.hint, value.shape or ()):
+                return value
+            sharing.append(held.setdefault(value, len(held)) if is_inner else value)
             dims = (
                 ()
                 if value is test or (value.dtype == torch.bool and value.shape is None)
                 else value.shape or (value.expr,)
             )
             return (
-                held.setdefault(value, len(held)),
+                value is test,
                 value.dtype,
                 answers.get(value),
                 tuple(size(d) for d in dims if d is not None),
@@ -329,18 +372,24 @@ class Explorer:
         self._inner.update(results_of(self._steps))
         structure, _ = self._walker.walk(objects, leaf)
         key: Any = places, describe(test), structure, self.tracer.state(), tuple(self._conditions)
-        if key in self._visited and is_in_while_loop():
+        if (key, *sharing) in self._visited and is_in_while_loop():
             advice = "Save one round of the loop, or write it with `torch.while_loop`."
             raise Unjoinable from self.tracer.make_refusal("it loops on a tensor's values", advice)
-        self._visited.add(key)
+        self._visited.add((key, *sharing))
         # A loop's variable may repeat, so its rounds are also told apart by how often the code has branched.
         self._counts[places] += 1
-        key = key, self._counts[places], max(self._counts.values())
+        key = (key, self._counts[places], max(self._counts.values())), (0, *sharing)
         return (None, []) if is_hidden else (key, list(held))
 
     def _joined(self) -> Any:
         tracer, start = self.tracer, self._start.sides[True]
         assert start
+        general = self._general_cases()
+        for branch in (self._start, *self._branches.values()):
+            for stretch in filter(None, branch.sides.values()):
+                if stretch.end in general:
+                    stretch.end, given = general[stretch.end]
+                    stretch.handed_on = [x if type(x) is Var else stretch.handed_on[x] for x in given]
         with without_modes():
             ending = self._endings.line_up()
             joiner = Joiner(tracer, self._end, self._inner, self._first_made)

@@ -12,11 +12,11 @@ import torch
 
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Var
+from roundtrip.tracer.control.long_loops import COPIES, tensors_in
 from roundtrip.tracer.control.loops import TracedLoop
 from roundtrip.tracer.deferred import hide_length_from_subscript
 from roundtrip.tracer.introspection.bytecode import is_iterated, is_unpacked
 from roundtrip.tracer.introspection.frames import Place, asking_frame, own_frame
-from roundtrip.tracer.introspection.liveness import is_measured
 from roundtrip.tracer.proxy import TracedInt, TracedTensor
 from roundtrip.tracer.tensor_queries import handles
 
@@ -132,12 +132,15 @@ def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     values: list[Any] = [getattr(x, "value", None) for x in given]
     for at, (a, b) in enumerate(pairwise(values)):
         if (loop := tracer.looped.get(a)) and (loop.later.get(a) is b or loop.later.get(b) is a):
-            if _is_in_measured_list(a) or kwargs.get("out") is not None:
+            backwards = loop.later.get(b) is a
+            start, stop = (at, at + 2 + loop.copies) if backwards else (at - loop.copies, at + 2)
+            earlier = [value for value in values[max(start, 0) : stop] if value in loop.repeated]
+            if len(earlier) != loop.copies or kwargs.get("out") is not None:
                 loop.fail()
             axis = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis", 0))
             is_stack = function.__name__ == "stack"
-            before, after, backwards = given[:at], given[at + 2 :], loop.later.get(b) is a
-            rest = zip((*before, *after), values[:at] + values[at + 2 :])
+            before, after = given[:start], given[stop:]
+            rest = zip((*before, *after), values[:start] + values[stop:])
             others = [tracer.value(x) for x, value in rest if value not in tracer.looped]
             with tracer:
                 rows = loop.joined(a if backwards else b, others, axis, is_stack, backwards)
@@ -150,14 +153,13 @@ def join(tracer: Tracer, function: Any, *args: Any, **kwargs: Any) -> Any:
     return tracer.call(function, args, kwargs)
 
 
-def _is_in_measured_list(value: Var) -> bool:
-    """Whether the running code counts or cuts a list with this in it, which has two rounds for all."""
-    frame = own_frame()
-    lists = {name: item for name, item in frame.f_locals.items() if type(item) is list}
-    holders = (
-        name for name, item in lists.items() if any(x.value is value for x in leaves(item, TracedTensor))
-    )
-    return any(is_measured(frame.f_code, name) for name in holders)
+def length(item: Any) -> Any:
+    """`len`."""
+    if type(item) is list and len(item) >= COPIES:
+        for x in tensors_in(item[len(item) // 2]):
+            if loop := x.tracer.numbers.lengthened.get(x.value):
+                loop.fail()
+    return item.size(0) if type(item) is TracedTensor else item.length() if type(item) is Items else len(item)
 
 
 def _as_items(item: Any) -> Any:

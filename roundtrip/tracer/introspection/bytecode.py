@@ -113,6 +113,13 @@ def _line(step: dis.Instruction) -> int | None:
     return step.positions.lineno if step.positions else None
 
 
+@lru_cache(maxsize=1024)
+def compares_identity(code: CodeType | None) -> bool:
+    """Whether it has an `a is b` other than with a constant."""
+    steps = pairwise(dis.get_instructions(code)) if code else ()
+    return any(now.opname == "IS_OP" and before.opname.startswith("LOAD_FAST") for before, now in steps)
+
+
 def is_unpacked(frame: FrameType) -> bool:
     """Whether the running call's result goes straight into a fixed number of variables."""
     # Python 3.11 may make a built-in's call one instruction early.

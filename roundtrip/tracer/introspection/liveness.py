@@ -3,12 +3,10 @@
 import dis
 import inspect
 from functools import lru_cache
-from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
-_OPERANDS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "BUILD_SLICE", "BINARY_OP")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 
 
@@ -29,19 +27,6 @@ def loop_body(frame: FrameType) -> list[dis.Instruction]:
     head = flow.running(frame.f_lasti)
     is_loop = head.opname == "FOR_ITER"
     return [step for step in flow.steps.values() if is_loop and head.offset < step.offset < head.argval]
-
-
-def is_measured(code: CodeType, name: str) -> bool:
-    """Whether the code takes a variable's length, or subscripts it other than for its last item."""
-    steps = list(_flow(code).steps.values())
-    for at, step in enumerate(steps):
-        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval == name:
-            operands = list(takewhile(lambda later: later.opname.startswith(_OPERANDS), steps[at + 1 :]))
-            is_subscripted = steps[at + 1 + len(operands)].opname in ("BINARY_SUBSCR", "BINARY_SLICE")
-            is_whole = [operand.argval for operand in operands[:3]] in ([-1], [None, None, -1])
-            if steps[at - 1].argval == "len" or (is_subscripted and not is_whole):
-                return True
-    return False
 
 
 class _ControlFlow:

@@ -1,11 +1,12 @@
 """Turns one traced module call into a forward graph."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import torch
 
-from roundtrip.ir.functions import CALL_MODULE, CHECKPOINT
+from roundtrip.ir.functions import ASSIGN, CALL_MODULE, CHECKPOINT
 from roundtrip.ir.graph import (
     Attr,
     Block,
@@ -14,6 +15,7 @@ from roundtrip.ir.graph import (
     Ref,
     Region,
     Tree,
+    attrs_of,
     leaves,
     map_node,
     map_tree,
@@ -46,7 +48,30 @@ class GraphRecorder:
         output = self._read(outputs_of(self.visit))
         if self.checkpoints:
             nodes = self._checkpointed(nodes, set(leaves(output, Ref)), 0)
+        nodes, output = self._with_old_buffers(nodes, output)
         return ForwardGraph(inputs, tuple(nodes), output, call.training)
+
+    def _with_old_buffers(self, nodes: list[CallNode], output: Tree) -> tuple[list[CallNode], Tree]:
+        """A buffer is read by its name, so its old value needs another once it has been replaced."""
+        if not any(node.target == ASSIGN for node in nodes):
+            return nodes, output
+        result, old = list[CallNode](), dict[Attr, Ref]()
+
+        def held(leaf: Any) -> Any:
+            return old.get(leaf, leaf) if type(leaf) is Attr else leaf
+
+        for at, node in enumerate(nodes):
+            result.append(map_node(held, node))
+            if node.target == ASSIGN:
+                buffer = node.args[0]
+                result[-1] = replace(result[-1], args=(buffer, result[-1].args[1]))
+                later = (attrs_of(each)[each.target == ASSIGN :] for each in nodes[at + 1 :])
+                if buffer not in old and any(buffer in read for read in (leaves(output, Attr), *later)):
+                    old[buffer] = self._bind(None)
+                    result.insert(
+                        -1, CallNode(old[buffer], "Tensor.view_as", (buffer, buffer), {}, node.region)
+                    )
+        return result, map_tree(held, output)
 
     def _bind(self, key: Any) -> Ref:
         self.count += 1
