@@ -7,6 +7,7 @@ A further buffer holds the present phase, and reading the attributes branches on
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from torch import nn
 
 from roundtrip.ir.graph import LITERAL_TYPES, Tree, leaves, map_tree
 from roundtrip.ir.names import identifier
+from roundtrip.ir.tape import root_of
 from roundtrip.tracer.proxy import TracedNumber
 from roundtrip.tracer.symbolic_numbers import DTYPES
 from roundtrip.tracer.undo import MISSING, override
@@ -121,6 +123,8 @@ class CarriedAttributes:
             for module in (custom if states else ())
         }
         self.is_running = False
+        # The buffers that have been given memory which another one has too.
+        self._shared: list[torch.Tensor] = []
         self._buffers = {id(buffer) for state in states for buffer in state.buffers.values()}
         tracer.sizes.plan.buffers |= self._buffers
         for state in states:
@@ -165,6 +169,8 @@ class CarriedAttributes:
         """A call goes on to its end, so that one trace finds something in each of many layers."""
         if any(state.update for state in self._states.values()):
             raise MoreState
+        if any(self._tracer.history.writes(self._tracer.value(buffer)) for buffer in self._shared):
+            raise NotCarried("it writes into a tensor that two attributes share")
 
     def _held(self, item: Any) -> Any:
         """A loaded model reads a buffer by its name, so take one's value before it is replaced."""
@@ -225,6 +231,9 @@ class CarriedAttributes:
                 changed[key] = self._held(item) if slot.shape is not None else _as_tensor(item, slot)
         if phase != before and len(known) > 1:
             changed[state.key(_PHASE)] = torch.tensor(phase)
+        owners = {key: root_of(self._tracer.value(tensor)) for key, tensor in changed.items()}
+        counts = Counter(owners.values())
+        self._shared += [x for place, x in state.buffers.items() if counts[owners.get(state.key(place))] > 1]
         for key, tensor in changed.items():
             buffers[key] = tensor
 

@@ -13,6 +13,8 @@ from typing import Any, Literal, NoReturn
 import sympy
 
 from roundtrip.ir.tape import Step
+from roundtrip.tracer.carried_state import as_state_refusal
+from roundtrip.tracer.control.side_needs import loosen_merged_axes
 from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
 from roundtrip.tracer.other_sizes import nearby_sizes, rule_out
 from roundtrip.tracer.run import Run
@@ -117,6 +119,8 @@ def _fork_on_values(run: Run, place: Place, refusal: Refusal) -> NoReturn:
             if isinstance(failure, Refusal):
                 raise failure
             refusal.obstacle += f", and the two sides cannot both be kept: {failure}".partition("\n")[0]
+            if change := getattr(failure, "change", None):
+                raise as_state_refusal(run.traced, refusal, change)
             break
     raise refusal
 
@@ -126,6 +130,7 @@ def settle(run: Run, trace_at: TraceAt) -> set[Step]:
     if _specialise_for_uses(run, trace_at):
         return set()
     _confirm_loops(run, trace_at)
+    loosen_merged_axes(run.root, run.tracer.sizes)
     guards = [guard for guard in run.tracer.numbers.guards if run.tracer.sizes.axes_of(guard.condition)]
     if not guards:
         return set()

@@ -151,6 +151,17 @@ def state_refusal(traced: TracedModel, suspects: list[StateChange], line: str) -
     return refusal
 
 
+def as_state_refusal(traced: TracedModel, refusal: Refusal, change: StateChange) -> Refusal:
+    """The sides of a branch may leave different things in an attribute once that is a buffer."""
+    homes = {id(vars(module)): path for path, module in traced.modules.items()}
+    if id(change.home) not in homes or len(change.old) != 1 or type(change.old[0]) not in (bool, int, float):
+        return refusal
+    found = StateRefusal(refusal.subject, refusal.obstacle, refusal.line, refusal.advice, refusal.paths)
+    found.origin = Origin(homes[id(change.home)], change.key)
+    found.assigned = [found.origin]
+    return found
+
+
 def as_unknown(change: StateChange) -> Preset:
     """Replace what a call has left with other values, to find out whether anything depends on them."""
 

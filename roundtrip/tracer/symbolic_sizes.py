@@ -88,6 +88,8 @@ class SymbolicSizes:
         # A specialised symbol's size, or the earlier symbol that it has to equal.
         self.settled: dict[sympy.Symbol, Dim] = {}
         self.specialised: dict[sympy.Symbol, Specialisation] = {}
+        # Why each pair of axes has become one symbol.
+        self.merged: dict[frozenset[sympy.Symbol], Specialisation] = {}
         # Axes that a branch in the model's code needs to be equal.
         self.tied: set[sympy.Symbol] = set()
         # Relations among several inputs' axes that such a branch needs, or conditions that may not always
@@ -277,6 +279,7 @@ class SymbolicSizes:
                     self.specialise(symbol, why)
         elif a.is_Symbol and b.is_Symbol and not self.derived.keys() & {a, b}:
             self._settle(b, a)
+            self.merged[frozenset((a, b))] = why
             # The branch is gone from the next trace, so the loaded model has to check this.
             self.tied |= {a, b} if frozenset((a, b)) in self.compared else set()
         elif self.hint(a) == 1 and evaluate(a - b, self.hints_at(dict.fromkeys(self.axes_of(a), 2))):

@@ -273,3 +273,27 @@ def test_a_log_whose_length_matters_late_is_refused():
 
     with pytest.raises(roundtrip.RoundtripError, match="left in its attribute `log`"):
         roundtrip.to_onnx(Logging(), torch.ones(5))
+
+
+def test_a_number_that_only_one_side_changes():
+    def step(m, y):
+        if (peak := y.max().item()) > m.best:
+            m.best = peak
+        return y / m.best
+
+    model = Stateful(step, best=0.5).eval()
+    back = roundtrip.load(roundtrip.to_onnx(model, torch.zeros(2, 3)))
+    for x in torch.randn(6, 2, 3) * 9:
+        assert torch.equal(back(x), model(x))
+    assert back.best == model.best > 0.5
+
+
+def test_a_write_into_a_tensor_that_two_attributes_share_is_refused():
+    def step(m, y):
+        if m.h is None:
+            m.h = m.c = y.detach().sum()
+        m.h += 1
+        return y + m.c
+
+    with pytest.raises(ExportError, match="two attributes share"):
+        roundtrip.to_onnx(Stateful(step, h=None, c=None), torch.zeros(2, 3))

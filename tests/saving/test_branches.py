@@ -459,6 +459,7 @@ def test_lengths_that_only_one_side_needs_equal():
 
     proto, x, y = roundtrip.to_onnx(Pooling(), tuple(torch.ones(2, 5))), -torch.ones(3), torch.ones(7) * 2
     assert Runtime(proto)([x, y]) == [Pooling()(x, y)]
+    assert roundtrip.to_onnx(roundtrip.load(proto)) == proto
 
 
 def test_a_size_that_only_one_side_needs_is_checked_on_the_other():

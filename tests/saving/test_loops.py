@@ -100,8 +100,24 @@ def drops_its_start(m, x):
     return torch.stack(states[1:], 1)
 
 
+def may_assign_nothing(m, x):
+    h, scale = x[:, 0], 1
+    for t in range(1, x.size(1)):
+        h, scale = h + x[:, t], 2
+    return h * scale
+
+
+def may_have_no_round(m, x):
+    variation = 0
+    for t in range(x.size(1) - 1):
+        variation += (x[:, t] - x[:, t + 1]).abs().mean()
+    return m.a(x) + variation
+
+
 LOOPS = [
+    lambda m, x: x[0] + sum(m.a(row) for row in x[1:]),
     *(cell_over_time, starts_with_none, fills_a_tensor, backwards, total, first_round_differs),
+    *(may_assign_nothing, may_have_no_round),
     *(from_the_second, nested, indexed_slices, branching_child, between_branches, drops_its_start),
     lambda m, x: torch.cat([m.a(part) for part in reversed(x.chunk(x.size(1), 1))], 1),
     lambda m, x: torch.cat([a * b for a, b in zip(x, m.a(x))]),
@@ -194,13 +210,6 @@ def counts_in_an_iterator(m, x):
     return h
 
 
-def may_assign_nothing(m, x):
-    h, scale = x[:, 0], 1
-    for t in range(1, x.size(1)):
-        h, scale = h + x[:, t], 2
-    return h * scale
-
-
 def writes_its_last(m, x):
     rows = steps(m, x)
     rows[-1].zero_()
@@ -214,7 +223,7 @@ def replaces_a_buffer(m, x):
 
 
 UNEVEN = [
-    *(keeps_a_window, counts_in_an_attribute, counts_in_an_iterator, may_assign_nothing, writes_its_last),
+    *(keeps_a_window, counts_in_an_attribute, counts_in_an_iterator, writes_its_last),
     replaces_a_buffer,
     lambda m, x: torch.stack(steps(m, x)[:30]),
     lambda m, x: steps(m, x)[1],

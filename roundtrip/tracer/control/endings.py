@@ -52,8 +52,12 @@ class Endings(dict[Stretch, Ending]):
                     continue
                 if where is None:
                     raise Unjoinable("they return different kinds of result")
-                name = self._changes[where].origin.name
-                raise Unjoinable(f"they leave different things in `{name}`, which is no buffer")
+                change = self._changes[where]
+                failure = Unjoinable(
+                    f"they leave different things in `{change.origin.name}`, which is no buffer"
+                )
+                failure.change = change
+                raise failure
         return ending
 
     def put_back(self, ending: Ending, values: Iterator[Any]) -> Any:

@@ -15,6 +15,7 @@ from roundtrip.ir.graph import leaves
 from roundtrip.ir.tape import Body, Dim, ModuleCall, Step, Var, root_of, steps_in, written_by
 from roundtrip.limits import MAX_NESTING
 from roundtrip.tracer.control.copying import Copier, StepPattern, Steps, Unavailable, results_of
+from roundtrip.tracer.model_state import StateChange
 from roundtrip.tracer.symbolic_numbers import opposite_call
 from roundtrip.tracer.symbolic_sizes import Hints
 from roundtrip.tracer.tracer import Tracer
@@ -23,6 +24,9 @@ from roundtrip.tracer.unknown_sizes import either
 
 class Unjoinable(BaseException):
     """Why the two sides of a branch cannot both be kept. No `except` in the model may catch this."""
+
+    # The attribute that the sides leave different, if that is why.
+    change: StateChange | None = None
 
 
 @dataclass(eq=False)

@@ -95,7 +95,7 @@ class TracedLoop:
     def __init__(self, tracer: Tracer, place: Place, start: Any, stop: Any, step: int) -> None:
         """`place` is where the range, or the tuple of slices, is made."""
         self.tracer, self.place, self.frame = tracer, place, tracer.frame
-        self._bounds, self._outer = (start, stop, step), tracer.frame.steps
+        self._bounds = start, stop, step
         self._rows: dict[Var, Var] = {}
         self._lasts: dict[Var, Var] = {}
         # In a trace that makes it seem long: the Python state, and the values that lists have many times.
@@ -106,10 +106,13 @@ class TracedLoop:
     def indices(self) -> Iterator[Any]:
         """What the `for` gets."""
         tracer, (start, stop, step), rounds = self.tracer, self._bounds, list[_Round]()
+        is_peeled = self.place in tracer.sizes.plan.peeled
+        # With the first round apart, it is a branch whether there is one.
+        if is_peeled and not (stop > start if step > 0 else stop < start):
+            return
+        self._outer = self.frame.steps
         tracer.numbers.loops.append(self)
-        if self.place in tracer.sizes.plan.peeled:
-            if not _span(tracer, *tracer.tree(self._bounds)).is_positive:
-                self.fail()
+        if is_peeled:
             yield start
             start = start + step
         self._bounds = tracer.tree((start, stop, step))
@@ -235,9 +238,9 @@ class TracedLoop:
             news = last.tensors.get(name, olds)
             pairs = zip(olds, news) if len(olds) == len(news) else ()
             if any(_before_writes(starts.get(new, new)) is not _before_writes(old) for old, new in pairs):
-                self.fail()
+                self.fail(peel=True)
         if any(last.numbers.get(name, ()) != held for name, held in before.numbers.items()):
-            self.fail()
+            self.fail(peel=True)
 
     def check_copies(self) -> None:
         """The stacked rows are copies of the rounds' tensors, so a write to one would miss the others."""

@@ -80,7 +80,11 @@ def _place_of_loop(tracer: Tracer, *bounds: Any) -> Place | None:
     if place in sizes.plan.unrolled or is_unpacked(frame):
         return None
     hints = [sizes.hint(dim) for dim in dims]
-    if None in hints or not range(*hints) or not any(map(sizes.axes_of, dims)):
+    if (
+        None in hints
+        or not (range(*hints) or place in sizes.plan.peeled)
+        or not any(map(sizes.axes_of, dims))
+    ):
         return None
     sizes.plan.looped.add(place)
     return place

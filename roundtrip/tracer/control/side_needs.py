@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from roundtrip.ir.graph import leaves
-from roundtrip.ir.tape import Dim, Var, steps_in
+from roundtrip.ir.tape import Body, Dim, ModuleCall, Var, steps_in
 from roundtrip.tracer.control.copying import Steps
 from roundtrip.tracer.symbolic_sizes import Specialisation, SymbolicSizes
 
@@ -15,8 +15,8 @@ class SideNeeds:
         self._before = dict(sizes.settled), dict(sizes.specialised)
         # The same two tables after the first path that has added to them.
         self.found: tuple[dict[Dim, Dim], dict[Dim, Specialisation]] | None = None
-        # For each path that has returned: what it has settled, and the axes that it computes with.
-        self._paths: list[tuple[dict[Dim, Dim], set[Dim]]] = []
+        # The axes that some path computes with, and leaves dynamic.
+        self._used: set[Dim] = set()
 
     def set_aside(self, steps: Steps | None, conditions: list[Any]) -> None:
         """Undo what the last path has settled, so that the next one shows its own needs.
@@ -28,7 +28,7 @@ class SideNeeds:
             calls = (step for step in steps_in(*steps) if getattr(step.result, "shape", ()) is not None)
             given = leaves([(step.args, step.kwargs) for step in calls], Var)
             used = {*conditions, *(x.expr for x in given if x.shape is None)}
-            self._paths.append((dict(sizes.settled), set().union(*map(sizes.axes_of, used))))
+            self._used.update(*map(sizes.axes_of, used))
         if len(sizes.settled) != len(self._before[0]):
             self.found = self.found or (sizes.settled, sizes.specialised)
             sizes.settled, sizes.specialised = dict(self._before[0]), dict(self._before[1])
@@ -39,11 +39,15 @@ class SideNeeds:
             return False
         sizes = self._sizes
         sizes.settled, sizes.specialised = self.found
-        for symbol, size in sizes.settled.items():
-            # Nothing raises on these paths, so they must not get the wrong size.
-            others = [used for own, used in self._paths if own.get(symbol, symbol) != own.get(size, size)]
-            if others and size.is_Symbol:
-                sizes.broadcast.add(frozenset((symbol, size)))
-            elif symbol in sizes.specialised and any(symbol in used for used in others):
-                sizes.specialised[symbol] = replace(sizes.specialised[symbol], by_layer=False)
+        for symbol, why in sizes.specialised.items():
+            # No layer raises on such a path, so the loaded model has to check the size.
+            if symbol in self._used:
+                sizes.specialised[symbol] = replace(why, by_layer=False)
         return True
+
+
+def loosen_merged_axes(root: ModuleCall, sizes: SymbolicSizes) -> None:
+    """Axes that a side needs equal may differ where it is not taken, as those that are broadcast may."""
+    conds = [step.args for step in steps_in(root) if step.target == "cond"] if sizes.merged else []
+    lines = {f" at {step.line} " for body in leaves(conds, Body) for step in steps_in(*body.steps)}
+    sizes.broadcast.update(pair for pair, why in sizes.merged.items() if any(x in why.reason for x in lines))
