@@ -232,7 +232,7 @@ class CarriedAttributes:
         if phase != before and len(known) > 1:
             changed[state.key(_PHASE)] = torch.tensor(phase)
         owners = {key: root_of(self._tracer.value(tensor)) for key, tensor in changed.items()}
-        counts = Counter(owners.values())
+        counts = Counter[Any](owners.values())
         self._shared += [x for place, x in state.buffers.items() if counts[owners.get(state.key(place))] > 1]
         for key, tensor in changed.items():
             buffers[key] = tensor

@@ -53,9 +53,9 @@ class BranchForcer:
         self.expected = fingerprint(run.root, self.sizes)
         self.met = set(run.tracer.numbers.places())
 
-    def outcome(self, places: set[Place], depth: int = _DEPTH) -> Outcome:
+    def outcome(self, places: set[Place], depth: int = _DEPTH, once: bool = False) -> Outcome:
         other = self.sizes.fork()
-        other.flipped = places
+        other.flipped, other.flips_once = places, once
         try:
             probe = self.trace_at(other)
         except Refusal as refusal:
@@ -103,7 +103,9 @@ def confirm_guesses(run: Run, trace_at: TraceAt) -> set[Step]:
         # In `assert a or b`, the second part need hold only if the first does not.
         if any(code is place[0] for code, _ in irrelevant):
             dropped.update(numbers.assertions.get(place, ()))
-    if forcer.matter_together(irrelevant):
+    # In `any(flags) and not all(flags)`, one test matters only where its answers differ.
+    mixed = irrelevant & numbers.repeated_guesses
+    if forcer.matter_together(irrelevant) or (mixed and forcer.outcome(mixed, once=True) == "unknown"):
         _fork_on_values(run, *next(pair for pair in guesses.items() if pair[0] in irrelevant))
     return dropped
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -34,6 +34,8 @@ class History:
         self.unstable: dict[Any, Step] = {}
         # Values that would be other tensors after another path through the branches before them.
         self.unknown: set[Var] = set()
+        # What has been asked about such values, beyond their types.
+        self.asked: set[Literal["gradient", "layout"]] = set()
         self._order: dict[Step, int] = {}
         self._writes: dict[Var, list[Step]] = defaultdict(list)
         self._unsure: dict[Var, list[Var]] = defaultdict(list)
@@ -119,6 +121,8 @@ class History:
             value = stack.pop()
             if value.shape is None or not (value.dtype.is_floating_point or value.dtype.is_complex):
                 continue
+            if value in self.unknown:
+                self.asked.add("gradient")
             if value.step is None and (inputs_do if value.tensor is None else value.tensor.requires_grad):
                 return True
             for step in filter(None, (value.step, *self._writes.get(root_of(value), ()))):
@@ -178,8 +182,10 @@ class History:
         """Whether it depends on the data in the inputs, or on random numbers."""
         steps, starts = self.sources(value)
         from_inputs = any(start.shape is not None and start.tensor is None for start in starts)
-        is_unknown = self.unknown and not self.unknown.isdisjoint(leaves([s.result for s in steps], Var))
-        return bool(from_inputs or is_unknown or _is_unpredictable(steps))
+        return from_inputs or self._follows_a_branch(steps) or _is_unpredictable(steps)
+
+    def _follows_a_branch(self, steps: list[Step]) -> bool:
+        return bool(self.unknown) and not self.unknown.isdisjoint(leaves([s.result for s in steps], Var))
 
     def constant(self, value: Var) -> tuple[torch.Tensor, set[Any]] | None:
         """The tensor and the symbols behind it, if it depends on no input, weight or random number."""
@@ -209,6 +215,8 @@ class History:
 
     def layout(self, value: Var) -> torch.Tensor:
         """A tensor without data that has the value's strides at the example's sizes."""
+        if self.unknown and "layout" not in self.asked and self._follows_a_branch(self.sources(value)[0]):
+            self.asked.add("layout")
         if value not in self._layouts:
             steps, starts = self.sources(value)
             for start in starts:

@@ -91,6 +91,7 @@ class SymbolicNumbers:
         self.guesses: dict[Place, Refusal] = {}
         self.switches: dict[Var, Refusal] = {}
         self.guessed_true: set[Place] = set()
+        self.repeated_guesses: set[Place] = set()
         # The classes of the modules that were running at each guess.
         self.guessers: dict[Place, set[type]] = defaultdict(set)
         # The module calls in progress that keep both sides of their branches.
@@ -344,7 +345,9 @@ class SymbolicNumbers:
 
     def _new_guess(self, obstacle: str, place: Place) -> bool:
         self.guessers[place].add(type(self.tracer.frame.module))
-        if place not in self.guesses:
+        if place in self.guesses:
+            self.repeated_guesses.add(place)
+        else:
             self.guesses[place] = self.tracer.make_refusal(obstacle, BRANCH_ADVICE)
             self._first_steps[place] = len(self.tracer.history)
         is_long = len(self.tracer.history) - self._first_steps[place] > _MOST_STEPS_IN_WHILE
@@ -356,7 +359,8 @@ class SymbolicNumbers:
             self.sizes.guards_since_flip = self.sizes.guards_since_flip or 0
         elif self.sizes.guards_since_flip is not None:
             self.sizes.guesses_since_flip[place] = None
-        return (place in self.guessed_true) != (place in self.sizes.flipped)
+        is_spent = self.sizes.flips_once and place in self.repeated_guesses
+        return (place in self.guessed_true) != (place in self.sizes.flipped and not is_spent)
 
     def places(self) -> list[Place]:
         """Where this run has branched."""

@@ -97,6 +97,8 @@ class SymbolicSizes:
         self.assumed: dict[Any, str] = {}
         # The branches that this trace takes the other way, and those on sizes and on values that follow.
         self.flipped: set[Place] = set()
+        # Whether a branch on values is flipped only the first time that it is met.
+        self.flips_once = False
         self.guards_since_flip: int | None = None
         self.guesses_since_flip: dict[Place, None] = {}
         # The loops that this trace makes seem long.

@@ -132,7 +132,13 @@ def sizes_asked_twice(m, x):
     return y if x.shape[0] > 2 else y * 2
 
 
+def some_but_not_all(m, x):
+    flags = [bool(extreme > 0) for extreme in (x.min(), x.max())]
+    return m.a(x) if any(flags) and not all(flags) else m.b(x)
+
+
 VALUES = {
+    "some but not all": some_but_not_all,
     "either layer": lambda m, x: m.a(x) if x.sum() > 0 else m.b(x),
     "early exit": early_exit,
     "masked write": masked_write,
@@ -481,3 +487,17 @@ def test_a_draw_that_cannot_be_kept_is_found_on_either_side():
     model = Net(lambda m, x: x * random.choice([2, 3]) if x.mean() > 9 else x)
     with pytest.raises(roundtrip.RoundtripError, match="draws a random number outside torch"):
         roundtrip.to_onnx(model, torch.randn(2, 4))
+
+
+def test_a_reshape_that_is_a_view_after_only_one_side():
+    def forward(m, x):
+        y = x * 2
+        if x.sum() > 0:
+            y = y.T
+        if x.max() > -9:
+            y.reshape(-1).add_(1)
+        return y
+
+    proto = roundtrip.to_onnx(Net(forward), shapes=[(3, 3)])
+    for x in (torch.rand(3, 3), -torch.rand(3, 3)):
+        assert torch.equal(*Runtime(proto)([x]), forward(None, x))

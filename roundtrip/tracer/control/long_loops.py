@@ -34,8 +34,9 @@ def frames_in_loop(frame: FrameType) -> list[FrameType]:
 def may_count_unseen(frames: list[FrameType]) -> bool:
     """Whether an iterator, whose position no variable shows, may move on in each round."""
     own, *consumers = (called_names(frame.f_code) for frame in frames)
-    held = leaves([item for name, item in live_locals(frames[0]).items() if name.isidentifier()], Iterator)
-    return bool("next" in own and held) or any(names & _COUNTERS for names in consumers)
+    held = leaves([item for name, item in live_locals(frames[0]).items() if name.isidentifier()], object)
+    has_iterator = any(isinstance(item, Iterator) for item in held)
+    return ("next" in own and has_iterator) or any(names & _COUNTERS for names in consumers)
 
 
 def lengthen_lists(first: Container[Var], second: Container[Var], older: Iterable[Any]) -> None:

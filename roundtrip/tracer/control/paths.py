@@ -44,7 +44,7 @@ class _NothingNew(BaseException):
 
 
 class _Outdated(BaseException):
-    """A run has settled a size, so the runs before it have other shapes than later ones would."""
+    """A run has settled a size, or has shown that paths which met differ in something that matters."""
 
 
 def call_on_every_path(tracer: Tracer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -87,6 +87,7 @@ class Explorer:
         self._rewind_history, self._guard_count = tracer.history.rewinder(), len(tracer.numbers.guards)
         self._outer = self.frame.steps, dict(self.frame.lenders), set(tracer.precomputed), tracer.refused
         self._equal, self._assumptions = dict(tracer.sizes.equal), list(tracer.sizes.assumptions)
+        self._asked = set(tracer.history.asked)
         self._start, self._end = Branch(axes=tracer.sizes.axes()), Branch()
         self._branches: dict[Any, Branch] = {}
         self._endings = Endings(tracer, self._state, self._walker)
@@ -117,7 +118,7 @@ class Explorer:
         finally:
             tracer.numbers.explorers.pop()
             has_settled = needs.settle()
-        if has_settled:
+        if has_settled or tracer.history.asked != self._asked:
             raise _Outdated
         if not self._endings:
             raise errors[0]
@@ -331,7 +332,7 @@ class Explorer:
         running = takewhile(lambda frame: frame.f_code is not Explorer._run.__code__, model_frames())
         frames = [frame for frame in running if is_own(frame)]
         held, sharing = {test: 0}, list[int | Var]()
-        symbols: dict[Any, int] = {}
+        symbols, history = dict[Any, int](), self.tracer.history
         answers = {about[0]: side for about, side in self._answers.items() if type(about) is tuple}
         is_hidden = bool(self.frame.module._forward_hooks) or any(map(has_pending_operands, frames))
 
@@ -356,6 +357,8 @@ class Explorer:
             )
             return (
                 value is test,
+                "gradient" in self._asked and history.requires_grad(value, self.tracer.inputs_require_grad),
+                "layout" in self._asked and value.shape and history.layout(value).is_contiguous(),
                 value.dtype,
                 answers.get(value),
                 tuple(size(d) for d in dims if d is not None),
@@ -389,7 +392,7 @@ class Explorer:
             for stretch in filter(None, branch.sides.values()):
                 if stretch.end in general:
                     stretch.end, given = general[stretch.end]
-                    stretch.handed_on = [x if type(x) is Var else stretch.handed_on[x] for x in given]
+                    stretch.handed_on = [x if isinstance(x, Var) else stretch.handed_on[x] for x in given]
         with without_modes():
             ending = self._endings.line_up()
             joiner = Joiner(tracer, self._end, self._inner, self._first_made)
