@@ -16,8 +16,7 @@ from roundtrip.edit.core.refusals import Refused, listed
 from roundtrip.edit.core.regrouping import modules_by_spec, regroup
 from roundtrip.edit.core.tapes import places, tensors_of
 from roundtrip.edit.freeze import freeze, unfreeze
-from roundtrip.ir.interface import interface_of
-from roundtrip.ir.layers import LAYERS
+from roundtrip.ir.layers import LAYERS, stock_base
 from roundtrip.ir.norm_placement import NORM_AFTER, NormPlaces, norm_in
 from roundtrip.ir.tape import ModuleCall
 from roundtrip.nn import Fused
@@ -63,8 +62,13 @@ def restore_norms(
         if (first := next(calls, None)) is None:
             raise Refused("There is no batch to measure them on", _MORE_DATA)
         draft.covers_all_calls = True
-        draft.examples = [] if interface_of(model) else [by_name(model, *first)]
-        specs = {module: spec for spec, module in modules_by_spec(draft).items()}
+        try:
+            by_spec = modules_by_spec(draft)
+        except Refused:
+            # The model does not know its inputs, or fails at the sizes that were guessed for them.
+            draft.examples = [by_name(model, *first)]
+            by_spec = modules_by_spec(draft)
+        specs = {module: spec for spec, module in by_spec.items()}
         room, usable = NormPlaces(draft.captured.program), _layers_with_channels_first(draft)
         usable = {layer for layer in usable if room.unit_of(specs[layer])}
         chosen = seem_folded(draft.captured) if layers is None else _named(draft, as_list(layers), usable)
@@ -136,7 +140,7 @@ def _layers_with_channels_first(draft: Draft) -> set[nn.Module]:
     for root in (call.tape.root for call in (draft.captured, *draft.captured.further)):
         for call in (place.step for place in places(root) if isinstance(place.step, ModuleCall)):
             layer: Any = draft.captured.modules[call.path]
-            if call.stock and type(layer).__name__ in NORM_AFTER:
+            if call.stock and stock_base(type(layer)) in NORM_AFTER:
                 rank = len(tensors_of(call.result)[0].shape or ())
                 fits[layer] = fits.get(layer, True) and rank == layer.weight.ndim
     return {layer for layer, is_fit in fits.items() if is_fit}
@@ -203,7 +207,7 @@ def _split(layer: Any, seen: _Moments) -> Any:
     # A power of two changes no digit. An empty filter stays as it is.
     rms = filters.square().mean((2, 3)).sqrt().flatten()
     scale = torch.where(rms > torch.finfo(layer.weight.dtype).tiny, (wanted / rms).log2().round().exp2(), 1)
-    norm: Any = LAYERS[NORM_AFTER[type(layer).__name__]](
+    norm: Any = LAYERS[NORM_AFTER[stock_base(type(layer))]](
         len(scale), momentum=_MOMENTUM, device=layer.weight.device, dtype=layer.weight.dtype
     )
     with torch.no_grad():
@@ -227,7 +231,8 @@ def _kept_in_eval(model: nn.Module) -> Iterator[nn.Module]:
 
 def _lacks_statistics(norm: Any) -> bool:
     """Whether it is a trainable BatchNorm that only scales and shifts, as `load` makes of Keras's."""
-    is_fixed = type(norm).__name__ in NORM_AFTER.values() and norm.momentum == 0 and norm.track_running_stats
+    is_norm = stock_base(type(norm)) in NORM_AFTER.values()
+    is_fixed = is_norm and norm.momentum == 0 and norm.track_running_stats
     return bool(is_fixed and norm.affine and norm.weight.requires_grad)
 
 

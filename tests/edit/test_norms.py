@@ -232,3 +232,33 @@ def test_of_a_subclass_only_the_norm_goes(step, folds):
     assert bool(norms_of(model)) != folds and "1.act.weight" in model.state_dict()
     assert_same_outputs(model, original, x)
     assert_same_outputs(roundtrip.load(roundtrip.to_onnx(model)), original, x)
+
+
+def test_a_layer_is_known_by_its_base_class_and_not_by_its_name():
+    class Conv2d(nn.Sequential):
+        pass
+
+    class Pointwise(nn.Conv2d):
+        pass
+
+    model = with_statistics(nn.Sequential(Conv2d(Pointwise(3, 4, 1), nn.BatchNorm2d(4)), nn.Conv2d(4, 2, 1)))
+    expected = model(x := torch.randn(2, 3, 5, 5))
+    assert "Pointwise" in str(roundtrip.summary(model, x))
+    assert "norms folded: 1" in edit.fold_norms(model, example=x).notes
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_the_first_batch_gives_the_sizes_where_none_can_be_guessed():
+    class Patches(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.reshape(-1, 3, 13, 11))
+
+    file, x = io.BytesIO(), torch.randn(4, 3, 11, 13)
+    original = with_statistics(Patches(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1)))
+    torch.onnx.export(original, (x,), file, dynamo=False, input_names=["x"], dynamic_axes={"x": [0, 2, 3]})
+    model = roundtrip.load(file.getvalue())
+    with pytest.raises(roundtrip.RoundtripError, match="Pass `example=`"):
+        edit.fold_norms(model)
+    edit.restore_norms(model, [x])
+    assert len(norms_of(model)) == 1
+    torch.testing.assert_close(model(x), original(x))

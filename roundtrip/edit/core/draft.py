@@ -102,7 +102,9 @@ class Draft:
         try:
             captured = self._capture(self.examples)
         except ExportError as error:
-            raise Refused(f"It cannot be traced: {cause_of(error)}", "Change that code first.") from error
+            is_guess = isinstance(error, Refusal) and error.input_error is not None and not self.examples
+            advice = "Pass `example=`." if is_guess else "Change that code first."
+            raise Refused(f"It cannot be traced: {cause_of(error)}", advice) from error
         self._check_unshared(captured)
         self._begin_at(captured)
         if not self.covers_all_calls and (known := interface_of(self.model)) and known.calls:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from roundtrip.edit.core.tapes import function_of, operands_of, places, tensors_of, unaliased
+from roundtrip.ir.layers import stock_base
 from roundtrip.ir.tape import ALIAS, ModuleCall, Step, Var, steps_in
 from roundtrip.tracer import Captured
 
@@ -49,7 +50,7 @@ def seem_folded(captured: Captured) -> list[nn.Module]:
     counts, found = Counter(call.path for call in calls), []
     for call in calls:
         layer: Any = captured.modules[call.path]
-        is_plain = call.stock and counts[call.path] == 1 and _CONVOLUTION.fullmatch(type(layer).__name__)
+        is_plain = call.stock and counts[call.path] == 1 and _CONVOLUTION.fullmatch(stock_base(type(layer)))
         # A fixed filter's bias of zeros is a buffer.
         if is_plain and isinstance(layer.bias, nn.Parameter) and is_hidden(unaliased(call.result)):
             found.append(layer)

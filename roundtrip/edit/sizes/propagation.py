@@ -35,6 +35,7 @@ from roundtrip.edit.sizes.expression import (
 )
 from roundtrip.ir.functions import RANDOM, WITH_BACKWARD
 from roundtrip.ir.graph import leaves, map_tree
+from roundtrip.ir.layers import stock_base
 from roundtrip.ir.tape import ALIAS, Step, Var, is_fixed
 from roundtrip.tracer.shapes import KernelError
 
@@ -248,7 +249,7 @@ class Propagation:
     def _computes_sizes(self) -> bool:
         module = self.problem.draft.module_of(self.place.caller)
         is_stock = self.place.caller is not None and self.place.caller.step.stock
-        return is_stock and not any(word in type(module).__name__ for word in _WITH_SIZES)
+        return is_stock and not any(word in stock_base(type(module)) for word in _WITH_SIZES)
 
     def _run(self, tape: list[StepPosition]) -> None:
         self.shapes, self.inputs, self.picture = {}, [], ()
