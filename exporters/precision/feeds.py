@@ -9,7 +9,6 @@ from roundtrip.errors import ExportError
 from roundtrip.exporters.precision.protos import Feeds
 from roundtrip.ir.graph import leaves
 from roundtrip.ir.program import TensorSpec
-from roundtrip.onnx.dtypes import to_numpy
 from roundtrip.tracer import Captured
 from roundtrip.tracer.batches import calls_in_batches
 from roundtrip.tracer.containers import tensors_in
@@ -25,7 +24,7 @@ def example_feeds(captured: Captured, examples: Sequence[Any]) -> Iterator[Feeds
 
 
 def calibration_feeds(captured: Captured, batches: Any) -> Iterator[Feeds]:
-    """As numpy arrays. Each batch is checked here, since onnxruntime would log its failure."""
+    """Each batch is checked here, for a plainer message than onnxruntime's."""
     count = 0
     for count, (args, kwargs) in enumerate(calls_in_batches(captured.modules[""], batches), 1):
         feeds = _feeds(captured, args, kwargs)
@@ -35,10 +34,7 @@ def calibration_feeds(captured: Captured, batches: Any) -> Iterator[Feeds]:
                     f"in batch {count} of `calibration`, `{spec.name}` {fault}. "
                     "Give batches such as the model is called with."
                 )
-        yield {
-            spec.name: list(map(to_numpy, item)) if type(item) is list else to_numpy(item)
-            for spec, item in feeds.items()
-        }
+        yield {spec.name: item for spec, item in feeds.items()}
     if not count:
         raise ExportError("`calibration` has no batches. Give some, or leave it out for dynamic int8.")
 

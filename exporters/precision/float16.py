@@ -19,9 +19,9 @@ from roundtrip.exporters.precision.protos import (
     set_nodes,
     set_values,
     with_inner,
-    written,
 )
-from roundtrip.onnx.runtime import CannotRun, Runtime
+from roundtrip.exporters.precision.ranges import ranges_of
+from roundtrip.onnx.runtime import CannotRun
 
 _HALF, _FULL = TensorProto.FLOAT16, TensorProto.FLOAT
 _LIMITS = torch.finfo(torch.float16)
@@ -184,23 +184,14 @@ def _check_range(model: ModelProto, nodes: list[NodeProto], examples: Iterable[F
         if x.type.tensor_type.elem_type == _FULL
     }
     names = [name for name in watched if name in floats]
-    probe = ModelProto()
-    probe.CopyFrom(model)
-    for name in names:
-        probe.graph.node.append(helper.make_node("Abs", [name], [f"{name}_abs"]))
-        probe.graph.node.append(helper.make_node("ReduceMax", [f"{name}_abs"], [f"{name}_max"], keepdims=0))
-        probe.graph.output.add(name=f"{name}_max")
-    with written(probe) as path:
-        runtime = Runtime.open(path)
-        for feeds in chain([first], examples):
-            try:
-                results = runtime.run(feeds)
-            except CannotRun:
-                # A graph may be meant for another runtime.
-                return
-            for name in names:
-                if _LIMITS.max < (largest := float(results[f"{name}_max"])) < float("inf"):
-                    raise ExportError(
-                        f"cannot save as float16: on the example, a value at `{watched[name].name}` reaches "
-                        f'{largest:.3g}, and float16 ends at 65504. Use "int8", or leave `precision` out.'
-                    )
+    try:
+        ranges = ranges_of(model, names, chain([first], examples))
+    except CannotRun:
+        # A graph may be meant for another runtime.
+        return
+    for name, found in ranges.items():
+        if _LIMITS.max < (largest := max(map(abs, found))) < float("inf"):
+            raise ExportError(
+                f"cannot save as float16: on the example, a value at `{watched[name].name}` reaches "
+                f'{largest:.3g}, and float16 ends at 65504. Use "int8", or leave `precision` out.'
+            )

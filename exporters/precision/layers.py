@@ -17,7 +17,7 @@ from roundtrip.exporters.precision.protos import (
     with_inner,
 )
 
-# Which input is the weight, for the operators that the quantisers are given.
+# Which input is the weight, for the operators that have integer kernels.
 WEIGHT_AT = {"MatMul": 1, "Gemm": 1, "Conv": 1, "Gather": 0}
 RECURRENT = {"LSTM", "GRU", "RNN"}
 _LAYERS = {*WEIGHT_AT, *RECURRENT, "ConvTranspose", "Einsum"}
@@ -29,7 +29,7 @@ _IN_GATES = _GATES | {"Add", "Mul", "Div", "Pow", "Split", "Slice"}
 
 
 def free_names(graph: GraphProto, learnt: set[str]) -> None:
-    """The quantisers add these endings to a weight's name, whether or not another tensor has that name."""
+    """Quantising adds these endings to a weight's name, whether or not another tensor has that name."""
     endings = ("quantized", "scale", "scales", "zero_point", "zero_points", "Q4")
     wanted, readers = {f"{name}_{ending}" for name in learnt for ending in endings}, readers_in(graph)
     for tensor in graph.initializer:
@@ -44,7 +44,7 @@ def direct_readers(
 ) -> dict[str, list[NodeProto]]:
     """The weights that only one of these operators reads, each as its weight, with those nodes."""
     readers, captured = readers_in(graph), _captured(graph)
-    # The 8-bit quantisers see neither the nodes of a branch, nor what those read.
+    # Only the main graph gets 8-bit arithmetic, and none of the values that a branch reads.
     outermost = {node.name for node in graph.node if captured.isdisjoint(node.output)}
 
     def takes(node: NodeProto, index: int, rank: int) -> bool:
@@ -68,21 +68,6 @@ def direct_readers(
 def _captured(graph: GraphProto) -> set[str]:
     """The names that are read in branches and loops."""
     return {name for node in graph.node for inner in with_inner(node)[1:] for name in inner.input}
-
-
-def removable_activations(graph: GraphProto) -> list[NodeProto]:
-    """A quantised range always has zero in it, so it can stand in only for bounds that do too."""
-    stored, captured = {tensor.name: tensor for tensor in graph.initializer}, _captured(graph)
-
-    def allows_zero(bound: str, sign: int) -> bool:
-        return not bound or (bound in stored and bool(sign * numpy_helper.to_array(stored[bound]) >= 0))
-
-    return [
-        node
-        for node in graph.node
-        if node.op_type in ("Relu", "Clip") and node.input[0] not in captured
-        if all(map(allows_zero, node.input[1:], (-1, 1)))
-    ]
 
 
 def gemms_to_matmuls(graph: GraphProto, learnt: set[str]) -> None:
@@ -162,13 +147,14 @@ def fold_norms(graph: GraphProto, learnt: set[str]) -> None:
     """A BatchNorm between a convolution and its rounding would keep both from using the integer kernel."""
     readers, stored = readers_in(graph), {tensor.name: tensor for tensor in graph.initializer}
     outside, folded = {value.name for value in (*graph.input, *graph.output)}, set()
+    outermost = {node.name for node in graph.node}
     for conv in graph.node:
         uses = readers[conv.output[0]] if conv.op_type == "Conv" and conv.input[1] in learnt else []
         if len(uses) != 1 or (norm := uses[0][0]).op_type != "BatchNormalization" or norm.output[1:]:
             continue
         names = [*conv.input[1:], *norm.input[1:]]
         is_own = all(name in stored and len(readers[name]) == 1 for name in names)
-        if not is_own or not outside.isdisjoint([*names, conv.output[0]]) or norm not in graph.node:
+        if not is_own or not outside.isdisjoint([*names, conv.output[0]]) or norm.name not in outermost:
             continue
         weight, *bias, gain, shift, mean, variance = (numpy_helper.to_array(stored[name]) for name in names)
         factor = gain / np.sqrt(variance + np.float32(attributes_of(norm).get("epsilon", 1e-5)))

@@ -55,6 +55,12 @@ def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
 
 
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
 def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
     kept = GraphProto(node=nodes)
     del graph.node[:]
@@ -66,7 +72,7 @@ def set_values(tensor: onnx.TensorProto, values: NDArray[Any]) -> None:
 
 
 def tidy(model: ModelProto, original: ModelProto) -> None:
-    """Drop what nothing reads, and put back the order, header and interface, which quantisers alter."""
+    """Drop what nothing reads, and put back the order, header and interface, which quantising alters."""
     graph = model.graph
     _sort(graph, [name for node in original.graph.node for name in node.output])
     remove_unread(graph)

@@ -1,9 +1,11 @@
-"""Calling onnxruntime's quantisers, which log to the root logger and configure it on import."""
+"""Calling onnxruntime's 4-bit quantiser, which logs to the root logger and configures it on import."""
 
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import numpy as np
 
 from roundtrip.errors import ExportError, RoundtripError
 from roundtrip.onnx.runtime import import_onnxruntime
@@ -22,7 +24,9 @@ def quietly(action: str) -> Iterator[None]:
         root.addHandler(handler)
         logging.disable(logging.CRITICAL)
         try:
-            yield
+            # A block of zeros has it divide by zero, though it then drops that result.
+            with np.errstate(all="ignore"):
+                yield
         except (RoundtripError, MemoryError, OSError):
             raise
         except Exception as error:  # Its errors share no base class.

@@ -36,16 +36,17 @@ class Runtime:
         self.inputs = [value for value in self.graph.input if value.name not in stored]
         self._model: Any = proto
         self._session: Any = None
+        self._optimises = True
 
     @classmethod
-    def open(cls, source: io.Source) -> Self:
+    def open(cls, source: io.Source, optimises: bool = True) -> Self:
         """From anything that `load` takes. The file is checked first, and its weights are not read."""
         import_onnxruntime()
         source = source.read() if hasattr(source, "read") else source
         with io.read(source) as file:
             file.find_all_data()
             runtime = cls(file.proto, torch.get_num_threads())
-            runtime._model = file.path or source
+            runtime._model, runtime._optimises = file.path or source, optimises
         return runtime
 
     def start(self) -> Self:
@@ -84,6 +85,10 @@ class Runtime:
         options.log_severity_level, options.intra_op_num_threads = 4, self._threads
         # Without VNNI, its fast 8-bit products saturate, and no longer compute what the file says.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        # It would also round the input of a float product whose weight is dequantised.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        if not self._optimises:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if folder:
             options.add_session_config_entry(_DATA_FOLDER, str(folder))
         try:

@@ -157,6 +157,47 @@ def test_tuning_by_less_than_a_step_survives_being_quantised_again(mode):
         )
 
 
+@torch.no_grad()
+def test_rounding_errors_cancel_over_a_smooth_image():
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(8, 16, 5), torch.ones(1, 8, 5, 5)
+    found = run_onnxruntime(roundtrip.to_onnx(model, x, precision="int8", check=False), x)[0]
+    # Rounded each on its own, 200 weights would be about four steps off.
+    assert (found - model(x)).abs().max() < 0.51 * model.weight.abs().max() / 127
+
+
+@torch.no_grad()
+def test_layers_that_rounding_would_ruin_keep_float_arithmetic():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU(), nn.Conv2d(8, 8, 1)]
+    model, x = nn.Sequential(*layers), torch.randn(8, 3, 8, 8)
+    # One channel is a thousand times as large as the others, until the next layer.
+    model[0].weight[0] *= 1000
+    model[2].weight[0] /= 1000
+    for layer in model[::2]:
+        layer.bias.zero_()
+    proto = roundtrip.to_onnx(model, x, precision="int8", calibration=[x], check=False)
+    assert error(run_onnxruntime(proto, x)[0], model(x)) < 0.05
+    assert "QuantizeLinear" in operators(proto.graph)
+
+
+@torch.no_grad()
+def test_a_bias_far_larger_than_its_filter_does_not_overflow():
+    torch.manual_seed(0)
+    model, x = nn.Conv2d(3, 4, 1), torch.randn(8, 3, 4, 4)
+    model.weight[0], model.bias[0] = 1e-12, 2
+    proto = roundtrip.to_onnx(nn.Sequential(model, nn.Tanh()), x, precision="int8", calibration=[x])
+    assert "QuantizeLinear" in operators(proto.graph)
+    assert error(run_onnxruntime(proto, x)[0], model(x).tanh()) < 0.05
+
+
+def test_verify_has_onnxruntime_keep_float_products_float():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)), torch.randn(2, 4, 64)
+    proto = roundtrip.to_onnx(model, x, precision="int8", check=False)
+    assert roundtrip.verify(roundtrip.load(proto), proto, x, tolerance=1e-5).ok
+
+
 class Squares(nn.Module):
     def __init__(self):
         super().__init__()
