@@ -5,10 +5,11 @@ import json
 import linecache
 import math
 import operator
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +20,7 @@ from roundtrip.codegen.attributes import attribute_setter, reading_attributes
 from roundtrip.codegen.methods import BodyWriter, method_lines
 from roundtrip.codegen.statements import body_lines, indent
 from roundtrip.codegen.syntax_check import check_methods
+from roundtrip.errors import CallError
 from roundtrip.ir.encoding import decode_class_spec, dumps, encode_class_spec
 from roundtrip.ir.layers import LAYERS
 from roundtrip.ir.members import resolve_paths
@@ -119,8 +121,10 @@ def generate(recipe: Recipe) -> type[nn.Module]:
     cls.__name__ = cls.__qualname__ = name
     cls._recipe = recipe
     cls.__reduce_ex__ = _reduce
-    if recipe.layer.startswith("Conv") and "qweight" in recipe.class_spec.paths:
-        cls.__new__ = _float_layer
+    if recipe.layer != "Module" and "qweight" in recipe.class_spec.paths:
+        cls.weight = _Unmergeable()
+        if recipe.layer.startswith("Conv"):
+            cls.__new__ = _float_layer
     if recipe.attributes:
         cls.__setattr__ = attribute_setter(LAYERS[recipe.layer], recipe.attributes)
     return cls  # type: ignore[no-any-return]
@@ -129,6 +133,21 @@ def generate(recipe: Recipe) -> type[nn.Module]:
 def _float_layer(cls: type, *args: Any, **kwargs: Any) -> Any:
     """peft makes a convolution's adapters by calling its class, and a quantised one has no constructor."""
     return cls.__bases__[0](*args, **kwargs) if args or kwargs else object.__new__(cls)
+
+
+class _Unmergeable:
+    """peft has no hook for a layer that it cannot add to, so it is told when it reads the empty weight."""
+
+    def __get__(self, layer: nn.Module | None, cls: type) -> NoReturn:
+        caller = sys._getframe(1)
+        is_peft = caller.f_code.co_name == "merge" and caller.f_globals["__name__"].startswith("peft.")
+        weight = layer._parameters.get("weight") if is_peft and layer is not None else None
+        if weight is not None and not weight.numel():
+            raise CallError(
+                f"cannot merge an adapter into a {cls.__name__}, whose weights are integers. Save the "
+                "adapted model as it is, or load the file with `dequantize=True`, and adapt and merge that."
+            )
+        raise AttributeError("weight")  # `nn.Module.__getattr__` then finds it.
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:

@@ -114,7 +114,7 @@ def test_an_early_adapter_gets_its_gradient_and_the_rest_is_saved_quantised(kind
     assert_near(as_written(saved), adapted(X))
     assert torch.equal(roundtrip.load(saved)(X), adapted(X))
     # There are no float weights to add to, and that must not pass in silence.
-    with pytest.raises(RuntimeError, match="size"):
+    with pytest.raises(roundtrip.RoundtripError, match=r"cannot merge.*dequantize=True"):
         adapted.merge_and_unload()
 
 
