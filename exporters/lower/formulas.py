@@ -74,7 +74,7 @@ def rms_norm_of(y: Value) -> RmsNorm | None:
         if weight.known_shape != y.shape[-1:] or not (norm := _unweighted(wide[0] if wide else normed)):
             continue
         x = next(iter(inputs_of(norm.x, "Cast")), norm.x) if wide else norm.x
-        if x.dtype == y.dtype and x.dtype.itemsize <= 4 and x.shape == y.shape:
+        if x.dtype == y.dtype and x.is_float and x.dtype.itemsize <= 4 and x.shape == y.shape:
             return RmsNorm(x, weight, norm.eps)
     return _unweighted(y)
 
@@ -191,15 +191,16 @@ def _one_a_pair(op: Builder, table: Value, interleaved: bool) -> Value | None:
             table.constant.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else table.constant.chunk(2, -1)
         )
         return op.constant(first) if torch.equal(first, second) else None
+    half_shape = (*table.shape[:-1], width // 2)
     if interleaved and (copied := inputs_of(_before_joining_neighbours(table), "Expand")):
-        return _before_last_axis(copied[0]) if copied[0].shape[:-2] == table.shape[:-1] else None
+        return _before_last_axis(copied[0]) if copied[0].shape[:-1] == half_shape else None
     if not interleaved and (parts := _halves(table)):
         return parts[0] if parts[0] is parts[1] else None
     if not (node := table.producer) or not _treats_features_alike(table):
         return None
     if (source := node.inputs[0]) and (half := _one_a_pair(op, source, interleaved)):
         result = op.node(node.op_type, half, *node.inputs[1:], **node.attributes)
-        return result.declare((*table.shape[:-1], width // 2))
+        return result.declare(half_shape)
     return None
 
 

@@ -9,7 +9,8 @@ from roundtrip.exporters.lower.builder import Builder, Operand, Value
 from roundtrip.exporters.lower.formulas import scalar_of
 from roundtrip.exporters.lower.registry import exports
 from roundtrip.exporters.rules.exact_integers import wrapped
-from roundtrip.exporters.rules.fused import fused_norm, fused_rotation, masked_scores
+from roundtrip.exporters.rules.fused import fused_norm, fused_rotation, masked_scores, unlike_a_norm
+from roundtrip.exporters.rules.masks import swamps
 from roundtrip.exporters.rules.old_opsets import differ_in_sign, equal
 
 
@@ -36,6 +37,9 @@ def scaled(op: Builder, x: Value, factor: Operand) -> Value:
 def add(op: Builder, x: Operand, other: Operand, *, alpha: Operand = 1) -> Value:
     a, b = in_result_dtype(op, x, other)
     b = scaled(op, b, alpha)
+    if a.dtype == torch.float16 and (swamps(a) or swamps(b)):
+        # On a CPU onnxruntime would skip the rounding, which decides the result of a wholly masked row.
+        return op.cast(op.Add(op.cast(a, torch.float32), op.cast(b, torch.float32)), a.dtype)
     if a.dtype.is_floating_point:
         return masked_scores(op, a, b) or fused_rotation(op, op.Add(a, b))
     if a.dtype == torch.bool:
@@ -64,7 +68,8 @@ def mul(op: Builder, x: Operand, other: Operand) -> Value:
 def div(op: Builder, x: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(op, x, other)
-    quotient = op.Div(*in_result_dtype(op, x, other))
+    a, b = in_result_dtype(op, x, other)
+    quotient = op.Div(a, unlike_a_norm(op, a, b))
     return truncated(op, quotient) if rounding_mode else fused_norm(op, quotient)
 
 

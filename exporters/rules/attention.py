@@ -28,6 +28,9 @@ def attention(
     enable_gqa: bool = False,
 ) -> Value:
     mask = attn_mask and masks.unexpanded(attn_mask)
+    if mask and mask.dtype == torch.float32 and query.dtype.itemsize < 4:
+        # torch adds such a mask in float32. Rounded, its large numbers would be equal or infinite.
+        query, key, value = (op.cast(x, mask.dtype) for x in (query, key, value))
     mask = mask if not mask or mask.dtype == torch.bool else op.cast(mask, query.dtype)
     if not dropout_p and (fused := _as_operator(op, query, key, value, mask, is_causal, scale)):
         return fused
@@ -60,7 +63,7 @@ def _as_operator(
     heads, groups = query.shape[1], key.shape[1]
     if type(heads) is not int or type(groups) is not int or heads % groups or value.shape[1] != groups:
         return None
-    if isinstance(scale, Value) or (scale is not None and not scale > 0):
+    if isinstance(scale, Value) or (scale is not None and not scale >= torch.finfo(torch.float32).tiny):
         return None
     if len({x.shape[0] for x in (query, key, value)}) > 1:
         # The operator does not broadcast the batch.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from roundtrip.exporters.lower.builder import Builder, Value
-from roundtrip.exporters.lower.formulas import inputs_of, rms_norm_of, rotation_of, scalar_of
+from roundtrip.exporters.lower.formulas import inputs_of, rms_norm_of, rotation_of, scalar_of, setting_of
 from roundtrip.exporters.rules.masks import padding_bias
 from roundtrip.exporters.rules.normalization import rms_norm
 from roundtrip.exporters.rules.positions import let_embeddings_fuse
@@ -18,6 +18,13 @@ def fused_norm(op: Builder, y: Value) -> Value:
     if norm is None or (norm.weight and not op.has("RMSNormalization")):
         return y
     return rms_norm(op, norm.x, norm.x.shape[-1:], norm.weight, norm.eps)
+
+
+def unlike_a_norm(op: Builder, x: Value, divisor: Value) -> Value:
+    """onnxruntime would take a root mean square that has lost its axis for one that has kept it."""
+    sums = [term for root in inputs_of(divisor, "Sqrt") for term in inputs_of(root, "Add")]
+    drops_axis = any(inputs_of(term, "ReduceMean") and setting_of(term, "keepdims") == 0 for term in sums)
+    return op.unsqueeze(divisor, 0) if drops_axis and divisor.rank < x.rank else divisor
 
 
 def is_usual_scale(scale: Any, query: Value) -> bool:

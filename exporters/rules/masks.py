@@ -55,6 +55,15 @@ def is_finite(bias: Value) -> bool:
     return any(is_finite(x) for operator in _REARRANGING for x in inputs_of(bias, operator)[:1])
 
 
+def swamps(bias: Value, steps: int = 8) -> bool:
+    """Whether a float16 bias is made from a number so low that adding it rounds the scores away."""
+    if bias.constant is not None:
+        return bool(((bias.constant <= -1e4) & bias.constant.isfinite()).any())
+    operators = (*_REARRANGING, "Where", "Mul", "Cast", "Trilu") if steps else ()
+    given = (x for operator in operators for x in inputs_of(bias, operator) if x and x.is_float)
+    return any(swamps(x, steps - 1) for x in given)
+
+
 def padding_bias(op: Builder, bias: Value) -> Value | None:
     """`where(mask, 0, fill)` for a mask of keys alone, in the spelling that onnxruntime's optimiser fuses."""
     if not (inputs := inputs_of(bias, "Where")) or scalar_of(inputs[1]) != 0:
@@ -67,7 +76,10 @@ def padding_bias(op: Builder, bias: Value) -> Value | None:
 
 
 def for_operator(op: Builder, mask: Value, queries: Size, keys: Size) -> Value:
-    if mask.dtype.is_floating_point:
+    if mask.dtype == torch.float16 and mask.rank:
+        # torch adds the mask in float32, where a row that is low throughout does not swamp its scores.
+        mask = op.Sub(mask, op.Max(op.ReduceMax(mask, axes=[-1]), torch.finfo(mask.dtype).min))
+    elif mask.dtype.is_floating_point:
         # onnxruntime takes the lowest number for minus infinity, and would give zeros for a row of it.
         lowest = torch.tensor(torch.finfo(mask.dtype).min, dtype=mask.dtype, device="cpu")
         mask = op.Where(op.Equal(mask, lowest.item()), lowest.nextafter(-lowest).item(), mask)

@@ -176,7 +176,9 @@ def _standardised(op: Builder, x: Value, axes: list[int], eps: float) -> Value:
 
 
 def _over_rms(op: Builder, x: Value, axes: list[int], eps: float) -> Value:
-    mean_square = op.ReduceMean(op.Pow(x, op.constant(2, x.dtype)), axes=axes)
+    # onnxruntime fuses the Pow with the next product, and fails if that widens an axis of 1.
+    squares = op.Mul(x, x) if x.shape[-1:] == (1,) else op.Pow(x, op.constant(2, x.dtype))
+    mean_square = op.ReduceMean(squares, axes=axes)
     return op.Div(x, op.Sqrt(op.Add(mean_square, eps)))
 
 

@@ -106,9 +106,11 @@ def _has_heads(x: Value) -> bool:
 
 
 def _uncast(x: Value) -> Value:
-    """Half precision takes its softmax in float32."""
+    """Half precision adds its mask and takes its softmax in float32."""
     inputs = inputs_of(x, "Cast")
-    return inputs[0] if inputs and {x.dtype, inputs[0].dtype} == {torch.float16, torch.float32} else x
+    return (
+        _uncast(inputs[0]) if inputs and {x.dtype, inputs[0].dtype} == {torch.float16, torch.float32} else x
+    )
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

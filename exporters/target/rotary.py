@@ -1,5 +1,6 @@
 """Queries and keys as GroupQueryAttention takes them, with their rotation as one node."""
 
+from roundtrip.exporters.lower.broadcast_axes import as_traced
 from roundtrip.exporters.lower.builder import Builder, Value
 from roundtrip.exporters.lower.formulas import rotation_of
 
@@ -22,11 +23,10 @@ def merged_and_rotated(op: Builder, x: Value) -> Value:
     """The same. Before opset 23 a rotation is still spelt out, which onnxruntime does not fuse."""
     rotation = rotation_of(op, x)
     tables = [op.unsqueeze(table, *range(4 - table.rank)) for table in rotation[1:]] if rotation else []
-    # The operator turns all heads alike.
+    # The operator turns all heads alike, and does not broadcast what it turns.
     if (
         not rotation
-        or rotation.x.rank != 4
-        or rotation.x.shape[1] != x.shape[1]
+        or as_traced(rotation.x.shape) != as_traced(x.shape)
         or any(table.shape[1] != 1 for table in tables)
     ):
         return merged_heads(op, x)

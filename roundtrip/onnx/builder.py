@@ -258,6 +258,8 @@ class NodeBuilder:
                     raise TooOld(f"{operator} does not take {name}")
             else:
                 dtype = schemas.working_dtype(operator, self.opset, variable, value.dtype)
+                if dtype == torch.bfloat16 and _is_passing_arithmetic(operator, inputs):
+                    dtype = torch.float32
                 if dtype.is_floating_point and rounds_in_doubles(value):
                     raise TooOld(f"{operator} does not take {value.dtype}, and doubles would round it")
                 if dtype != value.dtype:
@@ -327,6 +329,13 @@ def _outgrows(operator: str, data: list[torch.Tensor]) -> bool:
     else:
         size = math.prod(np.broadcast_shapes(*[x.shape for x in data]))
     return size > max(MOST_FOLDED_ELEMENTS, sum(x.numel() for x in set(data)))
+
+
+def _is_passing_arithmetic(operator: str, inputs: list[Any]) -> bool:
+    """A float32 model may take a step in bfloat16, for which onnxruntime has no kernel."""
+    return operator in ("Add", "Sub", "Mul", "Div") and all(
+        x.constant is not None or (x.producer and x.producer.op_type == "Cast") for x in inputs
+    )
 
 
 def _are_integers(inputs: Sequence[Any]) -> bool:

@@ -51,6 +51,9 @@ def count(operator, function, *inputs):
         (lambda x, w: w * normed(x, 1), 0),
         (lambda x, w: w * normed(x - x.mean(-1, keepdim=True)), 0),
         (lambda x, w: w * normed(x.double()), 0),
+        (lambda x, w: (9 * w).int() * normed((9 * x).int().float()).int(), 1),
+        (lambda x, w: x[0] / (x[0].pow(2).mean(-1) + 0.1).sqrt() * w, 0),
+        (lambda x, w: normed(x[..., :1]) * w, 1),
     ],
 )
 def test_rms_norms(function, fused):
@@ -90,14 +93,35 @@ def test_a_rotation_broadcasts_either_way():
 def test_rows_that_are_wholly_masked(dtype):
     mask = torch.zeros(4, 3, dtype=dtype)
     mask[0], mask[2, 0] = -torch.inf, torch.nan
-    if dtype == torch.float32:
-        mask[1] = torch.finfo(dtype).min
+    mask[1] = torch.finfo(dtype).min
     inputs = [torch.randn(2, 2, length, 8, dtype=dtype) for length in (4, 3, 3)]
     shapes = [x.shape for x in (*inputs, mask)]
     for opset in (20, 23):
         proto = export(attend, *inputs, mask, opset=opset, shapes=shapes, check=False)
         agree(proto, attend, [*inputs, mask])
     assert "Attention" in operators(proto)
+
+
+def eager(query, key, value, mask):
+    bias = torch.where(mask < 0, torch.finfo(query.dtype).min, query.new_zeros(()))
+    return (query @ key.mT + bias).softmax(-1, dtype=torch.float32).to(query.dtype) @ value
+
+
+@pytest.mark.parametrize("function", [eager, F.scaled_dot_product_attention])
+def test_half_precision_under_a_mask_that_is_low_throughout_a_row(function):
+    torch.manual_seed(0)
+    inputs = [*torch.rand(3, 1, 2, 3, 8).half(), torch.tensor([[-1e5], [0], [0]]).repeat(1, 3)]
+    for opset in (20, 23):
+        proto = export(lambda q, k, v, mask: function(q, k, v, mask), *inputs, opset=opset, check=False)
+        agree(proto, function, inputs)
+
+
+def test_a_float32_model_takes_a_step_in_bfloat16():
+    def alibi(slopes, mask):
+        return (slopes[:, None].bfloat16() * mask.cumsum(0)).float()
+
+    inputs = torch.rand(4), torch.ones(300).long()
+    agree(export(alibi, *inputs, check=False), alibi, inputs)
 
 
 def attend(query, key, value, mask=None):

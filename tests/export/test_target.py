@@ -168,6 +168,21 @@ def test_fixed_sizes():
     check_run(session_of(proto), example, (), model(**example))
 
 
+@torch.no_grad()
+def test_a_query_that_its_rotation_broadcasts():
+    def attend(query, key, value, mask):
+        shared, angles = query[:1, :, :1], torch.cat([query[:, :1, :, :4]] * 2, -1)
+        turned = torch.cat([-shared[..., 4:], shared[..., :4]], -1)
+        return grouped(shared * angles.cos() + turned * angles.sin(), key, value, mask)
+
+    model = Attention(attend).eval()
+    example = model.example()
+    shapes = {name: tuple(x.shape) for name, x in example.items()}
+    proto = roundtrip.to_onnx(model, example, shapes=shapes, target="onnxruntime", check=False)
+    assert fused(proto)
+    check_run(session_of(proto), example, (), model(**example))
+
+
 @slow
 def test_an_empty_batch_is_an_error_and_no_crash():
     model = Attention(grouped).eval()
