@@ -201,7 +201,8 @@ def _places_of(draft: Draft, paths: list[str], tape: list[StepPosition], last: b
         found.append(place := calls[-1 if last else 0])
         while place.caller:
             if place.steps is not place.caller.step.steps:
-                raise Refused(f"`{path}` runs only inside a branch or a loop", "Name a module outside it.")
+                advice = "Name a module outside it. If sizes decide that, fix them first with `set_shapes`."
+                raise Refused(f"`{path}` runs only inside a branch or a loop", advice)
             place = place.caller
     return found
 

@@ -117,3 +117,46 @@ def test_the_account_names_metadata_about_what_has_changed():
     model = roundtrip.load(roundtrip.to_onnx(chain(), X, metadata=metadata))
     assert not edit.append(model, nn.Tanh()).notes
     assert edit.append(model, nn.Linear(2, 3)).notes[-1].endswith("; perhaps the metadata under `labels`")
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Conv1d(3, 4, 4, 4), nn.BatchNorm1d(4), nn.Conv1d(4, 5, 1)
+
+    def forward(self, x):
+        if x.size(2) % 4:
+            x = nn.functional.pad(x, (0, 4 - x.size(2) % 4))
+        return self.head(self.norm(self.embed(x)).relu())
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_edit_keeps_both_sides_of_a_branch_on_a_size(is_loaded):
+    model, x, longer = Patches().eval(), torch.randn(2, 3, 8), torch.randn(2, 3, 13)
+    expected = model(longer)
+    if is_loaded:
+        proto = roundtrip.to_onnx(model, x)
+        del proto.metadata_props[:]
+        model = roundtrip.load(proto)
+    edit.fold_norms(model, example=None if is_loaded else x)
+    torch.testing.assert_close(model(longer), expected)
+    edit.replace_head(model, 2)
+    assert model(longer).shape == (2, 2, 4)
+
+
+def test_an_edit_says_which_axis_it_fixes_and_never_fixes_one_at_a_guess():
+    class Keyed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * {5: 2.0}.get(x.size(1), 1.0)
+
+    account = edit.replace_head(Keyed(nn.Linear(4, 3)), 2, example=torch.randn(2, 5, 4))
+    assert any("axis 1 of `x` is fixed at 5" in note for note in account.notes)
+
+    class Gate(nn.Conv2d):
+        def forward(self, x):
+            return x * super().forward(nn.functional.avg_pool2d(x, x.size(3))).view(-1, 4, 1, 1)
+
+    proto = roundtrip.to_onnx(Gate(4, 4, 1), torch.randn(2, 4, 6, 6))
+    del proto.metadata_props[:]
+    with pytest.raises(roundtrip.RoundtripError, match=r"sizes were only guessed(.|\n)*Pass `example=`"):
+        edit.append(roundtrip.load(proto), nn.Tanh())

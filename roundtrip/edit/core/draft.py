@@ -59,6 +59,7 @@ def editing(model: nn.Module, request: str, example: Any, dry_run: bool) -> Iter
             yield draft
             draft.reshare()
             draft.restore_calls()
+            draft.account.notes += draft.specialised
             draft.account.fill(draft.snapshots[0], model)
     except BaseException as error:
         draft.undo()
@@ -85,6 +86,8 @@ class Draft:
         self.covers_all_calls = False
         # Whether the edit needs the steps that stock layers take in train mode. Merging calls does too.
         self.needs_train_tape = bool((known := interface_of(model)) and known.calls)
+        # A sentence on each axis that tracing has had to fix.
+        self.specialised: list[str] = []
         self._aside: tuple[FurtherCalls, Snapshot] | None = None
         # Each module's class spec when it was traced. Without an entry, its `forward` is regenerated.
         self.class_specs: dict[nn.Module, ClassSpec | None] = {}
@@ -106,6 +109,7 @@ class Draft:
             advice = "Pass `example=`." if is_guess else "Change that code first."
             raise Refused(f"It cannot be traced: {cause_of(error)}", advice) from error
         self._check_unshared(captured)
+        self._check_specialised(captured)
         self._begin_at(captured)
         if not self.covers_all_calls and (known := interface_of(self.model)) and known.calls:
             further = FurtherCalls(self.model, known.calls)
@@ -114,6 +118,20 @@ class Draft:
             self._match_classes()
             self._aside = further, Snapshot(self.model)
         return captured
+
+    def _check_specialised(self, captured: Captured) -> None:
+        """The edited model will refuse other sizes of an axis that tracing has had to fix."""
+        known, now = interface_of(self.model), captured.program.interface
+        fixed = [notice for notice in captured.specialised if " is fixed at " in notice]
+        if self.keeps_sizes or not fixed or now is None:
+            return
+        if known and not self.examples:
+            for old, new in zip(leaves(known.inputs, TensorSpec), leaves(now.inputs, TensorSpec)):
+                axes = zip(old.shape or (), new.shape or ()) if old.example is None else ()
+                if any(type(was) is not int and type(size) is int for was, size in axes):
+                    obstacle = f"Its sizes were only guessed, and {fixed[0]}"
+                    raise Refused(obstacle, "Pass `example=` with the sizes that you need.")
+        self.specialised = fixed
 
     def restore_calls(self) -> None:
         """Bring back the methods that the edit has not touched, and say which calls have gone."""
@@ -150,7 +168,8 @@ class Draft:
             examples,
             training=False,
             keep_sizes=self.keeps_sizes,
-            keep_control_flow=False,
+            # `set_shapes` has to see each size that the code branches on or loops over.
+            keep_control_flow=not self.keeps_sizes,
             infer_training=not self.needs_train_tape,
         )
         self._latest = EditedAttributes(self.model, trace)

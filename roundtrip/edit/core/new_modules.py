@@ -143,7 +143,7 @@ class NewModule:
 
     def _capture(self, inputs: dict[str, Tree]) -> Captured:
         try:
-            found = capture(self.module, training=False, interface=Interface(inputs), keep_control_flow=False)
+            found = capture(self.module, training=False, interface=Interface(inputs))
         except ExportError as error:
             shapes = " and ".join(str(spec.shape) for spec in leaves(inputs, TensorSpec))
             obstacle = f"The new module does not take what arrives there: {cause_of(error)}"
