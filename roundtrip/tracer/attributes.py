@@ -5,7 +5,6 @@ Such a float went straight into torch calls, and nowhere else. A second trace, w
 
 import math
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
@@ -24,10 +23,10 @@ from roundtrip.ir.plain_data import PlainData
 from roundtrip.ir.program import ModuleSpec, Reads
 from roundtrip.tracer.attribute_reads import AttributeReads, Key
 from roundtrip.tracer.capture import Captured
+from roundtrip.tracer.model_state import is_installed
 
 # The calls in which a float does not decide a size, which the rest of the trace could have relied on.
 _KEEPS_SIZES = re.compile(r"(torch|F|Tensor)\.(?!interpolate|upsample|a?range|fractional)")
-_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 
 
 class Attributes:
@@ -90,8 +89,7 @@ class Attributes:
 
     def _is_worth_a_trace(self, module: nn.Module) -> bool:
         """Nearly every library's layers have an `eps` or a `scale`, and the trace adds a third to a save."""
-        file = getattr(sys.modules.get(type(module).__module__), "__file__", None) or ""
-        return module is self._model or not _INSTALLED.search(file)
+        return module is self._model or not is_installed(type(module))
 
     def _direct_uses(self, spec: ModuleSpec) -> dict[str, list[int]]:
         """The positions of each attribute among the float literals, if all are arguments of torch calls."""

@@ -16,6 +16,7 @@ from roundtrip.ir.tape import Step
 from roundtrip.tracer.carried_state import as_state_refusal
 from roundtrip.tracer.control.side_needs import loosen_merged_axes
 from roundtrip.tracer.introspection.frames import Place, raised_on_purpose
+from roundtrip.tracer.model_state import is_installed
 from roundtrip.tracer.other_sizes import nearby_sizes, rule_out
 from roundtrip.tracer.run import Run
 from roundtrip.tracer.shapes import KernelError
@@ -215,7 +216,7 @@ class _GuardProber(BranchForcer):
         # Each branch, with the sizes and the branches of its run: one may show only on another's other side.
         queue = [(guard, sizes.hints, self._guards) for guard in guards]
         # In `if a.shape != b.shape: pad` and then `cat`, it is only this side that needs the sizes equal.
-        self.fork([guard for guard in guards if _holds_by_later_calls(guard, sizes)])
+        self.fork([guard for guard in guards if self._holds_by_later_calls(guard)])
         for guard, hints, met in queue:
             condition = sympy.sympify(sizes.simplify(guard.condition))
             if condition in looked or guard.condition in looked or not sizes.axes_of(condition):
@@ -263,7 +264,8 @@ class _GuardProber(BranchForcer):
         sizes, where = self.sizes, _where(guard.step)
         axes = sorted(sizes.axes_of(condition), key=str)
         is_balance = _balances_inputs(condition, sizes)
-        # `if mask.shape[1] < ids.shape[1]: pad` needs the axes to keep in step, not to be fixed.
+        if self._is_worth_a_fork(guard):
+            self.fork([guard, *(other for other in guards if other.condition == guard.condition)])
         for a, b in combinations(axes, 2):
             are_batches = position_of(a)[1] == position_of(b)[1] == 0
             if sizes.hints[a] == sizes.hints[b] and (are_batches or (is_balance and len(axes) == 2)):
@@ -280,16 +282,25 @@ class _GuardProber(BranchForcer):
         self.specialise(guard, reason)
         return True
 
+    def _holds_by_later_calls(self, guard: Guard) -> bool:
+        """Whether the calls after the branch have needed its condition to be true."""
+        return self.sizes.simplify(guard.condition) is sympy.true and self._is_worth_a_fork(guard)
+
+    def _is_worth_a_fork(self, guard: Guard) -> bool:
+        """A library's `if mask.shape[1] < ids.shape[1]: pad` is for inputs that nobody ships.
+
+        Its If would stop runtimes from fusing the attention, so there the axes only have to keep in step.
+        """
+        return (
+            len({position_of(symbol)[0] for symbol in self.sizes.axes_of(guard.condition)}) == 1
+            or isinstance(guard.condition, sympy.Eq | sympy.Ne)
+            or not is_installed(type(self._modules[guard.step.path]))
+        )
+
     def specialise(self, guard: Guard, reason: str) -> None:
         self.sizes.specialise(
             guard.condition, Specialisation(f"{_where(guard.step)} {reason}", by_branch=True)
         )
-
-
-def _holds_by_later_calls(guard: Guard, sizes: SymbolicSizes) -> bool:
-    """Whether it is on the axes of one input, and the calls after it have needed it to be true."""
-    inputs = {position_of(symbol)[0] for symbol in sizes.axes_of(guard.condition)}
-    return len(inputs) == 1 and sizes.simplify(guard.condition) is sympy.true
 
 
 def _where(step: Step) -> str:

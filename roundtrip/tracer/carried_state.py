@@ -226,7 +226,7 @@ def carried_state(run: Run) -> dict[Var, Var]:
                 module_name("", run.traced.model),
                 f"each call reads the buffer `{old.name}`, and gives it another shape or dtype",
                 line,
-                "Register it with those that it will have, or pass it in and return it.",
+                "If only the first call does, make one before saving. Or else pass it in and return it.",
             )
         for dim in new.shape or ():
             tracer.sizes.specialise(

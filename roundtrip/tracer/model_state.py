@@ -6,6 +6,7 @@ Closures and hooks point at the user's own modules, so those are what runs, and 
 import functools
 import gc
 import random
+import re
 import sys
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
@@ -266,6 +267,12 @@ def names_in(code: CodeType) -> frozenset[str]:
 def is_library(module: object) -> bool:
     """Whether a module is Python's, torch's or ours. Their loggers and queues are left alone."""
     return str(module).partition(".")[0] in _SEALED_PACKAGES
+
+
+def is_installed(cls: type) -> bool:
+    """Whether a class comes from a package in the environment, and is not the user's own."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return re.search(r"[\\/](site|dist)-packages[\\/]", file) is not None
 
 
 def _get(home: Any, key: Any) -> Any:

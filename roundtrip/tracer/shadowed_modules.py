@@ -31,7 +31,8 @@ def shadow_modules(functions: Iterable[FunctionType]) -> None:
     for function in functions:
         space, used = function.__globals__, names_in(function.__code__)
         for name in used:
-            if type(item := space.get(name)) is _TENSOR_TYPE and item.__name__ in names:
+            item: Any = space.get(name)
+            if type(item) is _TENSOR_TYPE and item.__name__ in names:
                 override(space, name, TensorType(item))
             elif item is torch and any(other in names and other[1:].endswith("Tensor") for other in used):
                 override(space, name, _stand_in(torch))

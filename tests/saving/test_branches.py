@@ -501,3 +501,33 @@ def test_a_reshape_that_is_a_view_after_only_one_side():
     proto = roundtrip.to_onnx(Net(forward), shapes=[(3, 3)])
     for x in (torch.rand(3, 3), -torch.rand(3, 3)):
         assert torch.equal(*Runtime(proto)([x]), forward(None, x))
+
+
+def resized_to_fit(x, y):
+    return torch.cat([x, y if x.shape == y.shape else F.interpolate(y, size=x.shape[2:])], 1)
+
+
+def padded_to_fit(x, y):
+    if y.size(2) < x.size(2):
+        y = F.pad(y, (0, x.size(2) - y.size(2)))
+    return x + y[..., : x.size(2)]
+
+
+def by_lengths(x, y):
+    return x.mean(2) - y.mean(2) if x.size(2) != y.size(2) else x.mean(2) + y.mean(2)
+
+
+@pytest.mark.parametrize("function", [padded_to_fit, by_lengths])
+def test_a_branch_that_compares_two_inputs_keeps_the_side_that_the_example_misses(function):
+    first, *others = (
+        (torch.randn(2, 3, a), torch.randn(2, 3, b)) for a, b in [(4, 4), (4, 6), (7, 5), (5, 5)]
+    )
+    assert_roundtrip(function, first, others=others)
+
+
+def test_compared_axes_that_a_later_call_needs_equal_are_checked():
+    back = assert_roundtrip(resized_to_fit, (torch.randn(2, 3, 4), torch.randn(2, 3, 4)))
+    with pytest.raises(roundtrip.RoundtripError, match="axis 2 has to be 4"):
+        back(torch.randn(2, 3, 4), torch.randn(2, 3, 6))
+    unlike, alike = ((torch.randn(2, 3, 4), torch.randn(2, 3, n)) for n in (6, 4))
+    assert_roundtrip(resized_to_fit, unlike, others=[alike])

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import roundtrip
+from roundtrip.onnx.runtime import Runtime
 from roundtrip.testing import assert_roundtrip
 from tests.saving.test_branches import check, operators
 from tests.saving.test_code import Net
@@ -258,3 +259,14 @@ def test_a_strict_zip_still_checks_its_lengths():
     back = assert_roundtrip(Pairs(), tuple(torch.randn(2, 3, 4)), others=[tuple(torch.randn(2, 5, 4))])
     with pytest.raises(roundtrip.RoundtripError):
         back(torch.randn(3, 4), torch.randn(5, 4))
+
+
+def test_a_loop_that_may_have_no_round_is_saved_again_from_its_nodes():
+    def steps(x):
+        return torch.stack([x[:, 0], *[x[:, t] - x[:, t - 1] for t in range(1, x.size(1))]], 1)
+
+    proto = roundtrip.to_onnx(steps, torch.randn(2, 5, 3))
+    del proto.metadata_props[:]
+    runtime = Runtime(roundtrip.to_onnx(roundtrip.load(proto)))
+    for x in (torch.randn(4, 1, 2), torch.randn(4, 3, 2)):
+        torch.testing.assert_close(runtime([x])[0], steps(x))

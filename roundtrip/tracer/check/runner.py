@@ -149,6 +149,9 @@ class _ShapeChecker(Interpreter):
         super().bind(step, pattern, result)
         if type(pattern) is not Var or not isinstance(result, torch.Tensor):
             return
+        # With no round, ONNX gives 0 for each size of a row that the file does not state.
+        if step.target in ("loop", "scan") and result.shape[:1] == (0,):
+            return
         shape = tuple(map(self._size, pattern.shape or ()))
         # After a bare `squeeze()` the rank may differ, which the graph allows for.
         if len(shape) == result.ndim and any(size not in (None, n) for size, n in zip(shape, result.shape)):

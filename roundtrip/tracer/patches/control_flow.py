@@ -42,14 +42,13 @@ def _cond(tracer: Tracer, condition: Any, then: Function, otherwise: Function) -
 def _side(tracer: Tracer, test: Var, side: bool, function: Function) -> Body:
     """A side of a branch on sizes is traced at sizes that lead there, if it holds for any such sizes."""
     sizes = tracer.sizes
-    if test.shape is not None or sizes.hint(test.expr) is None:
-        return _body(tracer, function, [], may_write=True)
-    equal = dict(sizes.equal)
-    sizes.assumptions.append(test.expr if side else sympy.Not(test.expr))
+    is_on_sizes = test.shape is None and sizes.hint(test.expr) is not None
+    equal, assumed = dict(sizes.equal), len(sizes.assumptions)
+    if is_on_sizes:
+        sizes.assumptions.append(test.expr if side else sympy.Not(test.expr))
     try:
-        if sizes.hint(test.expr) != side and (
-            other := sizes_for_call(tracer, sizes.assumptions, sizes.axes())
-        ):
+        leads_elsewhere = is_on_sizes and sizes.hint(test.expr) != side
+        if leads_elsewhere and (other := sizes_for_call(tracer, sizes.assumptions, sizes.axes())):
             with tracing_at(tracer, other) as misled:
                 body = _body(tracer, function, [], may_write=True)
             if not misled:
@@ -58,7 +57,7 @@ def _side(tracer: Tracer, test: Var, side: bool, function: Function) -> Body:
     finally:
         # What one side needs of the sizes need not hold after the branch.
         sizes.equal = equal
-        sizes.assumptions.pop()
+        del sizes.assumptions[assumed:]
 
 
 def _loop(
