@@ -101,7 +101,7 @@ def _store_large_tables(graph: GraphProto, learnt: set[str]) -> set[str]:
 
 
 def _store_in_bytes(graph: GraphProto, weights: set[str], unsigned: bool = False) -> bool:
-    """Put behind a DequantizeLinear the weights that no integer kernel takes. Their arithmetic stays float."""
+    """Put behind a DequantizeLinear the weights that are left over. Their arithmetic stays float."""
     readers, added = readers_in(graph), []
     for tensor in list(graph.initializer):
         name, wide = tensor.name, [axis for axis, size in enumerate(tensor.dims) if size > 1]
