@@ -16,8 +16,8 @@ from roundtrip.tracer.symbolic_sizes import plain
 @shapes("Tensor.__getitem__")
 def basic_index(s: Shaper, x: Meta, index: Any) -> Meta | None:
     items = list(index) if type(index) is tuple else [index]
-    if len(items) == 1 and type(items[0]) is Meta and (items[0].dtype, items[0].shape) == (torch.int64, ()):
-        items = [0]  # It selects, as an integer does.
+    # A tensor with no axes selects, as an integer does.
+    items = [0 if type(i) is Meta and (i.dtype, i.shape) == (torch.int64, ()) else i for i in items]
     if len(items) == 1 and type(items[0]) is Meta and items[0].shape and items[0].dtype == torch.bool:
         return masked(s, x, items[0])
     if len(items) <= len(x.shape) and all(
