@@ -1,6 +1,7 @@
 """A save, a refusal, a dry run or an interrupt leaves the model, the RNGs and libraries as they were."""
 
 import functools
+import gc
 import random
 import subprocess
 import sys
@@ -196,6 +197,16 @@ def busy(m, x):
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         scale = x.abs().sort(-1).values.mean() / int(len(x) ** 0.5)
     return torch.utils.checkpoint.checkpoint(m.block, m.a(x), use_reentrant=False) * scale
+
+
+def test_a_checkpointed_model_leaves_the_callers_hooks_on():
+    model, packed = Net(busy, block=nn.Sequential(nn.BatchNorm1d(4), lora()), seen=[]), []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda nothing: nothing):
+        roundtrip.to_onnx(model, torch.randn(3, 4))
+        gc.collect()
+        packed.clear()
+        torch.ones(1, requires_grad=True).exp()
+    assert len(packed) == 1
 
 
 def test_an_interrupt_at_any_moment_leaves_everything_as_it_was():

@@ -24,6 +24,23 @@ def test_an_imported_draw_is_refused_beside_an_idle_thread(draw):
         finished.set()
 
 
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_noise_beside_dropout_leaves_torchs_generator_alone(is_alone):
+    def forward(m, x):
+        noise = torch.randn_like(x) + torch.rand_like(x) + torch.randint_like(x, 2, 5)
+        return torch.nn.functional.dropout(m.a(x) + noise, 0.5, m.training)
+
+    model, x, finished = Net(forward), torch.ones(3, 4), threading.Event()
+    before = torch.get_rng_state()
+    if not is_alone:
+        threading.Thread(target=finished.wait).start()
+    try:
+        roundtrip.to_onnx(model, x)
+    finally:
+        finished.set()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def dropped_layer(m, x):
     unused = random.gauss(0, 1)  # noqa: F841 - it moves the generator
     return x if m.training and random.random() < 0.5 else m.a(x) * random.uniform(1, 2)

@@ -181,7 +181,18 @@ def _with_generator(operator: Any) -> Any:
 
     wanted, packet = parameters(operator) | {("generator", "Optional[Generator]")}, operator.overloadpacket
     overloads = [operator, *(getattr(packet, name) for name in packet.overloads())]
-    return next((overload for overload in overloads if parameters(overload) == wanted), None)
+    found = next((overload for overload in overloads if parameters(overload) == wanted), None)
+    if found is None and packet.__name__.endswith("_like"):
+        return partial(_draw_like, getattr(torch, packet.__name__.removesuffix("_like")))
+    return found
+
+
+def _draw_like(
+    draw: Callable[..., torch.Tensor], x: torch.Tensor, *bounds: Any, generator: Any, **options: Any
+) -> torch.Tensor:
+    """In torch 2.9, `randn_like` and its kin take no generator."""
+    result = torch.empty_like(x, **options)
+    return result.copy_(draw(*map(int, bounds), x.shape, generator=generator, dtype=result.dtype))
 
 
 def _seed_for_now(device: torch.device) -> None:

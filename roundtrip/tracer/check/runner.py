@@ -1,5 +1,6 @@
 """Running one case under a log: on the user's model, on the loaded model or on the tape."""
 
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -103,6 +104,8 @@ class Runner:
                         else {}
                     )
             except (Exception, SystemExit, NeedsValues) as error:
+                # torch 2.9's `checkpoint` leaves a generator suspended, which would later pop other hooks.
+                traceback.clear_frames(error.__traceback__)
                 return Outcome(side, log, error)
         results = {f"result {at}": x for at, x in enumerate(leaves(outputs, torch.Tensor))} | derived
         if model is not None:
