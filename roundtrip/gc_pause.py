@@ -9,8 +9,8 @@ from contextlib import contextmanager
 def paused_collection() -> Iterator[None]:
     """Building a graph sets off full passes over all of torch's objects, which find nothing to free."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

@@ -51,6 +51,7 @@ def surroundings(model):
         ),
         "autocast": (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
+        "torch functions": torch._C._is_torch_function_enabled(),
         "dispatch": (repr(torch._C._dispatch_tls_local_include_set()), type(torch.ones(1) + 1)),
         "hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
         "python": (gc.isenabled(), sys.gettrace()),
@@ -69,9 +70,10 @@ def interrupted(call, moment, counts=lambda frame: True):
     """Raise KeyboardInterrupt as that many functions have begun or ended. Returns how many did."""
     count = 0
 
-    def tick(frame, event, _):
+    def tick(frame, event, function):
         nonlocal count
-        if not counts(frame):
+        # Python handles no signal between the end of a `with` block and an `__exit__` that is written in C.
+        if (event == "c_call" and function.__name__ == "__exit__") or not counts(frame):
             return
         count += 1
         if count - 1 == moment:
