@@ -25,7 +25,7 @@ from roundtrip.tracer.builtin_patches import shadow, tests_types
 from roundtrip.tracer.containers import flattened, to_tree
 from roundtrip.tracer.control.paths import call_on_every_path
 from roundtrip.tracer.introspection import torch_state
-from roundtrip.tracer.introspection.bytecode import compares_identity
+from roundtrip.tracer.introspection.bytecode import identity_operands
 from roundtrip.tracer.introspection.frames import call_model, is_own, line_of, own_frame
 from roundtrip.tracer.introspection.parameters import as_call, by_name, parameters_of
 from roundtrip.tracer.introspection.unwrapping import set_mode
@@ -438,7 +438,7 @@ class Run:
 
     def _with_distinct_proxies(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """In `attend(x, x)` each parameter has to keep its own uses, for a later `attend(x, y)`."""
-        if compares_identity(getattr(type(module).forward, "__code__", None)):
+        if identity_operands(getattr(type(module).forward, "__code__", None)):
             return args, kwargs
         seen: set[Var] = set()
         return self._aliased(args, seen), {name: self._aliased(item, seen) for name, item in kwargs.items()}

@@ -531,3 +531,15 @@ def test_compared_axes_that_a_later_call_needs_equal_are_checked():
         back(torch.randn(2, 3, 4), torch.randn(2, 3, 6))
     unlike, alike = ((torch.randn(2, 3, 4), torch.randn(2, 3, n)) for n in (6, 4))
     assert_roundtrip(resized_to_fit, unlike, others=[alike])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_caller_that_asks_whether_a_branch_has_passed_its_argument_on(sign):
+    def forward(m, x):
+        z = m.child(x)
+        return z if z is x else z + 1
+
+    x = sign * torch.ones(2, 5, 4)
+    with pytest.raises(roundtrip.RoundtripError, match="may test that with `is`"):
+        roundtrip.to_onnx(Net(forward, child=Net(lambda m, x: x if x.sum() > 0 else x * 2)), x)
+    check(Net(forward, child=Net(lambda m, x: x * 3 if x.sum() > 0 else x * 2)))

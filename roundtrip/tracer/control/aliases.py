@@ -7,8 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from roundtrip.ir.tape import Var
-from roundtrip.tracer.control.joining import Branch
+import torch
+
+from roundtrip.ir.graph import leaves
+from roundtrip.ir.tape import Body, Var, root_of, steps_in
+from roundtrip.tracer.control.copying import Steps, results_of
+from roundtrip.tracer.control.joining import Branch, Unjoinable
+from roundtrip.tracer.introspection.bytecode import identity_operands
+from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames
 
 # For each place where the code holds a value: its position among those handed on, or an earlier value.
 Sharing = tuple[int | Var, ...]
@@ -31,3 +37,28 @@ def general_cases(
                     found[branch] = other, tuple(y for x, y in given.items() if type(x) is int)
                     break
     return found
+
+
+def require_known_identities(steps: Steps, results: list[Any]) -> None:
+    """A caller's `z is x` has one answer in a trace, so no branch may decide whether `z` is a new tensor."""
+    for frame in filter(is_own, model_frames()):
+        operands = (frame.f_locals.get(name) for name in identity_operands(frame.f_code))
+        if any(isinstance(item, torch.Tensor) for item in operands) and _may_pass_on(steps, results):
+            raise Unjoinable(f"one of them passes a tensor on, and {line_of(frame)} may test that with `is`")
+
+
+def _may_pass_on(steps: Steps, results: list[Any]) -> bool:
+    """Whether on some path a result is a tensor from before these steps, or the same as another result."""
+    sources = {value: {value} for value in results_of(steps)}
+
+    def sources_of(item: Any) -> set[Any]:
+        is_tensor = type(item) is Var and item.shape is not None
+        return sources.get(root_of(item), {None}) if is_tensor else set()
+
+    for step in steps_in(*steps):
+        if step.target == "cond":
+            sides = (leaves(body.output, object) for body in leaves(step.args, Body))
+            for result, *outputs in zip(leaves(step.result, object), *sides):
+                sources[result] = set().union(*map(sources_of, outputs))
+    found = [source for result in results for source in sources_of(result)]
+    return None in found or len(set(found)) < len(found)

@@ -14,14 +14,14 @@ import sympy
 import torch
 
 from roundtrip.ir.tape import Var, steps_in, written_by
-from roundtrip.tracer.control.aliases import Sharing, general_cases
+from roundtrip.tracer.control.aliases import Sharing, general_cases, require_known_identities
 from roundtrip.tracer.control.copying import Steps, results_of
 from roundtrip.tracer.control.endings import Endings
 from roundtrip.tracer.control.joining import Branch, Joiner, Stretch, Unjoinable
 from roundtrip.tracer.control.loops import unroll_open_loops
 from roundtrip.tracer.control.python_state import StateWalker
 from roundtrip.tracer.control.side_needs import SideNeeds
-from roundtrip.tracer.introspection.bytecode import compares_identity, is_caught, is_in_while_loop
+from roundtrip.tracer.introspection.bytecode import identity_operands, is_caught, is_in_while_loop
 from roundtrip.tracer.introspection.frames import is_own, line_of, model_frames, own_frame, raised_on_purpose
 from roundtrip.tracer.introspection.liveness import has_pending_operands, live_locals
 from roundtrip.tracer.introspection.torch_state import without_modes
@@ -94,7 +94,7 @@ class Explorer:
         self._inner: set[Var] = set()
         self._first_made: dict[Var, Var] = {}
         # Whether the code can tell two names for one tensor from two tensors, by `is` or by a write.
-        self._sees_aliases = any(compares_identity(function.__code__) for function in self._state.functions)
+        self._sees_aliases = any(identity_operands(function.__code__) for function in self._state.functions)
 
     def explore(self) -> Any:
         """Put the joined paths on the tape, and return the call's result."""
@@ -397,6 +397,7 @@ class Explorer:
             ending = self._endings.line_up()
             joiner = Joiner(tracer, self._end, self._inner, self._first_made)
             steps, values = joiner.join(start)
+            require_known_identities(steps, values)
             self.frame.steps += steps
             copies = steps_in(*steps)
             for step in copies:

@@ -6,6 +6,7 @@ from itertools import dropwhile, pairwise, takewhile
 from types import CodeType, FrameType
 
 from roundtrip.tracer.introspection.frames import is_own, model_frames
+from roundtrip.tracer.introspection.liveness import variables
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_FAST", "LOAD_DEREF", "BUILD_TUPLE")
 _ENDS = ("STORE_", "POP_", "JUMP", "RETURN_", "FOR_ITER", "YIELD_")
@@ -114,10 +115,15 @@ def _line(step: dis.Instruction) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def compares_identity(code: CodeType | None) -> bool:
-    """Whether it has an `a is b` other than with a constant."""
-    steps = pairwise(dis.get_instructions(code)) if code else ()
-    return any(now.opname == "IS_OP" and before.opname.startswith("LOAD_FAST") for before, now in steps)
+def identity_operands(code: CodeType | None) -> frozenset[str]:
+    """The variables that it compares in an `a is b`, other than with a constant."""
+    steps = list(dis.get_instructions(code)) if code else []
+    return frozenset(
+        name
+        for first, second, step in zip(steps, steps[1:], steps[2:])
+        if step.opname == "IS_OP" and variables(second)
+        for name in (*variables(first), *variables(second))
+    )
 
 
 def is_unpacked(frame: FrameType) -> bool:

@@ -78,7 +78,7 @@ class _ControlFlow:
         seen, pending = {start.offset}, [start]
         while pending:
             step = pending.pop()
-            if name in _variables(step):
+            if name in variables(step):
                 if "LOAD" in step.opname:
                     return True
                 continue
@@ -100,13 +100,13 @@ class _ControlFlow:
         for side, outside in ((offsets[:at][::-1], depth - 1), (offsets[at + 1 :], depth)):
             for offset in side:
                 is_last = self.depths.get(offset, outside) <= outside
-                names.update(() if is_last and offset > head.offset else _variables(self.steps[offset]))
+                names.update(() if is_last and offset > head.offset else variables(self.steps[offset]))
                 if is_last:
                     break
         return names
 
 
-def _variables(step: dis.Instruction) -> tuple[str, ...]:
+def variables(step: dis.Instruction) -> tuple[str, ...]:
     if "_FAST" not in step.opname:
         return ()
     return step.argval if type(step.argval) is tuple else (step.argval,)
