@@ -40,6 +40,10 @@ def solve(sizes: SymbolicSizes, conditions: Sequence[Any], start: Hints) -> list
         for group in dict.fromkeys(_groups(wanted)):
             if (found := _search(group, start)) == []:
                 break
+        if found is None and (pinned := _pinned(group, start)):
+            # A product is linear once all its factors but one are known.
+            rest = tuple(condition.xreplace(pinned) for condition in group)
+            found = _search(rest, start | {axis: int(size) for axis, size in pinned.items()})
         known[key] = found
     return known[key]  # type: ignore[no-any-return]
 
@@ -60,16 +64,29 @@ def _groups(conditions: list[Any]) -> list[tuple[Any, ...]]:
     return [(conditions[-1],), *within]
 
 
+def _pinned(conditions: tuple[Any, ...], start: Hints) -> dict[sympy.Symbol, sympy.Integer]:
+    """The axes for which the conditions on them alone leave one size."""
+    pinned = {}
+    for axis in sympy.Tuple(*conditions).free_symbols:
+        own = tuple(condition for condition in conditions if condition.free_symbols == {axis})
+        if own and 0 < (_reach(own, 1) or 0) <= _MOST_POINTS and len(found := _search(own, start) or []) == 1:
+            pinned[axis] = sympy.Integer(found[0][axis])
+    return pinned
+
+
 def _search(conditions: tuple[Any, ...], start: Hints) -> list[Hints] | None:
     axes = sorted(sympy.Tuple(*conditions).free_symbols, key=str)
+    if sympy.false in conditions:
+        return []
     if not axes or not start.keys() >= {*axes}:
-        return [] if sympy.false in conditions else None
+        return None
     edge, reach = int(_MOST_POINTS ** (1 / len(axes))), _reach(conditions, len(axes))
     is_complete = reach is not None and reach <= edge
     points = np.indices([min(edge, reach or edge)] * len(axes)).reshape(len(axes), -1) + 1.0
     if not is_complete:
-        far = np.random.default_rng(0).uniform(0, 16, (len(axes), _MOST_POINTS // 8))
-        points = np.hstack([points, np.rint(2**far)])
+        # A bound on a product may be met only where one axis is very long and the others are 1.
+        far = np.random.default_rng(0).uniform(-4, 20, (len(axes), _MOST_POINTS // 4))
+        points = np.hstack([points, np.rint(2 ** far.clip(0))])
 
     @cache
     def values(term: Any) -> Any:

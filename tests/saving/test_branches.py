@@ -425,6 +425,17 @@ def test_a_side_behind_several_conditions(holds):
     assert_roundtrip(Net(lambda m, x: x + 1 if holds(*x.shape) else x), first, others=others)
 
 
+def test_sides_behind_a_bound_on_a_product():
+    def forward(m, x):
+        h, w = x.shape[1:]
+        if h * w < 65536 or x.numel() >= 131072:
+            return x
+        return x + (1 if w < 2 else 2) + (4 if h < 2 else 8)
+
+    shapes = [(1, 1, 70000), (1, 70000, 1), (1, 300, 300), (2, 300, 300), (1, 1, 1)]
+    assert_roundtrip(Net(forward), torch.randn(2, 6, 5), others=[*map(torch.randn, shapes)])
+
+
 def test_a_condition_that_always_holds_needs_no_if():
     model = Net(lambda m, x: m.a(x) if (x.size(1) + 6) // 7 * 7 >= x.size(1) else x)
     assert "If" not in operators(check(model)[1].graph)
