@@ -1,5 +1,8 @@
 """How the time grows with ten times the layers, and what the smaller functions take."""
 
+from functools import partial
+from statistics import median
+
 from benchmarks.isolation import cold, fresh, heading, measured, row
 
 # Each block is three nodes.
@@ -32,6 +35,31 @@ def seconds_by_step(blocks, folder):
     return {step: cost.seconds for step, cost in costs.items()}
 
 
+def seconds_by_branching(blocks, folder):
+    import torch
+    from torch import nn
+
+    import roundtrip
+
+    class Block(nn.Module):
+        def __init__(self, test):
+            super().__init__()
+            self.linear, self.test = nn.Linear(16, 16), test
+
+        def forward(self, x):
+            y = self.linear(x)
+            return y.tanh() if self.test(y) else y.sigmoid()
+
+    def seconds(test):
+        model = nn.Sequential(*(Block(test) for _ in range(blocks))).eval()
+        save = partial(roundtrip.save, model, folder / "branches.onnx", torch.ones(2, 16))
+        return median(measured(save)[0].seconds for _ in range(5))
+
+    tests = {"no branch": lambda y: False, "on a size": lambda y: y.shape[0] >= 64}
+    tests["on values"] = lambda y: y.mean() > 0
+    return {name: seconds(test) for name, test in tests.items()}
+
+
 def seconds_by_function(name, folder):
     import roundtrip
     from benchmarks.saving import prepared
@@ -56,11 +84,19 @@ def _import_seconds():
     return measured(lambda: __import__("roundtrip"))[0].seconds
 
 
+def report_branches(folder):
+    found = {blocks: fresh(seconds_by_branching, blocks, folder) for blocks in (20, 200)}
+    heading("blocks", *(f"{name}, s" for name in found[20]))
+    for blocks, seconds in found.items():
+        row(str(blocks), *(f"{each:.2f}, {each / seconds['no branch']:.1f}x" for each in seconds.values()))
+
+
 def report(folder):
     heading("step", *(f"{3 * blocks:,} nodes, s" for blocks in BLOCKS), "growth")
     small, large = (fresh(seconds_by_step, blocks, folder) for blocks in BLOCKS)
     for step in small:
         row(step, f"{small[step]:.2f}", f"{large[step]:.2f}", f"{large[step] / small[step]:.1f}x")
+    report_branches(folder)
     found = {name: fresh(seconds_by_function, name, folder) for name in ("resnet50", "bert-base")}
     heading("seconds", *(f"`{function}`" for function in found["resnet50"]))
     for name, seconds in found.items():

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
@@ -164,43 +164,52 @@ class History:
 
         Writes into those inputs and weights count only if asked for.
         """
-        steps: set[Step] = set()
-        starts, seen, stack = [], {value}, [value]
+        found = list(self._behind(value, with_writes))
+        steps = {step for step in found if isinstance(step, Step)}
+        return sorted(steps, key=self._order.__getitem__), [x for x in found if isinstance(x, Var)]
+
+    def _behind(self, value: Var, with_writes: bool = False) -> Iterator[Step | Var]:
+        """What `sources` collects, lazily: a whole walk for each branch would take quadratic time."""
+        seen, stack = {value}, [value]
         while stack:
             value = stack.pop()
             if value.step is None or (value.shape is None and self.sizes.hint(value.expr) is not None):
-                starts.append(value)
+                yield value
                 if value.shape is None or not with_writes:
                     continue
             for step in filter(None, (value.step, *self._writes.get(root_of(value), ()))):
-                steps.add(step)
+                yield step
                 stack += (new := set(leaves((step.args, step.kwargs), Var)) - seen)
                 seen |= new
-        return sorted(steps, key=self._order.__getitem__), starts
 
     def varies(self, value: Var) -> bool:
         """Whether it depends on the data in the inputs, or on random numbers."""
-        steps, starts = self.sources(value)
-        from_inputs = any(start.shape is not None and start.tensor is None for start in starts)
-        return from_inputs or self._follows_a_branch(steps) or _is_unpredictable(steps)
+        return any(
+            source.shape is not None and source.tensor is None
+            if isinstance(source, Var)
+            else self._follows_a_branch([source]) or _is_unpredictable([source])
+            for source in self._behind(value)
+        )
 
     def _follows_a_branch(self, steps: list[Step]) -> bool:
         return bool(self.unknown) and not self.unknown.isdisjoint(leaves([s.result for s in steps], Var))
 
     def constant(self, value: Var) -> tuple[torch.Tensor, set[Any]] | None:
         """The tensor and the symbols behind it, if it depends on no input, weight or random number."""
+        if self.varies(value):
+            return None
         starts = self.sources(value)[1]
-        if self.varies(value) or any(start.name for start in starts):
+        if any(start.name for start in starts):
             return None
         sizes = (start.expr for start in starts if start.shape is None)
         return self._computed(value), {symbol for size in sizes for symbol in size.free_symbols}
 
     def switch(self, value: Var) -> tuple[bool, list[Var]] | None:
         """The truth of a condition on buffers alone, such as `if self.enabled`, and those buffers."""
+        if self.varies(value):
+            return None
         starts = self.sources(value)[1]
-        if self.varies(value) or any(
-            x.tensor is None or x.tensor.requires_grad or x.tensor.is_meta for x in starts
-        ):
+        if any(x.tensor is None or x.tensor.requires_grad or x.tensor.is_meta for x in starts):
             return None
         with torch_state.without_modes():
             return bool(self._computed(value)), starts
