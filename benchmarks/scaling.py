@@ -1,9 +1,8 @@
 """How the time grows with ten times the layers, and what the smaller functions take."""
 
 from functools import partial
-from statistics import median
 
-from benchmarks.isolation import cold, fresh, heading, measured, row
+from benchmarks.isolation import best_in_turns, cold, fresh, heading, measured, row
 
 # Each block is three nodes.
 BLOCKS = (1_667, 16_667)
@@ -50,14 +49,13 @@ def seconds_by_branching(blocks, folder):
             y = self.linear(x)
             return y.tanh() if self.test(y) else y.sigmoid()
 
-    def seconds(test):
+    def saving(test):
         model = nn.Sequential(*(Block(test) for _ in range(blocks))).eval()
-        save = partial(roundtrip.save, model, folder / "branches.onnx", torch.ones(2, 16))
-        return median(measured(save)[0].seconds for _ in range(5))
+        return partial(roundtrip.save, model, folder / "branches.onnx", torch.ones(2, 16))
 
     tests = {"no branch": lambda y: False, "on a size": lambda y: y.shape[0] >= 64}
     tests["on values"] = lambda y: y.mean() > 0
-    return {name: seconds(test) for name, test in tests.items()}
+    return dict(zip(tests, best_in_turns([saving(test) for test in tests.values()], rounds=5)))
 
 
 def seconds_by_function(name, folder):

@@ -139,7 +139,7 @@ class History:
     def is_idempotent(self, weight: Var) -> bool:
         """Whether making the run's writes to a weight a second time changes nothing, as with a mask."""
         steps, starts = self.sources(weight, with_writes=True)
-        if any(x.tensor is None or x.tensor.is_meta for x in starts) or _is_unpredictable(steps):
+        if any(x.tensor is None or x.tensor.is_meta for x in starts) or any(map(_is_unpredictable, steps)):
             return False
         with torch_state.without_modes(), torch.no_grad():
             known: dict[Var, Any] = {x: x.tensor.cpu().clone() for x in starts if x.tensor is not None}
@@ -187,12 +187,12 @@ class History:
         return any(
             source.shape is not None and source.tensor is None
             if isinstance(source, Var)
-            else self._follows_a_branch([source]) or _is_unpredictable([source])
+            else self._follows_a_branch(source) or _is_unpredictable(source)
             for source in self._behind(value)
         )
 
-    def _follows_a_branch(self, steps: list[Step]) -> bool:
-        return bool(self.unknown) and not self.unknown.isdisjoint(leaves([s.result for s in steps], Var))
+    def _follows_a_branch(self, step: Step) -> bool:
+        return bool(self.unknown) and not self.unknown.isdisjoint(leaves(step.result, Var))
 
     def constant(self, value: Var) -> tuple[torch.Tensor, set[Any]] | None:
         """The tensor and the symbols behind it, if it depends on no input, weight or random number."""
@@ -224,7 +224,8 @@ class History:
 
     def layout(self, value: Var) -> torch.Tensor:
         """A tensor without data that has the value's strides at the example's sizes."""
-        if self.unknown and "layout" not in self.asked and self._follows_a_branch(self.sources(value)[0]):
+        behind = (step for step in self._behind(value) if isinstance(step, Step))
+        if self.unknown and "layout" not in self.asked and any(map(self._follows_a_branch, behind)):
             self.asked.add("layout")
         if value not in self._layouts:
             steps, starts = self.sources(value)
@@ -253,9 +254,9 @@ class History:
             _AtSizes(known, self.sizes.hint, torch.device(device)).step(step)
 
 
-def _is_unpredictable(steps: list[Step]) -> bool:
-    """Whether they draw random numbers, or have bodies, whose own operands `sources` does not follow."""
-    return any(RANDOM.search(step.target) or step.target in _WITH_BODIES for step in steps)
+def _is_unpredictable(step: Step) -> bool:
+    """Whether it draws random numbers, or has bodies, whose own operands `sources` does not follow."""
+    return bool(RANDOM.search(step.target)) or step.target in _WITH_BODIES
 
 
 class _AtSizes(Interpreter):
