@@ -26,7 +26,7 @@ _PLACES = {
     "torch._C": (
         "DisableTorchFunction _PreserveDispatchKeyGuard _TorchDispatchModeKey _disabled_torch_function_impl "
         "_is_alias_of _is_fwd_grad_enabled _set_fwd_grad_enabled _set_grad_enabled "
-        "_len_torch_function_stack _pop_torch_function_stack "
+        "_len_torch_function_stack _pop_torch_function_stack _get_dispatch_stack_at "
         "_len_torch_dispatch_stack _pop_torch_dispatch_stack _get_dispatch_mode _unset_dispatch_mode "
         "_autograd._pop_saved_tensors_default_hooks _autograd._top_saved_tensors_default_hooks "
         "_nn.pad_sequence"

@@ -232,6 +232,35 @@ def test_an_interrupt_while_torch_has_set_a_mode_aside_does_not_put_it_back_late
             interrupted(lambda: roundtrip.to_onnx(model, x), moment, is_setting_aside)
 
 
+def test_a_dispatch_mode_that_an_interrupt_left_behind_is_not_freed_while_torch_pops_it():
+    # torch 2.9 would use the mode after freeing it, so a failure may take its process down.
+    program = """
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from roundtrip.tracer.undo import undoes
+
+freed = []
+
+class Mode(TorchDispatchMode):
+    def __del__(self):
+        freed.append(torch._C._len_torch_dispatch_stack())
+
+@undoes
+def enter():
+    Mode().__enter__()
+    raise KeyboardInterrupt
+
+for _ in range(20):
+    try:
+        enter()
+    except KeyboardInterrupt:
+        pass
+print(freed == [0] * 20)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, "True\n")
+
+
 def test_a_wrapped_generate_is_refused():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(

@@ -95,7 +95,9 @@ def thread_state_restorer() -> Callable[[], None]:
             _torch.pop_torch_function_stack()
         if fake is None:
             _torch.unset_dispatch_mode(_FAKE_KEY)
-        while _torch.len_torch_dispatch_stack() > dispatch_modes:
+        while (depth := _torch.len_torch_dispatch_stack()) > dispatch_modes:
+            # torch 2.9's pop uses the mode after freeing it, if the stack had the last reference.
+            _held = _torch.get_dispatch_stack_at(depth - 1)
             _torch.pop_torch_dispatch_stack(None)
         while saved_tensor_hooks() not in (hooks, None):
             _torch.pop_saved_tensors_default_hooks()
